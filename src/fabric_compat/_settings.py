@@ -1,0 +1,52 @@
+"""What `run` and `install` were told, kept in the environment so that every child process inherits it."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass
+
+RELEASE_VARIABLE = "FABRIC_COMPAT_LIGHTNING"
+OVERRIDES_VARIABLE = "FABRIC_COMPAT_OVERRIDES"
+TRUST_VARIABLE = "FABRIC_COMPAT_TRUST_CHECKPOINTS"
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """Constructor arguments that replace whatever the program hard-codes. `None` leaves one alone."""
+
+    accelerator: str | None = None
+    strategy: str | None = None
+    devices: int | str | list[int] | None = None
+    num_nodes: int | None = None
+    precision: int | str | None = None
+
+    def given(self) -> dict[str, object]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def read_overrides() -> Overrides:
+    text = os.environ.get(OVERRIDES_VARIABLE) or "{}"
+    try:
+        return Overrides(**json.loads(text))
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{OVERRIDES_VARIABLE}={text!r} was not written by fabric-compat. Unset it and use the options of `run`."
+        ) from None
+
+
+def write_overrides(overrides: Overrides) -> None:
+    if overrides.given():
+        os.environ[OVERRIDES_VARIABLE] = json.dumps(overrides.given())
+    else:
+        os.environ.pop(OVERRIDES_VARIABLE, None)
+
+
+def checkpoints_are_trusted() -> bool:
+    return os.environ.get(TRUST_VARIABLE) == "1"
+
+
+def trust_checkpoints() -> None:
+    os.environ[TRUST_VARIABLE] = "1"
+    # torch's own switch, for programs that call torch.load themselves. An explicit weights_only=True still holds.
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"

@@ -1,0 +1,1 @@
+"""The thin layer over Lightning, torch and the machine."""

@@ -1,0 +1,18 @@
+"""Optional engines, and the extra that installs each."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+_PACKAGES = {"deepspeed": "deepspeed", "xla": "torch_xla"}
+
+
+def require_engine_for(name: str) -> None:
+    """Raise if the strategy or class called `name` needs an engine that is not installed."""
+    for extra, package in _PACKAGES.items():
+        if extra in name.lower() and find_spec(package) is None:
+            raise ModuleNotFoundError(
+                f"{name} needs {package}, which is not installed. Install fabric-compat with its `{extra}` extra: "
+                f'`pip install ".[{extra}]"` in its checkout.',
+                name=package,
+            )

@@ -1,0 +1,33 @@
+"""1.5 wrote a cluster environment with the methods `master_address()` and `master_port()`, and without `detect`."""
+
+from __future__ import annotations
+
+from operator import methodcaller
+from typing import Any
+
+_RENAMED = {"master_address": "main_address", "master_port": "main_port"}
+
+
+def honour_old_methods(cls: Any) -> None:
+    """Point today's properties at the old methods that the class defines."""
+    for old, new in _RENAMED.items():
+        owner = next((base for base in cls.__mro__ if old in vars(base) or new in vars(base)), None)
+        if owner is None or new in vars(owner):
+            continue
+        setattr(cls, new, property(methodcaller(old)))
+        if getattr(cls.detect, "__isabstractmethod__", False):
+            cls.detect = staticmethod(lambda: False)
+
+
+def accept_old_subclasses(base: Any) -> None:
+    """Let subclasses of `base` be written the old way, calls to `super().master_port()` included."""
+    for stock in base.__subclasses__():
+        for old, new in _RENAMED.items():
+            if stock.__module__.startswith("lightning") and new in vars(stock):
+                setattr(stock, old, vars(stock)[new].fget)
+
+    def init_subclass(cls: type, **kwargs: object) -> None:
+        super(base, cls).__init_subclass__(**kwargs)
+        honour_old_methods(cls)
+
+    base.__init_subclass__ = classmethod(init_subclass)

@@ -1,0 +1,107 @@
+"""Every private name of Lightning and torch that we import. `tests/test_private_names.py` pins them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import lightning.fabric.fabric
+import lightning.fabric.wrappers
+import torch._weights_only_unpickler
+from lightning.fabric.strategies import Strategy
+from lightning.fabric.strategies.launchers.subprocess_script import _SubprocessScriptLauncher as ScriptLauncher
+from lightning.fabric.strategies.strategy import _Sharded as Sharded
+from lightning.fabric.utilities.data import _replace_dunder_methods as recording_arguments
+from lightning.fabric.utilities.data import _update_dataloader as rebuild_loader
+from lightning.fabric.utilities.device_dtype_mixin import _DeviceDtypeModuleMixin as DeviceDtypeMixin
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties as update_device_properties
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE as IS_INTERACTIVE
+from lightning.fabric.wrappers import _LIGHTNING_MODULE_STEP_METHODS as STEP_METHODS
+from lightning.fabric.wrappers import _backward_hook as backward_guard
+from lightning.fabric.wrappers import _unwrap_compiled as unwrap_compiled
+
+if TYPE_CHECKING:
+    from lightning.fabric.fabric import Fabric
+    from lightning.fabric.wrappers import _FabricDataLoader as FabricDataLoader
+    from lightning.fabric.wrappers import _FabricModule as FabricModule
+    from lightning.fabric.wrappers import _FabricOptimizer as FabricOptimizer
+else:
+    # Under release 1.9 these attributes answer with our own classes. The namespaces keep Lightning's.
+    Fabric = vars(lightning.fabric.fabric)["Fabric"]
+    FabricDataLoader = vars(lightning.fabric.wrappers)["_FabricDataLoader"]
+    FabricModule = vars(lightning.fabric.wrappers)["_FabricModule"]
+    FabricOptimizer = vars(lightning.fabric.wrappers)["_FabricOptimizer"]
+
+__all__ = [
+    "IS_INTERACTIVE",
+    "STEP_METHODS",
+    "DeviceDtypeMixin",
+    "FabricDataLoader",
+    "FabricModule",
+    "FabricOptimizer",
+    "HeldFabric",
+    "ScriptLauncher",
+    "Sharded",
+    "backward_guard",
+    "rebuild_loader",
+    "recording_arguments",
+    "unwrap_compiled",
+    "update_device_properties",
+]
+
+
+class HeldFabric(Fabric):
+    """The Fabric inside a Lite, with plain names for the state that Lite has to reach."""
+
+    @property
+    def connector(self) -> Any:
+        return self._connector
+
+    @property
+    def callbacks(self) -> list[Any]:
+        return self._callbacks
+
+    @property
+    def models_set_up(self) -> int:
+        return self._models_setup
+
+    def count_model(self) -> None:
+        self._models_setup += 1
+
+    def mark_launched(self) -> None:
+        self._launched = True
+
+    def require_launched(self) -> None:
+        self._validate_launched()
+
+    def require_separate_optimizer_setup(self, optimizers: Any) -> None:
+        self._validate_setup_optimizers(optimizers)
+
+
+def start_method(strategy: Strategy) -> str | None:
+    """How the strategy starts its processes: "popen", "spawn", "fork", ..., or `None` if it needs none."""
+    if strategy.launcher is None:
+        return None
+    return getattr(strategy.launcher, "_start_method", "popen")
+
+
+def set_default_backend(strategy: Strategy, backend: str) -> bool:
+    """Choose the process group's backend, unless the strategy has none or has chosen. Return whether it took."""
+    if getattr(strategy, "_process_group_backend", "none") is not None:
+        return False
+    vars(strategy)["_process_group_backend"] = backend
+    return True
+
+
+def hand_over_unscaled(scaler: Any, source: object, target: object) -> bool:
+    """If `scaler.unscale_(source)` was called, make it count for `target`. Return whether it was."""
+    states = getattr(scaler, "_per_optimizer_states", {})
+    if id(source) not in states:
+        return False
+    states[id(target)] = states.pop(id(source))
+    return True
+
+
+def weights_only_globals() -> dict[str, Any]:
+    """What torch's weights-only loader admits, by dotted name, the program's own additions included."""
+    loader: Any = torch._weights_only_unpickler
+    return {**loader._get_allowed_globals(), **loader._get_user_allowed_globals()}

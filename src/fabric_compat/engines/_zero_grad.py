@@ -1,0 +1,29 @@
+"""torch 1.x's `zero_grad()` left zeros where 2.x leaves `None`, so momentum and decay kept moving idle parameters."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch.nn import Module
+from torch.optim import Optimizer
+
+_FUNCTIONS = (inspect.unwrap(Optimizer.zero_grad), inspect.unwrap(Module.zero_grad))
+
+
+def leave_zeros() -> None:
+    """Change the default itself, since programs also call it on objects that never went through `setup`."""
+    for function in _FUNCTIONS:
+        function.__defaults__ = (False,)
+
+
+@contextmanager
+def leaving_zeros() -> Iterator[None]:
+    before = [function.__defaults__ for function in _FUNCTIONS]
+    leave_zeros()
+    try:
+        yield
+    finally:
+        for function, defaults in zip(_FUNCTIONS, before, strict=True):
+            function.__defaults__ = defaults

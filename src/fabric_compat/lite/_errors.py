@@ -1,0 +1,39 @@
+"""Configuration errors, in the type that the program's release raised and that the program may catch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from fabric_compat.releases import Release
+
+_BUILTINS = (ValueError, TypeError, RuntimeError, ModuleNotFoundError, ImportError)
+
+
+@contextmanager
+def errors_of(release: Release) -> Iterator[None]:
+    try:
+        yield
+    except (*_BUILTINS, MisconfigurationException) as error:
+        builtin = next((kind for kind in _BUILTINS if isinstance(error, kind)), None)
+        if builtin is not None and release.errors == "builtin":
+            raise
+        kind = (builtin or ValueError) if release.errors == "both" else None
+        raise _misconfiguration(kind, str(error)).with_traceback(error.__traceback__) from None
+
+
+def _misconfiguration(builtin: type[Exception] | None, message: str) -> Exception:
+    return _error_class(builtin)(message)
+
+
+@cache
+def _error_class(builtin: type[Exception] | None) -> type[Exception]:
+    # Each copy of Lightning has its own class, and the program may have imported either.
+    other_copy = import_module("lightning_fabric.utilities.exceptions").MisconfigurationException
+    bases = (MisconfigurationException, other_copy, *([builtin] if builtin else []))
+    members = {"__module__": "fabric_compat", "__reduce__": lambda self: (_misconfiguration, (builtin, str(self)))}
+    return type("MisconfigurationException", bases, members)

@@ -1,0 +1,123 @@
+"""Everything that a `Lite` holds, and how it is made from the old arguments."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.fabric.plugins import MixedPrecision
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.strategies import Strategy
+
+from fabric_compat._settings import Overrides, read_overrides
+from fabric_compat.engines._clusters import detect_cluster
+from fabric_compat.engines._extras import require_engine_for
+from fabric_compat.engines._host import ThisHost
+from fabric_compat.engines._old_environments import honour_old_methods
+from fabric_compat.engines._private import HeldFabric, set_default_backend
+from fabric_compat.lite._old_privates import PrecisionView
+from fabric_compat.releases import DEFAULT, Release
+from fabric_compat.translate._hardware import device_count
+from fabric_compat.translate._notes import Note
+from fabric_compat.translate._recipe import Recipe, code, fabric_lineage
+from fabric_compat.translate._result import Draft, FabricArguments
+from fabric_compat.translate._steps import translate_draft
+
+_BACKEND_VARIABLE = "PL_TORCH_DISTRIBUTED_BACKEND"
+
+
+@dataclass
+class Held:
+    """The state of a `Lite`. It is kept off the object itself, where a subclass may use any name."""
+
+    fabric: HeldFabric
+    release: Release
+    overrides: Overrides
+    old_path: str | None
+    precision_view: Any
+    started: bool = False
+    running: bool = False
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.fabric.strategy
+
+    @property
+    def hides_ranks(self) -> bool:
+        """Whether this process has yet to learn its rank, as in 1.8 and 1.9 before `run`."""
+        launches_itself = isinstance(getattr(self.strategy, "cluster_environment", None), LightningEnvironment)
+        return launches_itself and not (self.started or self.release.ranks_known_before_run)
+
+    @property
+    def hook_callbacks(self) -> list[Any]:
+        return self.fabric.callbacks if self.release.calls_fabric_hooks else []
+
+
+def hold(draft: Draft, release: Release, old_path: str | None, callbacks: Any, loggers: Any) -> tuple[Held, list[Note]]:
+    """Build the Fabric. The notes are for the caller to show, once its rank is known."""
+    overrides, host = read_overrides(), ThisHost(release)
+    translation = translate_draft(draft, release, overrides, host)
+    arguments = translation.arguments
+    if isinstance(arguments.strategy, str):
+        require_engine_for(arguments.strategy)
+    keywords = arguments.build()
+    keywords["plugins"] = [*keywords.get("plugins", ()), *_old_cluster_environment(arguments, host)]
+    for plugin in (*keywords["plugins"], getattr(keywords.get("strategy"), "cluster_environment", None)):
+        if "ClusterEnvironment" in fabric_lineage(plugin):
+            honour_old_methods(type(plugin))
+    fabric = HeldFabric(**keywords, callbacks=_listed(callbacks), loggers=_listed(loggers))
+    precision = fabric.strategy.precision
+    if arguments.precision is not None and type(precision) is MixedPrecision:
+        # Given an accelerator object, Fabric assumes CUDA, and autocast then does nothing on any other device.
+        precision.device = fabric.strategy.root_device.type
+    if release.resets_cudnn_flags:
+        torch.backends.cudnn.benchmark = False
+        torch.use_deterministic_algorithms(False)
+    if release.works_before_run:
+        fabric.mark_launched()
+    notes = [*_old_path_note(old_path, release, arguments), *translation.notes, *_backend_note(fabric, release)]
+    # A program that hard-codes fp16 on a GPU may use the scaler, which an override can take away.
+    lost_its_scaler = (
+        bool(overrides.given()) and str(draft.precision) == "16" and not getattr(precision, "scaler", None)
+    )
+    view = PrecisionView(precision, release, lost_its_scaler=lost_its_scaler)
+    return Held(
+        fabric, release, overrides, old_path, precision if release.precision_spelling == "fabric" else view
+    ), notes
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def _old_cluster_environment(arguments: FabricArguments, host: ThisHost) -> list[object]:
+    draft = Draft(arguments.accelerator, arguments.strategy, arguments.devices)
+    given = [draft.part("cluster_environment"), *arguments.plugins]
+    if host.release.cluster_detection == "fabric" or any(
+        "ClusterEnvironment" in fabric_lineage(each) for each in given
+    ):
+        return []
+    if isinstance(arguments.strategy, Recipe) and arguments.strategy.is_a("XLAStrategy"):
+        return []
+    world_size = (device_count(draft, host) or 1) * arguments.num_nodes
+    return [(detect_cluster(host.release, world_size) or LightningEnvironment)()]
+
+
+def _old_path_note(old_path: str | None, release: Release, arguments: FabricArguments) -> list[Note]:
+    if old_path is None:
+        return []
+    pinned = "" if release is DEFAULT else f' and `class ...(Lite, release="{release.name}")`'
+    new = f"`from fabric_compat import Lite`{pinned} for the same numbers, or `lightning.fabric`'s `{arguments}`"
+    return [Note("FC100", old_path, new)]
+
+
+def _backend_note(fabric: HeldFabric, release: Release) -> list[Note]:
+    backend = os.environ.get(_BACKEND_VARIABLE)
+    if not (backend and release.reads_backend_variable and set_default_backend(fabric.strategy, backend)):
+        return []
+    new = code(strategy=Recipe("strategies", "DDPStrategy", {"process_group_backend": backend}))
+    return [Note("FC113", f"{_BACKEND_VARIABLE}={backend}", new)]

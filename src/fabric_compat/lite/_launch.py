@@ -1,0 +1,145 @@
+"""Starting the processes and entering `run`."""
+
+from __future__ import annotations
+
+import gc
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.fabric.utilities.seed import reset_seed
+from torch.nn import Module
+from torch.utils.data import BatchSampler, DataLoader
+
+from fabric_compat.engines._private import ScriptLauncher, Sharded, recording_arguments, start_method
+from fabric_compat.engines._seeding import Generators, capture_generators, restore_generators
+from fabric_compat.engines._zero_grad import leave_zeros, leaving_zeros
+from fabric_compat.lite._held import Held
+from fabric_compat.lite._sharing import first_module_in, unshare_weights
+from fabric_compat.translate._notes import Note
+from fabric_compat.translate._warn import Filter, adopt_filters, our_filters, warn
+
+
+def spawns(held: Held) -> bool:
+    """Whether `run` happens in new processes, while this one only waits."""
+    return start_method(held.strategy) not in (None, "popen")
+
+
+def launch(held: Held, function: Callable[[], Any], reachable: object = None) -> Any:
+    """Call `function` on every rank and return what it returns on the first rank of this machine."""
+    if held.running:
+        return function()
+    if spawns(held) and not held.started:
+        return _spawn(held, function, reachable)
+    start_here(held)
+    return _enter(held, function)
+
+
+def start_here(held: Held, *, reseed: bool = True) -> None:
+    """Make this process a rank, and start the others by running the script again if nobody else has."""
+    launcher = held.strategy.launcher
+    if launcher is not None and not held.started and not spawns(held):
+        launcher.launch(lambda: None)
+        if held.release.launch_draws_from_numpy and isinstance(launcher, ScriptLauncher):
+            # The old launcher slept a random time after each child, which moved rank 0's generator on.
+            np.random.random_sample(len(launcher.procs))
+    held.started = True
+    held.fabric.mark_launched()
+    start = "spawn" if spawns(held) else start_method(held.strategy)
+    if reseed and start in held.release.reseeds_on_start:
+        reset_seed()
+    type(held.strategy).setup_environment(held.strategy)
+
+
+def set_up_environment(held: Held) -> None:
+    """What `self._strategy.setup_environment()` does, which programs call in order to work outside `run`."""
+    if held.started or not spawns(held):
+        start_here(held)
+        work_outside_run(held)
+
+
+def work_outside_run(held: Held) -> None:
+    if held.old_path is not None and held.release.zero_grad_leaves_zeros and not held.running:
+        leave_zeros()
+
+
+def _enter(held: Held, function: Callable[[], Any]) -> Any:
+    with ExitStack() as stack:
+        if held.release.run_is_in_sharded_context and isinstance(held.strategy, Sharded):
+            stack.enter_context(held.strategy.module_sharded_context())
+        if held.release.zero_grad_leaves_zeros:
+            stack.enter_context(leaving_zeros())
+        for recording in (recording_arguments(DataLoader, "dataset"), recording_arguments(BatchSampler)):
+            recording.__enter__()
+            # Lightning undoes its patches only when it is told of no error.
+            stack.callback(recording.__exit__, None, None, None)
+        stack.enter_context(_running(held))
+        return function()
+
+
+@contextmanager
+def _running(held: Held) -> Iterator[None]:
+    held.running = True
+    try:
+        yield
+    except AttributeError as error:
+        if error.name == "module" and isinstance(error.obj, Module) and not held.release.module_is_ddp_wrapper:
+            hint = "`model.module.module` is the layout of Lightning 1.5 and 1.6 under DDP. Select 1.6"
+            error.args = (f'{error}. {hint}: `fabric-compat run --lightning 1.6`, or `release="1.6"`.',)
+        raise
+    finally:
+        held.running = False
+
+
+@dataclass
+class _SpawnedCall:
+    """What a new process does. The result travels in a file: a pipe would block on a large one, and a tensor in
+    shared memory dies with the process that made it."""
+
+    held: Held
+    function: Callable[[], Any]
+    result: Path
+    filters: list[Filter]
+    # Set in a process that was spawned rather than forked: its generators before Fabric gives it the parent's.
+    own_generators: Generators | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, own_generators=capture_generators())
+
+    def __call__(self) -> None:
+        held = self.held
+        if self.own_generators is not None:
+            adopt_filters(self.filters)
+            if held.strategy.root_device.type == "cpu":
+                unshare_weights(gc.get_objects())
+            if not held.release.spawn_carries_generators:
+                restore_generators(self.own_generators)
+        start_here(held)
+        try:
+            outcome = {"value": _enter(held, self.function)}
+        except SystemExit as stop:
+            if stop.code:
+                raise
+            outcome = {}  # Fabric would wait for ever for the result of a rank that left in peace.
+        if held.fabric.local_rank == 0:
+            torch.save(move_data_to_device(outcome, "cpu"), self.result)
+
+
+def _spawn(held: Held, function: Callable[[], Any], reachable: object) -> Any:
+    shares = start_method(held.strategy) == "spawn" and held.strategy.root_device.type == "cpu"
+    if shares and held.release.shared_weights_under_spawn and (model := first_module_in(reachable)) is not None:
+        warn(Note("FC404", f"{type(model).__name__}(...)", "`return model.state_dict()` from `run`"))
+    assert held.strategy.launcher is not None
+    with tempfile.TemporaryDirectory(prefix="fabric-compat-") as folder:
+        call = _SpawnedCall(held, function, Path(folder, "result.pt"), our_filters())
+        held.strategy.launcher.launch(call)
+        outcome = torch.load(call.result, weights_only=False)
+    if "value" not in outcome:
+        raise SystemExit(0)
+    return outcome["value"]

@@ -1,0 +1,355 @@
+"""The class that programs subclass."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from abc import ABCMeta
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from lightning.fabric.accelerators import Accelerator
+from lightning.fabric.loggers import Logger
+from lightning.fabric.strategies import Strategy
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, DistributedSampler
+
+from fabric_compat.engines._private import Sharded
+from fabric_compat.engines._seeding import seed_for
+from fabric_compat.lite import _io
+from fabric_compat.lite._errors import errors_of
+from fabric_compat.lite._held import Held, hold
+from fabric_compat.lite._launch import launch, set_up_environment, spawns, work_outside_run
+from fabric_compat.lite._samplers import distributed_sampler
+from fabric_compat.lite._setup import needs_distributed_sampler, set_up_loaders, set_up_model, set_up_optimizers
+from fabric_compat.lite._subclassing import (
+    offered,
+    on_class_or_instance,
+    refuse_lost_hooks,
+    refuse_replaced_parts,
+    yield_to_later_bases,
+)
+from fabric_compat.releases import choose_release, release_named
+from fabric_compat.translate._notes import Note
+from fabric_compat.translate._recipe import code, spell
+from fabric_compat.translate._result import Draft
+from fabric_compat.translate._warn import warn
+
+T = TypeVar("T")
+PathOrUrl = str | os.PathLike[str]
+
+
+class Lite(metaclass=ABCMeta):  # noqa: B024  Subclasses rely on ABCMeta for their own abstract methods.
+    """`LightningLite` on Lightning Fabric. Subclass it, write `run`, and call that.
+
+    The arguments are those of the old constructor, in the old order. `class Trainer(Lite, release="1.6")` or the
+    `release` keyword chooses whose behaviour the program gets; `"2"` is Fabric's own.
+    """
+
+    __release: ClassVar[str | None] = None
+    # The import path under which an old program found this class.
+    _old_path: ClassVar[str | None] = None
+
+    def __init_subclass__(cls, release: str | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if release is not None:
+            cls.__release = release_named(release, f"class {cls.__name__}").name
+        yield_to_later_bases(cls, Lite)
+
+    def __init__(
+        self,
+        accelerator: object = None,
+        strategy: object = None,
+        devices: object = None,
+        num_nodes: int | None = 1,
+        precision: int | str | None = 32,
+        plugins: object = None,
+        gpus: object = None,
+        tpu_cores: object = None,
+        *,
+        callbacks: object = None,
+        loggers: object = None,
+        release: str | None = None,
+    ) -> None:
+        cls = type(self)
+        chosen = choose_release(cls.__release if release is None else release).release
+        if chosen.requires_run and cls.run is Lite.run:
+            raise TypeError(f"Can't instantiate {cls.__name__} without a `run` method. Subclass it and write one.")
+        draft = Draft(accelerator, strategy, devices, num_nodes, precision, plugins, gpus, tpu_cores)
+        with errors_of(chosen):
+            if chosen.works_before_run:
+                refuse_lost_hooks(cls)
+            held, notes = hold(draft, chosen, cls._old_path, callbacks, loggers)
+        warn(*notes)
+        if chosen.works_before_run:
+            old_methods = {"setup_environment": partial(set_up_environment, held), "reduce": held.strategy.all_reduce}
+            vars(held.strategy).update(old_methods, precision_plugin=held.precision_view)
+        # As the old constructor did, replace whatever a subclass had put under these names.
+        for name in ("_strategy", "_accelerator"):
+            vars(self).pop(name, None)
+        self.__held: Held = held
+        self.run = partial(_run, self)  # type: ignore[method-assign]
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Your program. Calling it starts the processes, runs it in each and returns rank 0's value."""
+
+    def launch(self, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Start the processes without `run`: either carry on from here, or call `function(self, ...)` in each."""
+        held = self.__held
+        if function is None:
+            if spawns(held):
+                raise TypeError('A strategy that spawns needs `launch(function)`. Pass one, or use strategy="ddp".')
+            launch(held, lambda: None)
+            return work_outside_run(held)
+        if not callable(function) or not inspect.signature(function).parameters:
+            raise TypeError(f"`launch` calls its function with this object first, which {function!r} cannot take.")
+        return launch(held, partial(function, self, *args, **kwargs), (self, args, kwargs))
+
+    @property
+    def device(self) -> torch.device:
+        """The device of this process."""
+        return self.__held.strategy.root_device
+
+    @property
+    def global_rank(self) -> int:
+        """The index of this process among all processes."""
+        return 0 if self.__held.hides_ranks else self.__held.fabric.global_rank
+
+    @property
+    def local_rank(self) -> int:
+        """The index of this process on its machine."""
+        return self.__held.fabric.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        """The index of this machine."""
+        return self.__held.fabric.node_rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of processes on all machines."""
+        return 1 if self.__held.hides_ranks else self.__held.fabric.world_size
+
+    @property
+    def is_global_zero(self) -> bool:
+        """Whether this is the first process of the job."""
+        return self.__held.hides_ranks or self.__held.fabric.is_global_zero
+
+    def setup(
+        self,
+        model: Module | None = None,
+        *optimizers: Optimizer,
+        move_to_device: bool = True,
+        scheduler: Any = None,
+        module: Module | None = None,
+    ) -> Any:
+        """Prepare a model and its optimizers. Returns their wrappers in order, or only the model's if it is alone."""
+        if (model is None) == (module is None):
+            raise TypeError("`setup` takes exactly one model, as its first argument, `model=` or `module=`.")
+        held = self.__held
+        wrapped = set_up_model(self, held, module if model is None else model, optimizers, scheduler, move_to_device)
+        if len(wrapped) == 1:
+            return wrapped[0]
+        return wrapped if held.release.setup_returns_list else tuple(wrapped)
+
+    def setup_module(self, module: Module, move_to_device: bool = True) -> Any:
+        """Prepare a model whose optimizer is built afterwards."""
+        return set_up_model(self, self.__held, module, (), None, move_to_device)[0]
+
+    def setup_optimizers(self, *optimizers: Optimizer) -> Any:
+        """Prepare optimizers that were built after `setup_module`."""
+        wrapped = set_up_optimizers(self.__held, optimizers)
+        return wrapped[0] if len(wrapped) == 1 else tuple(wrapped)
+
+    def setup_dataloaders(
+        self,
+        *dataloaders: DataLoader[Any],
+        replace_sampler: bool | None = None,
+        move_to_device: bool = True,
+        use_distributed_sampler: bool | None = None,
+    ) -> Any:
+        """Split each loader over the processes and move its batches. Returns one loader for one, else a list."""
+        if replace_sampler is not None:
+            if use_distributed_sampler not in (None, replace_sampler):
+                raise TypeError("`replace_sampler` is the old name of `use_distributed_sampler`. Pass only one.")
+            warn(Note("FC301", spell(replace_sampler=replace_sampler), code(use_distributed_sampler=replace_sampler)))
+            use_distributed_sampler = replace_sampler
+        distribute = use_distributed_sampler is None or use_distributed_sampler
+        wrapped = set_up_loaders(self, self.__held, dataloaders, distribute, move_to_device)
+        return wrapped[0] if len(wrapped) == 1 else wrapped
+
+    def backward(self, tensor: Tensor, *args: Any, model: Any = None, **kwargs: Any) -> None:
+        """Use instead of `tensor.backward()`. With DeepSpeed and several models, `model` says whose loss it is."""
+        self.__held.fabric.backward(tensor, *args, model=model, **kwargs)
+
+    def clip_gradients(
+        self,
+        module: Module,
+        optimizer: Optimizer,
+        clip_val: float | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor | None:
+        """Unscale the gradients if need be, then clip them by value or by norm. Returns the norm before clipping."""
+        return self.__held.fabric.clip_gradients(module, optimizer, clip_val, max_norm, norm_type, error_if_nonfinite)
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Run a block or a decorated function at the chosen precision, as the model's `forward` is."""
+        with self.__held.fabric.autocast():
+            yield
+
+    @contextmanager
+    def no_backward_sync(self, module: Any, enabled: bool = True) -> Iterator[None]:
+        """Keep gradients local while accumulating. The block must hold both the forward and the backward pass."""
+        with self.__held.fabric.no_backward_sync(module, enabled):
+            yield
+
+    def sharded_model(self) -> AbstractContextManager[Any]:
+        """Shard the layers that are created in the block, if the strategy shards."""
+        strategy = self.__held.strategy
+        return strategy.module_sharded_context() if isinstance(strategy, Sharded) else nullcontext()
+
+    def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
+        """Create the block's layers directly on the device and at the chosen precision."""
+        return self.__held.fabric.init_module(empty_init)
+
+    def init_tensor(self) -> AbstractContextManager[Any]:
+        """Create the block's tensors directly on the device and at the chosen precision."""
+        return self.__held.fabric.init_tensor()
+
+    def to_device(self, obj: T) -> T:
+        """Move a model, a tensor or a collection of tensors to this process's device."""
+        moved: T = self.__held.fabric.to_device(obj)
+        return moved
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Print on the first process of each machine."""
+        if self.local_rank == 0:
+            print(*args, **kwargs)
+
+    def barrier(self, name: str | None = None) -> None:
+        """Wait until every process has got here."""
+        self.__held.fabric.barrier(name)
+
+    def rank_zero_first(self, local: bool = False) -> AbstractContextManager[None]:
+        """Run the block on rank 0 (of each machine, if `local`) before the others."""
+        return self.__held.fabric.rank_zero_first(local)
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        """Return rank `src`'s object on every process."""
+        return self.__held.fabric.broadcast(obj, src)
+
+    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """Stack each tensor or number in `data` over the processes. On a single device no axis is added."""
+        return self.__held.fabric.all_gather(data, group, sync_grads)
+
+    def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Reduce each tensor or number in `data` over the processes, in place."""
+        return self.__held.fabric.all_reduce(data, group, reduce_op)
+
+    def save(self, content: Any, filepath: PathOrUrl) -> None:
+        """Write any picklable content, on global rank 0 only. It waits for no other process."""
+        _io.save(self.__held.strategy, content, filepath)
+
+    def load(self, filepath: PathOrUrl, *, weights_only: bool | None = None, trusted: bool = False) -> Any:
+        """Read a checkpoint onto the CPU. It waits for no other process.
+
+        Plain data and the model, optimizer and scheduler classes that the program has imported are admitted.
+        `trusted=True` admits anything; `weights_only=True`, for files from strangers, only tensors and containers.
+        """
+        return _io.load(self.__held.strategy, filepath, weights_only=weights_only, trusted=trusted)
+
+    def load_raw(
+        self, path: PathOrUrl, obj: Module | Optimizer, strict: bool = True, *, weights_only: bool | None = None
+    ) -> None:
+        """Load a file that holds a bare `state_dict` into a model or an optimizer."""
+        state = _io.load(self.__held.strategy, path, weights_only=weights_only, trusted=False)
+        if isinstance(obj, Module):
+            obj.load_state_dict(state, strict=strict)
+        else:
+            obj.load_state_dict(state)
+
+    @on_class_or_instance
+    def seed_everything(self: Any, seed: int | None = None, workers: bool | None = None, verbose: bool = True) -> int:
+        """Seed `random`, NumPy, torch and, unless `workers=False`, loader workers. Returns the seed."""
+        held = vars(self).get("_Lite__held")
+        release = choose_release(self.__release).release if held is None else held.release
+        return seed_for(release, seed, workers is None or workers, verbose)
+
+    def call(self, hook_name: str, *args: Any, **kwargs: Any) -> None:
+        """Call the method of that name on each callback that has one."""
+        self.__held.fabric.call(hook_name, *args, **kwargs)
+
+    def log(self, name: str, value: Any, step: int | None = None) -> None:
+        """Send one number to each logger."""
+        self.log_dict({name: value}, step=step)
+
+    def log_dict(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Send several numbers to each logger."""
+        self.__held.fabric.log_dict(metrics, step)
+
+    @offered
+    def loggers(self) -> list[Logger]:
+        """The loggers that the constructor was given."""
+        return self.__held.fabric.loggers
+
+    @offered
+    def logger(self) -> Logger:
+        """The first logger."""
+        if not self.__held.fabric.loggers:
+            raise AttributeError(f"{type(self).__name__} has no `logger`. Pass `loggers=` to its constructor.")
+        return self.__held.fabric.logger
+
+    @offered
+    def strategy(self) -> Strategy:
+        """The Fabric strategy in use."""
+        return self.__held.strategy
+
+    @offered
+    def accelerator(self) -> Accelerator:
+        """The Fabric accelerator in use."""
+        return self.__held.fabric.accelerator
+
+    # Private in every release, and used by real programs all the same.
+    _strategy = strategy
+    _accelerator = accelerator
+
+    @offered
+    def _precision_plugin(self) -> Any:
+        return self.__held.precision_view
+
+    @offered
+    def _connector(self) -> Any:
+        return self.__held.fabric.connector
+
+    @offered
+    def _models_setup(self) -> int:
+        return self.__held.fabric.models_set_up
+
+    _precision = _precision_plugin
+    _accelerator_connector = _connector
+
+    def _requires_distributed_sampler(self, dataloader: DataLoader[Any]) -> bool:
+        return needs_distributed_sampler(self.__held, dataloader)
+
+    def _get_distributed_sampler(self, dataloader: DataLoader[Any], **kwargs: Any) -> DistributedSampler[Any]:
+        return distributed_sampler(dataloader, self.__held.release, **kwargs)
+
+
+def _run(lite: Lite, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `run` on the instance, so that `super().run()` inside it is a plain call."""
+    held = vars(lite)["_Lite__held"]
+    refuse_replaced_parts(lite)
+    return launch(held, partial(_own_run, lite, args, kwargs), (lite, args, kwargs))
+
+
+def _own_run(lite: Lite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Looked up in the process that runs it, because a decorated method may not survive pickling.
+    return inspect.getattr_static(type(lite), "run").__get__(lite, type(lite))(*args, **kwargs)

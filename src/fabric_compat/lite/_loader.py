@@ -1,0 +1,89 @@
+"""The wrapper that `setup_dataloaders` returns, and the rebuilding of the loader inside it."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.fabric.utilities.seed import pl_worker_init_function
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
+
+from fabric_compat.engines._private import FabricDataLoader, rebuild_loader
+from fabric_compat.engines._seeding import seed_worker
+from fabric_compat.lite._samplers import has_own_plain_batch_sampler, start_pass
+from fabric_compat.releases import Release
+from fabric_compat.translate._notes import Note
+from fabric_compat.translate._warn import warn
+
+
+class _LiteDataLoader(FabricDataLoader):
+    """Moves each batch to the device, and shows the attributes of the loader inside."""
+
+    def __init__(
+        self, dataloader: DataLoader[Any], device: torch.device | None = None, epoch_samplers: Sequence[Any] = ()
+    ) -> None:
+        super().__init__(dataloader, device)
+        self._epoch_samplers = epoch_samplers
+
+    def __iter__(self) -> Iterator[Any]:
+        for sampler in self._epoch_samplers:
+            start_pass(sampler, self._num_iter_calls)
+        self._num_iter_calls += 1
+        device = self._device
+        if device is None:
+            yield from self._dataloader
+        else:
+            for batch in self._dataloader:
+                yield move_data_to_device(batch, device)
+
+
+def prepared(loader: DataLoader[Any], sampler: Any, release: Release, rank: int) -> DataLoader[Any]:
+    """Return the loader to iterate. `sampler` is the distributed one, or `None` to keep the loader's own."""
+    if sampler is not None:
+        loader = _with_sampler(loader, sampler, release)
+    elif release.rebuilds_every_loader:
+        loader = _copied(loader, release)
+    if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", False) is None:
+        seed = seed_worker if release.seeds_workers_by_seed_sequence else pl_worker_init_function
+        loader.worker_init_fn = partial(seed, rank=rank)
+    return loader
+
+
+def _copied(loader: DataLoader[Any], release: Release) -> DataLoader[Any]:
+    if isinstance(loader.dataset, IterableDataset):
+        return copy.copy(loader)
+    if has_own_plain_batch_sampler(loader) and not release.drops_plain_batch_sampler:
+        _warn_of_kept_batches()
+        return copy.copy(loader)
+    try:
+        return _with_sampler(loader, loader.sampler, release)
+    except Exception:  # Lightning cannot call every subclass's constructor again, and here nothing has to change.
+        return copy.copy(loader)
+
+
+def _with_sampler(loader: DataLoader[Any], sampler: Any, release: Release) -> DataLoader[Any]:
+    batches: Any = loader.batch_sampler
+    is_plain = has_own_plain_batch_sampler(loader)
+    if is_plain and not release.drops_plain_batch_sampler:
+        if release.rebuilds_every_loader:
+            _warn_of_kept_batches()
+        result = copy.copy(loader)
+        vars(result).update(sampler=sampler, batch_sampler=BatchSampler(sampler, batches.batch_size, batches.drop_last))
+        return result
+    result = rebuild_loader(loader, sampler)
+    inner = getattr(batches, "sampler", loader.sampler)
+    if is_plain:
+        warn(Note("FC304", "batch_sampler=BatchSampler(...)", "`DataLoader(sampler=..., batch_size=...)`"))
+    elif inner is not loader.sampler and type(inner) is not SequentialSampler:
+        old = f"{type(inner).__name__} inside {type(batches).__name__}"
+        warn(Note("FC304", old, '`release="2"`, and on several processes `use_distributed_sampler=False`'))
+    return result
+
+
+def _warn_of_kept_batches() -> None:
+    warn(Note("FC406", "batch_sampler=BatchSampler(...)", "`DataLoader(sampler=..., batch_size=...)`"))

@@ -1,0 +1,188 @@
+"""The wrapper that `setup` returns for a model. Pickles name its class by this module's path."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.fabric.plugins import DoublePrecision, MixedPrecision, Precision
+from torch.nn import DataParallel, Module
+from torch.nn.parallel import DistributedDataParallel
+
+from fabric_compat.engines._private import STEP_METHODS, DeviceDtypeMixin, FabricModule
+from fabric_compat.lite._casting import Casts, choose_casts
+from fabric_compat.lite._layouts import LAYOUTS, find_prefix, without_prefix
+from fabric_compat.lite._old_privates import real_precision
+from fabric_compat.releases import DEFAULT, Release, release_named
+from fabric_compat.translate._flags import precision_name
+from fabric_compat.translate._notes import Note
+from fabric_compat.translate._warn import warn
+
+PICKLE_FORMAT = 1
+_OTHER_LAYOUTS = "the release that wrote the file, or `--lightning default`, which reads every layout"
+
+
+@dataclass(frozen=True)
+class _Setup:
+    release: Release
+    precision: Precision
+    casts: Casts
+    child: str
+
+
+class _LiteModule(FabricModule):
+    """Runs the model at the chosen precision, with the attributes and keys that its release's wrapper had."""
+
+    # One attribute for all that is ours, because each name here hides the model's attribute of that name.
+    _lite: _Setup
+
+    def __init__(
+        self,
+        forward_module: Module,
+        precision: Precision,
+        original_module: Module | None = None,
+        release: Release = DEFAULT,
+    ) -> None:
+        DeviceDtypeMixin.__init__(self)
+        original = forward_module if original_module is None else original_module
+        if release.module_is_ddp_wrapper:
+            self._module = forward_module
+        else:
+            self._forward_module, self._original_module = forward_module, original
+        self._lite_configure(release, real_precision(precision), original)
+
+    def _lite_configure(self, release: Release, precision: Precision, original: Module) -> None:
+        state = vars(self)
+        child = "_module" if "_module" in self._modules else "_forward_module"
+        if child == "_module":
+            # Out of `_modules`, where they would show in the keys.
+            state.update(_forward_module=self._modules[child], _original_module=original)
+        guarded = release.model_attributes == "guarded"
+        state.setdefault("_forward_methods", set(STEP_METHODS if guarded else ()))
+        state.update(_fabric_module_initialized=guarded)
+        state.update(_lite=_Setup(release, precision, choose_casts(precision, release), child))
+
+    @property
+    def module(self) -> Module:
+        return self._modules["_module" if self._lite.child == "_module" else "_original_module"]  # type: ignore[return-value]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        setup = self._lite
+        casts = setup.casts
+        model: Any = self._modules[setup.child]
+        if casts.inputs is not None:
+            args, kwargs = casts.inputs((args, kwargs))
+        if casts.context is None:
+            output = model(*args, **kwargs)
+        else:
+            with casts.context():
+                output = model(*args, **kwargs)
+        for convert in casts.outputs:
+            output = convert(output)
+        return output
+
+    def __getattr__(self, name: str) -> Any:
+        setup = vars(self).get("_lite")
+        if setup is None or name in self._modules:
+            return Module.__getattr__(self, name)
+        if setup.release.model_attributes == "guarded":
+            return super().__getattr__(name)
+        if name in self._forward_methods:
+            return self._redirection_through_forward(name)
+        if setup.release.model_attributes == "hidden" or name in self._parameters or name in self._buffers:
+            return Module.__getattr__(self, name)
+        return getattr(self._modules["_original_module"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if vars(self).get("_fabric_module_initialized"):
+            super().__setattr__(name, value)
+        else:
+            Module.__setattr__(self, name, value)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(not self._lite.release.zero_grad_leaves_zeros if set_to_none is None else set_to_none)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if self._lite.release.state_dict_prefix:
+            return Module.state_dict(self, *args, **kwargs)
+        return self._original_module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> Any:  # type: ignore[override]
+        release, model = self._lite.release, self._original_module
+        prefix = find_prefix(state_dict, model)
+        if release.reads_every_key_layout:
+            return model.load_state_dict(without_prefix(state_dict, prefix), strict=strict, **kwargs)
+        if len(state_dict) > 0 and LAYOUTS[prefix] != release.state_dict_prefix:
+            if strict:
+                raise RuntimeError(
+                    f"Error(s) in loading state_dict: the key {next(iter(state_dict))!r} is not in the layout of "
+                    f"Lightning {release.name}. Use {_OTHER_LAYOUTS}."
+                )
+            warn(Note("FC305", "load_state_dict(..., strict=False)", _OTHER_LAYOUTS))
+        if release.state_dict_prefix:
+            return Module.load_state_dict(self, state_dict, strict=strict, **kwargs)
+        return model.load_state_dict(state_dict, strict=strict, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Inside a parent module, torch saves through `state_dict` but loads child by child. Give each its keys."""
+        release, model = self._lite.release, self._original_module
+        if not release.state_dict_prefix:
+            given = {key[len(prefix) :]: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
+            plain = without_prefix(given, find_prefix(given, model))
+            for path, module in self.named_modules(remove_duplicate=False):
+                if module is model:
+                    state_dict.update({f"{prefix}{path}.{key}": value for key, value in plain.items()})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def __getstate__(self) -> dict[str, Any]:
+        setup = self._lite
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_lite": {"format": PICKLE_FORMAT, "release": setup.release.name, "precision": setup.precision}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        saved = state.pop("_lite", None) or _setup_of_old_pickle(state)
+        if saved["format"] > PICKLE_FORMAT:
+            raise ValueError(f"This model was pickled in format {saved['format']}. Upgrade fabric-compat to open it.")
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        children = state["_modules"]
+        original = state.get("_original_module", children.get("_original_module"))
+        original = _inside_parallel(children["_module"]) if original is None else original
+        self._lite_configure(release_named(saved["release"]), saved["precision"], original)
+
+
+def _setup_of_old_pickle(state: dict[str, Any]) -> dict[str, Any]:
+    """Work out the release and the precision of a wrapper that Lightning itself pickled."""
+    if "_precision_plugin" in state:
+        release, plugin = "1.6" if "_module" in state["_modules"] else "1.7", state.pop("_precision_plugin")
+    elif "_precision" in state:
+        release, plugin = "1.8", state.pop("_precision")
+    else:
+        release, plugin = "2", state.pop("_strategy").precision
+    name: Any = precision_name(plugin.precision)
+    if name.endswith("mixed"):
+        precision: Precision = MixedPrecision(name, getattr(plugin, "device", "cuda"), getattr(plugin, "scaler", None))
+    else:
+        precision = DoublePrecision() if name == "64-true" else Precision()
+    return {"format": PICKLE_FORMAT, "release": release, "precision": precision}
+
+
+def _inside_parallel(module: Module) -> Module:
+    return module.module if isinstance(module, (DistributedDataParallel, DataParallel, SavedDDP)) else module
+
+
+class SavedDDP(Module):
+    """Stands in for a pickled DistributedDataParallel, which only opens in the kind of job that wrote it."""
+
+    module: Module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        among_ranks = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+        if among_ranks and self.training and torch.is_grad_enabled():
+            raise RuntimeError(
+                "This model was unpickled whole and is not connected to the other ranks, so their gradients would "
+                "not be averaged. Pass the model inside it to `setup`, or call `.eval()` if you are not training."
+            )
+        return self.module(*args, **kwargs)

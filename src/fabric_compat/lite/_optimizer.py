@@ -1,0 +1,135 @@
+"""The wrapper that `setup` returns for an optimizer."""
+
+from __future__ import annotations
+
+import copy
+import copyreg
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from lightning.fabric.strategies import Strategy
+from lightning.fabric.utilities.types import Optimizable
+from torch.optim import Optimizer
+
+from fabric_compat.engines._private import FabricOptimizer, hand_over_unscaled
+from fabric_compat.engines._zero_grad import leaving_zeros
+from fabric_compat.releases import Release
+from fabric_compat.translate._notes import Note
+from fabric_compat.translate._warn import warn
+
+
+@dataclass
+class _Stepping:
+    optimizer: Optimizer
+    strategy: Strategy
+    release: Release
+    callbacks: Sequence[object]
+    scaler: Any
+    zeroes_like_torch: bool
+    step: Callable[..., Any]
+    warned_of_unscaling: bool = False
+
+
+class _LiteOptimizer(FabricOptimizer):
+    """A subclass of the optimizer's own class that shares its `__dict__`, so neither can miss a change to the other."""
+
+    _lite: _Stepping
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._lite.optimizer
+
+    _optimizer: Any = optimizer
+
+    @property
+    def _strategy(self) -> Strategy:  # type: ignore[override]
+        return self._lite.strategy
+
+    # A scheduler replaces `step` on the object it is given. In the shared `__dict__` that would step in a circle.
+    @property
+    def step(self) -> Callable[..., Any]:
+        return self._lite.step
+
+    @step.setter
+    def step(self, function: Callable[..., Any]) -> None:
+        self._lite.step = function
+
+    def _lite_step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        own = self._lite
+        if own.scaler is not None:
+            output = self._lite_scaled_step(closure, kwargs)
+        elif closure is None:
+            output = own.strategy.optimizer_step(self._lite_target(), **kwargs)
+        else:
+            output = own.strategy.optimizer_step(self._lite_target(), closure=closure, **kwargs)
+        for callback in own.callbacks:
+            if callable(hook := getattr(callback, "on_after_optimizer_step", None)):
+                hook(strategy=own.strategy, optimizer=own.optimizer)
+        return output if own.release.step_returns_closure_value else None
+
+    def _lite_target(self) -> Any:
+        engine = getattr(self._lite.strategy, "model", None)
+        return engine if engine is not None and isinstance(engine, Optimizable) else self._lite.optimizer
+
+    def _lite_scaled_step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
+        own = self._lite
+        # A GradScaler takes no closure, so it runs first, as it did until 1.7.
+        loss = None if closure is None else closure()
+        unscaled = hand_over_unscaled(own.scaler, self, own.optimizer)
+        if unscaled and own.release.unscaled_twice and not own.warned_of_unscaling:
+            own.warned_of_unscaling = True
+            warn(Note("FC405", "scaler.unscale_(optimizer)", "`clip_gradients(model, optimizer, max_norm=...)`"))
+        output = own.strategy.optimizer_step(own.optimizer, **kwargs)
+        return output if closure is None else loss
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        own = self._lite
+        if args or kwargs or not own.release.zero_grad_leaves_zeros:
+            own.optimizer.zero_grad(*args, **kwargs)
+        elif own.zeroes_like_torch:
+            own.optimizer.zero_grad(False)
+        else:
+            with leaving_zeros():
+                own.optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        own = self._lite
+        if own.release.consolidates_optimizer_state:
+            return own.strategy.get_optimizer_state(own.optimizer)
+        return own.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._lite.release.lost_optimizer_state:
+            warn(Note("FC403", "optimizer.load_state_dict(...)", "a resumed run now continues where it stopped"))
+        self._lite.optimizer.load_state_dict(state_dict)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_lite":
+            raise AttributeError(name)
+        return getattr(self._lite.optimizer, name)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Pickle as the plain optimizer: a strategy holds live processes."""
+        inner = self._lite.optimizer
+        return copyreg._reconstructor, (type(inner), object, None), inner.__getstate__()  # type: ignore[attr-defined]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Optimizer:
+        own = self._lite
+        return wrap_optimizer(copy.deepcopy(own.optimizer, memo), own.strategy, own.release, own.callbacks)
+
+
+@cache
+def _wrapper_class(prefix: str, optimizer_class: type) -> type[_LiteOptimizer]:
+    return type(prefix + optimizer_class.__name__, (_LiteOptimizer, optimizer_class), {"__slots__": ("_lite",)})
+
+
+def wrap_optimizer(optimizer: Optimizer, strategy: Strategy, release: Release, callbacks: Sequence[object]) -> Any:
+    wrapper = object.__new__(_wrapper_class(release.optimizer_class_prefix, type(optimizer)))
+    object.__setattr__(wrapper, "__dict__", optimizer.__dict__)
+    scaler = getattr(strategy.precision, "scaler", None)
+    like_torch = getattr(type(optimizer), "zero_grad", None) is Optimizer.zero_grad
+    stepping = _Stepping(optimizer, strategy, release, callbacks, scaler, like_torch, wrapper._lite_step)
+    object.__setattr__(wrapper, "_lite", stepping)
+    return wrapper

@@ -1,0 +1,166 @@
+"""Setting up models, optimizers and loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.fabric.plugins import DoublePrecision
+from lightning.fabric.strategies import XLAStrategy
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from fabric_compat.engines._private import (
+    FabricDataLoader,
+    FabricModule,
+    FabricOptimizer,
+    unwrap_compiled,
+    update_device_properties,
+)
+from fabric_compat.lite._errors import errors_of
+from fabric_compat.lite._held import Held
+from fabric_compat.lite._launch import spawns, start_here, work_outside_run
+from fabric_compat.lite._loader import _LiteDataLoader, prepared
+from fabric_compat.lite._module import _LiteModule
+from fabric_compat.lite._optimizer import wrap_optimizer
+from fabric_compat.lite._samplers import sampler_to_split, samplers_with_epochs
+from fabric_compat.translate._notes import Note
+from fabric_compat.translate._warn import warn
+
+if TYPE_CHECKING:
+    from fabric_compat.lite._lite import Lite
+
+
+def set_up_model(
+    lite: Lite, held: Held, model: Any, optimizers: Sequence[Optimizer], scheduler: Any, move: bool
+) -> list[Any]:
+    """Return the wrapped model, the wrapped optimizers and the scheduler, if there is one."""
+    with errors_of(held.release):
+        _check_model(model)
+        _check_optimizers(optimizers)
+        _require_ranks(held)
+    strategy, release = held.strategy, held.release
+    original, compiled_with = unwrap_compiled(model) if release.reapplies_compile else (model, None)
+    forward: Any = original
+    if release.double_converts_model or held.overrides.precision or type(strategy.precision) is not DoublePrecision:
+        forward = strategy.precision.convert_module(forward)
+    if move:
+        forward = _moved(lite, forward, optimizers)
+    if optimizers:
+        forward, optimizers, scheduler = strategy.setup_module_and_optimizers(forward, list(optimizers), scheduler)
+    else:
+        forward = strategy.setup_module(forward)
+    if compiled_with is not None:
+        forward = torch.compile(forward, **compiled_with)
+    wrapper = _LiteModule(forward, strategy.precision, original, release)
+    update_device_properties(wrapper, device=lite.device if move else next(wrapper.parameters(), torch.zeros(0)).device)
+    wrapped = _wrapped(held, optimizers)
+    held.fabric.count_model()
+    _announce(lite, held, wrapper, wrapped)
+    return [wrapper, *wrapped, *([] if scheduler is None else [scheduler])]
+
+
+def set_up_optimizers(held: Held, optimizers: Sequence[Optimizer]) -> list[Any]:
+    with errors_of(held.release):
+        held.fabric.require_separate_optimizer_setup(optimizers)
+    return _wrapped(held, [held.strategy.setup_optimizer(optimizer) for optimizer in optimizers])
+
+
+def _wrapped(held: Held, optimizers: Sequence[Optimizer]) -> list[Any]:
+    return [wrap_optimizer(optimizer, held.strategy, held.release, held.hook_callbacks) for optimizer in optimizers]
+
+
+def _check_model(model: object) -> None:
+    if isinstance(model, FabricModule):
+        raise ValueError("This model is already set up. Pass a model to `setup` only once, and keep what it returns.")
+    if not isinstance(model, Module):
+        raise TypeError(f"`setup` takes a torch.nn.Module first, not {type(model).__name__}.")
+
+
+def _check_optimizers(optimizers: Sequence[object]) -> None:
+    for optimizer in optimizers:
+        if isinstance(optimizer, FabricOptimizer):
+            raise ValueError("This optimizer is already set up. Pass an optimizer to `setup` only once.")
+        if not hasattr(optimizer, "step"):
+            raise TypeError(f"`setup` takes one model and then its optimizers, not {type(optimizer).__name__}.")
+
+
+def _require_ranks(held: Held) -> None:
+    held.fabric.require_launched()
+    work_outside_run(held)
+    if held.started or held.strategy.launcher is None or torch.distributed.is_initialized():
+        return
+    if spawns(held):
+        raise RuntimeError(
+            "`setup` was called outside `run`, but this strategy only has its processes inside `run`. "
+            'Move the call there, or pass strategy="ddp".'
+        )
+    start_here(held, reseed=False)
+
+
+def _moved(lite: Lite, model: Module, optimizers: Sequence[Optimizer]) -> Module:
+    """Move the model. Where that replaces its parameters, as on XLA, point the optimizers at the new ones."""
+    before = dict(model.named_parameters())
+    model = lite.to_device(model)
+    after = dict(model.named_parameters())
+    replaced = {id(old): after[name] for name, old in before.items() if after.get(name, old) is not old}
+    for optimizer in optimizers if replaced else ():
+        for group in optimizer.param_groups:
+            group["params"] = [replaced.get(id(weight), weight) for weight in group["params"]]
+    return model
+
+
+def _announce(lite: Lite, held: Held, wrapper: _LiteModule, optimizers: list[Any]) -> None:
+    model = wrapper._original_module
+    is_lightning_module = hasattr(model, "_fabric") and hasattr(model, "_fabric_optimizers")
+    if is_lightning_module and held.release.attaches_lightning_module:
+        vars(model).update(_fabric=lite, _fabric_optimizers=optimizers)
+    if held.release.calls_fabric_hooks:
+        if is_lightning_module and model not in held.fabric.callbacks:
+            held.fabric.callbacks.append(model)
+        held.fabric.call("on_after_setup", fabric=lite, module=wrapper)
+
+
+def set_up_loaders(lite: Lite, held: Held, loaders: Sequence[Any], distribute: bool, move: bool) -> list[Any]:
+    with errors_of(held.release):
+        held.fabric.require_launched()
+        for loader in loaders:
+            _check_loader(loader)
+        samplers = [_sampler(lite, held, loader) if distribute else None for loader in loaders]
+    device = lite.device if move and not isinstance(held.strategy, XLAStrategy) else None
+    wrapped = []
+    for loader, sampler in zip(loaders, samplers, strict=True):
+        loader = prepared(loader, sampler, held.release, lite.global_rank)
+        with_epochs = samplers_with_epochs(loader, held.release)
+        wrapped.append(_LiteDataLoader(held.strategy.process_dataloader(loader), device, with_epochs))
+    return wrapped
+
+
+def _check_loader(loader: object) -> None:
+    if isinstance(loader, FabricDataLoader):
+        raise ValueError("This loader is already set up. Pass a loader to `setup_dataloaders` only once.")
+    if not isinstance(loader, DataLoader):
+        raise TypeError(
+            f"`setup_dataloaders` takes torch DataLoaders, not {type(loader).__name__}. "
+            "Pass several as separate arguments, and move batches of other iterables with `to_device`."
+        )
+
+
+def needs_distributed_sampler(held: Held, loader: DataLoader[Any]) -> bool:
+    return (
+        getattr(held.strategy, "distributed_sampler_kwargs", None) is not None
+        and not isinstance(sampler_to_split(loader, held.release), DistributedSampler)
+        and not isinstance(loader.dataset, IterableDataset)
+    )
+
+
+def _sampler(lite: Lite, held: Held, loader: DataLoader[Any]) -> Any:
+    if not lite._requires_distributed_sampler(loader):
+        return None
+    shard = dict(held.strategy.distributed_sampler_kwargs)  # type: ignore[attr-defined]
+    if shard["num_replicas"] > 1 and (held.hides_ranks or (spawns(held) and not held.started)):
+        warn(Note("FC303", "setup_dataloaders(...) before run()", "`setup_dataloaders` inside `run`"))
+        shard["rank"] = lite.global_rank
+    return lite._get_distributed_sampler(loader, **shard)

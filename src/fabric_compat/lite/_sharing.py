@@ -1,0 +1,55 @@
+"""Spawning puts CPU tensors in shared memory, where every rank would apply its step to the same weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from types import ModuleType
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+_SEARCH_DEPTH = 5
+_SEARCH_WIDTH = 100
+
+
+def unshare_weights(objects: Iterable[object]) -> None:
+    """Give this process its own weights, buffers and optimizer state. Data sets stay shared."""
+    for each in objects:
+        for tensor in _trained_tensors(each):
+            if tensor.device.type == "cpu" and not tensor.is_sparse and tensor.is_shared():
+                tensor.data = tensor.data.clone()
+
+
+def _trained_tensors(value: object) -> Iterator[Tensor]:
+    # `type`, because `isinstance` wakes up lazy proxies.
+    if issubclass(type(value), Module) and isinstance(value, Module) and hasattr(value, "_buffers"):
+        yield from (*value.parameters(recurse=False), *value.buffers(recurse=False))
+    elif issubclass(type(value), Optimizer) and isinstance(value, Optimizer):
+        yield from (tensor for group in value.param_groups for tensor in group["params"])
+        states = (state for state in value.state.values() if isinstance(state, dict))
+        yield from (item for state in states for item in state.values() if isinstance(item, Tensor))
+
+
+def first_module_in(value: object) -> Module | None:
+    """Look a few levels into containers and attributes for a model with trainable weights."""
+    level, seen = [value], set()
+    for _ in range(_SEARCH_DEPTH):
+        below: list[object] = []
+        for each in level:
+            if isinstance(each, Module) and any(weight.requires_grad for weight in each.parameters()):
+                return each
+            if id(each) not in seen:
+                seen.add(id(each))
+                below.extend(islice(_members(each), _SEARCH_WIDTH))
+        level = below
+    return None
+
+
+def _members(value: object) -> Iterable[object]:
+    if isinstance(value, (type, ModuleType)):
+        return ()
+    if isinstance(value, (list, tuple)):
+        return value
+    return (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()

@@ -1,0 +1,80 @@
+"""Keeping out of the way of a subclass that was written before Fabric claimed more names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+
+from fabric_compat.lite._old_privates import PrecisionView
+from fabric_compat.translate._precisions import is_precision
+from fabric_compat.translate._strategies import is_strategy
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Names that some old release left free. A subclass, or any of its other bases, may own them.
+LATER_NAMES = (
+    *("accelerator", "all_reduce", "call", "clip_gradients", "init_module", "init_tensor", "launch", "load_raw"),
+    *("log", "log_dict", "logger", "loggers", "no_backward_sync", "rank_zero_first", "setup_module"),
+    *("setup_optimizers", "sharded_model", "strategy"),
+    *("_accelerator_connector", "_connector", "_precision", "_precision_plugin"),
+)
+# Steps of the old implementation that have no counterpart here, so an override would never be called.
+LOST_HOOKS = (
+    *("_move_model_to_device", "_run_impl", "_run_with_setup", "_run_with_sharded_context"),
+    *("_run_with_strategy_setup", "_setup_dataloader"),
+)
+
+
+class offered(Generic[T]):
+    """A property that gives way: assigning to its name works, and hides it from then on."""
+
+    def __init__(self, getter: Callable[[Any], T]) -> None:
+        self.getter = getter
+        self.__doc__ = getter.__doc__
+
+    @overload
+    def __get__(self, instance: None, owner: type) -> offered[T]: ...
+    @overload
+    def __get__(self, instance: object, owner: type) -> T: ...
+    def __get__(self, instance: object, owner: type) -> Any:
+        return self if instance is None else self.getter(instance)
+
+
+class on_class_or_instance(Generic[P, T]):
+    """A method that was static, and so is also called on the class, but now has to know the release."""
+
+    def __init__(self, function: Callable[Concatenate[Any, P], T]) -> None:
+        self.function = function
+        self.__doc__ = function.__doc__
+
+    def __get__(self, instance: object, owner: type) -> Callable[P, T]:
+        return MethodType(self.function, owner if instance is None else instance)
+
+
+def yield_to_later_bases(cls: type, lite: type) -> None:
+    """In `class Trainer(Lite, Logging)`, `Logging.log` used to win, because Lite had no `log`."""
+    for name in LATER_NAMES:
+        owners = [base for base in cls.__mro__ if name in vars(base)]
+        if owners[0] is lite and len(owners) > 1:
+            setattr(cls, name, vars(owners[1])[name])
+
+
+def refuse_lost_hooks(cls: type) -> None:
+    if lost := [name for name in LOST_HOOKS if hasattr(cls, name)]:
+        raise TypeError(
+            f"{cls.__name__} overrides {', '.join(lost)}, a private step that no longer exists and would never be "
+            "called. Override the public method around it (`setup`, `setup_dataloaders`, `to_device` or `run`)."
+        )
+
+
+def refuse_replaced_parts(lite: object) -> None:
+    """Assigning a new strategy or precision object after construction used to take effect, and would not now."""
+    for name in ("_strategy", "_precision_plugin", "_precision"):
+        value = vars(lite).get(name)
+        if type(value) is not PrecisionView and (is_strategy(value) or is_precision(value)):
+            raise TypeError(
+                f"{type(lite).__name__}.{name} was replaced after construction, which has no effect. "
+                "Pass the object to the constructor, as `strategy=` or `plugins=`."
+            )

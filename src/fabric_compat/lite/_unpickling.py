@@ -1,0 +1,167 @@
+"""Which classes and functions a checkpoint may name. Admitted constructors still run: this is no sandbox."""
+
+from __future__ import annotations
+
+import copyreg
+import dataclasses
+import enum
+import functools
+import pickle
+import sys
+from collections.abc import Mapping
+from types import ModuleType
+from typing import IO, Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from fabric_compat.engines._plain_data import plain_data
+from fabric_compat.engines._private import weights_only_globals
+from fabric_compat.legacy._paths import locate, resolve
+from fabric_compat.legacy._record import Record
+from fabric_compat.lite._module import SavedDDP, _LiteModule
+from fabric_compat.translate._recipe import class_key
+
+ACTIVATIONS = (
+    *("celu", "elu", "gelu", "glu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "log_sigmoid", "logsigmoid"),
+    *("log_softmax", "mish", "relu", "relu6", "relu_", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign"),
+    "tanh",
+)
+_TORCH_FUNCTIONS: Any = torch._C._VariableFunctionsClass
+# Protocol 2, which torch writes, uses Python 2's names.
+_OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+_OLD_BUILTINS = {"long": "int", "unicode": "str", "xrange": "range"}
+_STAND_INS = {
+    "torch.nn.parallel.distributed.DistributedDataParallel": SavedDDP,
+    "lightning_fabric.wrappers._FabricModule": _LiteModule,
+    "lightning.fabric.wrappers._FabricModule": _LiteModule,
+}
+_ADMITTED_BASES = (Module, Optimizer, LRScheduler, enum.Enum, Record, torch.amp.GradScaler)
+# By name, because they come in two copies or from packages that may be absent.
+_ADMITTED_BASE_NAMES = frozenset(
+    {
+        "lightning.fabric.plugins.precision.precision.Precision",
+        "lightning.fabric.utilities.data.AttributeDict",
+        "omegaconf.base.Node",
+    }
+)
+
+
+class RefusedGlobal(pickle.UnpicklingError):
+    pass
+
+
+def _refusal(name: str, reason: str) -> RefusedGlobal:
+    return RefusedGlobal(
+        f"it names {name}, {reason}. If you trust whoever wrote the file, pass `trusted=True` to `load` "
+        "or start with `fabric-compat run --trust-checkpoints`."
+    )
+
+
+def _listed_globals() -> Mapping[str, object]:
+    homes = {"torch.nn.functional": torch.nn.functional, "torch._C._nn": torch._C._nn, "torch": torch}
+    return {
+        **plain_data(),
+        **weights_only_globals(),
+        **{
+            f"{home}.{name}": getattr(homes[home], name)
+            for home in homes
+            for name in ACTIVATIONS
+            if name in dir(homes[home])
+        },
+        "builtins.getattr": _checked_getattr,
+        "builtins.object": object,
+        "copyreg._reconstructor": copyreg._reconstructor,  # type: ignore[attr-defined]
+        "functools.partial": functools.partial,
+        "torch._C._VariableFunctionsClass": _TORCH_FUNCTIONS,
+        "torch._VariableFunctionsClass": _TORCH_FUNCTIONS,
+        "torch.amp.grad_scaler._refresh_per_optimizer_state": vars(torch.amp.grad_scaler)[
+            "_refresh_per_optimizer_state"
+        ],
+        "typing.Any": Any,
+    }
+
+
+def _is_admitted_class(value: object) -> bool:
+    if not isinstance(value, type):
+        return False
+    return (
+        issubclass(value, _ADMITTED_BASES)
+        or dataclasses.is_dataclass(value)
+        or (issubclass(value, tuple) and hasattr(value, "_fields"))
+        or any(class_key(base) in _ADMITTED_BASE_NAMES for base in value.__mro__)
+    )
+
+
+def _checked_getattr(owner: object, name: str) -> object:
+    """Pickle uses `getattr` for nested classes, enum members, torch's built-ins and a scheduler's own methods."""
+    if not name.startswith("__"):
+        if (owner is _TORCH_FUNCTIONS and name in ACTIVATIONS) or isinstance(owner, LRScheduler):
+            return getattr(owner, name)
+        value = getattr(owner, name, None) if _is_admitted_class(owner) else None
+        if _is_admitted_class(value) or isinstance(value, enum.Enum):
+            return value
+    raise _refusal(f"the attribute {name} of {getattr(owner, '__name__', type(owner).__name__)}", "which could be code")
+
+
+class TrustingUnpickler(pickle.Unpickler):
+    """Admits anything, and knows where the classes of the old releases are now."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" in _STAND_INS:
+            return _STAND_INS[f"{module}.{name}"]
+        target = locate(module, name)
+        found = None if target is None else resolve(target)
+        return found if isinstance(found, type) else self.find_current(module, name)
+
+    def find_current(self, module: str, name: str) -> Any:
+        return super().find_class(module, name)
+
+
+class RestrictedUnpickler(TrustingUnpickler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.listed = _listed_globals()
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module in _OLD_MODULES:
+            module, name = _OLD_MODULES[module], _OLD_BUILTINS.get(name, name)
+        dotted = f"{module}.{name}"
+        if dotted in self.listed:
+            return self.listed[dotted]
+        found = super().find_class(module, name)
+        if not _is_admitted_class(found):
+            raise _refusal(dotted, "which is neither plain data nor a model, optimizer or scheduler class")
+        return found
+
+    def find_current(self, module: str, name: str) -> Any:
+        # Importing a module runs it, so only Lightning's own precision classes are worth one.
+        is_precision = module.startswith(
+            ("pytorch_lightning.plugins.precision.", "lightning_fabric.plugins.precision.")
+        )
+        if is_precision and "." not in name:
+            return super().find_current(module, name)
+        found: object = sys.modules.get(module)
+        if found is None:
+            raise _refusal(f"{module}.{name}", f"and the program has not imported {module}")
+        for part in name.split("."):
+            found = getattr(found, "__dict__", {}).get(part)
+        if found is None:
+            raise RefusedGlobal(
+                f"it names {module}.{name}, which the program does not define. Define it before `load`."
+            )
+        return found
+
+
+def pickle_module(*, trusted: bool) -> ModuleType:
+    """What `torch.load` takes as `pickle_module`. Its oldest format calls `load` for the header."""
+    unpickler = TrustingUnpickler if trusted else RestrictedUnpickler
+
+    def load(file: IO[bytes], **options: Any) -> Any:
+        return unpickler(file, **options).load()
+
+    module = ModuleType("fabric_compat_pickle")
+    vars(module).update(Unpickler=unpickler, load=load)
+    return module

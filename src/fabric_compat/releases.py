@@ -1,0 +1,245 @@
+"""How each Lightning release behaved, and which one a program was written for.
+
+Code asks a `Release` for a behaviour, never for its number.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from fabric_compat._project import Pin, configured_release, nearest_pins
+from fabric_compat._settings import RELEASE_VARIABLE
+
+__all__: list[str] = []
+
+Start = Literal["popen", "spawn"]
+
+
+@dataclass(frozen=True, repr=False)
+class Release:
+    """One row of the table. The defaults are Fabric 2's behaviour."""
+
+    name: str
+
+    # The constructor
+    default_accelerator: Literal["cpu", "auto"] = "auto"
+    default_parallel_strategy: Literal["ddp", "ddp_spawn"] = "ddp"
+    gpu_includes_mps: bool = True
+    gpu_needs_devices: bool = False
+    parallel_needs_accelerator: bool = False
+    dp_on_cpu_is_ddp: bool = True
+    cpu_devices_below_one_mean_one: bool = False
+    counts_tpu_cores_from_one: bool = False
+    spawn_yields_to_cluster: bool = False
+    cluster_detection: Literal["slurm if it fits", "slurm first", "fabric"] = "fabric"
+    accepts_sharded: bool = True
+    reads_backend_variable: bool = False
+    resets_cudnn_flags: bool = False
+    requires_run: bool = False
+    has_old_fabric: bool = False
+    errors: Literal["misconfiguration", "builtin", "both"] = "builtin"
+
+    # Launching
+    ranks_known_before_run: bool = True
+    works_before_run: bool = False
+    reseeds_on_start: tuple[Start, ...] = ()
+    spawn_carries_generators: bool = True
+    launch_draws_from_numpy: bool = False
+    run_is_in_sharded_context: bool = False
+
+    # Data
+    picks_random_seed: bool = False
+    seeds_workers_by_seed_sequence: bool = False
+    rebuilds_every_loader: bool = False
+    drops_plain_batch_sampler: bool = False
+    shuffles_unshuffled_loaders: bool = False
+    splits_sampler_output: Literal["never", "always", "if custom"] = "if custom"
+    set_epoch: Literal["manual", "until called", "overwritten", "overwritten throughout"] = "overwritten throughout"
+
+    # The model and the optimizer
+    setup_returns_list: bool = False
+    module_is_ddp_wrapper: bool = False
+    state_dict_prefix: Literal["", "_module.", "_forward_module."] = ""
+    reads_every_key_layout: bool = True
+    model_attributes: Literal["hidden", "read", "guarded"] = "guarded"
+    attaches_lightning_module: bool = True
+    calls_fabric_hooks: bool = True
+    reapplies_compile: bool = True
+    optimizer_class_prefix: Literal["Lite", "Fabric"] = "Fabric"
+    zero_grad_leaves_zeros: bool = False
+    step_returns_closure_value: bool = True
+    consolidates_optimizer_state: bool = True
+
+    # Precision
+    casts_at_full_precision: bool = False
+    double_converts_model: bool = True
+    allows_plain_backward: bool = False
+    precision_spelling: Literal["number", "text", "fabric"] = "fabric"
+
+    # Faults that are fixed here. A program that would have met one is told that its result changes.
+    lost_optimizer_state: bool = False
+    shared_weights_under_spawn: bool = False
+    unscaled_twice: bool = False
+    dropped_precision_beside_strategy: bool = False
+    dropped_devices_beside_no_gpus: bool = False
+
+    def __repr__(self) -> str:
+        return f"Release({self.name!r})"
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        return release_named, (self.name,)
+
+
+_V2 = Release("2")
+_V19 = Release(
+    "1.9",
+    default_accelerator="cpu",
+    counts_tpu_cores_from_one=True,
+    spawn_yields_to_cluster=True,
+    cluster_detection="slurm first",
+    accepts_sharded=False,
+    has_old_fabric=True,
+    ranks_known_before_run=False,
+    works_before_run=True,
+    run_is_in_sharded_context=True,
+    picks_random_seed=True,
+    seeds_workers_by_seed_sequence=True,
+    rebuilds_every_loader=True,
+    drops_plain_batch_sampler=True,
+    set_epoch="overwritten",
+    reads_every_key_layout=False,
+    model_attributes="read",
+    calls_fabric_hooks=False,
+    reapplies_compile=False,
+    zero_grad_leaves_zeros=True,
+    casts_at_full_precision=True,
+    allows_plain_backward=True,
+    precision_spelling="text",
+    lost_optimizer_state=True,
+    shared_weights_under_spawn=True,
+    unscaled_twice=True,
+    dropped_precision_beside_strategy=True,
+    dropped_devices_beside_no_gpus=True,
+)
+_V18 = replace(
+    _V19,
+    name="1.8",
+    default_parallel_strategy="ddp_spawn",
+    accepts_sharded=True,
+    requires_run=True,
+    has_old_fabric=False,
+    reseeds_on_start=("popen",),
+    launch_draws_from_numpy=True,
+    splits_sampler_output="always",
+    set_epoch="manual",
+    setup_returns_list=True,
+    attaches_lightning_module=False,
+    optimizer_class_prefix="Lite",
+    precision_spelling="number",
+)
+_V17 = replace(
+    _V18,
+    name="1.7",
+    cluster_detection="slurm if it fits",
+    reads_backend_variable=True,
+    resets_cudnn_flags=True,
+    errors="misconfiguration",
+    ranks_known_before_run=True,
+    shuffles_unshuffled_loaders=True,
+    state_dict_prefix="_forward_module.",
+    consolidates_optimizer_state=False,
+    double_converts_model=False,
+    dropped_precision_beside_strategy=False,
+    dropped_devices_beside_no_gpus=False,
+)
+_V16 = replace(
+    _V17,
+    name="1.6",
+    gpu_includes_mps=False,
+    reseeds_on_start=("popen", "spawn"),
+    spawn_carries_generators=False,
+    splits_sampler_output="never",
+    module_is_ddp_wrapper=True,
+    state_dict_prefix="_module.",
+    model_attributes="hidden",
+)
+_V15 = replace(
+    _V16,
+    name="1.5",
+    gpu_needs_devices=True,
+    parallel_needs_accelerator=True,
+    dp_on_cpu_is_ddp=False,
+    cpu_devices_below_one_mean_one=True,
+    step_returns_closure_value=False,
+)
+DEFAULT = replace(
+    _V18,
+    name="default",
+    requires_run=False,
+    errors="both",
+    drops_plain_batch_sampler=False,
+    set_epoch="until called",
+    reads_every_key_layout=True,
+)
+
+RELEASES = {release.name: release for release in (_V15, _V16, _V17, _V18, _V19, _V2, DEFAULT)}
+_OLD_NAMES = [name for name in RELEASES if name.startswith("1.")]
+
+
+@dataclass(frozen=True)
+class Choice:
+    release: Release
+    reason: str
+
+
+def release_named(value: object, place: str = "release") -> Release:
+    """Look up `"1.6"`, `1.6`, `"1.6.5"`, `"2"`, `"2.6"` or `"default"`. `place` says where the value came from."""
+    text = str(value).strip().lower()
+    version = re.fullmatch(r"v?(?:(1\.\d+)|(2))(?:\.\w+)*", text)
+    name = (version[1] or version[2]) if version else text
+    if name not in RELEASES:
+        raise ValueError(f"{place}: {value!r} is not a release that had Lite. Choose from {', '.join(RELEASES)}.")
+    return RELEASES[name]
+
+
+def choose_release(given: object = None, *, folders: Sequence[Path] | None = None, read_pins: bool = False) -> Choice:
+    """Take the first of: `given`, the variable, `pyproject.toml`, the project's pin, the default."""
+    if given is not None:
+        return Choice(release_named(given), "as requested")
+    if value := os.environ.get(RELEASE_VARIABLE, "").strip():
+        return Choice(release_named(value, RELEASE_VARIABLE), f"from {RELEASE_VARIABLE}")
+    folders = _program_folders() if folders is None else folders
+    for folder in folders:
+        if configured := configured_release(folder):
+            place = f"[tool.fabric-compat] in {configured[1]}"
+            return Choice(release_named(configured[0], place), f"from {place}")
+    for folder in folders if read_pins else ():
+        if pins := nearest_pins(folder):
+            return _pinned(pins)
+    return Choice(DEFAULT, "no release is named or pinned")
+
+
+def _program_folders() -> list[Path]:
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    return [Path(script).resolve().parent, Path.cwd()] if script else [Path.cwd()]
+
+
+def _pinned(pins: Sequence[Pin]) -> Choice:
+    """Choose the release that pip would have installed: the newest that every pin admits."""
+
+    def admitted(series: str) -> bool:
+        return any(all(pin.admits(f"{series}.{patch}") for pin in pins) for patch in range(12))
+
+    listed = ", ".join(map(str, pins))
+    if any(admitted(f"2.{minor}") for minor in range(20)):
+        return Choice(DEFAULT, f"{listed} is not a 1.x pin")
+    for name in reversed(_OLD_NAMES):
+        if admitted(name):
+            return Choice(RELEASES[name], f"pinned by {listed}")
+    raise ValueError(f"No release from 1.5 to 1.9 satisfies {listed}. Choose one with --lightning.")

@@ -1,0 +1,78 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from fabric_compat.releases import choose_release
+from fabric_compat.translate._precisions import precision_recipe
+from fabric_compat.translate._recipe import Recipe
+from fabric_compat.translate._registry import PRECISION_REGISTRY, STRATEGY_REGISTRY, Registry, Translator
+from fabric_compat.translate._result import Draft, Translation
+from fabric_compat.translate._steps import translate_draft
+from fabric_compat.translate._strategies import strategy_recipe
+from fabric_compat.translate._warn import warn
+
+if TYPE_CHECKING:
+    from lightning.fabric.plugins import Precision
+    from lightning.fabric.strategies import Strategy
+
+T = TypeVar("T", bound=Translator)
+
+
+def translate(
+    accelerator: object = None,
+    strategy: object = None,
+    devices: object = None,
+    num_nodes: int | None = 1,
+    precision: int | str | None = 32,
+    plugins: object = None,
+    gpus: object = None,
+    tpu_cores: object = None,
+    *,
+    release: str | None = None,
+) -> Translation:
+    """Translate the arguments of the old constructor, without looking at the hardware and without warning.
+
+    The result has `notes` and `arguments`: `str(arguments)` is the `Fabric(...)` call, and
+    `Fabric(**arguments.build())` makes it.
+    """
+    draft = Draft(accelerator, strategy, devices, num_nodes, precision, plugins, gpus, tpu_cores)
+    return translate_draft(draft, choose_release(release).release)
+
+
+def translate_strategy(strategy: object) -> Strategy:
+    """Return the Fabric strategy for an old or Trainer strategy object. Arguments that it cannot take are warned of."""
+    built: Strategy = _built(strategy_recipe(strategy))
+    return built
+
+
+def translate_precision(plugin: object) -> Precision:
+    """Return the Fabric precision for an old or Trainer plugin. Arguments that it cannot take are warned of."""
+    built: Precision = _built(precision_recipe(plugin))
+    return built
+
+
+def _built(recipe: Recipe) -> Any:
+    from fabric_compat.translate._build import build
+
+    # The caller asked for the replacement, so only what gets lost on the way is news.
+    warn(*(note for note in recipe.notes if note.code not in ("FC201", "FC202", "FC203")))
+    return build(recipe)
+
+
+def register_strategy(*classes: type) -> Callable[[T], T]:
+    """Decorate a function that takes an instance of one of `classes` and returns a Fabric strategy."""
+    return _register(STRATEGY_REGISTRY, classes)
+
+
+def register_precision(*classes: type) -> Callable[[T], T]:
+    """Decorate a function that takes an instance of one of `classes` and returns a Fabric precision."""
+    return _register(PRECISION_REGISTRY, classes)
+
+
+def _register(registry: Registry, classes: tuple[type, ...]) -> Callable[[T], T]:
+    if not classes or not all(isinstance(cls, type) for cls in classes):
+        raise TypeError(f"Name the class to translate: `@register_{registry.kind}(MyClass)`. Got {classes!r}.")
+    return registry.register(*classes)

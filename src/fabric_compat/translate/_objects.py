@@ -1,0 +1,112 @@
+"""The steps that sort objects into their places and translate them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from fabric_compat.translate._accelerators import (
+    FABRIC_NAMES,
+    accelerator_recipe,
+    hardware_of,
+    is_accelerator,
+)
+from fabric_compat.translate._flags import accelerator_name
+from fabric_compat.translate._notes import Note
+from fabric_compat.translate._precisions import is_precision, precision_recipe
+from fabric_compat.translate._recipe import Recipe, code, fabric_lineage, source_of, spell
+from fabric_compat.translate._registry import setting
+from fabric_compat.translate._result import Draft
+from fabric_compat.translate._strategies import is_strategy, strategy_recipe
+
+# A plugin's Fabric class, and the argument by which a strategy can hold one too.
+_PLUGIN_KINDS = {"CheckpointIO": "checkpoint_io", "ClusterEnvironment": "cluster_environment"}
+
+
+def translate_objects(draft: Draft) -> Draft:
+    draft = _strategy_out_of_plugins(_unpack_accelerator(_listed_plugins(draft)))
+    draft = _accelerator(_strategy(_plugins(draft)))
+    _refuse_duplicates(draft)
+    return draft
+
+
+def _listed_plugins(draft: Draft) -> Draft:
+    plugins = draft.plugins
+    several = isinstance(plugins, Iterable) and not isinstance(plugins, (str, Mapping))
+    return draft.change(plugins=tuple(each for each in (plugins if several else [plugins]) if each is not None))
+
+
+def _unpack_accelerator(draft: Draft) -> Draft:
+    """1.5's accelerators carried the precision plugin and the strategy."""
+    if not is_accelerator(draft.accelerator):
+        return draft
+    precision, strategy = (setting(draft.accelerator, name) for name in ("precision_plugin", "training_type_plugin"))
+    if strategy is not None and draft.strategy is not None:
+        raise ValueError(f"{spell(accelerator=draft.accelerator, strategy=draft.strategy)} give two strategies.")
+    plugins = draft.plugins if precision is None else (*draft.plugins, precision)
+    return draft.change(plugins=plugins, strategy=draft.strategy if strategy is None else strategy)
+
+
+def _strategy_out_of_plugins(draft: Draft) -> Draft:
+    for plugin in draft.plugins:
+        if isinstance(plugin, str) or is_strategy(plugin):
+            if draft.strategy is not None:
+                raise ValueError(f"{spell(strategy=draft.strategy, plugins=plugin)} give two strategies. Keep one.")
+            new = plugin if isinstance(plugin, str) else strategy_recipe(plugin)
+            rest = tuple(each for each in draft.plugins if each is not plugin)
+            draft = draft.change(
+                Note("FC105", spell(plugins=plugin), code(strategy=new)), strategy=plugin, plugins=rest
+            )
+    return draft
+
+
+def _plugins(draft: Draft) -> Draft:
+    plugins = tuple(map(_plugin, draft.plugins))
+    notes = [note for plugin in plugins if isinstance(plugin, Recipe) for note in plugin.notes]
+    return draft.change(*notes, plugins=plugins)
+
+
+def _plugin(plugin: object) -> object:
+    if is_precision(plugin):
+        return precision_recipe(plugin)
+    if fabric_lineage(plugin).isdisjoint(_PLUGIN_KINDS):
+        raise TypeError(
+            f"{spell(plugins=plugin)} is not a plugin. "
+            "Pass a precision, a `CheckpointIO` or a `ClusterEnvironment` from `lightning.fabric.plugins`."
+        )
+    return plugin
+
+
+def _strategy(draft: Draft) -> Draft:
+    if draft.strategy is None or isinstance(draft.strategy, str):
+        return draft
+    if not is_strategy(draft.strategy):
+        raise ValueError(f"{spell(strategy=draft.strategy)} is neither a strategy's name nor a strategy object.")
+    recipe = strategy_recipe(draft.strategy)
+    return draft.change(*recipe.notes, strategy=recipe)
+
+
+def _accelerator(draft: Draft) -> Draft:
+    """Fabric takes the accelerator from the flag or from the strategy, never both, so keep it in the flag."""
+    flag, inner = draft.accelerator, draft.part("accelerator")
+    if is_accelerator(flag):
+        flag = accelerator_recipe(flag)
+        draft = draft.change(*flag.notes)
+    elif flag is not None:
+        flag = accelerator_name(flag)
+    if inner is not None:
+        wanted = hardware_of(flag)
+        if wanted not in (None, "auto", hardware_of(inner)) and (wanted, hardware_of(inner)) != ("gpu", "cuda"):
+            raise ValueError(f"accelerator={source_of(flag)} conflicts with the strategy's {inner}. Keep one.")
+        flag, draft = inner, draft.change(strategy=draft.strategy.with_arguments(accelerator=None))
+    is_stock = isinstance(flag, Recipe) and flag.source is None
+    return draft.change(accelerator=FABRIC_NAMES[flag.name] if is_stock else flag)
+
+
+def _refuse_duplicates(draft: Draft) -> None:
+    groups = {"precision": [each for each in draft.plugins if isinstance(each, Recipe)]}
+    for kind, argument in _PLUGIN_KINDS.items():
+        groups[argument] = [each for each in draft.plugins if kind in fabric_lineage(each)]
+    for argument, plugins in groups.items():
+        given = [each for each in (*plugins, draft.part(argument)) if each is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(map(source_of, given))} both set the {argument}. Keep one.")

@@ -1,0 +1,85 @@
+"""Showing notes as warnings: at the user's line, on rank zero, under the standard filters."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any, cast
+
+from fabric_compat.translate._notes import Note
+
+Filter = tuple[str, Any, type[Warning], Any, int]
+
+_LIBRARIES = frozenset({"fabric_compat", "lightning", "lightning_fabric", "pytorch_lightning", "torch", "contextlib"})
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID", "JSM_NAMESPACE_RANK")
+_PYTHONS_OWN_FILTER = ("default", None, DeprecationWarning, "__main__", 0)
+
+
+class LiteDeprecationWarning(DeprecationWarning):
+    """An old spelling or behaviour. The message starts with its code and ends with the replacement."""
+
+
+LiteDeprecationWarning.__module__ = "fabric_compat"
+
+
+def warn(*notes: Note) -> None:
+    if not _is_rank_zero():
+        return
+    _show_by_default()
+    for note in dict.fromkeys(notes):
+        if note.warns:
+            warnings.warn(str(note), LiteDeprecationWarning, stacklevel=_depth_of_user_code())
+
+
+def _is_rank_zero() -> bool:
+    if any(os.environ.get(name, "0") not in ("", "0") for name in _RANK_VARIABLES):
+        return False
+    # A custom cluster environment sets no variable that we know, but it does tell Lightning.
+    rank_zero = sys.modules.get("lightning_utilities.core.rank_zero")
+    return rank_zero is None or getattr(rank_zero.rank_zero_only, "rank", 0) == 0
+
+
+def _depth_of_user_code() -> int:
+    depth = 1
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
+def _show_by_default() -> None:
+    """Python hides a DeprecationWarning outside `__main__`. Lift that rule only, so every filter of the user's wins."""
+    filters = cast("list[Filter]", warnings.filters)
+    ours = [(action, None, LiteDeprecationWarning, None, 0) for action in (*_actions_from_options(), "default")]
+    if _PYTHONS_OWN_FILTER in filters and ours[0] not in filters:
+        filters.insert(filters.index(_PYTHONS_OWN_FILTER), ours[0])
+
+
+def _actions_from_options() -> list[str]:
+    """Python parses `-W error::fabric_compat.LiteDeprecationWarning` before it can import us, and gives up on it."""
+    options = [option.split(":") for option in reversed(sys.warnoptions)]
+    actions = ("default", "always", "ignore", "module", "once", "error")
+    return [
+        action
+        for fields in options
+        if fields[1:] == ["", "fabric_compat.LiteDeprecationWarning"]
+        for action in actions
+        if action.startswith(fields[0])
+    ]
+
+
+def our_filters() -> list[Filter]:
+    """The filters that decide about our warnings, narrowed to them, for a spawned process to adopt."""
+    _show_by_default()
+    return [
+        (action, message, LiteDeprecationWarning, module, line)
+        for action, message, category, module, line in warnings.filters
+        if issubclass(LiteDeprecationWarning, category)
+    ]
+
+
+def adopt_filters(filters: Iterable[Filter]) -> None:
+    cast("list[Filter]", warnings.filters)[:0] = filters
