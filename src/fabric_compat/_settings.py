@@ -5,10 +5,15 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import asdict, dataclass
+from typing import Any
 
 RELEASE_VARIABLE = "FABRIC_COMPAT_LIGHTNING"
 OVERRIDES_VARIABLE = "FABRIC_COMPAT_OVERRIDES"
 TRUST_VARIABLE = "FABRIC_COMPAT_TRUST_CHECKPOINTS"
+_STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "runner", "_startup")
+
+# Whether this process has the old import paths.
+paths_are_provided = False
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,7 @@ class Overrides:
     num_nodes: int | None = None
     precision: int | str | None = None
 
-    def given(self) -> dict[str, object]:
+    def given(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
@@ -50,3 +55,9 @@ def trust_checkpoints() -> None:
     os.environ[TRUST_VARIABLE] = "1"
     # torch's own switch, for programs that call torch.load themselves. An explicit weights_only=True still holds.
     os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+
+
+def provide_paths_to_children() -> None:
+    """Have every Python that starts from this environment provide the old import paths."""
+    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != _STARTUP_FOLDER]
+    os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP_FOLDER, *(others if any(others) else [])])

@@ -19,12 +19,14 @@ def honour_old_methods(cls: Any) -> None:
             cls.detect = staticmethod(lambda: False)
 
 
+def offer_old_methods(stock: Any) -> None:
+    """Give one of Lightning's own classes the old methods, for a subclass's calls to `super().master_port()`."""
+    for old, new in _RENAMED.items():
+        setattr(stock, old, vars(stock)[new].fget)
+
+
 def accept_old_subclasses(base: Any) -> None:
-    """Let subclasses of `base` be written the old way, calls to `super().master_port()` included."""
-    for stock in base.__subclasses__():
-        for old, new in _RENAMED.items():
-            if stock.__module__.startswith("lightning") and new in vars(stock):
-                setattr(stock, old, vars(stock)[new].fget)
+    """Let subclasses of `base` be written the old way."""
 
     def init_subclass(cls: type, **kwargs: object) -> None:
         super(base, cls).__init_subclass__(**kwargs)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import lightning.fabric.fabric
-import lightning.fabric.wrappers
 import torch._weights_only_unpickler
+from lightning.fabric.fabric import Fabric
 from lightning.fabric.strategies import Strategy
 from lightning.fabric.strategies.launchers.subprocess_script import _SubprocessScriptLauncher as ScriptLauncher
 from lightning.fabric.strategies.strategy import _Sharded as Sharded
@@ -17,19 +16,10 @@ from lightning.fabric.utilities.device_dtype_mixin import _update_properties as 
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE as IS_INTERACTIVE
 from lightning.fabric.wrappers import _LIGHTNING_MODULE_STEP_METHODS as STEP_METHODS
 from lightning.fabric.wrappers import _backward_hook as backward_guard
+from lightning.fabric.wrappers import _FabricDataLoader as FabricDataLoader
+from lightning.fabric.wrappers import _FabricModule as FabricModule
+from lightning.fabric.wrappers import _FabricOptimizer as FabricOptimizer
 from lightning.fabric.wrappers import _unwrap_compiled as unwrap_compiled
-
-if TYPE_CHECKING:
-    from lightning.fabric.fabric import Fabric
-    from lightning.fabric.wrappers import _FabricDataLoader as FabricDataLoader
-    from lightning.fabric.wrappers import _FabricModule as FabricModule
-    from lightning.fabric.wrappers import _FabricOptimizer as FabricOptimizer
-else:
-    # Under release 1.9 these attributes answer with our own classes. The namespaces keep Lightning's.
-    Fabric = vars(lightning.fabric.fabric)["Fabric"]
-    FabricDataLoader = vars(lightning.fabric.wrappers)["_FabricDataLoader"]
-    FabricModule = vars(lightning.fabric.wrappers)["_FabricModule"]
-    FabricOptimizer = vars(lightning.fabric.wrappers)["_FabricOptimizer"]
 
 __all__ = [
     "IS_INTERACTIVE",

@@ -25,8 +25,7 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
 
 def seed_for(release: Release, seed: int | None, workers: bool, verbose: bool) -> int:
     if not release.picks_random_seed:
-        stock = vars(import_module("lightning.fabric.utilities.seed"))["seed_everything"]
-        return int(stock(seed, workers, verbose))
+        return int(import_module("lightning.fabric").seed_everything(seed, workers, verbose))
     seed = _usable(seed)
     if verbose:
         _log.info("Global seed set to %d", seed)

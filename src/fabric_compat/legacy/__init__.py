@@ -28,6 +28,8 @@ from fabric_compat.legacy._precision import (
 )
 from fabric_compat.legacy._strategies import (
     BaguaStrategy,
+    DataParallelPlugin,
+    DataParallelStrategy,
     DDP2Plugin,
     DDP2Strategy,
     DDPFullyShardedNativeStrategy,
@@ -41,8 +43,6 @@ from fabric_compat.legacy._strategies import (
     DDPSpawnShardedStrategy,
     DDPSpawnStrategy,
     DDPStrategy,
-    DataParallelPlugin,
-    DataParallelStrategy,
     DeepSpeedPlugin,
     DeepSpeedStrategy,
     HorovodPlugin,

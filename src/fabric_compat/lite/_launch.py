@@ -17,6 +17,7 @@ from lightning.fabric.utilities.seed import reset_seed
 from torch.nn import Module
 from torch.utils.data import BatchSampler, DataLoader
 
+from fabric_compat import _settings
 from fabric_compat.engines._private import ScriptLauncher, Sharded, recording_arguments, start_method
 from fabric_compat.engines._seeding import Generators, capture_generators, restore_generators
 from fabric_compat.engines._zero_grad import leave_zeros, leaving_zeros
@@ -35,6 +36,8 @@ def launch(held: Held, function: Callable[[], Any], reachable: object = None) ->
     """Call `function` on every rank and return what it returns on the first rank of this machine."""
     if held.running:
         return function()
+    if _settings.paths_are_provided:
+        _settings.provide_paths_to_children()  # Again, in case the program has set PYTHONPATH for itself.
     if spawns(held) and not held.started:
         return _spawn(held, function, reachable)
     start_here(held)

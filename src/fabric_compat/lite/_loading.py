@@ -8,7 +8,7 @@ import struct
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import fsspec
 import torch
@@ -45,23 +45,29 @@ def _load(path: Path, name: str, map_location: Any, weights_only: bool, trusted:
     if not path.exists():
         raise FileNotFoundError(f"There is no checkpoint at {name}.")
     with path.open("rb") as file:
-        try:
-            if weights_only or not (trusted or checkpoints_are_trusted()):
-                try:
-                    with warnings.catch_warnings():
-                        warnings.filterwarnings("ignore", "Detected pickle protocol")
-                        return torch.load(file, map_location, weights_only=True)
-                except pickle.UnpicklingError as error:
-                    if weights_only:
-                        raise RefusedGlobal(f"weights_only=True does not admit it. {error}") from None
-                file.seek(0)
-            unpickling = pickle_module(trusted=trusted or checkpoints_are_trusted())
-            return torch.load(file, map_location, pickle_module=unpickling, weights_only=False)
-        except RefusedGlobal as error:
-            raise pickle.UnpicklingError(f"{name} was not loaded: {error}") from None
-        except _DAMAGE as error:
-            cause = str(error).split(". ")[0].strip().rstrip(".") or "it ends too early"
-            raise CorruptCheckpoint(
-                f"{name} ({path.stat().st_size} bytes) is corrupt, cut short or not a checkpoint: {cause}. "
-                "Use an earlier checkpoint, or copy the file again."
-            ) from error
+        return load_stream(file, name, map_location, weights_only=weights_only, trusted=trusted)
+
+
+def load_stream(
+    file: IO[bytes], name: str, map_location: Any, *, weights_only: bool = False, trusted: bool = False
+) -> Any:
+    try:
+        if weights_only or not (trusted or checkpoints_are_trusted()):
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "Detected pickle protocol")
+                    return torch.load(file, map_location, weights_only=True)
+            except pickle.UnpicklingError as error:
+                if weights_only:
+                    raise RefusedGlobal(f"weights_only=True does not admit it. {error}") from None
+            file.seek(0)
+        unpickling = pickle_module(trusted=trusted or checkpoints_are_trusted())
+        return torch.load(file, map_location, pickle_module=unpickling, weights_only=False)
+    except RefusedGlobal as error:
+        raise pickle.UnpicklingError(f"{name} was not loaded: {error}") from None
+    except _DAMAGE as error:
+        cause = str(error).split(". ")[0].strip().rstrip(".") or "it ends too early"
+        raise CorruptCheckpoint(
+            f"{name} ({file.seek(0, os.SEEK_END)} bytes) is corrupt, cut short or not a checkpoint: {cause}. "
+            "Use an earlier checkpoint, or copy the file again."
+        ) from error

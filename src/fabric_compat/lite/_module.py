@@ -11,6 +11,7 @@ from lightning.fabric.plugins import DoublePrecision, MixedPrecision, Precision
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
+from fabric_compat._settings import read_overrides
 from fabric_compat.engines._private import STEP_METHODS, DeviceDtypeMixin, FabricModule
 from fabric_compat.lite._casting import Casts, choose_casts
 from fabric_compat.lite._layouts import LAYOUTS, find_prefix, without_prefix
@@ -100,6 +101,10 @@ class _LiteModule(FabricModule):
             super().__setattr__(name, value)
         else:
             Module.__setattr__(self, name, value)
+
+    def cuda(self, device: Any = None) -> Any:
+        # The base class asks CUDA for its current device first, which fails under `--accelerator cpu`.
+        return Module.cuda(self, device) if read_overrides().accelerator == "cpu" else super().cuda(device)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(not self._lite.release.zero_grad_leaves_zeros if set_to_none is None else set_to_none)

@@ -2,14 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from fabric_compat._settings import Overrides
 from fabric_compat.translate._accelerators import hardware_of
-from fabric_compat.translate._flags import accelerator_name, parse_devices
+from fabric_compat.translate._flags import accelerator_name, node_count, parse_devices, precision_name, strategy_name
 from fabric_compat.translate._hardware import as_process_count, strategy_hardware
-from fabric_compat.translate._recipe import Recipe
-from fabric_compat.translate._result import Draft
+from fabric_compat.translate._recipe import Recipe, spell
+from fabric_compat.translate._result import Devices, Draft
 
 _TPU_NAMES = ("tpu_spawn", "single_tpu", "xla", "single_xla")
+
+
+def checked(overrides: Overrides) -> Overrides:
+    """Refuse a bad value now, rather than when the program gets to its constructor."""
+    readers: dict[str, Callable[[Any], Any]] = {
+        "accelerator": accelerator_name,
+        "strategy": lambda value: strategy_name(str(value)),
+        "devices": _some_devices,
+        "num_nodes": node_count,
+        # "16" stays as it is, because what it means depends on the hardware.
+        "precision": lambda value: precision_name(value) and str(value),
+    }
+    return Overrides(**{name: readers[name](value) for name, value in overrides.given().items()})
+
+
+def _some_devices(value: object) -> Devices:
+    devices = parse_devices("devices", value)
+    if not devices:
+        raise ValueError(f"{spell(devices=value)} leaves nothing to run on. Pass 1 or more, or leave it out.")
+    return devices
 
 
 def apply_overrides(draft: Draft, overrides: Overrides) -> Draft:

@@ -26,7 +26,7 @@ LiteDeprecationWarning.__module__ = "fabric_compat"
 
 
 def warn(*notes: Note) -> None:
-    if not _is_rank_zero():
+    if not is_rank_zero():
         return
     _show_by_default()
     for note in dict.fromkeys(notes):
@@ -34,7 +34,7 @@ def warn(*notes: Note) -> None:
             warnings.warn(str(note), LiteDeprecationWarning, stacklevel=_depth_of_user_code())
 
 
-def _is_rank_zero() -> bool:
+def is_rank_zero() -> bool:
     if any(os.environ.get(name, "0") not in ("", "0") for name in _RANK_VARIABLES):
         return False
     # A custom cluster environment sets no variable that we know, but it does tell Lightning.

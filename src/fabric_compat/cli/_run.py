@@ -1,0 +1,52 @@
+"""`fabric-compat run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fabric_compat._settings import Overrides
+from fabric_compat._suggest import way_out
+from fabric_compat.cli._common import describe, lightning_option, requested, short_errors
+from fabric_compat.releases import choose_release
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@lightning_option
+@click.option("--accelerator", metavar="NAME", help="Replace the script's: cpu, gpu, cuda, mps, tpu or auto.")
+@click.option("--devices", metavar="DEVICES", help="Replace the script's: a count (2), indices (0,1) or auto.")
+@click.option("--strategy", metavar="NAME", help="Replace the script's: ddp, ddp_spawn, deepspeed_stage_2, ...")
+@click.option("--precision", metavar="NAME", help="Replace the script's: 32, 64, 16, bf16, bf16-true, ...")
+@click.option("--num-nodes", "--num_nodes", metavar="COUNT", help="Replace the script's number of machines.")
+@click.option("--trust-checkpoints", is_flag=True, help="Let `load` and `torch.load` unpickle anything.")
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def run(
+    lightning: str | None, trust_checkpoints: bool, is_module: bool, script: str, args: tuple[str, ...], **flags: Any
+) -> None:
+    """Run SCRIPT as `python` would, with the old import paths. Everything after SCRIPT goes to it."""
+    from fabric_compat.runner._install import publish
+    from fabric_compat.runner._script import become_python
+    from fabric_compat.translate._warn import is_rank_zero
+
+    with short_errors():
+        folders = [Path.cwd()] if is_module or script == "-" else [_existing(script).resolve().parent, Path.cwd()]
+        choice = requested(lightning) or choose_release(folders=folders, read_pins=True)
+        publish(choice.release, Overrides(**flags), trust_checkpoints=trust_checkpoints)
+    if is_rank_zero():
+        click.echo(f"fabric-compat: using {describe(choice)}", err=True)
+    become_python([*(["-m"] if is_module else ["--"]), script, *args])
+
+
+def _existing(script: str) -> Path:
+    path = Path(script)
+    if path.exists():
+        return path
+    if script.startswith("python"):
+        raise ValueError(f"There is no script {script!r}. Leave the interpreter out: `fabric-compat run train.py`.")
+    beside = [str(each) for each in sorted(path.parent.glob("*.py"))[:20]]
+    advice = way_out(script, beside) if beside else "For a module, use -m."
+    raise ValueError(f"There is no script {script!r} in {Path.cwd()}. {advice}")

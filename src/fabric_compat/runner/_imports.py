@@ -1,0 +1,91 @@
+"""The import hook: it makes the modules that are gone, and adjusts those that remain as they are imported."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+from fabric_compat import _settings
+from fabric_compat.legacy._paths import old_modules, successor_of
+from fabric_compat.legacy._removed import REMOVED, refusal
+from fabric_compat.runner._modules import LIGHTNING_PACKAGES, add_old_names
+from fabric_compat.runner._old_signatures import accept_old_spellings
+from fabric_compat.runner._torch import adjust_torch
+
+_PACKAGES = {*LIGHTNING_PACKAGES, "lightning_lite", "lightning_app"}
+
+
+def provide_old_paths() -> None:
+    _settings.paths_are_provided = True
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        if "torch" in sys.modules:
+            adjust_torch()  # The overrides may be new.
+        return
+    sys.meta_path.insert(0, _Finder())
+    for name, module in list(sys.modules.items()):
+        if _is_ours(name) and getattr(module, "__name__", None) == name:
+            _adjust(module)
+
+
+def _is_ours(name: str) -> bool:
+    return name == "torch" or name.partition(".")[0] in _PACKAGES
+
+
+def _adjust(module: ModuleType) -> None:
+    if module.__name__ == "torch":
+        adjust_torch()
+    else:
+        add_old_names(module)
+        accept_old_spellings(module)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if not _is_ours(name):
+            return None
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _ThenAdjust(spec.loader)  # type: ignore[assignment]
+            return spec
+        if name in old_modules() or _has_successor(name):
+            return ModuleSpec(name, _OldModuleLoader(), is_package=True)  # type: ignore[arg-type]
+        # A program that only asks whether the module exists gets its answer rather than an error.
+        if name in REMOVED and sys._getframe(2).f_code.co_name != "find_spec":
+            raise ModuleNotFoundError(refusal(name))
+        return spec
+
+
+def _has_successor(name: str) -> bool:
+    successor = successor_of(name)
+    try:
+        return successor is not None and (successor in sys.modules or find_spec(successor) is not None)
+    except ModuleNotFoundError:
+        return False
+
+
+class _ThenAdjust:
+    """The module's own loader, which the module gets back before it runs."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self.loader
+        self.loader.exec_module(module)
+        _adjust(module)
+
+
+class _OldModuleLoader:
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        add_old_names(module)

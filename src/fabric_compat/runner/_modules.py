@@ -1,0 +1,70 @@
+"""Lightning's modules as an old program sees them. Their namespaces are not changed, so Lightning sees its own."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from importlib import import_module
+from types import FrameType, ModuleType
+from typing import Any
+
+from fabric_compat.legacy._paths import EVERYTHING_ELSE, REBINDINGS, locate, old_modules, resolve, successor_of
+from fabric_compat.legacy._removed import REMOVED, refusal
+from fabric_compat.releases import choose_release
+
+LIGHTNING_PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
+_INSIDERS = {*LIGHTNING_PACKAGES, "fabric_compat", "importlib", "_frozen_importlib"}
+_WITH_REMOVED_NAMES = {path.rpartition(".")[0] for path in REMOVED}
+
+
+def add_old_names(module: ModuleType) -> None:
+    name = module.__name__
+    has_old_names = name in old_modules() or name in _WITH_REMOVED_NAMES or successor_of(name) is not None
+    if type(module) is ModuleType and (has_old_names or not REBINDINGS.keys().isdisjoint(vars(module))):
+        module.__class__ = _OldModule
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+class _OldModule(ModuleType):
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        rebinding = REBINDINGS.get(name)
+        if rebinding is None or _package_of(sys._getframe(1)) in _INSIDERS:
+            return value
+        is_stock = str(getattr(value, "__module__", "")).partition(".")[0] in LIGHTNING_PACKAGES
+        wanted = is_stock and getattr(choose_release().release, rebinding.behaviour)
+        return resolve(rebinding.target) if wanted else value
+
+    def __getattr__(self, name: str) -> Any:
+        module, path = self.__name__, f"{self.__name__}.{name}"
+        if name == "__all__" and vars(self).get("__file__") is None:
+            return [each for each in dir(self) if not each.startswith("_")]
+        if path in REMOVED:
+            # `from ... import` replaces an AttributeError with a message of its own.
+            raise (ImportError if _is_importing_from(sys._getframe(1)) else AttributeError)(refusal(path))
+        if path in old_modules():
+            return import_module(path)
+        is_dunder = name.startswith("__") and name != "__version__"
+        target = None if is_dunder else locate(module, name)
+        value = None if target is None else resolve(target)
+        if isinstance(value, ModuleType) and successor_of(path) == value.__name__:
+            return import_module(path)
+        if value is None:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}", name=name, obj=self)
+        return value
+
+    def __dir__(self) -> list[str]:
+        successor = successor_of(self.__name__)
+        inherited = (successor and resolve(f"{successor}:__dict__")) or ()
+        return sorted({*super().__dir__(), *old_modules().get(self.__name__, ()), *inherited} - {EVERYTHING_ELSE})
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        # cloudpickle knows modules by their exact type.
+        return import_module, (self.__name__,)
+
+
+def _is_importing_from(frame: FrameType) -> bool:
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_FROM"]

@@ -1,0 +1,33 @@
+"""Becoming the Python that runs the user's script, so that nothing of ours stands between the two."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+
+def become_python(arguments: Sequence[str]) -> NoReturn:
+    command = [sys.executable, *_interpreter_options(), *arguments]
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if sys.platform == "win32":  # There `exec` returns to the shell while the script is still running.
+        process = subprocess.Popen(command)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        sys.exit(process.wait())
+    os.execv(sys.executable, command)
+
+
+def _interpreter_options() -> list[str]:
+    """Those of `python -u -W error -m fabric_compat`. `-E`, `-I` and `-S` would keep the old paths away."""
+    given = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    return [
+        *(["-u"] if "-u" in given else []),
+        *(["-B"] if sys.flags.dont_write_bytecode else []),
+        *["-O"] * sys.flags.optimize,
+        *(f"-W{option}" for option in sys.warnoptions),
+        *(f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()),
+    ]
