@@ -24,7 +24,8 @@ _CLAUSE = r"(?:===|==|~=|!=|<=|>=|<|>|=|\^|~)[ \t]*v?\d[\w.*]*"
 _CLAUSES = rf"{_CLAUSE}(?:[ \t]*,[ \t]*{_CLAUSE})*"
 # pip and conda: `name[extra]>=1.6,<1.7`, also in quotes, in a YAML list, after a channel or after a setup.cfg key.
 _REQUIREMENT = re.compile(
-    rf"(?:^|[\"'=;]|::|^[ \t]*-)[ \t]*{_PACKAGE}[ \t]*(?:\[[\w, -]*\])?[ \t]*\(?(?P<spec>{_CLAUSES}|(?<=[ \t])\d[\w.*]*$)",
+    rf"(?:^|[\"'=;]|::|^[ \t]*-)[ \t]*{_PACKAGE}[ \t]*(?:\[[\w, -]*\])?[ \t]*\(?"
+    rf"(?P<spec>{_CLAUSES}|(?<=[ \t])\d[\w.*]*$)",
     re.IGNORECASE,
 )
 # Poetry: `name = "^1.6"` or `name = {version = "1.6.5", ...}`.
@@ -68,7 +69,7 @@ def _standard(clause: str) -> str:
     if operator in ("", "=", "==", "==="):
         # The patch level never matters, and this way 1.6.0rc1 and 1.8.5.post0 count as their release.
         return f"=={major_minor.removesuffix('*').removesuffix('.')}.*"
-    return operator + (version if operator == "!=" else version.removesuffix(".*"))
+    return f"{operator}{version if operator == '!=' else version.removesuffix('.*')}"
 
 
 def _read(path: Path) -> str:

@@ -54,6 +54,7 @@ class Release:
     run_is_in_sharded_context: bool = False
 
     # Data
+    requires_a_loader: bool = True
     picks_random_seed: bool = False
     seeds_workers_by_seed_sequence: bool = False
     rebuilds_every_loader: bool = False
@@ -136,6 +137,7 @@ _V18 = replace(
     has_old_fabric=False,
     reseeds_on_start=("popen",),
     launch_draws_from_numpy=True,
+    requires_a_loader=False,
     splits_sampler_output="always",
     set_epoch="manual",
     setup_returns_list=True,

@@ -12,8 +12,8 @@ from typing import Any
 
 def adopt(value: Any) -> Any:
     """Return `value`, or a twin that shares its state and that `lightning.fabric` takes for one of its own."""
-    cls = _twin_class(type(value))
-    return value if cls is type(value) else with_class(value, cls)
+    own: type = type(value)
+    return value if _twin_class(own) is own else with_class(value, _twin_class(own))
 
 
 def with_class(value: object, cls: type) -> Any:
@@ -23,8 +23,8 @@ def with_class(value: object, cls: type) -> Any:
 
 
 @cache
-def _twin_class(cls: type) -> type:
-    stock = next((base for base in cls.__mro__ if base.__module__.startswith("lightning_fabric.")), None)
+def _twin_class(cls: Any) -> Any:
+    stock: Any = next((base for base in cls.__mro__ if base.__module__.startswith("lightning_fabric.")), None)
     if stock is None:
         return cls
     module = import_module(stock.__module__.replace("lightning_fabric", "lightning.fabric", 1))

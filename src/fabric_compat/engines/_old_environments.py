@@ -28,7 +28,7 @@ def offer_old_methods(stock: Any) -> None:
 def accept_old_subclasses(base: Any) -> None:
     """Let subclasses of `base` be written the old way."""
 
-    def init_subclass(cls: type, **kwargs: object) -> None:
+    def init_subclass(cls: type, /, **kwargs: object) -> None:
         super(base, cls).__init_subclass__(**kwargs)
         honour_old_methods(cls)
 

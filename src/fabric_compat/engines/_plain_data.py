@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-_CLASSES: tuple[type, ...] = (
+_CLASSES: tuple[Any, ...] = (
     *(argparse.Namespace, types.SimpleNamespace, decimal.Decimal, fractions.Fraction),
     *(collections.OrderedDict, collections.defaultdict, collections.deque, collections.Counter),
     *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),

@@ -164,7 +164,7 @@ _TRAINER: Mapping[str, Names] = {
 }
 
 _FABRIC: Mapping[str, Names] = {
-    **dict.fromkeys(("accelerators", "plugins", "plugins.precision"), {}),
+    **{package: {} for package in ("accelerators", "plugins", "plugins.precision")},
     "plugins.precision.native_amp": _from("{fabric}.plugins", "MixedPrecision"),
     **_package("strategies", {"ddp_spawn": _records("DDPSpawnStrategy")}),
 }

@@ -26,12 +26,12 @@ def errors_of(release: Release) -> Iterator[None]:
         raise _misconfiguration(kind, str(error)).with_traceback(error.__traceback__) from None
 
 
-def _misconfiguration(builtin: type[Exception] | None, message: str) -> Exception:
+def _misconfiguration(builtin: type | None, message: str) -> Exception:
     return _error_class(builtin)(message)
 
 
 @cache
-def _error_class(builtin: type[Exception] | None) -> type[Exception]:
+def _error_class(builtin: type | None) -> type[Exception]:
     # Each copy of Lightning has its own class, and the program may have imported either.
     other_copy = import_module("lightning_fabric.utilities.exceptions").MisconfigurationException
     bases = (MisconfigurationException, other_copy, *([builtin] if builtin else []))

@@ -34,7 +34,8 @@ def _with_our_files(io: Any) -> Any:
         io._checkpoint_io = io._checkpoint_io or with_class(TorchCheckpointIO(), joined(_OurFiles, TorchCheckpointIO))
         return io
     stock = next((base for base in type(io).__mro__ if class_key(base) == _STOCK), None)
-    return io if stock is None else with_class(io, joined(type(io), joined(_OurFiles, stock)))
+    own: type = type(io)
+    return io if stock is None else with_class(io, joined(own, joined(_OurFiles, stock)))
 
 
 def save(strategy: Strategy, content: object, filepath: Any) -> None:

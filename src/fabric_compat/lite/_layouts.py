@@ -48,10 +48,10 @@ def without_prefix(state: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
         return state
     # 1.7 wrote every tensor twice.
     twice = "_forward_module." if prefix == "_original_module." else "_original_module."
-    plain: Any = OrderedDict(
-        (key.removeprefix(prefix), value) for key, value in state.items() if not key.startswith(twice)
-    )
+    plain = OrderedDict((key.removeprefix(prefix), value) for key, value in state.items() if not key.startswith(twice))
     if (metadata := getattr(state, "_metadata", None)) is not None:
         dotted = {f"{key}.": value for key, value in metadata.items()}
-        plain._metadata = {key[len(prefix) : -1]: value for key, value in dotted.items() if key.startswith(prefix)}
+        vars(plain)["_metadata"] = {
+            key[len(prefix) : -1]: value for key, value in dotted.items() if key.startswith(prefix)
+        }
     return plain

@@ -44,7 +44,7 @@ T = TypeVar("T")
 PathOrUrl = str | os.PathLike[str]
 
 
-class Lite(metaclass=ABCMeta):  # noqa: B024  Subclasses rely on ABCMeta for their own abstract methods.
+class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their abstract methods)
     """`LightningLite` on Lightning Fabric. Subclass it, write `run`, and call that.
 
     The arguments are those of the old constructor, in the old order. `class Trainer(Lite, release="1.6")` or the
@@ -95,7 +95,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  Subclasses rely on ABCMeta for the
         self.__held: Held = held
         self.run = partial(_run, self)  # type: ignore[method-assign]
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:  # noqa: B027
         """Your program. Calling it starts the processes, runs it in each and returns rank 0's value."""
 
     def launch(self, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:

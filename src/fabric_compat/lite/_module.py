@@ -139,7 +139,7 @@ class _LiteModule(FabricModule):
             for path, module in self.named_modules(remove_duplicate=False):
                 if module is model:
                     state_dict.update({f"{prefix}{path}.{key}": value for key, value in plain.items()})
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         setup = self._lite

@@ -6,6 +6,8 @@ from typing import Any
 
 from fabric_compat.lite._lite import Lite
 
+_ORDER_OF_1_9 = ("accelerator", "strategy", "devices", "num_nodes", "precision", "plugins", "callbacks", "loggers")
+
 
 class Fabric(Lite):
     """The `Fabric` of 1.9, whose seventh and eighth arguments were `callbacks` and `loggers`."""
@@ -13,9 +15,9 @@ class Fabric(Lite):
     _old_path = "lightning_fabric.Fabric of 1.9"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if len(args) > 8:
+        if len(args) > len(_ORDER_OF_1_9):
             raise TypeError(f"Fabric() takes up to 8 positional arguments, not {len(args)}.")
-        super().__init__(*args[:6], **dict(zip(("callbacks", "loggers"), args[6:], strict=False)), **kwargs)
+        super().__init__(**dict(zip(_ORDER_OF_1_9, args, strict=False)), **kwargs)
 
 
 class StandaloneLite(Lite):

@@ -115,7 +115,7 @@ class _LiteOptimizer(FabricOptimizer):
         inner = self._lite.optimizer
         return copyreg._reconstructor, (type(inner), object, None), inner.__getstate__()  # type: ignore[attr-defined]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Optimizer:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         own = self._lite
         return wrap_optimizer(copy.deepcopy(own.optimizer, memo), own.strategy, own.release, own.callbacks)
 
@@ -126,7 +126,8 @@ def _wrapper_class(prefix: str, optimizer_class: type) -> type[_LiteOptimizer]:
 
 
 def wrap_optimizer(optimizer: Optimizer, strategy: Strategy, release: Release, callbacks: Sequence[object]) -> Any:
-    wrapper = object.__new__(_wrapper_class(release.optimizer_class_prefix, type(optimizer)))
+    own_class: type = type(optimizer)
+    wrapper = object.__new__(_wrapper_class(release.optimizer_class_prefix, own_class))
     object.__setattr__(wrapper, "__dict__", optimizer.__dict__)
     scaler = getattr(strategy.precision, "scaler", None)
     like_torch = getattr(type(optimizer), "zero_grad", None) is Optimizer.zero_grad

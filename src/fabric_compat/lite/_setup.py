@@ -126,6 +126,8 @@ def _announce(lite: Lite, held: Held, wrapper: _LiteModule, optimizers: list[Any
 def set_up_loaders(lite: Lite, held: Held, loaders: Sequence[Any], distribute: bool, move: bool) -> list[Any]:
     with errors_of(held.release):
         held.fabric.require_launched()
+        if not loaders and held.release.requires_a_loader:
+            raise ValueError("`setup_dataloaders` needs at least one loader.")
         for loader in loaders:
             _check_loader(loader)
         samplers = [_sampler(lite, held, loader) if distribute else None for loader in loaders]

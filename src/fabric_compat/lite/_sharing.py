@@ -18,7 +18,7 @@ def unshare_weights(objects: Iterable[object]) -> None:
     """Give this process its own weights, buffers and optimizer state. Data sets stay shared."""
     for each in objects:
         for tensor in _trained_tensors(each):
-            if tensor.device.type == "cpu" and not tensor.is_sparse and tensor.is_shared():
+            if tensor.device.type == "cpu" and not tensor.is_sparse and tensor.is_shared():  # type: ignore[no-untyped-call]
                 tensor.data = tensor.data.clone()
 
 

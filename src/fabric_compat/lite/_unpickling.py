@@ -29,7 +29,7 @@ ACTIVATIONS = (
     *("log_softmax", "mish", "relu", "relu6", "relu_", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign"),
     "tanh",
 )
-_TORCH_FUNCTIONS: Any = torch._C._VariableFunctionsClass
+_TORCH_FUNCTIONS: Any = vars(torch._C)["_VariableFunctionsClass"]
 # Protocol 2, which torch writes, uses Python 2's names.
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _OLD_BUILTINS = {"long": "int", "unicode": "str", "xrange": "range"}

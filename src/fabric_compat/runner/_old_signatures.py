@@ -13,6 +13,7 @@ from fabric_compat.legacy._accelerators import ACCELERATOR_PARTS
 from fabric_compat.releases import choose_release
 
 Init = Callable[..., None]
+Adjustments = Mapping[str, Callable[[Any], None]]
 
 _FSDP_ORDER_OF_1_9 = (
     *("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision", "process_group_backend"),
@@ -101,18 +102,19 @@ _STRATEGIES = {
     "deepspeed": legacy.DeepSpeedStrategy,
 }
 _ENVIRONMENTS = ("Kubeflow", "Lightning", "LSF", "SLURM", "TorchElastic")
-_ADJUSTMENTS: Mapping[str, Mapping[str, Callable[[Any], None]]] = {
+_IN_BOTH_PACKAGES: Mapping[str, Adjustments] = {
+    "plugins.precision.amp": {"MixedPrecision": _initialised_by(_mixed)},
+    "plugins.precision.deepspeed": {"DeepSpeedPrecision": _initialised_by(_deepspeed)},
+    **{
+        f"strategies.{name}": {record.__name__: partial(_count_as_instances, record=record)}
+        for name, record in _STRATEGIES.items()
+    },
+}
+_ADJUSTMENTS: Mapping[str, Adjustments] = {
     **{
         f"lightning.{package}.{module}": classes
         for package in ("fabric", "pytorch")
-        for module, classes in {
-            "plugins.precision.amp": {"MixedPrecision": _initialised_by(_mixed)},
-            "plugins.precision.deepspeed": {"DeepSpeedPrecision": _initialised_by(_deepspeed)},
-            **{
-                f"strategies.{name}": {record.__name__: partial(_count_as_instances, record=record)}
-                for name, record in _STRATEGIES.items()
-            },
-        }.items()
+        for module, classes in _IN_BOTH_PACKAGES.items()
     },
     "lightning.pytorch.accelerators.accelerator": {"Accelerator": _trainer_accelerator},
     "lightning.fabric.plugins.precision.fsdp": {"FSDPPrecision": _initialised_by(_fsdp_precision)},

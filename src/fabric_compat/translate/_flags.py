@@ -118,6 +118,10 @@ def tpu_devices(flag: str, value: Any) -> Devices:
     cores = parse_devices(flag, value)
     if not isinstance(cores, list):
         return "auto" if cores == -1 else cores
+    return [tpu_index(flag, cores)]
+
+
+def tpu_index(flag: str, cores: list[int]) -> int:
     if len(cores) != 1 or not 1 <= cores[0] <= MAX_TPU_CORES:
-        raise ValueError(f"{spell(**{flag: value})} must be a count, or one core from [1] to [{MAX_TPU_CORES}].")
-    return [cores[0] - 1]
+        raise ValueError(f"{spell(**{flag: cores})} must be a count, or one core from [1] to [{MAX_TPU_CORES}].")
+    return cores[0] - 1

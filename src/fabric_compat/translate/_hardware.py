@@ -106,7 +106,7 @@ def _available(name: str, release: Release, host: Host) -> str:
     probes = {"tpu": lambda: host.has_tpu, "mps": lambda: host.has_mps, "cuda": lambda: host.gpus > 0}
     gpus = ["mps", "cuda"] if release.gpu_includes_mps else ["cuda"]
     for candidate in {"auto": ["tpu", *gpus, "cpu"], "gpu": gpus}.get(name, [name]):
-        if candidate not in probes or probes[candidate]():  # type: ignore[no-untyped-call]
+        if candidate not in probes or probes[candidate]():
             return candidate
     missing = "TPU that torch-xla can use (the `xla` extra installs it)" if name == "tpu" else "such GPU"
     raise RuntimeError(

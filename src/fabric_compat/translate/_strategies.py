@@ -10,7 +10,7 @@ from typing import Any
 from fabric_compat import legacy
 from fabric_compat.legacy._strategies import DEEPSPEED_OPTIONS, HOOKS, TrainerOnlyStrategy
 from fabric_compat.translate._accelerators import accelerator_recipe
-from fabric_compat.translate._flags import tpu_devices
+from fabric_compat.translate._flags import tpu_index
 from fabric_compat.translate._notes import Note
 from fabric_compat.translate._precisions import precision_recipe
 from fabric_compat.translate._recipe import STRATEGY_ATTRIBUTES, Recipe, code, fabric_lineage, source_of, spell
@@ -137,8 +137,7 @@ def single_device(old: Any) -> Recipe:
 def single_tpu(old: Any) -> Recipe:
     """`SingleDeviceXLAStrategy(device=core - 1, ...)`"""
     core = getattr(old.device, "index", old.device)
-    (index,) = tpu_devices("device", [core]) if core else [0]  # type: ignore[misc]
-    return _recipe(old, "SingleDeviceXLAStrategy", device=index)
+    return _recipe(old, "SingleDeviceXLAStrategy", device=tpu_index("device", [core]) if core else 0)
 
 
 @translates(f"{_TRAINER}.single_xla.SingleDeviceXLAStrategy")

@@ -1,0 +1,16 @@
+"""Each old program prints what its real release printed. `conformance/README.md` says how to record one."""
+
+import sys
+
+import pytest
+
+from support import COMMAND, ROOT, execute
+
+FOLDER = ROOT / "tests" / "conformance"
+
+
+@pytest.mark.parametrize("case", sorted(path.stem for path in FOLDER.glob("cases/*.py")))
+def test_old_program_prints_its_recorded_result(case):
+    check = [sys.executable, FOLDER / "check.py", "--only", case]
+    finished = execute([*check, "--", *COMMAND, "run", "--lightning", "{release}"], ROOT)
+    assert finished.stdout == "1 passed, 0 failed\n"
