@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,25 +17,27 @@ MAX_INCLUDE_DEPTH = 20
 TABLE_KEYS = ("lightning",)
 
 _PIN_FILES = re.compile(
-    r"[\w.-]*(requirements|constraints)[\w.-]*\.(txt|in)|(env|conda)[\w.-]*\.ya?ml|pyproject\.toml|setup\.(cfg|py)",
+    r"([\w.-]*(requirement|constraint)[\w.-]*|reqs?)\.(txt|in)|([\w.-]*[-_.])?(env|conda)[\w.-]*\.ya?ml"
+    r"|pyproject\.toml|setup\.(cfg|py)",
     re.IGNORECASE,
 )
 _PACKAGE = r"(?:pytorch[-_.]lightning|lightning(?:[-_.](?:lite|fabric))?)"
-_CLAUSE = r"(?:===|==|~=|!=|<=|>=|<|>|=|\^|~)[ \t]*v?\d[\w.*]*"
-_CLAUSES = rf"{_CLAUSE}(?:[ \t]*,[ \t]*{_CLAUSE})*"
-# pip and conda: `name[extra]>=1.6,<1.7`, also in quotes, in a YAML list, after a channel or after a setup.cfg key.
-_REQUIREMENT = re.compile(
-    rf"(?:^|[\"'=;]|::|^[ \t]*-)[ \t]*{_PACKAGE}[ \t]*(?:\[[\w, -]*\])?[ \t]*\(?"
-    rf"(?P<spec>{_CLAUSES}|(?<=[ \t])\d[\w.*]*$)",
-    re.IGNORECASE,
+_CLAUSE = r"(?:===|==|~=|!=|<=|>=|<|>|=|\^|~) ?v?\d[\w.*]*"
+_CLAUSES = rf"{_CLAUSE}(?:(?: ?, ?| ){_CLAUSE})*"
+_VERSION = r"\d[\w.*]*"
+# Each is matched against one line, whose comment is gone and whose runs of white space are single spaces.
+_SPELLINGS = (
+    # pip and conda: `name[extra]>=1.6,<1.7`, also in quotes, in a list, after a channel or after a setup.cfg key.
+    rf"(?:^-?|[\"'=;,\[]|::) ?{_PACKAGE} ?(?:\[[\w, -]*\] ?)?(?:\( ?)?(?P<spec>{_CLAUSES})",
+    # conda, and the output of `pip list` or `conda list`: `name 1.6.5`, perhaps with a build and a channel.
+    rf"^(?:- )?[\"']?(?:[\w/-]+::)?{_PACKAGE} (?P<spec>\d\.[\w.*]+)(?:[\"']|(?: [\w*-]+){{0,2}})$",
+    # Poetry: `name = "^1.6"` or `name = {version = "1.6.5", ...}`.
+    rf"^[\"']?{_PACKAGE}[\"']? ?= ?(?:\{{.*\b(?:version|tag) ?= ?)?[\"'] ?(?P<spec>{_CLAUSES}|{_VERSION}) ?[\"']",
+    # A git tag or release branch, its archive, and a wheel or source archive.
+    r"/(?:pytorch-)?lightning(?:(?:\.git)?@|/archive/(?:refs/\w+/)?)(?:release/)?v?(?P<spec>\d\.\d+)",
+    rf"(?:^|[/\\ ]){_PACKAGE}-(?P<spec>\d\.\d+)[\w.-]*\.(?:whl|tar\.gz)",
 )
-# Poetry: `name = "^1.6"` or `name = {version = "1.6.5", ...}`.
-_POETRY = re.compile(
-    rf"^[\"']?{_PACKAGE}[\"']?[ \t]*=[ \t]*(?:\{{.*\bversion[ \t]*=[ \t]*)?[\"'](?P<spec>{_CLAUSES}|\d[\w.*]*)[\"']",
-    re.IGNORECASE,
-)
-_GIT_TAG = re.compile(r"/(?:pytorch-)?lightning(?:\.git)?@(?:release/)?v?(?P<spec>1\.\d+)", re.IGNORECASE)
-_INCLUDE = re.compile(r"^(?:-[ \t]+)?(?:-[rc]|--requirement|--constraint)[ \t=]*(?P<path>\S.*)$")
+_INCLUDE = r"(?:- )?(?:-[rc]|--requirement|--constraint)[ =]*(?:file:)?[\"']?(?P<path>[^\"']+)[\"']?"
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,25 @@ class Pin:
     line: int
 
     def __str__(self) -> str:
-        return f"{self.specifier} at {self.path}:{self.line}"
+        return f"{self.specifier} in {_shown(self.path)}:{self.line}"
 
     def admits(self, version: str) -> bool:
         from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+        written = re.findall(f"{_CLAUSE}|{_VERSION}", self.specifier, re.IGNORECASE)
         try:
-            clauses = SpecifierSet(",".join(_standard(clause) for clause in self.specifier.split(",")))
+            clauses = SpecifierSet(",".join(map(_standard, written)))
         except InvalidSpecifier:
             raise ValueError(f"Cannot read the Lightning version {self}. Fix it, or pass --lightning.") from None
         return clauses.contains(version, prereleases=True)
+
+
+def _shown(path: Path) -> Path:
+    """The shorter of the path and the way to it from the current folder."""
+    try:
+        return Path(min(os.path.relpath(path), str(path), key=len))
+    except (OSError, ValueError):  # The current folder is gone, or on another drive.
+        return path
 
 
 def _standard(clause: str) -> str:
@@ -86,10 +98,11 @@ def _read(path: Path) -> str:
 
 
 def project_folders(start: Path) -> Iterator[Path]:
-    """Yield `start` and its parents, up to the root of its git checkout."""
+    """Yield `start` and its parents, up to the root of its git checkout. The home folder is nobody's project."""
+    home = Path(os.path.realpath(os.path.expanduser("~")))
     for folder in (start, *start.parents):
         yield folder
-        if (folder / ".git").exists():
+        if os.path.exists(folder / ".git") or home in (folder, folder.parent):
             return
 
 
@@ -97,9 +110,9 @@ def configured_release(start: Path) -> tuple[object, Path] | None:
     """Return `[tool.fabric-compat] lightning` from the nearest `pyproject.toml` that sets it."""
     for folder in project_folders(start):
         path = folder / "pyproject.toml"
-        table = _our_table(path) if path.is_file() else {}
+        table = _our_table(path) if os.path.isfile(path) else {}
         if "lightning" in table:
-            return table["lightning"], path
+            return table["lightning"], _shown(path)
     return None
 
 
@@ -115,7 +128,9 @@ def _our_table(path: Path) -> dict[str, object]:
         tools = tomllib.loads(text).get("tool", {})
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid TOML: {error}.") from None
-    ours = [table for name, table in dict(tools).items() if name.lower().replace("_", "-") == "fabric-compat"]
+    if not isinstance(tools, dict):
+        return {}
+    ours = [table for name, table in tools.items() if name.lower().replace("_", "-") == "fabric-compat"]
     if ours and not isinstance(ours[0], dict):
         raise ValueError(f'{path}: tool.fabric-compat must be a table, with a line such as lightning = "1.6".')
     table: dict[str, object] = ours[0] if ours else {}
@@ -126,18 +141,23 @@ def _our_table(path: Path) -> dict[str, object]:
 
 
 def nearest_pins(start: Path) -> Sequence[Pin]:
-    """Return the constraints on Lightning in the nearest folder that has any."""
+    """Return the constraints on Lightning in the nearest folder that has any. A repeated one is listed once."""
     for folder in project_folders(start):
         seen: set[Path] = set()
-        if pins := [pin for path in _pin_files(folder) for pin in _pins_in(path, seen, depth=0)]:
-            return pins
+        pins: dict[str, Pin] = {}
+        for path in _pin_files(folder):
+            for pin in _pins_in(path, seen, depth=0):
+                pins.setdefault(pin.specifier, pin)
+        if pins:
+            return list(pins.values())
     return []
 
 
 def _pin_files(folder: Path) -> list[Path]:
     try:
         paths = [path for path in sorted(folder.iterdir()) if _PIN_FILES.fullmatch(path.name)]
-        return [path for path in (*paths, *sorted(folder.glob("requirements/*.txt"))) if path.is_file()]
+        paths += [path for path in sorted(folder.glob("requirements/*")) if path.suffix in (".txt", ".in")]
+        return list(filter(os.path.isfile, paths))
     except OSError:  # A parent that may be crossed but not listed is not part of the project.
         return []
 
@@ -148,13 +168,22 @@ def _pins_in(path: Path, seen: set[Path], depth: int) -> Iterator[Pin]:
     if depth > MAX_INCLUDE_DEPTH:
         raise ValueError(f"{path} is included through more than {MAX_INCLUDE_DEPTH} files. Pass --lightning.")
     seen.add(path.resolve())
-    in_our_table = False
-    for number, raw in enumerate(_read(path).split("\n"), 1):
-        line = re.split(r"(?:^|\s)#", raw, maxsplit=1)[0].strip()
-        if line.startswith("["):
-            in_our_table = "fabric-compat" in line
-        if (include := _INCLUDE.match(line)) and (included := path.parent / include["path"]).is_file():
+    for number, line in _lines(_read(path)):
+        include = re.fullmatch(_INCLUDE, line)
+        if include and os.path.isfile(included := path.parent / include["path"].replace("\\", "/")):
             yield from _pins_in(included, seen, depth + 1)
-        elif "lightning" in line.lower() and not in_our_table:
-            for pattern in (_REQUIREMENT, _POETRY, _GIT_TAG):
-                yield from (Pin(match["spec"], path, number) for match in pattern.finditer(line))
+        elif "lightning" in line.lower():
+            for spelling in _SPELLINGS:
+                yield from (Pin(match["spec"], path, number) for match in re.finditer(spelling, line, re.IGNORECASE))
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    """Number the lines, drop their comments, and join those that end in a backslash."""
+    words: list[str] = []
+    first = 1
+    for number, raw in enumerate([*text.split("\n"), ""], 1):
+        line = re.split(r"(?:^|\s)#", raw, maxsplit=1)[0].rstrip()
+        words += line.removesuffix("\\").split()
+        if not line.endswith("\\"):
+            yield first, " ".join(words)
+            words, first = [], number + 1

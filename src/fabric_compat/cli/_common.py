@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import click
 
-from fabric_compat.releases import DEFAULT, Choice, Release, release_named
+from fabric_compat.releases import DEFAULT, Choice, release_named
 
 lightning_option = click.option(
     "--lightning",
@@ -31,9 +31,7 @@ def requested(lightning: str | None) -> Choice | None:
     return None if lightning is None else Choice(release_named(lightning, "--lightning"), "from --lightning")
 
 
-def describe(choice: Choice) -> str:
-    return f"{_title(choice.release)} ({choice.reason})"
-
-
-def _title(release: Release) -> str:
-    return "the default behaviour" if release is DEFAULT else f"the behaviour of Lightning {release.name}"
+def announce(choice: Choice) -> None:
+    """Say which release was chosen and why, on stderr so that the program's own output stays as it is."""
+    whose = "default" if choice.release is DEFAULT else f"Lightning {choice.release.name}"
+    click.echo(f"fabric-compat: {whose} behaviour ({choice.reason})", err=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from fabric_compat.cli._common import describe, lightning_option, requested, short_errors
+from fabric_compat.cli._common import announce, lightning_option, requested, short_errors
 from fabric_compat.releases import choose_release
 
 
@@ -27,7 +27,7 @@ def explain(lightning: str | None, **flags: str | None) -> None:
         choice = requested(lightning) or choose_release()
         draft = Draft().change(**{name: _as_in_code(text) for name, text in flags.items()})
         translation = translate_draft(draft, choice.release)
-    click.echo(f"fabric-compat: using {describe(choice)}", err=True)
+    announce(choice)
     click.echo(translation.arguments)
     for note in translation.notes:
         click.echo(f"# {note}")

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
 import click
 
 from fabric_compat._settings import Overrides
-from fabric_compat._suggest import way_out
-from fabric_compat.cli._common import describe, lightning_option, requested, short_errors
+from fabric_compat._suggest import did_you_mean
+from fabric_compat.cli._common import announce, lightning_option, requested, short_errors
 from fabric_compat.releases import choose_release
 
 
@@ -33,20 +35,24 @@ def run(
     from fabric_compat.translate._warn import is_rank_zero
 
     with short_errors():
-        folders = [Path.cwd()] if is_module or script == "-" else [_existing(script).resolve().parent, Path.cwd()]
+        folders = [Path.cwd()] if is_module or script == "-" else [_folder_of(script), Path.cwd()]
         choice = requested(lightning) or choose_release(folders=folders, read_pins=True)
         publish(choice.release, Overrides(**flags), trust_checkpoints=trust_checkpoints)
     if is_rank_zero():
-        click.echo(f"fabric-compat: using {describe(choice)}", err=True)
+        announce(choice)
     become_python([*(["-m"] if is_module else ["--"]), script, *args])
 
 
-def _existing(script: str) -> Path:
-    path = Path(script)
-    if path.exists():
-        return path
-    if script.startswith("python"):
-        raise ValueError(f"There is no script {script!r}. Leave the interpreter out: `fabric-compat run train.py`.")
-    beside = [str(each) for each in sorted(path.parent.glob("*.py"))[:20]]
-    advice = way_out(script, beside) if beside else "For a module, use -m."
-    raise ValueError(f"There is no script {script!r} in {Path.cwd()}. {advice}")
+def _folder_of(script: str) -> Path:
+    """Where the search for the project's files starts. Python also runs a folder that has a `__main__.py`."""
+    if not os.path.exists(script):
+        raise ValueError(f"There is no script {script!r}. {_advice(Path(script))}")
+    path = Path(script).resolve()
+    return path if path.is_dir() else path.parent
+
+
+def _advice(missing: Path) -> str:
+    if re.fullmatch(r"python[\d.]*", missing.name):
+        return "Leave the interpreter out: `fabric-compat run train.py`."
+    beside = sorted(missing.parent.glob("*.py")) if os.path.isdir(missing.parent) else []
+    return did_you_mean(missing, map(str, beside)) or f"The current folder is {Path.cwd()}. For a module, use -m."
