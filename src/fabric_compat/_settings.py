@@ -59,5 +59,8 @@ def trust_checkpoints() -> None:
 
 def provide_paths_to_children() -> None:
     """Have every Python that starts from this environment provide the old import paths."""
-    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != _STARTUP_FOLDER]
-    os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP_FOLDER, *(others if any(others) else [])])
+    # An empty entry stands for the current folder, so an empty variable must not become one.
+    entries = text.split(os.pathsep) if (text := os.environ.get("PYTHONPATH")) else []
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        [_STARTUP_FOLDER, *(each for each in entries if each != _STARTUP_FOLDER)]
+    )

@@ -54,6 +54,15 @@ _RANK_ZERO = _from(
 _LOGGER_BASES = _from("{trainer}.loggers.logger", LightningLoggerBase="Logger") | _from(_HELPERS, "LoggerCollection")
 _DEVICE_MIXIN = _from("{fabric}.utilities.device_dtype_mixin", DeviceDtypeModuleMixin="_DeviceDtypeModuleMixin")
 _PROGRESS_BAR = _from("{trainer}.callbacks", ProgressBarBase="ProgressBar")
+_SYNC_BATCH_NORM = _from("{trainer}.plugins.layer_sync", NativeSyncBatchNorm="TorchSyncBatchNorm")
+_PROFILER_BASE = _from("{trainer}.profilers", AbstractProfiler="Profiler", BaseProfiler="Profiler")
+_FLATTEN = _from(_HELPERS, "flatten_dict")
+_IMPORT_CHECKS = _from(
+    "lightning_utilities.core.imports",
+    _compare_version="compare_version",
+    _module_available="module_available",
+    _package_available="package_available",
+)
 
 _STRATEGY_CLASSES = {
     "ddp2": "DDP2",
@@ -87,7 +96,7 @@ _TRAINER_PRECISIONS = {
 _TRAINER: Mapping[str, Names] = {
     "": {},
     "lite": _TRAINER_LITE,
-    "lite.lite": _TRAINER_LITE,
+    "lite.lite": _TRAINER_LITE | _WRAPPERS,
     "lite.wrappers": _WRAPPERS,
     **_package("accelerators", {"gpu": _records("GPUAccelerator")}),
     **_package(
@@ -104,8 +113,9 @@ _TRAINER: Mapping[str, Names] = {
         **_plugins["plugins.training_type"],
         **_precisions["plugins.precision"],
         **_from(_HELPERS, PLUGIN="PLUGIN_INPUT", PLUGIN_INPUT="PLUGIN_INPUT"),
-        **_from("{trainer}.plugins.layer_sync", NativeSyncBatchNorm="TorchSyncBatchNorm"),
+        **_SYNC_BATCH_NORM,
     },
+    "plugins.layer_sync": _SYNC_BATCH_NORM,
     "plugins.environments": {},
     "plugins.environments.cluster_environment": _moved("{fabric}.plugins.environments.cluster_environment"),
     **{
@@ -123,9 +133,15 @@ _TRAINER: Mapping[str, Names] = {
     "loggers.base": _LOGGER_BASES | _moved("{trainer}.loggers.logger"),
     "loggers.logger": _from(_HELPERS, "LoggerCollection"),
     "overrides.distributed": _from(f"{_LITE}._samplers", DistributedSamplerWrapper="OldSamplerWrapper"),
-    "profiler": _from("{trainer}.profilers", BaseProfiler="Profiler") | _moved("{trainer}.profilers"),
-    **{f"profiler.{name}": _moved(f"{{trainer}}.profilers.{name}") for name in ("advanced", "pytorch", "simple")},
-    "utilities": _from("{fabric}.utilities.logger", flatten_dict="_flatten_dict"),
+    **dict.fromkeys(
+        ("profiler", "profiler.base", "profiler.profilers"), _PROFILER_BASE | _moved("{trainer}.profilers")
+    ),
+    **{
+        f"profiler.{name}": _moved(f"{{trainer}}.profilers.{name}")
+        for name in ("advanced", "profiler", "pytorch", "simple", "xla")
+    },
+    **_package("profilers", {"base": _PROFILER_BASE}),
+    "utilities": _FLATTEN | _from("lightning_utilities.core.imports", _module_available="module_available"),
     "utilities.apply_func": {
         **_from("lightning_utilities.core.apply_func", "apply_to_collection apply_to_collections"),
         **_from("{fabric}.utilities.apply_func", TransferableDataType="_TransferableDataType"),
@@ -135,7 +151,11 @@ _TRAINER: Mapping[str, Names] = {
     "utilities.cloud_io": _from(_HELPERS, "atomic_save load") | _from("{fabric}.utilities.cloud_io", "get_filesystem"),
     "utilities.data": _from("{fabric}.utilities.data", "has_len"),
     "utilities.device_dtype_mixin": _DEVICE_MIXIN,
-    "utilities.device_parser": _from("{fabric}.accelerators.cuda", "is_cuda_available num_cuda_devices"),
+    "utilities.device_parser": {
+        **_from(_HELPERS, "parse_gpu_ids"),
+        **_from("{fabric}.accelerators.cuda", "is_cuda_available num_cuda_devices"),
+        **_from("{fabric}.utilities.device_parser", determine_root_gpu_device="_determine_root_gpu_device"),
+    },
     "utilities.distributed": {
         **_RANK_ZERO,
         **_from(
@@ -144,21 +164,24 @@ _TRAINER: Mapping[str, Names] = {
             all_gather_ddp_if_available="_all_gather_ddp_if_available",
             distributed_available="_distributed_is_initialized",
             gather_all_tensors="_gather_all_tensors",
+            get_default_process_group_backend_for_device="_get_default_process_group_backend_for_device",
             init_dist_connection="_init_dist_connection",
             sync_ddp="_sync_ddp",
             sync_ddp_if_available="_sync_ddp_if_available",
         ),
     },
+    "utilities.imports": _IMPORT_CHECKS,
     "utilities.logger": _moved("{fabric}.utilities.logger"),
     "utilities.optimizer": _from(
         "{fabric}.utilities.optimizer",
         optimizer_to_device="_optimizer_to_device",
         optimizers_to_device="_optimizers_to_device",
     ),
+    "utilities.parsing": _FLATTEN,
     "utilities.seed": _SEED
     | _WORKER_SEED
     | _from("{fabric}.utilities.seed", "reset_seed max_seed_value min_seed_value"),
-    "utilities.types": _from(_HELPERS, "EPOCH_OUTPUT"),
+    "utilities.types": _from(_HELPERS, "EPOCH_OUTPUT") | _from("{fabric}.utilities.types", "_PATH"),
     "utilities.warnings": _RANK_ZERO
     | _from("{trainer}.utilities.rank_zero", "LightningDeprecationWarning WarningCache"),
 }
@@ -167,11 +190,15 @@ _FABRIC: Mapping[str, Names] = {
     **{package: {} for package in ("accelerators", "plugins", "plugins.precision")},
     "plugins.precision.native_amp": _from("{fabric}.plugins", "MixedPrecision"),
     **_package("strategies", {"ddp_spawn": _records("DDPSpawnStrategy")}),
+    "utilities.distributed": _from(
+        "{fabric}.utilities.distributed", _distributed_available="_distributed_is_initialized"
+    ),
+    "utilities.types": _from("torch.optim.lr_scheduler", "LRScheduler ReduceLROnPlateau", _LRScheduler="LRScheduler"),
 }
 
 _STANDALONE: Mapping[str, Names] = {
     "": _STANDALONE_LITE | _SEED,
-    "lite": _STANDALONE_LITE,
+    "lite": _STANDALONE_LITE | _WRAPPERS,
     "wrappers": _WRAPPERS,
     **_package("accelerators", {"tpu": _records("TPUAccelerator")}),
     **_package(

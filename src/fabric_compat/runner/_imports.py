@@ -14,7 +14,7 @@ from fabric_compat.legacy._paths import old_modules, successor_of
 from fabric_compat.legacy._removed import REMOVED, refusal
 from fabric_compat.runner._modules import LIGHTNING_PACKAGES, add_old_names
 from fabric_compat.runner._old_signatures import accept_old_spellings
-from fabric_compat.runner._torch import adjust_torch
+from fabric_compat.runner._torch import CUDA_METHODS, allow_plain_data, stay_on_cpu_when_told
 
 _PACKAGES = {*LIGHTNING_PACKAGES, "lightning_lite", "lightning_app"}
 
@@ -22,8 +22,7 @@ _PACKAGES = {*LIGHTNING_PACKAGES, "lightning_lite", "lightning_app"}
 def provide_old_paths() -> None:
     _settings.paths_are_provided = True
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        if "torch" in sys.modules:
-            adjust_torch()  # The overrides may be new.
+        stay_on_cpu_when_told()  # The overrides may be new.
         return
     sys.meta_path.insert(0, _Finder())
     for name, module in list(sys.modules.items()):
@@ -36,8 +35,10 @@ def _is_ours(name: str) -> bool:
 
 
 def _adjust(module: ModuleType) -> None:
+    if module.__name__ in CUDA_METHODS:
+        stay_on_cpu_when_told()
     if module.__name__ == "torch":
-        adjust_torch()
+        allow_plain_data()
     else:
         add_old_names(module)
         accept_old_spellings(module)

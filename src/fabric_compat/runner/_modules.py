@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import sys
+from collections.abc import Iterable
 from importlib import import_module
 from types import FrameType, ModuleType
 from typing import Any
@@ -14,6 +15,7 @@ from fabric_compat.releases import choose_release
 
 LIGHTNING_PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
 _INSIDERS = {*LIGHTNING_PACKAGES, "fabric_compat", "importlib", "_frozen_importlib"}
+_READS = {"LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "IMPORT_STAR", "CALL_INTRINSIC_1"}
 _WITH_REMOVED_NAMES = {path.rpartition(".")[0] for path in REMOVED}
 
 
@@ -31,21 +33,29 @@ def _package_of(frame: FrameType) -> str:
 class _OldModule(ModuleType):
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
-        rebinding = REBINDINGS.get(name)
-        if rebinding is None or _package_of(sys._getframe(1)) in _INSIDERS:
+        if (name != "__all__" and name not in REBINDINGS) or _package_of(frame := sys._getframe(1)) in _INSIDERS:
             return value
-        is_stock = str(getattr(value, "__module__", "")).partition(".")[0] in LIGHTNING_PACKAGES
-        wanted = is_stock and getattr(choose_release().release, rebinding.behaviour)
+        if name == "__all__":
+            return _with_old_names(self, value)
+        home = str(getattr(value, "__module__", ""))
+        if home == self.__name__ and _may_be_pickling(frame):
+            return value
+        rebinding = REBINDINGS[name]
+        wanted = home.partition(".")[0] in LIGHTNING_PACKAGES and getattr(choose_release().release, rebinding.behaviour)
         return resolve(rebinding.target) if wanted else value
 
     def __getattr__(self, name: str) -> Any:
         module, path = self.__name__, f"{self.__name__}.{name}"
-        if name == "__all__" and vars(self).get("__file__") is None:
-            return [each for each in dir(self) if not each.startswith("_")]
+        is_made_by_us = vars(self).get("__file__") is None
+        if name == "__all__" and (is_made_by_us or _package_of(sys._getframe(1)) not in _INSIDERS):
+            successor = successor_of(module)
+            listed = successor and resolve(f"{successor}:__all__")
+            return _with_old_names(self, listed or [each for each in dir(self) if not each.startswith("_")])
         if path in REMOVED:
             # `from ... import` replaces an AttributeError with a message of its own.
-            raise (ImportError if _is_importing_from(sys._getframe(1)) else AttributeError)(refusal(path))
-        if path in old_modules():
+            raise (ImportError if _instruction(sys._getframe(1)) == "IMPORT_FROM" else AttributeError)(refusal(path))
+        # Lightning keeps a few old modules alive in `sys.modules` only.
+        if path in old_modules() or path in sys.modules:
             return import_module(path)
         is_dunder = name.startswith("__") and name != "__version__"
         target = None if is_dunder else locate(module, name)
@@ -66,5 +76,20 @@ class _OldModule(ModuleType):
         return import_module, (self.__name__,)
 
 
-def _is_importing_from(frame: FrameType) -> bool:
-    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_FROM"]
+def _with_old_names(module: ModuleType, names: Iterable[str]) -> list[str]:
+    """What `from module import *` gives an old program."""
+    old = [name for name in old_modules().get(module.__name__, ()) if not name.startswith(("_", EVERYTHING_ELSE))]
+    return list(dict.fromkeys([*names, *old]))
+
+
+def _may_be_pickling(frame: FrameType) -> bool:
+    """`pickle` refuses a function or class unless its own module gives that very object. It asks from within a call.
+
+    `find_class` is torch reading a checkpoint, which an old release may have written.
+    """
+    return _instruction(frame) not in _READS and frame.f_code.co_name != "find_class"
+
+
+def _instruction(frame: FrameType) -> str:
+    operations = frame.f_code.co_code[frame.f_lasti :: 2]
+    return next(dis.opname[operation] for operation in operations if operation != dis.EXTENDED_ARG)

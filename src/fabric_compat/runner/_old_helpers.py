@@ -7,8 +7,10 @@ import os
 from collections.abc import Callable, Iterable
 from typing import IO, Any
 
+from lightning.pytorch.loggers import Logger as LoggerOfOtherCopy
 from pytorch_lightning.loggers import Logger
 
+from fabric_compat.legacy._paths import resolve
 from fabric_compat.lite._loading import load_file, load_stream
 from fabric_compat.lite._saving import save_file
 
@@ -27,6 +29,24 @@ def load(path_or_url: str | os.PathLike[str] | IO[bytes], map_location: Any = No
     return load_stream(io.BytesIO(path_or_url.read()), "The stream", map_location)
 
 
+def flatten_dict(source: dict[Any, Any], result: dict[Any, Any] | None = None) -> dict[Any, Any]:
+    """Collect the leaves under their own keys, without the path that today's helper of this name puts in front."""
+    result = {} if result is None else result
+    for key, value in source.items():
+        if isinstance(value, dict):
+            flatten_dict(value, result)
+        else:
+            result[key] = value
+    return result
+
+
+def parse_gpu_ids(gpus: Any, include_cuda: bool = False, include_mps: bool = False) -> list[int] | None:
+    """Until 1.6 it took one argument and meant CUDA."""
+    parse = resolve("lightning_fabric.utilities.device_parser:_parse_gpu_ids")
+    ids: list[int] | None = None if gpus is None else parse(gpus, include_cuda or not include_mps, include_mps)
+    return ids
+
+
 def _on_each(method: str) -> Callable[..., None]:
     def call(self: LoggerCollection, *args: Any, **kwargs: Any) -> None:
         for logger in self.loggers:
@@ -35,6 +55,7 @@ def _on_each(method: str) -> Callable[..., None]:
     return call
 
 
+@LoggerOfOtherCopy.register
 class LoggerCollection(Logger):
     """Several loggers behind the interface of one."""
 

@@ -9,11 +9,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+_FLAGS = {"bytes_warning": "-b", "dont_write_bytecode": "-B", "no_user_site": "-s", "optimize": "-O", "safe_path": "-P"}
+
 
 def become_python(arguments: Sequence[str]) -> NoReturn:
     command = [sys.executable, *_interpreter_options(), *arguments]
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in filter(None, (sys.stdout, sys.stderr)):  # A closed stream is None.
+        stream.flush()
     if sys.platform == "win32":  # There `exec` returns to the shell while the script is still running.
         process = subprocess.Popen(command)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -23,11 +25,9 @@ def become_python(arguments: Sequence[str]) -> NoReturn:
 
 def _interpreter_options() -> list[str]:
     """Those of `python -u -W error -m fabric_compat`. `-E`, `-I` and `-S` would keep the old paths away."""
-    given = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
     return [
-        *(["-u"] if "-u" in given else []),
-        *(["-B"] if sys.flags.dont_write_bytecode else []),
-        *["-O"] * sys.flags.optimize,
+        *(["-u"] if getattr(sys.stdout, "write_through", False) else []),
+        *(option for flag, option in _FLAGS.items() for _ in range(getattr(sys.flags, flag, 0))),
         *(f"-W{option}" for option in sys.warnoptions),
         *(f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()),
     ]

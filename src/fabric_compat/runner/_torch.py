@@ -2,25 +2,42 @@
 
 from __future__ import annotations
 
+import sys
 from functools import wraps
 from typing import Any
 
 from fabric_compat._settings import read_overrides
 
+# The classes with a `cuda` method of their own. That of `torch.nn.Module` only calls its tensors'.
+CUDA_METHODS = {
+    "torch": "Tensor",
+    "lightning.fabric.utilities.device_dtype_mixin": "_DeviceDtypeModuleMixin",
+    "lightning_fabric.utilities.device_dtype_mixin": "_DeviceDtypeModuleMixin",
+}
 
-def adjust_torch() -> None:
+
+def allow_plain_data() -> None:
     import torch
 
     from fabric_compat.engines._plain_data import plain_data
 
     torch.serialization.add_safe_globals([(value, name) for name, value in plain_data().items()])
-    _stay_on_cpu_when_told(torch.Tensor)
 
 
-def _stay_on_cpu_when_told(cls: Any) -> None:
-    """Under `--accelerator cpu`, make a hard-coded `.cuda()` leave tensors, and so models, where they are."""
+def stay_on_cpu_when_told() -> None:
+    """Under `--accelerator cpu`, make a hard-coded `.cuda()` leave tensors and models where they are."""
+    for module, name in CUDA_METHODS.items() if _told_to_stay() else ():
+        if cls := getattr(sys.modules.get(module), name, None):
+            _replace_cuda(cls)
+
+
+def _told_to_stay() -> bool:
+    return read_overrides().accelerator == "cpu"
+
+
+def _replace_cuda(cls: Any) -> None:
     stock = cls.cuda
-    if read_overrides().accelerator != "cpu" or hasattr(stock, "stays_on_cpu"):
+    if hasattr(stock, "stays_on_cpu"):
         return
 
     @wraps(stock)
@@ -28,6 +45,8 @@ def _stay_on_cpu_when_told(cls: Any) -> None:
         from fabric_compat.translate._notes import Note
         from fabric_compat.translate._warn import warn
 
+        if not _told_to_stay():  # A later `install` chose other hardware.
+            return stock(self, *args, **kwargs)
         warn(Note("FC302", ".cuda()", "`self.to_device(...)`"))
         return self
 

@@ -8,17 +8,16 @@ import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-_this_module = sys.modules.pop(__name__)
+_this_module = sys.modules.pop(__name__)  # Python 2 empties a module that nothing refers to.
 
 try:
-    try:
-        __import__("sitecustomize")  # The installation's own, which this file hides.
-    except ImportError:
-        sys.modules[__name__] = _this_module
+    # The installation's own, which this file hides. If it is missing or fails, Python reacts as it would without us.
+    __import__("sitecustomize")
 finally:
-    try:
-        from fabric_compat.runner._imports import provide_old_paths
-    except (ImportError, SyntaxError):
-        pass
-    else:
-        provide_old_paths()
+    if sys.version_info >= (3, 10):  # noqa: UP036
+        try:
+            from fabric_compat.runner._imports import provide_old_paths
+        except ImportError:
+            pass
+        else:
+            provide_old_paths()
