@@ -36,8 +36,8 @@ class Release:
     dp_on_cpu_is_ddp: bool = True
     cpu_devices_below_one_mean_one: bool = False
     counts_tpu_cores_from_one: bool = False
-    spawn_yields_to_cluster: bool = False
-    cluster_detection: Literal["slurm if it fits", "slurm first", "fabric"] = "fabric"
+    launches_inside_a_slurm_task: bool = False
+    detects_kubeflow: bool = False
     accepts_sharded: bool = True
     reads_backend_variable: bool = False
     resets_cudnn_flags: bool = False
@@ -89,6 +89,8 @@ class Release:
     unscaled_twice: bool = False
     dropped_precision_beside_strategy: bool = False
     dropped_devices_beside_no_gpus: bool = False
+    concatenated_gathers_on_tpu: bool = False
+    missed_gradients_under_zero: bool = False
 
     def __repr__(self) -> str:
         return f"Release({self.name!r})"
@@ -102,8 +104,7 @@ _V19 = Release(
     "1.9",
     default_accelerator="cpu",
     counts_tpu_cores_from_one=True,
-    spawn_yields_to_cluster=True,
-    cluster_detection="slurm first",
+    detects_kubeflow=True,
     accepts_sharded=False,
     has_old_fabric=True,
     ranks_known_before_run=False,
@@ -127,6 +128,8 @@ _V19 = Release(
     unscaled_twice=True,
     dropped_precision_beside_strategy=True,
     dropped_devices_beside_no_gpus=True,
+    concatenated_gathers_on_tpu=True,
+    missed_gradients_under_zero=True,
 )
 _V18 = replace(
     _V19,
@@ -148,7 +151,7 @@ _V18 = replace(
 _V17 = replace(
     _V18,
     name="1.7",
-    cluster_detection="slurm if it fits",
+    launches_inside_a_slurm_task=True,
     reads_backend_variable=True,
     resets_cudnn_flags=True,
     errors="misconfiguration",

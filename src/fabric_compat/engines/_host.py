@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import find_spec
 
 import torch
 from lightning.fabric.accelerators import MPSAccelerator
 
 from fabric_compat.engines._clusters import detect_cluster
 from fabric_compat.engines._private import IS_INTERACTIVE
+from fabric_compat.engines._xla import has_tpu_chips, is_rehearsal
 from fabric_compat.releases import Release
 
 
@@ -28,8 +27,11 @@ class ThisHost:
 
     @property
     def has_tpu(self) -> bool:
-        # Counting chips reads PCI ids. Every other question to torch-xla goes to a cloud metadata server.
-        return find_spec("torch_xla") is not None and import_module("torch_xla._internal.tpu").num_available_chips() > 0
+        return has_tpu_chips()
+
+    @property
+    def simulates_tpu(self) -> bool:
+        return is_rehearsal()
 
     @property
     def is_notebook(self) -> bool:

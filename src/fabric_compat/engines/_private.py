@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from subprocess import Popen
 from typing import Any
 
 import torch._weights_only_unpickler
 from lightning.fabric.fabric import Fabric
 from lightning.fabric.strategies import Strategy
+from lightning.fabric.strategies.deepspeed import _validate_device_index_selection as refuse_skipped_devices
+from lightning.fabric.strategies.launchers.multiprocessing import _check_bad_cuda_fork as refuse_bad_fork
+from lightning.fabric.strategies.launchers.multiprocessing import _check_missing_main_guard as refuse_missing_main_guard
+from lightning.fabric.strategies.launchers.multiprocessing import _GlobalStateSnapshot as GlobalState
 from lightning.fabric.strategies.launchers.subprocess_script import _SubprocessScriptLauncher as ScriptLauncher
 from lightning.fabric.strategies.strategy import _Sharded as Sharded
 from lightning.fabric.utilities.data import _replace_dunder_methods as recording_arguments
 from lightning.fabric.utilities.data import _update_dataloader as rebuild_loader
 from lightning.fabric.utilities.device_dtype_mixin import _DeviceDtypeModuleMixin as DeviceDtypeMixin
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties as update_device_properties
+from lightning.fabric.utilities.distributed import _set_num_threads_if_needed as share_out_threads
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE as IS_INTERACTIVE
 from lightning.fabric.wrappers import _LIGHTNING_MODULE_STEP_METHODS as STEP_METHODS
 from lightning.fabric.wrappers import _backward_hook as backward_guard
@@ -20,6 +29,8 @@ from lightning.fabric.wrappers import _FabricDataLoader as FabricDataLoader
 from lightning.fabric.wrappers import _FabricModule as FabricModule
 from lightning.fabric.wrappers import _FabricOptimizer as FabricOptimizer
 from lightning.fabric.wrappers import _unwrap_compiled as unwrap_compiled
+from torch.distributed import distributed_c10d
+from torch.distributed.distributed_c10d import _get_default_store as default_store
 
 __all__ = [
     "IS_INTERACTIVE",
@@ -28,12 +39,18 @@ __all__ = [
     "FabricDataLoader",
     "FabricModule",
     "FabricOptimizer",
+    "GlobalState",
     "HeldFabric",
     "ScriptLauncher",
     "Sharded",
     "backward_guard",
+    "default_store",
     "rebuild_loader",
     "recording_arguments",
+    "refuse_bad_fork",
+    "refuse_missing_main_guard",
+    "refuse_skipped_devices",
+    "share_out_threads",
     "unwrap_compiled",
     "update_device_properties",
 ]
@@ -72,6 +89,32 @@ def start_method(strategy: Strategy) -> str | None:
     if strategy.launcher is None:
         return None
     return getattr(strategy.launcher, "_start_method", "popen")
+
+
+def start_child_scripts(launcher: Any) -> list[Popen[bytes]]:
+    launcher._call_children_scripts()
+    return list(launcher.procs)
+
+
+def collective_timeout(strategy: Strategy) -> timedelta:
+    return getattr(strategy, "_timeout", None) or timedelta(minutes=30)
+
+
+def collectives_entered() -> int:
+    """How many collectives this rank has begun, in the process groups that span all ranks."""
+    world = distributed_c10d._world
+    try:
+        sizes = {group: len(ranks) for group, ranks in list(world.pg_group_ranks.items())}
+        groups: list[Any] = [group for group, size in sizes.items() if size == max(sizes.values())]
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    except RuntimeError:  # A backend that does not count.
+        return 0
+
+
+def intercept(clipping_function: Any, interceptor: Callable[..., Any]) -> None:
+    """Have `interceptor(original, ...)` answer for one of torch's, also where a program has imported it by name."""
+    (cell,) = clipping_function.__closure__
+    cell.cell_contents = partial(interceptor, cell.cell_contents)
 
 
 def set_default_backend(strategy: Strategy, backend: str) -> bool:

@@ -44,7 +44,7 @@ def _usable(seed: int | None) -> int:
         return int(seed)
     picked = random.randint(0, _MAX_SEED)
     problem = "No seed was given" if seed is None else f"The seed {seed} is not between 0 and {_MAX_SEED}"
-    rank_zero_warn(f"{problem}, so it was set to {picked}.", stacklevel=6)
+    rank_zero_warn(f"{problem}, so it was set to {picked}.", stacklevel=7)
     return picked
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from fabric_compat.releases import Release
 
 Convert = Callable[[Any], Any]
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None), range})
+# A shallow copy of any other container may share its storage with the original.
+_OWN_THEIR_ITEMS = (dict, list, deque, UserDict, UserList)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -61,6 +63,10 @@ def _map_other(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 def _rebuilt(value: Any, items: dict[Any, Any]) -> Any:
     kind: Any = type(value)
+    # A constructor may take other arguments than the items, or be what ties the attributes to them.
+    if isinstance(value, _OWN_THEIR_ITEMS) and getattr(value, "__dict__", None) is not value:
+        with suppress(Exception):
+            return _refilled(value, items)
     if isinstance(value, defaultdict):
         return kind(value.default_factory, items)
     if isinstance(value, Mapping):
@@ -70,6 +76,16 @@ def _rebuilt(value: Any, items: dict[Any, Any]) -> Any:
     result = copy.copy(value)
     for name, item in items.items():
         object.__setattr__(result, name, item)
+    return result
+
+
+def _refilled(value: Any, items: dict[Any, Any]) -> Any:
+    result = copy.copy(value)
+    attributes = getattr(result, "__dict__", {})
+    for key, item in items.items():
+        if key in attributes and attributes[key] is value[key]:
+            attributes[key] = item
+        result[key] = item
     return result
 
 

@@ -13,10 +13,11 @@ from lightning.fabric.strategies import Strategy
 
 from fabric_compat._settings import Overrides, read_overrides
 from fabric_compat.engines._clusters import detect_cluster
-from fabric_compat.engines._extras import require_engine_for
 from fabric_compat.engines._host import ThisHost
 from fabric_compat.engines._old_environments import honour_old_methods
 from fabric_compat.engines._private import HeldFabric, set_default_backend
+from fabric_compat.engines.watch._script import join_parent
+from fabric_compat.engines.zero._strategy import DeepSpeedStrategy
 from fabric_compat.lite._old_privates import PrecisionView
 from fabric_compat.releases import DEFAULT, Release
 from fabric_compat.translate._hardware import device_count
@@ -24,6 +25,7 @@ from fabric_compat.translate._notes import Note
 from fabric_compat.translate._recipe import Recipe, code, fabric_lineage
 from fabric_compat.translate._result import Draft, FabricArguments
 from fabric_compat.translate._steps import translate_draft
+from fabric_compat.translate._warn import warn
 
 _BACKEND_VARIABLE = "PL_TORCH_DISTRIBUTED_BACKEND"
 
@@ -57,21 +59,25 @@ class Held:
 
 def hold(draft: Draft, release: Release, old_path: str | None, callbacks: Any, loggers: Any) -> tuple[Held, list[Note]]:
     """Build the Fabric. The notes are for the caller to show, once its rank is known."""
+    join_parent()
     overrides, host = read_overrides(), ThisHost(release)
     translation = translate_draft(draft, release, overrides, host)
     arguments = translation.arguments
-    if isinstance(arguments.strategy, str):
-        require_engine_for(arguments.strategy)
     keywords = arguments.build()
-    keywords["plugins"] = [*keywords.get("plugins", ()), *_old_cluster_environment(arguments, host)]
-    for plugin in (*keywords["plugins"], getattr(keywords.get("strategy"), "cluster_environment", None)):
-        if "ClusterEnvironment" in fabric_lineage(plugin):
-            honour_old_methods(type(plugin))
+    plugins = keywords["plugins"] = list(keywords.get("plugins", ()))
+    given = [*plugins, getattr(keywords.get("strategy"), "cluster_environment", None)]
+    environments = [each for each in given if "ClusterEnvironment" in fabric_lineage(each)]
+    for environment in environments:
+        honour_old_methods(type(environment))
+    if not environments:
+        plugins.append(_cluster_environment(arguments, host))
     fabric = HeldFabric(**keywords, callbacks=_listed(callbacks), loggers=_listed(loggers))
     precision = fabric.strategy.precision
     if arguments.precision is not None and type(precision) is MixedPrecision:
         # Given an accelerator object, Fabric assumes CUDA, and autocast then does nothing on any other device.
         precision.device = fabric.strategy.root_device.type
+    if isinstance(fabric.strategy, DeepSpeedStrategy) and release.missed_gradients_under_zero:
+        fabric.strategy.on_clipping_by_hand = _warn_of_clipping
     if release.resets_cudnn_flags:
         torch.backends.cudnn.benchmark = False
         torch.use_deterministic_algorithms(False)
@@ -94,17 +100,13 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
-def _old_cluster_environment(arguments: FabricArguments, host: ThisHost) -> list[object]:
-    draft = Draft(arguments.accelerator, arguments.strategy, arguments.devices)
-    given = [draft.part("cluster_environment"), *arguments.plugins]
-    if host.release.cluster_detection == "fabric" or any(
-        "ClusterEnvironment" in fabric_lineage(each) for each in given
-    ):
-        return []
-    if isinstance(arguments.strategy, Recipe) and arguments.strategy.is_a("XLAStrategy"):
-        return []
-    world_size = (device_count(draft, host) or 1) * arguments.num_nodes
-    return [(detect_cluster(host.release, world_size) or LightningEnvironment)()]
+def _cluster_environment(arguments: FabricArguments, host: ThisHost) -> object:
+    count = device_count(Draft(arguments.accelerator, arguments.strategy, arguments.devices), host)
+    return (detect_cluster(host.release, (count or 1) * arguments.num_nodes) or LightningEnvironment)()
+
+
+def _warn_of_clipping() -> None:
+    warn(Note("FC408", "torch.nn.utils.clip_grad_...", '`"gradient_clipping"` in the DeepSpeed configuration'))
 
 
 def _old_path_note(old_path: str | None, release: Release, arguments: FabricArguments) -> list[Note]:

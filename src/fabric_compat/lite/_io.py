@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from lightning.fabric.plugins import TorchCheckpointIO
+from lightning.fabric.accelerators import XLAAccelerator
+from lightning.fabric.plugins import TorchCheckpointIO, XLACheckpointIO
 from lightning.fabric.strategies import Strategy
 
 from fabric_compat.engines._copies import joined, with_class
+from fabric_compat.engines._xla import on_cpu
 from fabric_compat.lite._loading import load_file
 from fabric_compat.lite._saving import save_file
 from fabric_compat.translate._recipe import class_key
@@ -28,7 +30,7 @@ class _OurFiles:
 
 def _with_our_files(io: Any) -> Any:
     """Put our reading and writing under a subclass of `TorchCheckpointIO`, where its `super()` calls arrive."""
-    if class_key(type(io)) == _STOCK or io is None:
+    if class_key(type(io)) in (_STOCK, class_key(XLACheckpointIO)) or io is None:
         return _OurFiles()
     if "_checkpoint_io" in vars(io):  # AsyncCheckpointIO, which leaves the choice to the strategy.
         io._checkpoint_io = io._checkpoint_io or with_class(TorchCheckpointIO(), joined(_OurFiles, TorchCheckpointIO))
@@ -43,6 +45,7 @@ def save(strategy: Strategy, content: object, filepath: Any) -> None:
         swapped = " Fabric's order is the other way round." if isinstance(content, (str, os.PathLike)) else ""
         raise TypeError(f"`save(content, filepath)` got a {type(filepath).__name__} as the path.{swapped}")
     if strategy.is_global_zero:
+        content = on_cpu(content) if isinstance(strategy.accelerator, XLAAccelerator) else content
         _with_our_files(strategy.checkpoint_io).save_checkpoint(content, filepath)
 
 

@@ -18,9 +18,15 @@ from torch.nn import Module
 from torch.utils.data import BatchSampler, DataLoader
 
 from fabric_compat import _settings
-from fabric_compat.engines._private import ScriptLauncher, Sharded, recording_arguments, start_method
+from fabric_compat.engines._clusters import check_task_counts
+from fabric_compat.engines._launchers import call_in_new_processes, start_other_scripts
+from fabric_compat.engines._private import Sharded, recording_arguments, start_method
+from fabric_compat.engines._rendezvous import meeting
+from fabric_compat.engines._roll_call import sign_off
 from fabric_compat.engines._seeding import Generators, capture_generators, restore_generators
 from fabric_compat.engines._zero_grad import leave_zeros, leaving_zeros
+from fabric_compat.engines.watch._script import noting_failures
+from fabric_compat.lite._errors import errors_of
 from fabric_compat.lite._held import Held
 from fabric_compat.lite._sharing import first_module_in, unshare_weights
 from fabric_compat.translate._notes import Note
@@ -41,23 +47,33 @@ def launch(held: Held, function: Callable[[], Any], reachable: object = None) ->
     if spawns(held) and not held.started:
         return _spawn(held, function, reachable)
     start_here(held)
-    return _enter(held, function)
+    with noting_failures():
+        return _enter(held, function)
 
 
 def start_here(held: Held, *, reseed: bool = True) -> None:
     """Make this process a rank, and start the others by running the script again if nobody else has."""
-    launcher = held.strategy.launcher
-    if launcher is not None and not held.started and not spawns(held):
-        launcher.launch(lambda: None)
-        if held.release.launch_draws_from_numpy and isinstance(launcher, ScriptLauncher):
+    strategy = held.strategy
+    if not held.started and not spawns(held):
+        _check_task_counts(held)
+        started = 0 if strategy.launcher is None else start_other_scripts(strategy)
+        if held.release.launch_draws_from_numpy:
             # The old launcher slept a random time after each child, which moved rank 0's generator on.
-            np.random.random_sample(len(launcher.procs))
+            np.random.random_sample(started)
     held.started = True
     held.fabric.mark_launched()
-    start = "spawn" if spawns(held) else start_method(held.strategy)
+    start = "spawn" if spawns(held) else start_method(strategy)
     if reseed and start in held.release.reseeds_on_start:
         reset_seed()
-    type(held.strategy).setup_environment(held.strategy)
+    with meeting(strategy):
+        type(strategy).setup_environment(strategy)
+
+
+def _check_task_counts(held: Held) -> None:
+    if not torch.distributed.is_initialized():  # Or this is a second, smaller Lite inside a job that fits.
+        processes, nodes = (getattr(held.strategy, name, 1) for name in ("num_processes", "num_nodes"))
+        with errors_of(held.release):
+            check_task_counts(held.fabric.connector.cluster_environment, processes, nodes)
 
 
 def set_up_environment(held: Held) -> None:
@@ -132,16 +148,17 @@ class _SpawnedCall:
             outcome = {}  # Fabric would wait for ever for the result of a rank that left in peace.
         if held.fabric.local_rank == 0:
             torch.save(move_data_to_device(outcome, "cpu"), self.result)
+        sign_off()
 
 
 def _spawn(held: Held, function: Callable[[], Any], reachable: object) -> Any:
     shares = start_method(held.strategy) == "spawn" and held.strategy.root_device.type == "cpu"
     if shares and held.release.shared_weights_under_spawn and (model := first_module_in(reachable)) is not None:
         warn(Note("FC404", f"{type(model).__name__}(...)", "`return model.state_dict()` from `run`"))
-    assert held.strategy.launcher is not None
+    _check_task_counts(held)
     with tempfile.TemporaryDirectory(prefix="fabric-compat-") as folder:
         call = _SpawnedCall(held, function, Path(folder, "result.pt"), our_filters())
-        held.strategy.launcher.launch(call)
+        call_in_new_processes(held.strategy, call)
         outcome = torch.load(call.result, weights_only=False)
     if "value" not in outcome:
         raise SystemExit(0)

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from lightning.fabric.accelerators import Accelerator
 from lightning.fabric.loggers import Logger
-from lightning.fabric.strategies import Strategy
+from lightning.fabric.strategies import Strategy, XLAStrategy
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -248,6 +248,8 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Stack each tensor or number in `data` over the processes. On a single device no axis is added."""
+        if isinstance(self.__held.strategy, XLAStrategy) and self.__held.release.concatenated_gathers_on_tpu:
+            warn(Note("FC407", "all_gather(tensor)", "`all_gather(tensor).flatten(0, 1)` if the tensor has an axis"))
         return self.__held.fabric.all_gather(data, group, sync_grads)
 
     def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fabric_compat._settings import read_overrides
 from fabric_compat.engines._private import STEP_METHODS, DeviceDtypeMixin, FabricModule
+from fabric_compat.engines._sharding import ShardsState
 from fabric_compat.lite._casting import Casts, choose_casts
 from fabric_compat.lite._layouts import LAYOUTS, find_prefix, without_prefix
 from fabric_compat.lite._old_privates import real_precision
@@ -31,6 +32,7 @@ class _Setup:
     precision: Precision
     casts: Casts
     child: str
+    sharding: ShardsState | None = None
 
 
 class _LiteModule(FabricModule):
@@ -64,6 +66,13 @@ class _LiteModule(FabricModule):
         state.setdefault("_forward_methods", set(STEP_METHODS if guarded else ()))
         state.update(_fabric_module_initialized=guarded)
         state.update(_lite=_Setup(release, precision, choose_casts(precision, release), child))
+
+    def _lite_follow(self, sharding: ShardsState) -> None:
+        vars(self)["_lite"] = replace(self._lite, sharding=sharding)
+
+    def _lite_weights_owner(self) -> Module:
+        sharding = self._lite.sharding
+        return self._forward_module if sharding and sharding.wrapper_holds_weights else self._original_module
 
     @property
     def module(self) -> Module:
@@ -107,16 +116,18 @@ class _LiteModule(FabricModule):
         return Module.cuda(self, device) if read_overrides().accelerator == "cpu" else super().cuda(device)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(not self._lite.release.zero_grad_leaves_zeros if set_to_none is None else set_to_none)
+        setup = self._lite
+        if setup.sharding is None or not setup.sharding.zero_gradients(self._forward_module):
+            super().zero_grad(not setup.release.zero_grad_leaves_zeros if set_to_none is None else set_to_none)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         if self._lite.release.state_dict_prefix:
             return Module.state_dict(self, *args, **kwargs)
-        return self._original_module.state_dict(*args, **kwargs)
+        return self._lite_weights_owner().state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> Any:  # type: ignore[override]
-        release, model = self._lite.release, self._original_module
-        prefix = find_prefix(state_dict, model)
+        release, model = self._lite.release, self._lite_weights_owner()
+        prefix = find_prefix(state_dict, self._original_module)
         if release.reads_every_key_layout:
             return model.load_state_dict(without_prefix(state_dict, prefix), strict=strict, **kwargs)
         if len(state_dict) > 0 and LAYOUTS[prefix] != release.state_dict_prefix:

@@ -37,6 +37,12 @@ class PrecisionView:
         self._instead.pop(name, None)
         setattr(self._real, name, value)
 
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(self._real), *self._instead})
+
+    def __repr__(self) -> str:
+        return repr(self._real)
+
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _view, (self._real, self._instead)
 

@@ -10,10 +10,10 @@ from functools import cache
 from typing import Any
 
 from lightning.fabric.strategies import Strategy
-from lightning.fabric.utilities.types import Optimizable
 from torch.optim import Optimizer
 
 from fabric_compat.engines._private import FabricOptimizer, hand_over_unscaled
+from fabric_compat.engines._sharding import ShardsState
 from fabric_compat.engines._zero_grad import leaving_zeros
 from fabric_compat.releases import Release
 from fabric_compat.translate._notes import Note
@@ -27,6 +27,7 @@ class _Stepping:
     release: Release
     callbacks: Sequence[object]
     scaler: Any
+    sharding: ShardsState | None
     zeroes_like_torch: bool
     step: Callable[..., Any]
     warned_of_unscaling: bool = False
@@ -61,17 +62,13 @@ class _LiteOptimizer(FabricOptimizer):
         if own.scaler is not None:
             output = self._lite_scaled_step(closure, kwargs)
         elif closure is None:
-            output = own.strategy.optimizer_step(self._lite_target(), **kwargs)
+            output = own.strategy.optimizer_step(own.optimizer, **kwargs)
         else:
-            output = own.strategy.optimizer_step(self._lite_target(), closure=closure, **kwargs)
+            output = own.strategy.optimizer_step(own.optimizer, closure=closure, **kwargs)
         for callback in own.callbacks:
             if callable(hook := getattr(callback, "on_after_optimizer_step", None)):
                 hook(strategy=own.strategy, optimizer=own.optimizer)
         return output if own.release.step_returns_closure_value else None
-
-    def _lite_target(self) -> Any:
-        engine = getattr(self._lite.strategy, "model", None)
-        return engine if engine is not None and isinstance(engine, Optimizable) else self._lite.optimizer
 
     def _lite_scaled_step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         own = self._lite
@@ -86,6 +83,8 @@ class _LiteOptimizer(FabricOptimizer):
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         own = self._lite
+        if own.sharding is not None and own.sharding.zero_gradients(own.optimizer):
+            return
         if args or kwargs or not own.release.zero_grad_leaves_zeros:
             own.optimizer.zero_grad(*args, **kwargs)
         elif own.zeroes_like_torch:
@@ -96,14 +95,17 @@ class _LiteOptimizer(FabricOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         own = self._lite
-        if own.release.consolidates_optimizer_state:
+        if own.release.consolidates_optimizer_state or own.sharding is not None:
             return own.strategy.get_optimizer_state(own.optimizer)
         return own.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._lite.release.lost_optimizer_state:
             warn(Note("FC403", "optimizer.load_state_dict(...)", "a resumed run now continues where it stopped"))
-        self._lite.optimizer.load_state_dict(state_dict)
+        if self._lite.sharding is None:
+            self._lite.optimizer.load_state_dict(state_dict)
+        else:
+            self._lite.sharding.load_optimizer_state(self._lite.optimizer, state_dict)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_lite":
@@ -113,6 +115,8 @@ class _LiteOptimizer(FabricOptimizer):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Pickle as the plain optimizer: a strategy holds live processes."""
         inner = self._lite.optimizer
+        if self._lite.sharding is not None:
+            raise TypeError("A sharded optimizer cannot be pickled whole. Save `optimizer.state_dict()` instead.")
         return copyreg._reconstructor, (type(inner), object, None), inner.__getstate__()  # type: ignore[attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -131,6 +135,7 @@ def wrap_optimizer(optimizer: Optimizer, strategy: Strategy, release: Release, c
     object.__setattr__(wrapper, "__dict__", optimizer.__dict__)
     scaler = getattr(strategy.precision, "scaler", None)
     like_torch = getattr(type(optimizer), "zero_grad", None) is Optimizer.zero_grad
-    stepping = _Stepping(optimizer, strategy, release, callbacks, scaler, like_torch, wrapper._lite_step)
+    sharding = strategy if isinstance(strategy, ShardsState) else None
+    stepping = _Stepping(optimizer, strategy, release, callbacks, scaler, sharding, like_torch, wrapper._lite_step)
     object.__setattr__(wrapper, "_lite", stepping)
     return wrapper

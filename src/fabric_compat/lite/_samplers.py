@@ -71,5 +71,7 @@ def samplers_with_epochs(loader: Any, release: Release) -> list[Any]:
 
 
 def start_pass(sampler: Any, number: int) -> None:
-    if not (isinstance(sampler.set_epoch, EpochWatch) and sampler.set_epoch.called):
+    if not isinstance(sampler.set_epoch, EpochWatch):
+        sampler.set_epoch(number)
+    elif not sampler.set_epoch.called:
         type(sampler).set_epoch(sampler, number)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import glob
 import os
 import posixpath
 import secrets
@@ -69,15 +71,27 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def refuse_folder(files: Any, path: str, url: str) -> None:
+    # Not `isdir`, which is true of every web address.
+    with suppress(FileNotFoundError):
+        if files.info(path)["type"] == "directory":
+            raise IsADirectoryError(errno.EISDIR, "A checkpoint is a file, and this is a folder", url)
+
+
 def _save_remote(content: object, url: str) -> None:
     files, path = fsspec.core.url_to_fs(url)
+    refuse_folder(files, path, url)
     folder = posixpath.dirname(path)
     temporary = posixpath.join(folder, _temporary_name())
     files.makedirs(folder, exist_ok=True)
     try:
         with files.open(temporary, "wb") as file:
             _stream(content, file)
-        files.mv(temporary, path)
+        if glob.has_magic(path):  # `mv` would read `run[1]/last.pt` as a pattern.
+            files.cp_file(temporary, path)
+            files.rm_file(temporary)
+        else:
+            files.mv(temporary, path)
     except BaseException:
         with suppress(OSError):
             files.rm_file(temporary)

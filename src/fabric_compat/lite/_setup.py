@@ -19,6 +19,8 @@ from fabric_compat.engines._private import (
     unwrap_compiled,
     update_device_properties,
 )
+from fabric_compat.engines._sharding import ShardsState
+from fabric_compat.engines.zero._strategy import DeepSpeedStrategy
 from fabric_compat.lite._errors import errors_of
 from fabric_compat.lite._held import Held
 from fabric_compat.lite._launch import spawns, start_here, work_outside_run
@@ -47,7 +49,7 @@ def set_up_model(
     if release.double_converts_model or held.overrides.precision or type(strategy.precision) is not DoublePrecision:
         forward = strategy.precision.convert_module(forward)
     if move:
-        forward = _moved(lite, forward, optimizers)
+        forward = lite.to_device(forward)
     if optimizers:
         forward, optimizers, scheduler = strategy.setup_module_and_optimizers(forward, list(optimizers), scheduler)
     else:
@@ -57,7 +59,11 @@ def set_up_model(
     wrapper = _LiteModule(forward, strategy.precision, original, release)
     update_device_properties(wrapper, device=lite.device if move else next(wrapper.parameters(), torch.zeros(0)).device)
     wrapped = _wrapped(held, optimizers)
-    held.fabric.count_model()
+    if isinstance(strategy, ShardsState):
+        wrapper._lite_follow(strategy)
+    # With DeepSpeed, Fabric wants to be told whose loss it is once there are two. A frozen model has none.
+    if not isinstance(strategy, DeepSpeedStrategy) or strategy.trains(forward):
+        held.fabric.count_model()
     _announce(lite, held, wrapper, wrapped)
     return [wrapper, *wrapped, *([] if scheduler is None else [scheduler])]
 
@@ -98,18 +104,6 @@ def _require_ranks(held: Held) -> None:
             'Move the call there, or pass strategy="ddp".'
         )
     start_here(held, reseed=False)
-
-
-def _moved(lite: Lite, model: Module, optimizers: Sequence[Optimizer]) -> Module:
-    """Move the model. Where that replaces its parameters, as on XLA, point the optimizers at the new ones."""
-    before = dict(model.named_parameters())
-    model = lite.to_device(model)
-    after = dict(model.named_parameters())
-    replaced = {id(old): after[name] for name, old in before.items() if after.get(name, old) is not old}
-    for optimizer in optimizers if replaced else ():
-        for group in optimizer.param_groups:
-            group["params"] = [replaced.get(id(weight), weight) for weight in group["params"]]
-    return model
 
 
 def _announce(lite: Lite, held: Held, wrapper: _LiteModule, optimizers: list[Any]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from fabric_compat.lite._old_privates import PrecisionView
+from fabric_compat.lite._old_privates import real_precision
 from fabric_compat.translate._precisions import is_precision
 from fabric_compat.translate._strategies import is_strategy
 
@@ -71,9 +71,11 @@ def refuse_lost_hooks(cls: type) -> None:
 
 def refuse_replaced_parts(lite: object) -> None:
     """Assigning a new strategy or precision object after construction used to take effect, and would not now."""
+    strategy = vars(lite)["_Lite__held"].strategy
     for name in ("_strategy", "_precision_plugin", "_precision"):
-        value = vars(lite).get(name)
-        if type(value) is not PrecisionView and (is_strategy(value) or is_precision(value)):
+        value = real_precision(vars(lite).get(name))
+        in_use = value is strategy or value is strategy.precision
+        if not in_use and (is_strategy(value) or is_precision(value)):
             raise TypeError(
                 f"{type(lite).__name__}.{name} was replaced after construction, which has no effect. "
                 "Pass the object to the constructor, as `strategy=` or `plugins=`."

@@ -15,7 +15,7 @@ from typing import IO, Any
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler
 
 from fabric_compat.engines._plain_data import plain_data
 from fabric_compat.engines._private import weights_only_globals
@@ -39,12 +39,18 @@ _STAND_INS = {
     "lightning.fabric.wrappers._FabricModule": _LiteModule,
 }
 _ADMITTED_BASES = (Module, Optimizer, LRScheduler, enum.Enum, Record, torch.amp.GradScaler)
-# By name, because they come in two copies or from packages that may be absent.
+# By name, because they are private, come in two copies or are from packages that may be absent.
 _ADMITTED_BASE_NAMES = frozenset(
     {
         "lightning.fabric.plugins.precision.precision.Precision",
         "lightning.fabric.utilities.data.AttributeDict",
         "omegaconf.base.Node",
+        # The hooks by which torch's own layers and normalisations work.
+        "torch.nn.modules.module._WrappedHook",
+        "torch.nn.utils.spectral_norm.SpectralNorm",
+        "torch.nn.utils.spectral_norm.SpectralNormLoadStateDictPreHook",
+        "torch.nn.utils.spectral_norm.SpectralNormStateDictHook",
+        "torch.nn.utils.weight_norm.WeightNorm",
     }
 )
 
@@ -53,7 +59,7 @@ class RefusedGlobal(pickle.UnpicklingError):
     pass
 
 
-def _refusal(name: str, reason: str) -> RefusedGlobal:
+def refusal(name: str, reason: str) -> RefusedGlobal:
     return RefusedGlobal(
         f"it names {name}, {reason}. If you trust whoever wrote the file, pass `trusted=True` to `load` "
         "or start with `fabric-compat run --trust-checkpoints`."
@@ -98,12 +104,13 @@ def _is_admitted_class(value: object) -> bool:
 def _checked_getattr(owner: object, name: str) -> object:
     """Pickle uses `getattr` for nested classes, enum members, torch's built-ins and a scheduler's own methods."""
     if not name.startswith("__"):
-        if (owner is _TORCH_FUNCTIONS and name in ACTIVATIONS) or isinstance(owner, LRScheduler):
+        of_scheduler = isinstance(owner, LRScheduler) or (owner is CyclicLR and name.endswith("_scale_fn"))
+        if of_scheduler or (owner is _TORCH_FUNCTIONS and name in ACTIVATIONS):
             return getattr(owner, name)
         value = getattr(owner, name, None) if _is_admitted_class(owner) else None
         if _is_admitted_class(value) or isinstance(value, enum.Enum):
             return value
-    raise _refusal(f"the attribute {name} of {getattr(owner, '__name__', type(owner).__name__)}", "which could be code")
+    raise refusal(f"the attribute {name} of {getattr(owner, '__name__', type(owner).__name__)}", "which could be code")
 
 
 class TrustingUnpickler(pickle.Unpickler):
@@ -133,7 +140,7 @@ class RestrictedUnpickler(TrustingUnpickler):
             return self.listed[dotted]
         found = super().find_class(module, name)
         if not _is_admitted_class(found):
-            raise _refusal(dotted, "which is neither plain data nor a model, optimizer or scheduler class")
+            raise refusal(dotted, "which is neither plain data nor a model, optimizer or scheduler class")
         return found
 
     def find_current(self, module: str, name: str) -> Any:
@@ -145,7 +152,7 @@ class RestrictedUnpickler(TrustingUnpickler):
             return super().find_current(module, name)
         found: object = sys.modules.get(module)
         if found is None:
-            raise _refusal(f"{module}.{name}", f"and the program has not imported {module}")
+            raise refusal(f"{module}.{name}", f"and the program has not imported {module}")
         for part in name.split("."):
             found = getattr(found, "__dict__", {}).get(part)
         if found is None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from fabric_compat import legacy
+from fabric_compat.legacy._accelerators import ACCELERATOR_PARTS
 from fabric_compat.translate._notes import Note
 from fabric_compat.translate._recipe import Recipe, class_key, code, fabric_lineage, source_of
-from fabric_compat.translate._registry import overridden
+from fabric_compat.translate._registry import overridden, setting
 
 FABRIC_NAMES = {"CPUAccelerator": "cpu", "CUDAAccelerator": "cuda", "MPSAccelerator": "mps", "XLAAccelerator": "tpu"}
 _OLD_CLASSES = {
@@ -23,9 +24,14 @@ def is_accelerator(value: object) -> bool:
     return "Accelerator" in fabric_lineage(value) or legacy.Accelerator in type(value).__mro__
 
 
-def accelerator_recipe(old: object) -> Recipe:
+def accelerator_recipe(old: object, *, unpacked: bool = False) -> Recipe:
+    """`unpacked` says that the caller has taken out the precision plugin and the strategy that 1.5's classes held."""
     if not is_accelerator(old):
         raise TypeError(f"accelerator={source_of(old)} is not an accelerator object. Pass its name, such as 'cpu'.")
+    if not unpacked and any(setting(old, name) is not None for name in ACCELERATOR_PARTS):
+        raise ValueError(
+            f"{source_of(old)} holds a plugin of its own, so pass it as `accelerator=`, not in a strategy."
+        )
     base = next((cls for cls in type(old).__mro__ if class_key(cls) in _OLD_CLASSES), None)
     names = overridden(old, base or type(old))
     if base is not None and not names:

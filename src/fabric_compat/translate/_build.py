@@ -2,12 +2,57 @@
 
 from __future__ import annotations
 
-from importlib import import_module
+import os
+from collections.abc import Mapping
 from typing import Any
+
+from lightning.fabric.strategies import STRATEGY_REGISTRY
 
 from fabric_compat.engines._copies import adopt
 from fabric_compat.engines._extras import require_engine_for
+from fabric_compat.engines._upgrade import class_to_build, upgraded
+from fabric_compat.translate._accelerators import hardware_of
 from fabric_compat.translate._recipe import STRATEGY_ATTRIBUTES, Recipe
+from fabric_compat.translate._strategies import ShardedRecipe
+
+_PARTS = ("accelerator", "precision", "cluster_environment", "checkpoint_io")
+
+
+def build_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Make the keywords of `Fabric`. Where a name would get a class with a known fault, ours is passed instead."""
+    hardware, strategy = hardware_of(given.get("accelerator")), given.get("strategy")
+    if hardware == "tpu":
+        given = _for_xla(given)
+    elif isinstance(strategy, str) and strategy.startswith(("deepspeed", "fsdp")):
+        require_engine_for(strategy)
+        entry = STRATEGY_REGISTRY[strategy]
+        if entry["strategy"].__module__.startswith("lightning."):
+            given = {**given, "strategy": Recipe("strategies", entry["strategy"].__name__, entry["init_params"])}
+    if hardware == "cpu" and isinstance(given.get("strategy"), Recipe) and given["strategy"].is_a("DeepSpeedStrategy"):
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Its import would take a GPU, if there is one.
+    return {name: build(value) for name, value in given.items()}
+
+
+def _for_xla(given: Mapping[str, Any]) -> dict[str, Any]:
+    keywords = dict(given)
+    if isinstance(keywords["accelerator"], str):
+        keywords["accelerator"] = Recipe("accelerators", "XLAAccelerator")
+    accelerator = keywords["accelerator"] = build(keywords["accelerator"])
+    strategy, plugins = keywords.get("strategy", "xla"), keywords.get("plugins", ())
+    strategy = Recipe("strategies", "XLAStrategy") if strategy == "xla" else strategy
+    held = strategy.arguments if isinstance(strategy, Recipe) else {}
+    if keywords.get("devices", "auto") in ("auto", -1):
+        keywords["devices"] = 1 if "device" in held else accelerator.auto_device_count()
+    devices = held.get("parallel_devices") or accelerator.get_parallel_devices(
+        accelerator.parse_devices(keywords["devices"])
+    )
+    if isinstance(strategy, Recipe) and strategy.name == "XLAStrategy" and len(devices) == 1:
+        # torch-xla can no longer spawn for one core.
+        parts = {name: held.get(name) for name in ("precision", "checkpoint_io")}
+        strategy = Recipe("strategies", "SingleDeviceXLAStrategy", {"device": devices[0], **parts})
+    if held.get("precision") is None and not any(isinstance(each, Recipe) for each in plugins):
+        plugins = (*plugins, Recipe("plugins", "XLAPrecision", {"precision": keywords.pop("precision", "32-true")}))
+    return keywords | {"strategy": strategy, "plugins": plugins}
 
 
 def build(value: object) -> Any:
@@ -15,12 +60,11 @@ def build(value: object) -> Any:
         return [build(item) for item in value]
     if not isinstance(value, Recipe):
         return adopt(value)
-    parts = ("accelerator", "precision", "cluster_environment", "checkpoint_io")
-    arguments = {name: build(item) if name in parts else item for name, item in value.arguments.items()}
+    arguments = {name: build(item) if name in _PARTS else item for name, item in value.arguments.items()}
     if value.source is None:
         require_engine_for(value.name)
-        cls = getattr(import_module(f"lightning.fabric.{value.package}"), value.name)
+        cls = class_to_build(value.package, "DDPShardedStrategy" if isinstance(value, ShardedRecipe) else value.name)
         return cls(**{name: item for name, item in arguments.items() if item is not None})
-    adopted = adopt(value.source)
-    vars(adopted).update({STRATEGY_ATTRIBUTES[name]: item for name, item in arguments.items()})
-    return adopted
+    own = upgraded(value.source)
+    vars(own).update({STRATEGY_ATTRIBUTES[name]: item for name, item in arguments.items()})
+    return own

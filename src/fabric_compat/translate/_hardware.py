@@ -103,15 +103,18 @@ def settle_accelerator(draft: Draft, release: Release, host: Host | None) -> Dra
 
 def _available(name: str, release: Release, host: Host) -> str:
     """Choose here rather than in Fabric, whose search asks a cloud metadata server whenever torch-xla is installed."""
+    if name == "tpu" and host.simulates_tpu:
+        return name
     probes = {"tpu": lambda: host.has_tpu, "mps": lambda: host.has_mps, "cuda": lambda: host.gpus > 0}
     gpus = ["mps", "cuda"] if release.gpu_includes_mps else ["cuda"]
     for candidate in {"auto": ["tpu", *gpus, "cpu"], "gpu": gpus}.get(name, [name]):
         if candidate not in probes or probes[candidate]():
             return candidate
     missing = "TPU that torch-xla can use (the `xla` extra installs it)" if name == "tpu" else "such GPU"
+    rehearsal = " To rehearse on torch-xla's CPU backend, set PJRT_DEVICE=CPU." if name == "tpu" else ""
     raise RuntimeError(
         f"{spell(accelerator=name)} was requested, but this machine has no {missing}. "
-        'To use the CPU, pass accelerator="cpu" or start with `fabric-compat run --accelerator cpu`.'
+        f'To use the CPU, pass accelerator="cpu" or start with `fabric-compat run --accelerator cpu`.{rehearsal}'
     )
 
 

@@ -25,7 +25,7 @@ MESSAGES = {
     "FC202": "`{old}` is not a Fabric precision. Use {new}.",
     "FC203": "`{old}` is not a Fabric accelerator. Use {new}.",
     "FC204": "`{old}` has no counterpart in Fabric and is ignored. Use {new}.",
-    "FC205": "`{old}` needed FairScale and runs as plain DDP: the same mathematics in more memory. Use {new}.",
+    "FC205": "`{old}` needed FairScale, and now shards its optimizer with torch alone. On Fabric use {new}.",
     "FC301": "`{old}` was renamed. Use {new}.",
     "FC302": "`{old}` stays on the CPU because of `--accelerator cpu`. Use {new}.",
     "FC303": "`{old}` gives every process the samples of rank 0, as it always did. Use {new}.",
@@ -38,6 +38,8 @@ MESSAGES = {
     "per rank. To get the trained weights use {new}.",
     "FC405": "`{old}` now unscales once; old releases unscaled again in `step()`. On Fabric use {new}.",
     "FC406": "`{old}` now keeps its batches; old releases dropped it and gave single samples. On Fabric use {new}.",
+    "FC407": "`{old}` now stacks on a TPU as elsewhere; old releases concatenated there. For their shape use {new}.",
+    "FC408": "`{old}` now reaches the gradients that ZeRO has moved; old releases missed them. Faster: {new}.",
 }
 # Changed defaults: `explain` prints them, but a program that relies on one has spelled nothing wrongly.
 ADVICE = frozenset({"FC110", "FC111", "FC112"})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from fabric_compat.legacy._accelerators import ACCELERATOR_PARTS
 from fabric_compat.translate._accelerators import (
     FABRIC_NAMES,
     accelerator_recipe,
@@ -39,7 +40,7 @@ def _unpack_accelerator(draft: Draft) -> Draft:
     """1.5's accelerators carried the precision plugin and the strategy."""
     if not is_accelerator(draft.accelerator):
         return draft
-    precision, strategy = (setting(draft.accelerator, name) for name in ("precision_plugin", "training_type_plugin"))
+    precision, strategy = (setting(draft.accelerator, name) for name in ACCELERATOR_PARTS)
     if strategy is not None and draft.strategy is not None:
         raise ValueError(f"{spell(accelerator=draft.accelerator, strategy=draft.strategy)} give two strategies.")
     plugins = draft.plugins if precision is None else (*draft.plugins, precision)
@@ -53,9 +54,7 @@ def _strategy_out_of_plugins(draft: Draft) -> Draft:
                 raise ValueError(f"{spell(strategy=draft.strategy, plugins=plugin)} give two strategies. Keep one.")
             new = plugin if isinstance(plugin, str) else strategy_recipe(plugin)
             rest = tuple(each for each in draft.plugins if each is not plugin)
-            draft = draft.change(
-                Note("FC105", spell(plugins=plugin), code(strategy=new)), strategy=plugin, plugins=rest
-            )
+            draft = draft.change(Note("FC105", spell(plugins=plugin), code(strategy=new)), strategy=new, plugins=rest)
     return draft
 
 
@@ -79,6 +78,8 @@ def _plugin(plugin: object) -> object:
 def _strategy(draft: Draft) -> Draft:
     if draft.strategy is None or isinstance(draft.strategy, str):
         return draft
+    if isinstance(draft.strategy, Recipe):
+        return draft.change(*draft.strategy.notes)
     if not is_strategy(draft.strategy):
         raise ValueError(f"{spell(strategy=draft.strategy)} is neither a strategy's name nor a strategy object.")
     recipe = strategy_recipe(draft.strategy)
@@ -89,13 +90,13 @@ def _accelerator(draft: Draft) -> Draft:
     """Fabric takes the accelerator from the flag or from the strategy, never both, so keep it in the flag."""
     flag, inner = draft.accelerator, draft.part("accelerator")
     if is_accelerator(flag):
-        flag = accelerator_recipe(flag)
+        flag = accelerator_recipe(flag, unpacked=True)
         draft = draft.change(*flag.notes)
     elif flag is not None:
         flag = accelerator_name(flag)
     if inner is not None:
-        wanted = hardware_of(flag)
-        if wanted not in (None, "auto", hardware_of(inner)) and (wanted, hardware_of(inner)) != ("gpu", "cuda"):
+        held = hardware_of(inner)
+        if hardware_of(flag) not in (None, "auto", held, "gpu" if held in ("cuda", "mps") else held):
             raise ValueError(f"accelerator={source_of(flag)} conflicts with the strategy's {inner}. Keep one.")
         flag, draft = inner, draft.change(strategy=draft.strategy.with_arguments(accelerator=None))
     is_stock = isinstance(flag, Recipe) and flag.source is None

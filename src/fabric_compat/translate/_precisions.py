@@ -35,15 +35,20 @@ def precision_recipe(old: object) -> Recipe:
 @translates(legacy.PrecisionPlugin, f"{_TRAINER}.precision.Precision")
 def full(old: Any) -> Recipe:
     """`Precision()`"""
-    if precision_name(old.precision) != "32-true":
-        raise TypeError(f"{type(old).__name__} overrides precision. Pass {spell(precision=old.precision)} instead.")
+    _require_width(old, "32-true")
     return Recipe("plugins", "Precision")
 
 
 @translates(legacy.DoublePrecisionPlugin, f"{_TRAINER}.double.DoublePrecision")
 def double(old: Any) -> Recipe:
     """`DoublePrecision()`"""
+    _require_width(old, "64-true")
     return Recipe("plugins", "DoublePrecision")
+
+
+def _require_width(old: Any, name: str) -> None:
+    if precision_name(old.precision) != name:
+        raise TypeError(f"{type(old).__name__} overrides precision. Pass {spell(precision=old.precision)} instead.")
 
 
 @translates(legacy.MixedPrecisionPlugin, f"{_TRAINER}.amp.MixedPrecision")

@@ -44,17 +44,19 @@ class Registry:
 
 def overridden(old: object, base: type) -> Sequence[str]:
     """The methods and properties of `base`, past or present, that `old` or its classes replace."""
-    members = [vars(cls) for cls in type(old).__mro__ if cls not in base.__mro__]
-    return sorted(
-        {
-            name
-            for namespace in (*members, getattr(old, "__dict__", {}))
-            for name, value in namespace.items()
-            if (inspect.isroutine(value) or isinstance(value, property))
-            and not name.startswith(("__", "register_"))
-            and (name in OLD_METHODS or hasattr(base, name))
-        }
-    )
+    in_classes = [name for cls in type(old).__mro__ if cls not in base.__mro__ for name in vars(cls)]
+    on_object = [name for name, value in getattr(old, "__dict__", {}).items() if callable(value)]
+    return sorted({name for name in (*in_classes, *on_object) if _is_behaviour(base, name)})
+
+
+def _is_behaviour(base: type, name: str) -> bool:
+    """A constant that replaces a property changes behaviour too. One that replaces a constant only presets it."""
+    if name.startswith(("__", "register_")):
+        return False
+    if not hasattr(base, name):
+        return name in OLD_METHODS
+    member = getattr(base, name)
+    return inspect.isroutine(member) or isinstance(member, property)
 
 
 STRATEGY_REGISTRY = Registry("strategy")

@@ -19,6 +19,8 @@ class Host(Protocol):
     @property
     def has_tpu(self) -> bool: ...
     @property
+    def simulates_tpu(self) -> bool: ...
+    @property
     def is_notebook(self) -> bool: ...
     def starts_processes(self, world_size: int) -> bool:
         """Whether a cluster launcher has already started this job's processes."""
@@ -40,9 +42,9 @@ class FabricArguments:
 
     def build(self) -> dict[str, Any]:
         """Construct the objects and return the keywords for `lightning.fabric.Fabric`."""
-        from fabric_compat.translate._build import build
+        from fabric_compat.translate._build import build_keywords
 
-        return {name: build(value) for name, value in self._given().items()}
+        return build_keywords(self._given())
 
     def __str__(self) -> str:
         return f"Fabric({spell(**self._given())})"

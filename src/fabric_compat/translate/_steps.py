@@ -14,7 +14,7 @@ from fabric_compat.translate._objects import translate_objects
 from fabric_compat.translate._overrides import apply_overrides
 from fabric_compat.translate._recipe import Recipe, code, spell
 from fabric_compat.translate._result import Draft, FabricArguments, Host, Translation
-from fabric_compat.translate._strategies import SHARDED_REPLACEMENT
+from fabric_compat.translate._strategies import ShardedRecipe, as_sharded
 
 
 def translate_draft(
@@ -40,16 +40,17 @@ def _rename_strategy(draft: Draft, release: Release) -> Draft:
     if isinstance(old := draft.strategy, str):
         name = strategy_name(old, _registered_names())
         if name in SHARDED_STRATEGIES:
-            note = Note("FC205", spell(strategy=old), SHARDED_REPLACEMENT)
-            draft = draft.change(note, strategy=SHARDED_STRATEGIES[name])
+            start = {"start_method": "spawn"} if SHARDED_STRATEGIES[name] == "ddp_spawn" else {}
+            recipe = as_sharded(Recipe("strategies", "DDPStrategy", start), spell(strategy=old))
+            draft = draft.change(*recipe.notes, strategy=recipe)
         else:
             # Fabric lists "single_xla" but cannot build it from the name, which carries no device.
             new = code(accelerator="tpu", devices=1) if name == "single_xla" else code(strategy=name)
             renamed = [Note("FC104", spell(strategy=old), new)] if name != old.strip().lower() else []
             draft = draft.change(*renamed, strategy=name)
-    for note in draft.notes:
-        if note.code == "FC205" and not release.accepts_sharded:
-            raise RuntimeError(f"{note.old} was removed in Lightning {release.name}. Use {note.new}.")
+    if isinstance(draft.strategy, ShardedRecipe) and not release.accepts_sharded:
+        note = draft.strategy.notes[0]
+        raise RuntimeError(f"`{note.old}` was removed in Lightning {release.name}. Use {note.new}.")
     is_bare = draft.accelerator is None and draft.devices is None and draft.num_nodes == 1
     if release.parallel_needs_accelerator and is_bare and draft.strategy in ("ddp", "ddp_spawn", "dp"):
         return draft.change(Note("FC112", spell(strategy=draft.strategy), code(strategy="auto")), strategy=None)
@@ -71,8 +72,11 @@ def _settle_strategy(draft: Draft, release: Release, host: Host | None) -> Draft
     if draft.strategy == "dp" and hardware_of(draft.accelerator) == "cpu" and not release.dp_on_cpu_is_ddp:
         strategy = Recipe("strategies", "DataParallelStrategy")
         return draft.change(Note("FC112", 'strategy="dp"', code(strategy=strategy)), strategy=strategy)
-    spawns = draft.strategy == "ddp_spawn" or draft.part("start_method") == "spawn"
-    if spawns and release.spawn_yields_to_cluster and host and host.starts_processes((count or 1) * draft.num_nodes):
+    spawns = draft.strategy in ("ddp_spawn", "ddp_fork", "ddp_notebook") or draft.part("start_method") not in (
+        None,
+        "popen",
+    )
+    if spawns and host and host.starts_processes((count or 1) * draft.num_nodes):
         new = "ddp" if isinstance(draft.strategy, str) else draft.strategy.with_arguments(start_method="popen")
         return draft.change(Note("FC112", spell(strategy=draft.strategy), code(strategy=new)), strategy=new)
     return draft

@@ -20,7 +20,10 @@ translates = STRATEGY_REGISTRY.register
 _TRAINER = "lightning.pytorch.strategies"
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 
-SHARDED_REPLACEMENT = '`strategy="ddp"`, or `FSDPStrategy(sharding_strategy="SHARD_GRAD_OP")` to save the memory'
+SHARDED_REPLACEMENT = (
+    '`strategy=FSDPStrategy(sharding_strategy="SHARD_GRAD_OP")`, or `strategy="ddp"` with a `ZeroRedundancyOptimizer`'
+)
+_SHARDED_KEYWORDS = ("broadcast_buffers", "find_unused_parameters")
 
 # Arguments that Lite accepted and never applied, or that Fabric has no place for.
 NO_TARGET = {
@@ -30,6 +33,10 @@ NO_TARGET = {
     "num_nodes": "the `num_nodes` argument of the Lite constructor",
     "debug": "the variable `PT_XLA_DEBUG=1`",
 }
+
+
+class ShardedRecipe(Recipe):
+    """A `DDPStrategy` on plain Fabric, which has nothing nearer. It is built as our subclass that shards."""
 
 
 def is_strategy(value: object) -> bool:
@@ -46,7 +53,7 @@ def strategy_recipe(old: object) -> Recipe:
         held = {name: vars(new)[attribute] for name, attribute in STRATEGY_ATTRIBUTES.items() if attribute in vars(new)}
         new = Recipe("strategies", type(new).__name__, held, source=new)
     new = _with_translated_parts(new)
-    if translator is None:
+    if translator is None or isinstance(new, ShardedRecipe):
         return new
     note = Note("FC201", source_of(old), f"`{new}` from `lightning.fabric.strategies`")
     return replace(new, notes=(note, *new.notes))
@@ -85,7 +92,11 @@ def _keywords(old: object) -> Mapping[str, object]:
 
 
 def _ignoring_keywords(old: object, recipe: Recipe, advice: str) -> Recipe:
-    notes = [Note("FC204", spell(**{name: value}), advice) for name, value in _keywords(old).items()]
+    notes = [
+        Note("FC204", spell(**{name: value}), advice)
+        for name, value in _keywords(old).items()
+        if name not in recipe.arguments
+    ]
     return replace(recipe, notes=(*recipe.notes, *notes))
 
 
@@ -115,10 +126,14 @@ def ddp_spawn(old: Any) -> Recipe:
 
 @translates(legacy.DDPShardedStrategy, legacy.DDPSpawnShardedStrategy)
 def sharded(old: Any) -> Recipe:
-    """`DDPStrategy(...)`, with FC205"""
-    recipe = _ddp(old, "spawn" if isinstance(old, legacy.DDPSpawnShardedStrategy) else "popen", {})
-    recipe = replace(recipe, notes=(Note("FC205", source_of(old), SHARDED_REPLACEMENT), *recipe.notes))
-    return _ignoring_keywords(old, recipe, "no FairScale arguments")
+    """`DDPStrategy(...)` with a `ZeroRedundancyOptimizer`"""
+    kept = {name: value for name, value in _keywords(old).items() if name in _SHARDED_KEYWORDS}
+    recipe = _ddp(old, "spawn" if isinstance(old, legacy.DDPSpawnShardedStrategy) else "popen", kept)
+    return _ignoring_keywords(old, as_sharded(recipe, source_of(old)), "no FairScale arguments")
+
+
+def as_sharded(ddp: Recipe, old: str) -> Recipe:
+    return ShardedRecipe(ddp.package, ddp.name, ddp.arguments, (Note("FC205", old, SHARDED_REPLACEMENT), *ddp.notes))
 
 
 @translates(legacy.DataParallelStrategy)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable
@@ -23,6 +24,15 @@ class LiteDeprecationWarning(DeprecationWarning):
 
 
 LiteDeprecationWarning.__module__ = "fabric_compat"
+
+_OUR_DEFAULT: Filter = ("default", None, LiteDeprecationWarning, None, 0)
+_ACTIONS = ("default", "always", "ignore", "module", "once", "error")
+_CATEGORIES: dict[str, type[Warning]] = {
+    "": Warning,
+    "Warning": Warning,
+    "DeprecationWarning": DeprecationWarning,
+    "fabric_compat.LiteDeprecationWarning": LiteDeprecationWarning,
+}
 
 
 def warn(*notes: Note) -> None:
@@ -53,22 +63,32 @@ def _depth_of_user_code() -> int:
 def _show_by_default() -> None:
     """Python hides a DeprecationWarning outside `__main__`. Lift that rule only, so every filter of the user's wins."""
     filters = cast("list[Filter]", warnings.filters)
-    ours = [(action, None, LiteDeprecationWarning, None, 0) for action in (*_actions_from_options(), "default")]
-    if _PYTHONS_OWN_FILTER in filters and ours[0] not in filters:
-        filters.insert(filters.index(_PYTHONS_OWN_FILTER), ours[0])
+    if _PYTHONS_OWN_FILTER in filters and _OUR_DEFAULT not in filters:
+        filters.insert(filters.index(_PYTHONS_OWN_FILTER), _OUR_DEFAULT)
+        _apply_options(filters)
 
 
-def _actions_from_options() -> list[str]:
-    """Python parses `-W error::fabric_compat.LiteDeprecationWarning` before it can import us, and gives up on it."""
-    options = [option.split(":") for option in reversed(sys.warnoptions)]
-    actions = ("default", "always", "ignore", "module", "once", "error")
-    return [
-        action
-        for fields in options
-        if fields[1:] == ["", "fabric_compat.LiteDeprecationWarning"]
-        for action in actions
-        if action.startswith(fields[0])
-    ]
+def _apply_options(filters: list[Filter]) -> None:
+    """Python parses `-W error::fabric_compat.LiteDeprecationWarning` before it can import us, and gives up on it.
+
+    Put each such filter where Python would have: a later option wins over an earlier one, and the program over both.
+    """
+    outranked = [_OUR_DEFAULT[:3]]
+    for parsed in filter(None, map(_filter_of_option, sys.warnoptions)):
+        if parsed[2] is LiteDeprecationWarning:
+            filters.insert(next(place for place, each in enumerate(filters) if each[:3] in outranked), parsed)
+        outranked.append(parsed[:3])
+
+
+def _filter_of_option(option: str) -> Filter | None:
+    """Read `action:message:category:module:line`, if it is valid and its category includes ours."""
+    prefix, message, category, module, line, *extra = (each.strip() for each in f"{option}::::".split(":"))
+    action = "always" if prefix == "all" else next((each for each in _ACTIONS if each.startswith(prefix)), None)
+    if action is None or category not in _CATEGORIES or any(extra) or not (line or "0").isdecimal():
+        return None
+    starts = re.compile(re.escape(message), re.IGNORECASE) if message else None
+    place = re.compile(rf"{re.escape(module)}\Z") if module else None
+    return action, starts, _CATEGORIES[category], place, int(line or 0)
 
 
 def our_filters() -> list[Filter]:

@@ -1,0 +1,118 @@
+"""FSDP as Fabric 1.9 had it, on the CPU too, with whole state from `state_dict()`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from lightning.fabric.strategies import FSDPStrategy as StockFSDP
+from lightning.fabric.strategies import Strategy
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    FullStateDictConfig,
+    FullyShardedDataParallel,
+    StateDictType,
+)
+from torch.distributed.fsdp.wrap import enable_wrap
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from fabric_compat.engines._private import ScriptLauncher
+from fabric_compat.engines._roll_call import attend, roll_call
+from fabric_compat.engines._sharding import MODEL_LOADING, MODEL_STATE, OPTIMIZER_STATE, ShardsState
+
+
+class _Root(FullyShardedDataParallel):
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        roll_call(MODEL_STATE)
+        return super().state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        roll_call(MODEL_LOADING)
+        return super().load_state_dict(*args, **kwargs)
+
+
+class FSDPStrategy(ShardsState, StockFSDP):
+    checkpoint_io = Strategy.checkpoint_io
+    wrapper_holds_weights = True
+    _models: tuple[Module, ...] = ()
+
+    def _configure_launcher(self) -> None:
+        assert self.cluster_environment is not None
+        self._launcher = ScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        attend()
+
+    def _wrapping(self) -> dict[str, Any]:
+        return {
+            "cpu_offload": None if self.root_device.type == "cpu" else self.cpu_offload,
+            "mixed_precision": self.mixed_precision_config,
+            "sharding_strategy": self.sharding_strategy,
+            "device_id": self.root_device,
+            **self._fsdp_kwargs,
+        }
+
+    def module_sharded_context(self) -> AbstractContextManager[Any]:
+        return _wrapping_enabled(self._wrapping())
+
+    def setup_module(self, module: Module) -> Module:
+        # Fabric 2 leaves the root bare if a layer is already wrapped, and the root's own gradients then stay local.
+        if not isinstance(module, FullyShardedDataParallel):
+            options = self._wrapping()
+            if any(isinstance(each, FullyShardedDataParallel) for each in module.modules()):
+                options.pop("auto_wrap_policy", None)
+            module = _Root(module, **options)
+        policy = self._fsdp_kwargs.pop("auto_wrap_policy", None)
+        module = super().setup_module(module)
+        self._fsdp_kwargs.update({} if policy is None else {"auto_wrap_policy": policy})
+        offload = self.root_device.type != "cpu"  # From the CPU to the CPU, torch crashes.
+        weights, optimizer = FullStateDictConfig(offload), FullOptimStateDictConfig(offload, rank0_only=False)
+        FullyShardedDataParallel.set_state_dict_type(module, StateDictType.FULL_STATE_DICT, weights, optimizer)
+        self._models += (module,)
+        return module
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        if any(optimizer.state.values()):
+            raise ValueError("FSDP cannot shard state that an optimizer already has. Load it after `setup`.")
+        return super().setup_optimizer(optimizer)
+
+    def setup_module_and_optimizers(self, module: Module, optimizers: list[Optimizer], scheduler: Any = None) -> Any:
+        module, optimizers, scheduler = super().setup_module_and_optimizers(module, optimizers, scheduler)
+        return module, [self.setup_optimizer(optimizer) for optimizer in optimizers], scheduler
+
+    def _model_of(self, optimizer: Optimizer) -> Module:
+        weights = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        for model in self._models:
+            if weights <= set(map(id, model.parameters())):
+                return model
+        raise ValueError("Under FSDP an optimizer's state can be saved only if its parameters are those of one model.")
+
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        roll_call(OPTIMIZER_STATE)
+        return FullyShardedDataParallel.optim_state_dict(self._model_of(optimizer), optimizer)
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        roll_call("`optimizer.load_state_dict()`")
+        model = self._model_of(optimizer)
+        optimizer.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(model, optimizer, state))
+
+
+_is_wrapping = False
+
+
+@contextmanager
+def _wrapping_enabled(options: dict[str, Any]) -> Iterator[None]:
+    """torch refuses to enter its context twice, and `run` is already inside it."""
+    global _is_wrapping
+    if _is_wrapping:
+        yield
+        return
+    _is_wrapping = True
+    try:
+        with enable_wrap(wrapper_cls=FullyShardedDataParallel, **options):
+            yield
+    finally:
+        _is_wrapping = False

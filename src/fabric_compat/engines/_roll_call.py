@@ -1,0 +1,122 @@
+"""Making sure that every rank has come to a call that needs them all, before any of them blocks in it."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+
+import torch.distributed as dist
+
+from fabric_compat.engines._private import collectives_entered, default_store
+from fabric_compat.engines._waiting import name_ranks, pauses, seconds_from
+
+TIMEOUT_VARIABLE = "FABRIC_COMPAT_COLLECTIVE_TIMEOUT"
+_TIMEOUT_SECONDS = 600.0
+_BEAT_SECONDS = 1.0
+# What a rank that has ended reports as its count of collectives.
+_GONE = 2**62
+_FAREWELL_SECONDS = 5.0
+
+
+class _Register:
+    """This rank's entries in the store. Whenever it stands still, it posts how many collectives it has entered:
+    a rank that has entered more than one that waits for it is itself waiting, and will never come."""
+
+    def __init__(self) -> None:
+        self.group, self.pid = dist.group.WORLD, os.getpid()
+        self.store = dist.PrefixStore("fabric-compat/roll call", default_store())
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.calls: Counter[str] = Counter()
+        self.closed = threading.Event()
+        self.beat = threading.Thread(target=self._post_standstills, name="fabric-compat-roll-call", daemon=True)
+        self.beat.start()
+
+    def _post_standstills(self) -> None:
+        seen = posted = -1
+        with suppress(dist.DistError):
+            while not self.closed.wait(_BEAT_SECONDS) and dist.group.WORLD is self.group:
+                count = collectives_entered()
+                if count == seen != posted:
+                    self.store.set(f"entered/{self.rank}", str(posted := count))
+                seen = count
+
+    def _entered_by(self, rank: int) -> int:
+        return self.store.add(f"entered/{rank}", 0)
+
+    def close(self) -> None:
+        self.closed.set()
+        self.beat.join()
+        with suppress(dist.DistError):
+            self.store.set(f"entered/{self.rank}", str(_GONE))
+            self.store.add("gone", 1)
+            # The store ends with rank 0, and torch prints a page for whoever comes too late.
+            deadline = time.monotonic() + _FAREWELL_SECONDS
+            while self.rank == 0 and self.store.add("gone", 0) < self.world_size and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+    def call(self, what: str) -> None:
+        key = f"{what}/{self.calls[what]}"
+        try:
+            self._sign(key, 1)
+            absence = self._wait(key)
+            if absence is not None:
+                self._sign(key, -1)
+        except dist.DistError:
+            absence = "rank 0 has ended"
+        if absence is not None:
+            raise RuntimeError(
+                f"{what} needs every rank because the state is sharded. Rank {self.rank} called it, but {absence}. "
+                "Call it on all ranks, outside any `if self.is_global_zero`; `save` then writes on rank 0 only."
+            )
+        self.calls[what] += 1
+
+    def _sign(self, key: str, change: int) -> None:
+        self.store.add(f"{key}/{self.rank}", change)
+        self.store.add(key, change)
+
+    def _wait(self, key: str) -> str | None:
+        """Return why the others are not here, or `None` once they are."""
+        start, timeout = time.monotonic(), seconds_from(TIMEOUT_VARIABLE, _TIMEOUT_SECONDS)
+        next_look = min(_BEAT_SECONDS, timeout)
+        for pause in pauses():
+            if self.store.add(key, 0) >= self.world_size:
+                break
+            if (waited := time.monotonic() - start) > next_look:
+                next_look = min(waited * 1.5, timeout)
+                absent = [rank for rank in range(self.world_size) if not self.store.add(f"{key}/{rank}", 0)]
+                if past := [rank for rank in absent if self._entered_by(rank) > collectives_entered()]:
+                    return f"{name_ranks(past)} went past it"
+                if absent and waited >= timeout:
+                    return f"{name_ranks(absent)} did not within {timeout:g} s (set {TIMEOUT_VARIABLE} to wait longer)"
+            time.sleep(pause)
+        return None
+
+
+_register: _Register | None = None
+
+
+def attend() -> _Register | None:
+    """Take part in roll calls from now on. A strategy that shards calls this on every rank."""
+    global _register
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return None
+    if _register is None or _register.group is not dist.group.WORLD:
+        _register = _Register()
+        atexit.register(sign_off)
+    return _register
+
+
+def sign_off() -> None:
+    global _register
+    if _register is not None and _register.pid == os.getpid():
+        register, _register = _register, None
+        register.close()
+
+
+def roll_call(what: str) -> None:
+    if (register := attend()) is not None:
+        register.call(what)

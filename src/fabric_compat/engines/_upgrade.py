@@ -1,0 +1,37 @@
+"""Our subclasses, in place of the Fabric classes that train wrongly or not at all as they ship."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+from fabric_compat.engines._copies import adopt, joined, with_class
+
+_HOMES = {
+    "DDPShardedStrategy": "_sharded",
+    "DeepSpeedStrategy": "zero._strategy",
+    "FSDPStrategy": "_fsdp",
+    **dict.fromkeys(("SingleDeviceXLAStrategy", "XLAStrategy", "XLAAccelerator", "XLAPrecision"), "_xla"),
+}
+
+
+def class_to_build(package: str, name: str) -> Any:
+    module = f"fabric_compat.engines.{_HOMES[name]}" if name in _HOMES else f"lightning.fabric.{package}"
+    return getattr(import_module(module), name)
+
+
+def upgraded(value: Any) -> Any:
+    """An object that the user made, with our class between their subclass, if any, and Fabric's."""
+    own: type = type(value)
+    stock: Any = next((base for base in own.__mro__ if _is_fabrics(base) and base.__name__ in _HOMES), None)
+    if stock is None or isinstance(value, ours := class_to_build("", stock.__name__)):
+        return adopt(value)
+    base = ours if issubclass(ours, stock) else joined(ours, stock)
+    twin = with_class(value, ours if own is stock else joined(own, base))
+    if hasattr(ours, "take_over"):
+        twin.take_over()
+    return twin
+
+
+def _is_fabrics(cls: type) -> bool:
+    return cls.__module__.startswith(("lightning.fabric.", "lightning_fabric."))

@@ -1,0 +1,101 @@
+"""What the processes of one machine tell each other. It is a folder, because that outlives any one of them."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import tempfile
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+POLL_SECONDS = 0.1
+# How long a process has to react when it is told to stop, and then to finish its `finally` blocks.
+ANSWER_SECONDS = 1.0
+CLEANUP_SECONDS = 15.0
+
+_LOST_PEER = re.compile(
+    r"Connection (was likely closed|closed by peer|reset by peer)|gloo/transport|Broken pipe|remote process exited"
+    r"|NCCL communicator was aborted"
+)
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    what: str
+    exit_code: int = 1
+    traceback: str = ""
+    # Whether it only follows from the end of another rank.
+    is_echo: bool = False
+    # An exception that has left `run` may still be caught.
+    is_final: bool = True
+    time: float = 0.0
+
+    @classmethod
+    def of(cls, rank: int, error: BaseException, *, is_final: bool) -> Failure:
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+        what, code = f"raised {': '.join([type(error).__name__, *lines[:1]])}", 1
+        if isinstance(error, KeyboardInterrupt):
+            what, code = "was interrupted by SIGINT (KeyboardInterrupt)", 130
+        elif isinstance(error, SystemExit) and isinstance(error.code, int):
+            what, code = f"exited with code {error.code}", error.code
+        is_echo = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) is not None
+        return cls(rank, what, code, "".join(traceback.format_exception(error)), is_echo, is_final, time.time())
+
+    def __str__(self) -> str:
+        return last_line(f"rank {self.rank} {self.what}")
+
+
+def last_line(cause: str) -> str:
+    return f"fabric-compat: the job ended because {cause}"
+
+
+@dataclass(frozen=True)
+class Ledger:
+    folder: str
+
+    @classmethod
+    def create(cls) -> Ledger:
+        return cls(tempfile.mkdtemp(prefix="fabric-compat-"))
+
+    def close(self) -> bool:
+        """Remove the folder. Of several processes that try, only one gets `True`."""
+        try:
+            os.rename(self.folder, f"{self.folder}.closed")
+        except OSError:
+            return False
+        shutil.rmtree(f"{self.folder}.closed", ignore_errors=True)
+        return True
+
+    def post(self, name: str, value: object) -> None:
+        draft = Path(self.folder, f".{os.getpid()}-{threading.get_ident()}")
+        with suppress(OSError):  # A full disk or a closed ledger costs the cause its name, and nothing else.
+            draft.write_text(json.dumps(value), encoding="utf-8")
+            draft.replace(Path(self.folder, name))
+
+    def read(self, name: str) -> Any:
+        try:
+            return json.loads(Path(self.folder, name).read_text(encoding="utf-8"))
+        except OSError:
+            return None
+
+    def post_failure(self, rank: int, failure: Failure | None) -> None:
+        self.post(f"failure-{rank}", failure and asdict(failure))
+
+    def failure(self, rank: int) -> Failure | None:
+        fields = self.read(f"failure-{rank}")
+        return None if fields is None else Failure(**fields)
+
+    def post_answer(self, rank: int) -> None:
+        self.post(f"answer-{rank}", time.time())
+
+    def has_answered(self, rank: int, since: float) -> bool:
+        """Whether the rank's main thread has reacted to a signal or an exception, and so is not stuck in C."""
+        return bool((self.read(f"answer-{rank}") or 0) >= since)

@@ -1,0 +1,336 @@
+"""Trains through the engines that shard: `engine_cases.py DEVICES ENGINE:CASE...`. All cases share one launch.
+
+A case is a function of a Lite. Unless it says otherwise it returns weights, to be compared with what the same function
+returns for plain torch.
+"""
+
+import copy
+import json
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import numpy as np
+import torch
+from oracle import STEPS, PlainTorch, adam, batch, distance, initial_weights, loss_at, net_with, train
+from pytorch_lightning.lite import LightningLite
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+# Made before any run(), inside which stage 3 partitions every new model.
+START, OTHER_START = initial_weights(), initial_weights(1)
+CRITIC_SIZES = {"inputs": 3, "outputs": 1}
+CRITIC_START = initial_weights(2, **CRITIC_SIZES)
+ACCELERATOR = os.environ.get("ENGINE_ACCELERATOR", "cpu")
+
+
+def deepspeed(stage, offload=False, **config):
+    from pytorch_lightning.strategies import DeepSpeedStrategy
+
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 100}
+    if offload:
+        zero["offload_optimizer"] = {"device": "cpu"}
+    return DeepSpeedStrategy(config={"zero_optimization": zero, **config})
+
+
+def deepspeed_from_file(**config):
+    from pytorch_lightning.plugins import DeepSpeedPlugin
+
+    path = Path(f"config-{os.getpid()}.json")
+    path.write_text(json.dumps({"zero_optimization": {"stage": 2}, **config}, indent=1), "utf-8-sig", newline="\r\n")
+    return DeepSpeedPlugin(config=str(path))
+
+
+def native_deepspeed_subclass():
+    from lightning_fabric.strategies import DeepSpeedStrategy
+
+    class Mine(DeepSpeedStrategy):
+        def barrier(self, *args, **kwargs):
+            super().barrier()
+
+    return Mine(stage=2, allgather_bucket_size=100, reduce_bucket_size=100)
+
+
+def sharded_object():
+    from pytorch_lightning.strategies import DDPShardedStrategy
+
+    return DDPShardedStrategy()
+
+
+def fsdp_object():
+    from lightning_fabric.strategies import FSDPStrategy
+    from torch.distributed.fsdp import BackwardPrefetch
+
+    def ends(module, recurse, nonwrapped_numel):
+        return recurse or (isinstance(module, torch.nn.Linear) and module.in_features != module.out_features)
+
+    return FSDPStrategy(auto_wrap_policy=ends, backward_prefetch=BackwardPrefetch.BACKWARD_POST)
+
+
+ENGINES = {
+    **{f"zero{stage}": lambda stage=stage, **config: deepspeed(stage, **config) for stage in range(4)},
+    **{f"offload{stage}": lambda stage=stage, **config: deepspeed(stage, True, **config) for stage in (1, 2, 3)},
+    "file": deepspeed_from_file,
+    "native": native_deepspeed_subclass,
+    "sharded_object": sharded_object,
+    "fsdp_object": fsdp_object,
+}
+
+
+def set_up(lite, start=START):
+    net = net_with(start)
+    return lite.setup(net, adam(net))
+
+
+def plain(lite):
+    return train(lite, *set_up(lite))
+
+
+def accumulation(lite):
+    """The engine is configured to take two batches for each step."""
+    model, optimizer = set_up(lite)
+    if not isinstance(lite, PlainTorch):
+        return train(lite, model, optimizer, range(2 * STEPS), after_step=model.zero_grad)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        ((loss_at(lite, model, 2 * step) + loss_at(lite, model, 2 * step + 1)) / 2).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def accumulation_by_hand(lite):
+    model, optimizer = set_up(lite)
+    return train(lite, model, optimizer, before_step=lambda: lite.backward(loss_at(lite, model, 99)))
+
+
+def batch_size_in_config(lite):
+    return plain(lite)
+
+
+def clipping_in_config(lite):
+    model, optimizer = set_up(lite)
+    if isinstance(lite, PlainTorch):
+        return train(lite, model, optimizer, before_step=lambda: clip_grad_norm_(model.parameters(), 0.5))
+    return train(lite, model, optimizer)
+
+
+def clipping(lite, clip=None):
+    model, optimizer = set_up(lite)
+    clip = clip or (lambda model: lite.clip_gradients(model, optimizer, max_norm=0.5))
+    norms = []
+    weights = train(lite, model, optimizer, before_step=lambda: norms.append(clip(model)))
+    return {**weights, "norms": torch.tensor([float(norm or 0) / 10 for norm in norms])}
+
+
+def clipping_by_hand(lite):
+    return clipping(lite, lambda model: clip_grad_norm_(model.parameters(), 0.5))
+
+
+def clipping_values_by_hand(lite):
+    return clipping(lite, lambda model: clip_grad_value_(model.parameters(), 0.05))
+
+
+def scheduler_before_setup(lite):
+    net = net_with(START)
+    optimizer = adam(net)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    return train(lite, *lite.setup(net, optimizer), after_step=scheduler.step)
+
+
+def scheduler_after_setup(lite):
+    model, optimizer = set_up(lite)
+    return train(lite, model, optimizer, after_step=torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5).step)
+
+
+def load_after_setup(lite):
+    model, optimizer = set_up(lite, OTHER_START)
+    keys = list(train(lite, model, optimizer, range(1)))
+    model.load_state_dict(dict(zip(keys, START.values(), strict=True)))
+    return train(lite, model, optimizer)
+
+
+def two_models(lite):
+    """The first model's loss also leaves gradients in the second, which `zero_grad` has to remove."""
+    model, optimizer = set_up(lite)
+    net = net_with(CRITIC_START, **CRITIC_SIZES)
+    critic, critic_optimizer = lite.setup(net, adam(net))
+    for step in range(STEPS):
+        x, y = (each.to(lite.device) for each in batch(step, lite.global_rank, lite.world_size))
+        critic_optimizer.zero_grad()
+        lite.backward((critic(y) - 1).square().mean(), model=critic)
+        critic_optimizer.step()
+        optimizer.zero_grad()
+        lite.backward((critic(model(x)) - 1).square().mean(), model=model)
+        optimizer.step()
+    return {**model.state_dict(), **{f"critic.{key}": value for key, value in critic.state_dict().items()}}
+
+
+def frozen_models(lite):
+    model, optimizer = set_up(lite)
+    teacher = lite.setup(net_with(OTHER_START).requires_grad_(False))
+    judge = lite.setup(net_with(CRITIC_START, **CRITIC_SIZES).requires_grad_(False))
+    for step in range(STEPS):
+        x = batch(step, lite.global_rank, lite.world_size)[0].to(lite.device)
+        optimizer.zero_grad()
+        lite.backward(judge(model(x) - teacher(x)).square().mean())
+        optimizer.step()
+    return model.state_dict()
+
+
+def frozen_layer(lite):
+    net = net_with(START)
+    net.first.requires_grad_(False)
+    model, optimizer = lite.setup(net, adam(net))
+    train(lite, model, optimizer, range(2))
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    return train(lite, model, optimizer, range(2, STEPS))
+
+
+def optimizer_state(lite):
+    """It is that of the plain optimizer, on every rank."""
+    model, optimizer = set_up(lite)
+    train(lite, model, optimizer)
+    state = optimizer.state_dict()["state"]
+    return {f"{index}.{key}": value / 10 for index, each in state.items() for key, value in each.items()}
+
+
+def saved_halfway(lite):
+    model, optimizer = set_up(lite)
+    train(lite, model, optimizer, range(2))
+    content = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "history": np.arange(3)}
+    if lite.is_global_zero:
+        lite.save(content, "halfway.pt")
+    lite.barrier()
+    loaded = lite.load("halfway.pt")
+    return loaded, train(lite, model, optimizer, range(2, STEPS))
+
+
+def resume(lite):
+    """Returns the distance from the run that was not interrupted."""
+    saved, uninterrupted = saved_halfway(lite)
+    model, optimizer = set_up(lite, OTHER_START)
+    optimizer.load_state_dict(saved["optimizer"])
+    model.load_state_dict(saved["model"])
+    return distance(train(lite, model, optimizer, range(2, STEPS)), uninterrupted)
+
+
+def resume_before_setup(lite):
+    saved, uninterrupted = saved_halfway(lite)
+    net = net_with(saved["model"])
+    optimizer = adam(net)
+    optimizer.load_state_dict(saved["optimizer"])
+    return distance(train(lite, *lite.setup(net, optimizer), range(2, STEPS)), uninterrupted)
+
+
+def resume_from_sample(lite):
+    """The sample is the middle of the same run, written at stage 3 on two processes."""
+    if isinstance(lite, PlainTorch):
+        return plain(lite)
+    saved = lite.load(Path(__file__).parent.parent / "samples" / "format-1" / "deepspeed.pt")
+    model, optimizer = set_up(lite, OTHER_START)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    return train(lite, model, optimizer, range(2, STEPS))
+
+
+def share_of_state(lite):
+    """Returns the largest share of the optimizer's state that a rank holds."""
+    model, optimizer = set_up(lite)
+    train(lite, model, optimizer, range(1))
+    held = sum(state["exp_avg"].numel() for state in optimizer.state.values() if state)
+    return lite.all_gather(held).max().item() / (sum(map(torch.numel, START.values())) - 13 * 13)
+
+
+def share_of_new_model(lite):
+    """Returns how much of a model that is built inside run() is in this process."""
+    return sum(map(torch.numel, net_with(START).parameters())) / (sum(map(torch.numel, START.values())) - 13 * 13)
+
+
+def consolidated_by_hand(lite):
+    model, optimizer = set_up(lite)
+    train(lite, model, optimizer, range(1))
+    optimizer.consolidate_state_dict()
+    return len(optimizer.state_dict()["state"]) if lite.is_global_zero else None
+
+
+def alone(lite, call, meanwhile=lambda: None):
+    """Returns the error of a call that only rank 0 makes. Afterwards the same call works on all ranks."""
+    model, optimizer = set_up(lite)
+    train(lite, model, optimizer, range(1))
+    message = "no error"
+    if lite.is_global_zero:
+        try:
+            call(model, optimizer)
+        except RuntimeError as error:
+            message = str(error)
+    else:
+        meanwhile()
+    lite.barrier()
+    os.environ.pop("FABRIC_COMPAT_COLLECTIVE_TIMEOUT", None)
+    call(model, optimizer)
+    return message
+
+
+def model_state_alone(lite):
+    return alone(lite, lambda model, optimizer: model.state_dict())
+
+
+def model_load_alone(lite):
+    return alone(lite, lambda model, optimizer: model.load_state_dict(START))
+
+
+def optimizer_state_alone(lite):
+    return alone(lite, lambda model, optimizer: optimizer.state_dict())
+
+
+def alone_until_timeout(lite):
+    os.environ["FABRIC_COMPAT_COLLECTIVE_TIMEOUT"] = "0.5"
+    done = Path("rank 0 has given up")
+    done.unlink(missing_ok=True)
+
+    def call(model, optimizer):
+        try:
+            optimizer.state_dict()
+        finally:
+            done.touch()
+
+    def wait():
+        while not done.exists():
+            time.sleep(0.1)
+
+    return alone(lite, call, wait)
+
+
+CONFIGS = {
+    accumulation: {"gradient_accumulation_steps": 2},
+    batch_size_in_config: {"train_batch_size": 8},
+    clipping_in_config: {"gradient_clipping": 0.5},
+}
+
+
+class Runner(LightningLite):
+    def run(self, case):
+        return case(self)
+
+
+def outcome(devices, engine, case, precision="32"):
+    function = globals()[case]
+    strategy = ENGINES[engine](**CONFIGS.get(function, {})) if engine in ENGINES else engine
+    result = Runner(ACCELERATOR, strategy, devices, precision=precision).run(function)
+    if not isinstance(result, dict):
+        return result
+    renamed = {key.replace("_module.module.", ""): value for key, value in result.items()}
+    return distance(renamed, function(PlainTorch()))
+
+
+if __name__ == "__main__":
+    results = {}
+    for name in sys.argv[2:]:
+        print(name, file=sys.stderr, flush=True)
+        try:
+            results[name] = outcome(int(sys.argv[1]), *name.split(":"))
+        except Exception:
+            results[name] = traceback.format_exc()
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        print("RESULT", json.dumps(results))
