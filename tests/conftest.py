@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from support import QUIET_ENVIRONMENT
+from support import PROGRAMS, QUIET_ENVIRONMENT, run
 
 os.environ.update(QUIET_ENVIRONMENT)
 
@@ -14,6 +14,23 @@ def _restore_environment():
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(scope="module")
+def _engine_outcomes(request, tmp_path_factory):
+    """One launch for every `case` of the module that has been selected."""
+    specs = [getattr(item, "callspec", None) for item in request.session.items if item.module is request.module]
+    cases = dict.fromkeys(spec.params["case"] for spec in specs if spec and "case" in spec.params)
+    return run(PROGRAMS / "engine_cases.py", 2, *cases, cwd=tmp_path_factory.mktemp("engines"), timeout=590).result
+
+
+@pytest.fixture
+def outcome(_engine_outcomes, case):
+    """What `programs/engine_cases.py` found for the test's `case`, on two processes."""
+    found = _engine_outcomes[case]
+    if str(found).startswith("Traceback"):
+        pytest.fail(found, pytrace=False)
+    return found
 
 
 @pytest.hookimpl(tryfirst=True)

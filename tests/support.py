@@ -9,8 +9,11 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
@@ -73,6 +76,19 @@ class Job:
     def stderr(self):
         return self._paths[2].read_text(errors="replace")
 
+    def wait_for(self, condition, timeout=120):
+        wait_until(lambda: condition() or self.process.poll() is not None, timeout)
+        assert condition(), self.stdout + self.stderr
+
+    def survivors(self):
+        """The processes of the job that still run, orphans included."""
+        found = []
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.getsid(pid) == self.process.pid and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    found.append(pid)
+        return found
+
     def finish(self, timeout=300):
         try:
             return Finished(self.process.wait(timeout), self.stdout, self.stderr)
@@ -87,6 +103,15 @@ class Job:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         self._folder.cleanup()
+
+
+def wait_until(condition, timeout):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
 
 
 def execute(command, cwd, *, env=None, stdin="", timeout=300):

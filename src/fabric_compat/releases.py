@@ -90,7 +90,7 @@ class Release:
     dropped_precision_beside_strategy: bool = False
     dropped_devices_beside_no_gpus: bool = False
     concatenated_gathers_on_tpu: bool = False
-    missed_gradients_under_zero: bool = False
+    missed_sharded_gradients: bool = False
 
     def __repr__(self) -> str:
         return f"Release({self.name!r})"
@@ -129,7 +129,7 @@ _V19 = Release(
     dropped_precision_beside_strategy=True,
     dropped_devices_beside_no_gpus=True,
     concatenated_gathers_on_tpu=True,
-    missed_gradients_under_zero=True,
+    missed_sharded_gradients=True,
 )
 _V18 = replace(
     _V19,

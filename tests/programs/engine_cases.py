@@ -58,6 +58,12 @@ def sharded_object():
     return DDPShardedStrategy()
 
 
+def sharded_spawn_object():
+    from pytorch_lightning.plugins import DDPSpawnShardedPlugin
+
+    return DDPSpawnShardedPlugin()
+
+
 def fsdp_object():
     from lightning_fabric.strategies import FSDPStrategy
     from torch.distributed.fsdp import BackwardPrefetch
@@ -74,6 +80,7 @@ ENGINES = {
     "file": deepspeed_from_file,
     "native": native_deepspeed_subclass,
     "sharded_object": sharded_object,
+    "sharded_spawn_object": sharded_spawn_object,
     "fsdp_object": fsdp_object,
 }
 
@@ -85,6 +92,14 @@ def set_up(lite, start=START):
 
 def plain(lite):
     return train(lite, *set_up(lite))
+
+
+def optimizer_after_module(lite):
+    """The order that Fabric 1.9 asked for under FSDP."""
+    if isinstance(lite, PlainTorch):
+        return plain(lite)
+    model = lite.setup_module(net_with(START))
+    return train(lite, model, lite.setup_optimizers(adam(model)))
 
 
 def accumulation(lite):
@@ -145,8 +160,8 @@ def scheduler_after_setup(lite):
 
 def load_after_setup(lite):
     model, optimizer = set_up(lite, OTHER_START)
-    keys = list(train(lite, model, optimizer, range(1)))
-    model.load_state_dict(dict(zip(keys, START.values(), strict=True)))
+    train(lite, model, optimizer, range(1))
+    model.load_state_dict(START)
     return train(lite, model, optimizer)
 
 

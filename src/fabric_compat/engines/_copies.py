@@ -29,7 +29,7 @@ def _twin_class(cls: Any) -> Any:
         return cls
     module = import_module(stock.__module__.replace("lightning_fabric", "lightning.fabric", 1))
     twin: type = vars(module)[stock.__name__]
-    if issubclass(cls, twin):
+    if twin in cls.__mro__:
         return cls
     return twin if cls is stock else joined(cls, twin)
 

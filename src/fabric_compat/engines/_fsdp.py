@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import filterfalse
 from typing import Any
 
+import torch
 from lightning.fabric.strategies import FSDPStrategy as StockFSDP
 from lightning.fabric.strategies import Strategy
+from torch import Tensor
 from torch.distributed.fsdp import (
     FullOptimStateDictConfig,
     FullStateDictConfig,
     FullyShardedDataParallel,
+    ShardingStrategy,
     StateDictType,
 )
 from torch.distributed.fsdp.wrap import enable_wrap
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fabric_compat.engines._private import ScriptLauncher
+from fabric_compat.engines._clipping import BY_NORM, refuse_infinite, stand_in
+from fabric_compat.engines._private import ScriptLauncher, is_sharded_by_fsdp
 from fabric_compat.engines._roll_call import attend, roll_call
 from fabric_compat.engines._sharding import MODEL_LOADING, MODEL_STATE, OPTIMIZER_STATE, ShardsState
 
@@ -72,6 +78,9 @@ class FSDPStrategy(ShardsState, StockFSDP):
         weights, optimizer = FullStateDictConfig(offload), FullOptimStateDictConfig(offload, rank0_only=False)
         FullyShardedDataParallel.set_state_dict_type(module, StateDictType.FULL_STATE_DICT, weights, optimizer)
         self._models += (module,)
+        if self.sharding_strategy is not ShardingStrategy.NO_SHARD:
+            clip = partial(_clip_by_norm, module.process_group, self.root_device)
+            stand_in(module.parameters(), {BY_NORM: clip}, self.on_clipping_by_hand)
         return module
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
@@ -98,6 +107,32 @@ class FSDPStrategy(ShardsState, StockFSDP):
         roll_call("`optimizer.load_state_dict()`")
         model = self._model_of(optimizer)
         optimizer.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(model, optimizer, state))
+
+
+@torch.no_grad()
+def _clip_by_norm(
+    group: Any,
+    device: torch.device,
+    weights: Sequence[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """torch's own would clip each rank's shards by their own norm."""
+
+    def norm_of(some: Iterator[Tensor]) -> Tensor:
+        gradients = [each.grad for each in some if each.grad is not None and each.grad.numel()]
+        return torch.nn.utils.get_total_norm(gradients, norm_type, foreach=foreach).to(device, torch.float32)
+
+    norms = [torch.zeros((), device=device) for _ in range(group.size())]
+    torch.distributed.all_gather(norms, norm_of(filter(is_sharded_by_fsdp, weights)), group)
+    norms.append(norm_of(filterfalse(is_sharded_by_fsdp, weights)))
+    total: Tensor = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
+    if error_if_nonfinite:
+        refuse_infinite(total)
+    torch.nn.utils.clip_grads_with_norm_(weights, max_norm, total, foreach)
+    return total
 
 
 _is_wrapping = False

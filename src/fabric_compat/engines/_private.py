@@ -31,6 +31,7 @@ from lightning.fabric.wrappers import _FabricOptimizer as FabricOptimizer
 from lightning.fabric.wrappers import _unwrap_compiled as unwrap_compiled
 from torch.distributed import distributed_c10d
 from torch.distributed.distributed_c10d import _get_default_store as default_store
+from torch.distributed.fsdp._common_utils import _is_fsdp_flattened as is_sharded_by_fsdp
 
 __all__ = [
     "IS_INTERACTIVE",
@@ -45,6 +46,7 @@ __all__ = [
     "Sharded",
     "backward_guard",
     "default_store",
+    "is_sharded_by_fsdp",
     "rebuild_loader",
     "recording_arguments",
     "refuse_bad_fork",

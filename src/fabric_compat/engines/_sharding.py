@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.nn import Module
@@ -17,6 +18,8 @@ class ShardsState:
 
     # Whether `state_dict` has to be called on what `setup_module` returned, not on the user's model inside it.
     wrapper_holds_weights = False
+    # Called when the program clips sharded gradients with torch's own functions.
+    on_clipping_by_hand: Callable[[], None] = staticmethod(lambda: None)
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         optimizer.load_state_dict(state)

@@ -24,9 +24,10 @@ def upgraded(value: Any) -> Any:
     """An object that the user made, with our class between their subclass, if any, and Fabric's."""
     own: type = type(value)
     stock: Any = next((base for base in own.__mro__ if _is_fabrics(base) and base.__name__ in _HOMES), None)
-    if stock is None or isinstance(value, ours := class_to_build("", stock.__name__)):
+    # By the MRO, because under `run` the two copies of a class answer `isinstance` for each other.
+    if stock is None or (ours := class_to_build("", stock.__name__)) in own.__mro__:
         return adopt(value)
-    base = ours if issubclass(ours, stock) else joined(ours, stock)
+    base = ours if stock in ours.__mro__ else joined(ours, stock)
     twin = with_class(value, ours if own is stock else joined(own, base))
     if hasattr(ours, "take_over"):
         twin.take_over()

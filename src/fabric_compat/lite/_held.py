@@ -16,8 +16,8 @@ from fabric_compat.engines._clusters import detect_cluster
 from fabric_compat.engines._host import ThisHost
 from fabric_compat.engines._old_environments import honour_old_methods
 from fabric_compat.engines._private import HeldFabric, set_default_backend
+from fabric_compat.engines._sharding import ShardsState
 from fabric_compat.engines.watch._script import join_parent
-from fabric_compat.engines.zero._strategy import DeepSpeedStrategy
 from fabric_compat.lite._old_privates import PrecisionView
 from fabric_compat.releases import DEFAULT, Release
 from fabric_compat.translate._hardware import device_count
@@ -76,7 +76,7 @@ def hold(draft: Draft, release: Release, old_path: str | None, callbacks: Any, l
     if arguments.precision is not None and type(precision) is MixedPrecision:
         # Given an accelerator object, Fabric assumes CUDA, and autocast then does nothing on any other device.
         precision.device = fabric.strategy.root_device.type
-    if isinstance(fabric.strategy, DeepSpeedStrategy) and release.missed_gradients_under_zero:
+    if isinstance(fabric.strategy, ShardsState) and release.missed_sharded_gradients:
         fabric.strategy.on_clipping_by_hand = _warn_of_clipping
     if release.resets_cudnn_flags:
         torch.backends.cudnn.benchmark = False
@@ -106,7 +106,7 @@ def _cluster_environment(arguments: FabricArguments, host: ThisHost) -> object:
 
 
 def _warn_of_clipping() -> None:
-    warn(Note("FC408", "torch.nn.utils.clip_grad_...", '`"gradient_clipping"` in the DeepSpeed configuration'))
+    warn(Note("FC408", "torch.nn.utils.clip_grad_...", "`clip_gradients(model, optimizer, ...)`"))
 
 
 def _old_path_note(old_path: str | None, release: Release, arguments: FabricArguments) -> list[Note]:

@@ -39,7 +39,7 @@ MESSAGES = {
     "FC405": "`{old}` now unscales once; old releases unscaled again in `step()`. On Fabric use {new}.",
     "FC406": "`{old}` now keeps its batches; old releases dropped it and gave single samples. On Fabric use {new}.",
     "FC407": "`{old}` now stacks on a TPU as elsewhere; old releases concatenated there. For their shape use {new}.",
-    "FC408": "`{old}` now reaches the gradients that ZeRO has moved; old releases missed them. Faster: {new}.",
+    "FC408": "`{old}` now reaches sharded gradients; old releases missed all or part of them. Use {new}.",
 }
 # Changed defaults: `explain` prints them, but a program that relies on one has spelled nothing wrongly.
 ADVICE = frozenset({"FC110", "FC111", "FC112"})

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fabric_compat.engines._private import intercept
+from fabric_compat.engines._clipping import refuse_infinite
 from fabric_compat.engines.zero._state import loss_scale
 
-# The engine of each parameter, and what to call when the program clips it with torch's own functions.
+# A weak reference to the engine of each parameter.
 OWNERS: Any = torch.utils.weak.WeakIdKeyDictionary()
 _OFFLOAD_SETS = (
     "_offload_accumulated_param_ids",
@@ -41,7 +40,7 @@ def discard(engine: Any) -> None:
 
 def _engine_of(weight: Tensor) -> Any:
     owner = OWNERS.get(weight)
-    return owner and owner[0]()
+    return owner and owner()
 
 
 def _whole(weight: Tensor) -> Tensor | None:
@@ -85,8 +84,8 @@ def clip_by_norm(
         return torch.tensor(0.0)
     total: Tensor = torch.linalg.vector_norm(torch.stack(norms), order)
     # With a loss scale an overflow is routine, and the engine skips that step.
-    if error_if_nonfinite and not total.isfinite() and not any(each.dtype is torch.float16 for each in weights):
-        raise RuntimeError("The norm of the gradients is not finite. To clip anyway, pass error_if_nonfinite=False.")
+    if error_if_nonfinite and not any(each.dtype is torch.float16 for each in weights):
+        refuse_infinite(total)
     if total.isfinite() and (factor := float(max_norm) / (total + 1e-6)) < 1:
         _change(weights, lambda gradient: gradient * factor)
     return total
@@ -98,23 +97,3 @@ def clip_by_value(weights: Iterable[Tensor], clip_value: float, foreach: Any = N
         return torch.where(gradient.isfinite(), gradient.clamp(-clip_value, clip_value), gradient)
 
     _change((each for each in weights if each.requires_grad), clip)
-
-
-@cache
-def reach_torch_clipping() -> None:
-    """Make `torch.nn.utils.clip_grad_norm_` and `clip_grad_value_` work on an engine's parameters."""
-    ours: Mapping[str, Callable[..., Any]] = {"clip_grad_norm_": clip_by_norm, "clip_grad_value_": clip_by_value}
-    for name, function in ours.items():
-        intercept(getattr(torch.nn.utils, name), _instead_of_torch(function))
-
-
-def _instead_of_torch(ours: Callable[..., Any]) -> Callable[..., Any]:
-    def clip(stock: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        weights = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        owned = next((each for each in weights if _engine_of(each) is not None), None)
-        if owned is None:
-            return stock(weights, *args, **kwargs)
-        OWNERS[owned][1]()
-        return ours(weights, *args, **kwargs)
-
-    return clip

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from fabric_compat.engines._clipping import BY_NORM, BY_VALUE, stand_in
 from fabric_compat.engines._private import refuse_skipped_devices
 from fabric_compat.engines._roll_call import attend, roll_call
 from fabric_compat.engines._sharding import OPTIMIZER_STATE, ShardsState
@@ -43,8 +43,6 @@ class _Trained:
 
 class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
     _trained: tuple[_Trained, ...] = ()
-    # Called when the program clips with torch's own functions.
-    on_clipping_by_hand: Callable[[], None] = staticmethod(lambda: None)
 
     def _load_config(self, config: Any) -> dict[str, Any] | None:
         config = os.environ.get(self.DEEPSPEED_ENV_VAR) if config is None else config
@@ -78,7 +76,6 @@ class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
             self._config_initialized = True
         if self.zero_stage_3:
             _weights.gather_for_state_dicts()
-        _gradients.reach_torch_clipping()
         attend()
 
     def _engine_for(self, module: Module, optimizer: Optimizer | None, config: Any) -> Any:
@@ -97,6 +94,9 @@ class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
         trains_itself = "optimizer" in self.config and any(weight.requires_grad for weight in module.parameters())
         config = self.config if trains_itself else for_frozen_model(self.config, is_stage_3=self.zero_stage_3)
         engine = self._engine_for(module, None, config)
+        if not trains_itself:
+            # A loss may pass through it, and stage 3 would then prepare an optimizer that is not there.
+            engine._backward_prologue = lambda: None
         if trains_itself or not self._trained:
             self._deepspeed_engine = engine
         return engine
@@ -114,8 +114,10 @@ class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
         self._deepspeed_engine = engine = self._engine_for(module, optimizer, self.config)
         self._set_deepspeed_activation_checkpointing()
         self._trained += (_Trained(engine, layout),)
-        owner = (weakref.ref(engine), self.on_clipping_by_hand)
-        _gradients.OWNERS.update({weight: owner for _, weights in layout for weight in weights})
+        weights = self._weights_of(optimizer)
+        _gradients.OWNERS.update(dict.fromkeys(weights, weakref.ref(engine)))
+        ours: Any = {BY_NORM: _gradients.clip_by_norm, BY_VALUE: _gradients.clip_by_value}
+        stand_in(weights, ours, self.on_clipping_by_hand)
         if loaded is not None:
             self.load_optimizer_state(optimizer, loaded)
         return engine, [optimizer], scheduler

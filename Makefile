@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN = .venv/bin
+PYTEST_OPTIONS ?= -n 2 -q
+
+.PHONY: demo test test-full test-xla test-slurm test-gpu lint benchmark
+
+demo: .venv/ready
+	$(BIN)/fabric-compat run examples/train.py
+
+test: .venv/ready
+	$(BIN)/pytest $(PYTEST_OPTIONS)
+
+test-full: .venv/ready
+	$(BIN)/pytest $(PYTEST_OPTIONS) -m 'not (xla or slurm or gpu)'
+
+# torch-xla needs torch 2.9, the oldest that we support, so the core tests run there too.
+test-xla: .venv-xla/ready
+	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) -m 'not (full or slow or deepspeed or slurm or gpu)'
+
+# Needs root on Debian or Ubuntu. The cluster lives in a temporary folder and a network namespace of its own.
+test-slurm: .venv/ready
+	tests/install-slurm
+	tests/loopback-only $(BIN)/pytest -q -m slurm
+
+test-gpu: .venv/ready
+	$(BIN)/pytest -q -rs -m gpu
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/ready
+	$(BIN)/python benchmarks/failures.py
+
+# torch comes first, so that nothing else chooses its version.
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[deepspeed,test,lint]'
+	touch $@
+
+.venv-xla/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/pip install --quiet torch==2.9.0 torch-xla==2.9.0
+	.venv-xla/bin/pip install --quiet --editable '.[xla,test]'
+	touch $@
