@@ -37,7 +37,7 @@ def strike(folder, strategy, event, peer, *, stock=False, patience=30):
         _deliver(job, folder, action, victim)
         is_gone = wait_until(lambda: not job.survivors(), patience)
         seconds = time.monotonic() - start
-        return Aftermath(seconds if is_gone else None, job.process.poll(), job.stderr)
+        return Aftermath(seconds, job.finish().code, job.stderr) if is_gone else Aftermath(None, None, job.stderr)
 
 
 def _deliver(job, folder, action, victim):

@@ -1,10 +1,13 @@
 """When a rank or its parent fails, every process ends and the first cause is printed last."""
 
 import itertools
+import os
+import signal
 
 import pytest
 
 from faults import EVENTS, PEERS, STRATEGIES, strike
+from support import COMMAND, PROGRAMS, Job, run, write
 
 CAUSES = {
     "raise": "rank {} raised ValueError: the loss is not finite",
@@ -41,3 +44,55 @@ def test_nothing_is_left_and_the_cause_comes_last(tmp_path, strategy, event, pee
         assert aftermath.stderr.count('raise ValueError("the loss is not finite")') == 1
     if victim and peer == "busy":
         assert (tmp_path / f"rank{1 - int(victim)}.unwound").exists(), "the peer's `finally` block did not run"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_programs_own_handlers_decide(tmp_path, strategy):
+    with Job([*COMMAND, "run", PROGRAMS / "handlers.py", strategy], tmp_path) as job:
+        job.wait_for(lambda: len(list(tmp_path.glob("rank?.pid"))) == 2)
+        for path in tmp_path.glob("rank?.pid"):
+            os.kill(int(path.read_text()), signal.SIGUSR1)
+        job.wait_for(lambda: len(list(tmp_path.glob("rank?.usr1"))) == 2)
+        job.process.terminate()
+        finished = job.finish(60)
+    assert finished.code == 0, finished.stderr
+    assert sorted(path.name for path in tmp_path.glob("*.saved")) == ["rank0.saved", "rank1.saved"]
+
+
+def test_a_rank_that_fails_before_it_meets_the_others_is_named(tmp_path):
+    source = """
+        import os
+        from pytorch_lightning.lite import LightningLite
+
+        if os.environ.get("LOCAL_RANK") == "1":
+            raise FileExistsError("runs/first")
+
+        class Program(LightningLite):
+            def run(self):
+                self.barrier()
+
+        Program("cpu", "ddp", 2).run()
+    """
+    finished = run(write(tmp_path / "train.py", source), cwd=tmp_path, timeout=100)
+    assert finished.code == 1
+    assert "FileExistsError: runs/first" in finished.stderr
+    assert finished.stderr.endswith("the job ended because rank 1 exited with code 1\n")
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
+@pytest.mark.parametrize("waiting", [0, 1])
+def test_a_rank_that_the_other_has_left_in_a_collective_does_not_hang(tmp_path, strategy, waiting):
+    source = f"""
+        from pytorch_lightning.lite import LightningLite
+
+        class Program(LightningLite):
+            def run(self):
+                if self.global_rank == {waiting}:
+                    self.barrier()
+
+        Program("cpu", "{strategy}", 2).run()
+    """
+    finished = run(write(tmp_path / "train.py", source), cwd=tmp_path, timeout=100)
+    assert finished.code == 1
+    assert f"the job ended because rank {waiting} " in finished.stderr.splitlines()[-1]

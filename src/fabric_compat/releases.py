@@ -65,6 +65,7 @@ class Release:
 
     # The model and the optimizer
     setup_returns_list: bool = False
+    copies_weights_to_tpu_cores: bool = True
     module_is_ddp_wrapper: bool = False
     state_dict_prefix: Literal["", "_module.", "_forward_module."] = ""
     reads_every_key_layout: bool = True
@@ -115,6 +116,7 @@ _V19 = Release(
     rebuilds_every_loader=True,
     drops_plain_batch_sampler=True,
     set_epoch="overwritten",
+    copies_weights_to_tpu_cores=False,
     reads_every_key_layout=False,
     model_attributes="read",
     calls_fabric_hooks=False,

@@ -16,6 +16,7 @@ from fabric_compat.engines._private import (
     start_child_scripts,
     start_method,
 )
+from fabric_compat.engines._xla import XLAStrategy
 from fabric_compat.engines.watch._script import start_scripts
 from fabric_compat.engines.watch._spawn import run_ranks
 
@@ -58,6 +59,9 @@ class _InNewProcess:
 
 
 def call_in_new_processes(strategy: Any, function: Callable[[], None]) -> None:
+    if isinstance(strategy, XLAStrategy):
+        strategy.call_on_cores(function)
+        return
     if not _is_watchable(strategy.launcher, "_MultiProcessingLauncher"):
         strategy.launcher.launch(function)
         return

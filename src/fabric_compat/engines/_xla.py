@@ -7,6 +7,7 @@ import io
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -137,8 +138,29 @@ class SingleDeviceXLAStrategy(_KeepsParameters, strategies.SingleDeviceXLAStrate
         super().__init__(device, *args, **kwargs)
 
 
+_inherited: list[Callable[[], None]] = []
+
+
+def _call_inherited() -> None:
+    # Up to TPU v3, two cores share a process as threads.
+    has_threads = len(import_module("torch_xla.core.xla_model").get_xla_supported_devices()) > 1
+    (copy.deepcopy(_inherited[-1]) if has_threads else _inherited[-1])()
+
+
 class XLAStrategy(_KeepsParameters, strategies.XLAStrategy):
     checkpoint_io = strategies.Strategy.checkpoint_io  # type: ignore[assignment]
+
+    def leave_weights_as_built(self) -> None:
+        self._sync_module_states = False
+
+    def call_on_cores(self, function: Callable[[], None]) -> None:
+        """The fork carries `function`. torch-xla would pickle it, which old programs did not have to allow for."""
+        assert self.launcher is not None
+        _inherited.append(function)
+        try:
+            self.launcher.launch(_call_inherited)
+        finally:
+            _inherited.pop()
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """Stack, as every other strategy does. XLA concatenates."""

@@ -17,6 +17,7 @@ from fabric_compat.engines._host import ThisHost
 from fabric_compat.engines._old_environments import honour_old_methods
 from fabric_compat.engines._private import HeldFabric, set_default_backend
 from fabric_compat.engines._sharding import ShardsState
+from fabric_compat.engines._xla import XLAStrategy
 from fabric_compat.engines.watch._script import join_parent
 from fabric_compat.lite._old_privates import PrecisionView
 from fabric_compat.releases import DEFAULT, Release
@@ -78,6 +79,9 @@ def hold(draft: Draft, release: Release, old_path: str | None, callbacks: Any, l
         precision.device = fabric.strategy.root_device.type
     if isinstance(fabric.strategy, ShardsState) and release.missed_sharded_gradients:
         fabric.strategy.on_clipping_by_hand = _warn_of_clipping
+    is_named = isinstance(arguments.strategy, str)
+    if isinstance(fabric.strategy, XLAStrategy) and is_named and not release.copies_weights_to_tpu_cores:
+        fabric.strategy.leave_weights_as_built()
     if release.resets_cudnn_flags:
         torch.backends.cudnn.benchmark = False
         torch.use_deterministic_algorithms(False)

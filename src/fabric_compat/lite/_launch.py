@@ -125,7 +125,7 @@ class _SpawnedCall:
     function: Callable[[], Any]
     result: Path
     filters: list[Filter]
-    # Set in a process that was spawned rather than forked: its generators before Fabric gives it the parent's.
+    # Set by unpickling: a spawned process's generators, before Fabric gives it the parent's.
     own_generators: Generators | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -133,7 +133,7 @@ class _SpawnedCall:
 
     def __call__(self) -> None:
         held = self.held
-        if self.own_generators is not None:
+        if self.own_generators is not None and start_method(held.strategy) != "fork":
             adopt_filters(self.filters)
             if held.strategy.root_device.type == "cpu":
                 unshare_weights(gc.get_objects())
