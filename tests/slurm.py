@@ -49,7 +49,9 @@ def cluster(folder):
         controller = stack.enter_context(Job(["slurmctld", "-D"], folder, environment))
         for name in NODES:
             stack.enter_context(Job(["slurmd", "-D", "-N", name], folder, environment))
-        controller.wait_for(lambda: ask("sinfo", "--noheader", "--Node", "--format=%t").split() == ["idle"] * len(NODES))
+        controller.wait_for(
+            lambda: ask("sinfo", "--noheader", "--Node", "--format=%t").split() == ["idle"] * len(NODES)
+        )
         try:
             yield environment
         finally:

@@ -633,7 +633,7 @@ def test_the_asynchronous_io_writes_and_reads_by_the_policy(path, inner):
 
 def test_no_sample_goes_untested():
     found = {path.relative_to(SAMPLES).as_posix() for path in SAMPLES.glob("*/*.pt")}
-    assert found == {*STATES, *WRAPPERS, *OUR_WRAPPERS}
+    assert found == {*STATES, *WRAPPERS, *OUR_WRAPPERS, "format-1/deepspeed.pt"}  # The last in test_deepspeed.py.
 
 
 @pytest.mark.parametrize("release", ["default", "2"])

@@ -101,7 +101,12 @@ SLURM = {"SLURM_PROCID": "0", "SLURM_NODEID": "0", "SLURM_LOCALID": "0", "SLURM_
 @pytest.mark.parametrize(
     ("variables", "devices", "num_nodes", "message"),
     [
-        (TORCHRUN_OF_TWO, 4, 1, r"has devices=4\. Start it with `--nnodes=1 --nproc-per-node=4`, or pass `--devices 2`"),
+        (
+            TORCHRUN_OF_TWO,
+            4,
+            1,
+            r"has devices=4\. Start it with `--nnodes=1 --nproc-per-node=4`, or pass `--devices 2`",
+        ),
         (TORCHRUN_OF_TWO, 2, 2, r"has num_nodes=2\. .* `--num-nodes 1`"),
         (TORCHRUN_OF_TWO, 1, 1, "has devices=1"),
         ({**SLURM, "SLURM_NTASKS": "3", "SLURM_TASKS_PER_NODE": "2,1"}, 2, 2, r"unequal numbers .* \(2, 1\)"),

@@ -23,7 +23,9 @@ FURTHER_EVENTS = ("exit 0", "exit 1", "int", "kill-parent")
 
 def matrix():
     """The quick run has every launch method with every event, and the peers in turn."""
-    for (row, strategy), (column, event) in itertools.product(enumerate(STRATEGIES), enumerate(EVENTS + FURTHER_EVENTS)):
+    for (row, strategy), (column, event) in itertools.product(
+        enumerate(STRATEGIES), enumerate(EVENTS + FURTHER_EVENTS)
+    ):
         for index, peer in enumerate(PEERS):
             is_quick = event in EVENTS and (row + column) % 2 == index
             yield pytest.param(strategy, event, peer, marks=pytest.mark.slow if is_quick else pytest.mark.full)

@@ -57,12 +57,16 @@ def test_state_that_was_consolidated_needs_no_other_rank(outcome):
 
 @pytest.mark.parametrize("engine", ["ddp_sharded_spawn", pytest.param("sharded_spawn_object", marks=pytest.mark.full)])
 def test_the_spawn_form_trains_and_shards(tmp_path, engine):
-    plain, share = run(PROGRAMS / "engine_cases.py", 2, *cases([engine], "plain", "share_of_state"), cwd=tmp_path).result.values()
+    plain, share = run(
+        PROGRAMS / "engine_cases.py", 2, *cases([engine], "plain", "share_of_state"), cwd=tmp_path
+    ).result.values()
     assert plain < 1e-6
     assert 0.45 < share < 0.6
 
 
 @pytest.mark.parametrize("strategy", ["ddp_sharded", "ddp_sharded_spawn", DDPShardedStrategy()])
 def test_release_19_refuses_them_and_names_fsdp(strategy):
-    with pytest.raises(RuntimeError, match=r'removed in Lightning 1\.9\. Use `strategy=FSDPStrategy\(sharding_strategy="'):
+    with pytest.raises(
+        RuntimeError, match=r'removed in Lightning 1\.9\. Use `strategy=FSDPStrategy\(sharding_strategy="'
+    ):
         Lite("cpu", strategy, 2, release="1.9")

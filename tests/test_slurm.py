@@ -18,7 +18,9 @@ def slurm(tmp_path_factory):
 
 
 def srun(slurm, folder, options, *words, release="default"):
-    return execute(["srun", *options.split(), *COMMAND, "run", "--lightning", release, PROGRAM, *words], folder, env=slurm)
+    return execute(
+        ["srun", *options.split(), *COMMAND, "run", "--lightning", release, PROGRAM, *words], folder, env=slurm
+    )
 
 
 @pytest.mark.parametrize(

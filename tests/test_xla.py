@@ -25,7 +25,10 @@ def two_cores(tmp_path_factory):
 @pytest.mark.parametrize(
     ("form", "device"),
     [
-        *((form, "xla:0") for form in ("tpu_cores=1", "accelerator", "TPUSpawnStrategy", "TPUPrecisionPlugin", "native")),
+        *(
+            (form, "xla:0")
+            for form in ("tpu_cores=1", "accelerator", "TPUSpawnStrategy", "TPUPrecisionPlugin", "native")
+        ),
         ("tpu_cores=[1]", "xla:0"),
         ("tpu_cores=[2]", "xla:1"),
         ("SingleTPUStrategy(2)", "xla:1"),

@@ -4,13 +4,16 @@ import json
 import sys
 
 import torch
-from oracle import distance, trained_weights
+from oracle import distance, initial_weights, trained_weights
 from pytorch_lightning.lite import LightningLite
+
+# Made before run(), inside which ZeRO 3 partitions every new model.
+START, EXPECTED = initial_weights(), trained_weights()
 
 
 class Program(LightningLite):
     def run(self):
-        error = distance(trained_weights(self), trained_weights())
+        error = distance(trained_weights(self, START), EXPECTED)
         places = self.all_gather(torch.tensor([self.node_rank, self.local_rank]))
         worst = self.all_gather(torch.tensor(error)).max().item()
         if self.is_global_zero:

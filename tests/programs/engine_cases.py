@@ -123,6 +123,10 @@ def batch_size_in_config(lite):
     return plain(lite)
 
 
+def small_loss_scale(lite):
+    return plain(lite)
+
+
 def clipping_in_config(lite):
     model, optimizer = set_up(lite)
     if isinstance(lite, PlainTorch):
@@ -320,6 +324,7 @@ def alone_until_timeout(lite):
 CONFIGS = {
     accumulation: {"gradient_accumulation_steps": 2},
     batch_size_in_config: {"train_batch_size": 8},
+    small_loss_scale: {"fp16": {"enabled": True, "initial_scale_power": 6}},
     clipping_in_config: {"gradient_clipping": 0.5},
 }
 

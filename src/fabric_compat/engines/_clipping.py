@@ -19,7 +19,7 @@ _STAND_INS: Any = WeakIdKeyDictionary()
 def stand_in(weights: Iterable[Tensor], ours: Mapping[str, Callable[..., Any]], announce: Callable[[], None]) -> None:
     """When one of torch's two functions is given any of `weights`, call `announce` and then ours of that name."""
     _intercept_torch()
-    _STAND_INS.update({weight: (ours, announce) for weight in weights})
+    _STAND_INS.update(dict.fromkeys(weights, (ours, announce)))
 
 
 @cache

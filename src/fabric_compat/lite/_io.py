@@ -30,10 +30,12 @@ class _OurFiles:
 
 def _with_our_files(io: Any) -> Any:
     """Put our reading and writing under a subclass of `TorchCheckpointIO`, where its `super()` calls arrive."""
+    if isinstance(io, _OurFiles):
+        return io
     if class_key(type(io)) in (_STOCK, class_key(XLACheckpointIO)) or io is None:
-        return _OurFiles()
-    if "_checkpoint_io" in vars(io):  # AsyncCheckpointIO, which leaves the choice to the strategy.
-        io._checkpoint_io = io._checkpoint_io or with_class(TorchCheckpointIO(), joined(_OurFiles, TorchCheckpointIO))
+        return with_class(TorchCheckpointIO(), joined(_OurFiles, TorchCheckpointIO))
+    if "_checkpoint_io" in vars(io):  # AsyncCheckpointIO, which wraps another or leaves the choice to the strategy.
+        io._checkpoint_io = _with_our_files(io._checkpoint_io)
         return io
     stock = next((base for base in type(io).__mro__ if class_key(base) == _STOCK), None)
     own: type = type(io)

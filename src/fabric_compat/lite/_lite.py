@@ -25,6 +25,7 @@ from fabric_compat.lite import _io
 from fabric_compat.lite._errors import errors_of
 from fabric_compat.lite._held import Held, hold
 from fabric_compat.lite._launch import launch, set_up_environment, spawns, work_outside_run
+from fabric_compat.lite._module import _LiteModule
 from fabric_compat.lite._samplers import distributed_sampler
 from fabric_compat.lite._setup import needs_distributed_sampler, set_up_loaders, set_up_model, set_up_optimizers
 from fabric_compat.lite._subclassing import (
@@ -273,7 +274,9 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
     ) -> None:
         """Load a file that holds a bare `state_dict` into a model or an optimizer."""
         state = _io.load(self.__held.strategy, path, weights_only=weights_only, trusted=False)
-        if isinstance(obj, Module):
+        if isinstance(obj, _LiteModule):
+            obj._lite_load_any_layout(state, strict)
+        elif isinstance(obj, Module):
             obj.load_state_dict(state, strict=strict)
         else:
             obj.load_state_dict(state)

@@ -125,11 +125,15 @@ class _LiteModule(FabricModule):
             return Module.state_dict(self, *args, **kwargs)
         return self._lite_weights_owner().state_dict(*args, **kwargs)
 
+    def _lite_load_any_layout(self, state_dict: Mapping[str, Any], strict: bool, **kwargs: Any) -> Any:
+        plain = without_prefix(state_dict, find_prefix(state_dict, self._original_module))
+        return self._lite_weights_owner().load_state_dict(plain, strict=strict, **kwargs)
+
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> Any:  # type: ignore[override]
         release, model = self._lite.release, self._lite_weights_owner()
-        prefix = find_prefix(state_dict, self._original_module)
         if release.reads_every_key_layout:
-            return model.load_state_dict(without_prefix(state_dict, prefix), strict=strict, **kwargs)
+            return self._lite_load_any_layout(state_dict, strict, **kwargs)
+        prefix = find_prefix(state_dict, self._original_module)
         if len(state_dict) > 0 and LAYOUTS[prefix] != release.state_dict_prefix:
             if strict:
                 raise RuntimeError(

@@ -145,7 +145,8 @@ def data_parallel(old: Any) -> Recipe:
 @translates(legacy.SingleDeviceStrategy, f"{_TRAINER}.single_device.SingleDeviceStrategy")
 def single_device(old: Any) -> Recipe:
     """`SingleDeviceStrategy(...)`"""
-    return _recipe(old, "SingleDeviceStrategy", device=setting(old, "device") or setting(old, "root_device") or "cpu")
+    given = (setting(old, "device"), setting(old, "root_device"), "cpu")
+    return _recipe(old, "SingleDeviceStrategy", device=next(each for each in given if each is not None))
 
 
 @translates(legacy.SingleTPUStrategy)
