@@ -66,6 +66,8 @@ class Job:
                 stdout=files[1],
                 stderr=files[2],
                 start_new_session=True,
+                # A shell has background jobs ignore Ctrl-C, and their children would inherit that.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     @property

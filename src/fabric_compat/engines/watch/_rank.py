@@ -24,6 +24,7 @@ from fabric_compat.engines.watch._ledger import (
     Ledger,
     last_line,
 )
+from fabric_compat.engines.watch._workers import end_workers_with_their_rank
 
 # Not TERM, which a program may answer by saving and putting its job back in the queue. By default URG does nothing.
 STOP = getattr(signal, "SIGURG", signal.SIGTERM)
@@ -67,6 +68,7 @@ class ThisRank:
         return os.getpid() == self._pid
 
     def listen(self) -> None:
+        end_workers_with_their_rank()
         if threading.current_thread() is threading.main_thread():
             signal.signal(STOP, self._on_stop)
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

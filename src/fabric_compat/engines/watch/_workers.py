@@ -1,0 +1,30 @@
+"""The loader workers of a rank that is killed. torch lets them live on for up to five seconds."""
+
+from __future__ import annotations
+
+import multiprocessing
+import multiprocessing.util
+import os
+import threading
+import time
+from functools import cache
+
+from fabric_compat.engines.watch._ledger import POLL_SECONDS
+
+
+@cache
+def end_workers_with_their_rank() -> None:
+    multiprocessing.util.register_after_fork(_follow, _after_fork)
+
+
+def _after_fork(_: object) -> None:
+    parent = multiprocessing.parent_process()
+    # Only a daemonic process has agreed to end with its parent.
+    if parent is not None and multiprocessing.current_process().daemon:
+        threading.Thread(target=_follow, args=(parent.pid,), name="fabric-compat-watch", daemon=True).start()
+
+
+def _follow(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(2 * POLL_SECONDS)
+    os._exit(1)

@@ -1,0 +1,65 @@
+"""The parts of the docs that are made from the source's own tables. Run this file to rewrite them."""
+
+import re
+
+from fabric_compat.translate._flags import OLD_PRECISIONS, OLD_STRATEGIES, REFUSED_STRATEGIES
+from fabric_compat.translate._notes import ADVICE, MESSAGES
+from fabric_compat.translate._registry import PRECISION_REGISTRY, STRATEGY_REGISTRY
+from fabric_compat.translate._strategies import NO_TARGET
+from support import ROOT
+
+BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def table(head, rows):
+    lines = [head, ["---"] * len(head), *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def is_ours(cls):
+    return isinstance(cls, str) or cls.__module__.startswith("fabric_compat.legacy")
+
+
+def classes(registry):
+    """Each removed class, under every name it had, beside the docstring of the function that translates it."""
+    from fabric_compat import legacy
+
+    names = {translator: [] for cls, translator in registry.translators.items() if is_ours(cls)}
+    for name in sorted(legacy.__all__):
+        nearest = next((base for base in getattr(legacy, name).__mro__ if base in registry.translators), None)
+        if nearest is not None:
+            names[registry.translators[nearest]].append(f"`{name}`")
+    for cls, translator in registry.translators.items():
+        if isinstance(cls, str):
+            names[translator].append(f"Trainer's `{cls.rpartition('.')[2]}`")
+    return table(["Class", "Becomes"], [(", ".join(old), translator.__doc__) for translator, old in names.items()])
+
+
+def names():
+    rows = [(f'`strategy="{old}"`', f'`"{new}"`') for old, new in OLD_STRATEGIES.items()]
+    rows += [(f'`strategy="{old}"`', f'refused; the nearest is `"{new}"`') for old, new in REFUSED_STRATEGIES.items()]
+    rows += [(f"`precision={old}`".replace("bf16", '"bf16"'), f'`"{new}"`') for old, new in OLD_PRECISIONS.items()]
+    return table(["Old value", "Becomes"], rows)
+
+
+def codes():
+    rows = [(code + " (no warning)" * (code in ADVICE), text.format(old="OLD", new="NEW")) for code, text in MESSAGES.items()]
+    return table(["Code", "Message"], rows)
+
+
+PARTS = {
+    "names": names,
+    "strategies": lambda: classes(STRATEGY_REGISTRY),
+    "precisions": lambda: classes(PRECISION_REGISTRY),
+    "ignored": lambda: table(["Argument", "Use instead"], [(f"`{name}`", new) for name, new in NO_TARGET.items()]),
+    "codes": codes,
+}
+
+
+def up_to_date(text):
+    return BLOCK.sub(lambda found: found[1] + PARTS[found[2]]() + found[3], text)
+
+
+if __name__ == "__main__":
+    for page in ROOT.glob("docs/*.md"):
+        page.write_text(up_to_date(page.read_text(encoding="utf-8")), encoding="utf-8")

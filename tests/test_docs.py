@@ -1,0 +1,59 @@
+"""The docs' examples run, their links lead somewhere, and their tables are those of the source.
+
+A `python` block is a whole program. A `console` block is run beside a copy of `examples/`, and each line below a
+command must be in that command's output. `sh` and `text` blocks are not run.
+"""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from reference import up_to_date
+from support import ROOT, execute, write
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(language):
+    for page in PAGES:
+        found = re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+        for index, block in enumerate(found):
+            marks = [pytest.mark.slow, *[pytest.mark.deepspeed] * ("deepspeed" in block)]
+            yield pytest.param(block, id=f"{page.name}-{index}", marks=marks)
+
+
+@pytest.mark.parametrize("program", list(blocks("python")))
+def test_a_program_runs(tmp_path, program):
+    finished = execute([sys.executable, write(tmp_path / "example.py", program)], tmp_path)
+    assert finished.code == 0, finished.stderr
+
+
+@pytest.mark.parametrize("session", list(blocks("console")))
+def test_a_command_prints_what_is_shown(tmp_path, session):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for step in re.split(r"^\$ ", session, flags=re.MULTILINE)[1:]:
+        command, *shown = step.splitlines()
+        finished = execute(["sh", "-c", command], tmp_path, env={"PATH": path})
+        output = finished.stdout + finished.stderr
+        assert "Traceback" not in output
+        assert finished.code == 0 or shown, output
+        assert [line for line in shown if line not in output.splitlines()] == [], output
+
+
+@every_page
+def test_generated_tables_are_up_to_date(page):
+    text = page.read_text(encoding="utf-8")
+    assert text == up_to_date(text), "run `python tests/reference.py`"
+
+
+@every_page
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        headings = re.findall(r"^#+ (.*)", (page.parent / name if name else page).read_text("utf-8"), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
