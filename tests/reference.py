@@ -43,7 +43,10 @@ def names():
 
 
 def codes():
-    rows = [(code + " (no warning)" * (code in ADVICE), text.format(old="OLD", new="NEW")) for code, text in MESSAGES.items()]
+    rows = [
+        (code + " (no warning)" * (code in ADVICE), text.format(old="OLD", new="NEW"))
+        for code, text in MESSAGES.items()
+    ]
     return table(["Code", "Message"], rows)
 
 

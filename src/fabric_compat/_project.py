@@ -14,7 +14,7 @@ from fabric_compat._suggest import way_out
 
 MAX_FILE_BYTES = 10 * 2**20
 MAX_INCLUDE_DEPTH = 20
-TABLE_KEYS = ("lightning",)
+TABLE_KEYS = ("lightning", "select", "ignore", "exclude")
 
 _PIN_FILES = re.compile(
     r"([\w.-]*(requirement|constraint)[\w.-]*|reqs?)\.(txt|in)|([\w.-]*[-_.])?(env|conda)[\w.-]*\.ya?ml"
@@ -84,7 +84,7 @@ def _standard(clause: str) -> str:
     return f"{operator}{version if operator == '!=' else version.removesuffix('.*')}"
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -107,17 +107,22 @@ def project_folders(start: Path) -> Iterator[Path]:
 
 
 def configured_release(start: Path) -> tuple[object, Path] | None:
-    """Return `[tool.fabric-compat] lightning` from the nearest `pyproject.toml` that sets it."""
+    found = configured("lightning", start)
+    return found and (found[0], _shown(found[1]))
+
+
+def configured(key: str, start: Path) -> tuple[object, Path] | None:
+    """Return a setting of `[tool.fabric-compat]`, and the nearest `pyproject.toml` that has it."""
     for folder in project_folders(start):
         path = folder / "pyproject.toml"
         table = _our_table(path) if os.path.isfile(path) else {}
-        if "lightning" in table:
-            return table["lightning"], _shown(path)
+        if key in table:
+            return table[key], path
     return None
 
 
 def _our_table(path: Path) -> dict[str, object]:
-    text = _read(path)
+    text = read_text(path)
     if not re.search("fabric[-_]compat", text, re.IGNORECASE):
         return {}
     if sys.version_info >= (3, 11):
@@ -168,7 +173,7 @@ def _pins_in(path: Path, seen: set[Path], depth: int) -> Iterator[Pin]:
     if depth > MAX_INCLUDE_DEPTH:
         raise ValueError(f"{path} is included through more than {MAX_INCLUDE_DEPTH} files. Pass --lightning.")
     seen.add(path.resolve())
-    for number, line in _lines(_read(path)):
+    for number, line in _lines(read_text(path)):
         include = re.fullmatch(_INCLUDE, line)
         if include and os.path.isfile(included := path.parent / include["path"].replace("\\", "/")):
             yield from _pins_in(included, seen, depth + 1)

@@ -10,6 +10,9 @@ from typing import Any
 RELEASE_VARIABLE = "FABRIC_COMPAT_LIGHTNING"
 OVERRIDES_VARIABLE = "FABRIC_COMPAT_OVERRIDES"
 TRUST_VARIABLE = "FABRIC_COMPAT_TRUST_CHECKPOINTS"
+# Set by `verify`: for both programs, and for the one that must do without the old import paths.
+PROBE_VARIABLE = "FABRIC_COMPAT_PROBE"
+PLAIN_VARIABLE = "FABRIC_COMPAT_PLAIN"
 _STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "runner", "_startup")
 
 # Whether this process has the old import paths.
@@ -59,8 +62,10 @@ def trust_checkpoints() -> None:
 
 def provide_paths_to_children() -> None:
     """Have every Python that starts from this environment provide the old import paths."""
+    os.environ["PYTHONPATH"] = with_startup_folder(os.environ.get("PYTHONPATH"))
+
+
+def with_startup_folder(python_path: str | None) -> str:
     # An empty entry stands for the current folder, so an empty variable must not become one.
-    entries = text.split(os.pathsep) if (text := os.environ.get("PYTHONPATH")) else []
-    os.environ["PYTHONPATH"] = os.pathsep.join(
-        [_STARTUP_FOLDER, *(each for each in entries if each != _STARTUP_FOLDER)]
-    )
+    entries = python_path.split(os.pathsep) if python_path else []
+    return os.pathsep.join([_STARTUP_FOLDER, *(each for each in entries if each != _STARTUP_FOLDER)])

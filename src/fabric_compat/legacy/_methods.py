@@ -39,3 +39,9 @@ train_step_context training_step training_step_end val_step_context validation_s
 zero_stage_3
 """
 OLD_METHODS = frozenset(_NAMES.split())
+
+# Steps of Lite's old implementation that have no counterpart now, so an override would never be called.
+LOST_HOOKS = (
+    *("_move_model_to_device", "_run_impl", "_run_with_setup", "_run_with_sharded_context"),
+    *("_run_with_strategy_setup", "_setup_dataloader"),
+)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
+from fabric_compat.legacy._methods import LOST_HOOKS
 from fabric_compat.lite._old_privates import real_precision
 from fabric_compat.translate._precisions import is_precision
 from fabric_compat.translate._strategies import is_strategy
@@ -19,11 +20,6 @@ LATER_NAMES = (
     *("log", "log_dict", "logger", "loggers", "no_backward_sync", "rank_zero_first", "setup_module"),
     *("setup_optimizers", "sharded_model", "strategy"),
     *("_accelerator_connector", "_connector", "_precision", "_precision_plugin"),
-)
-# Steps of the old implementation that have no counterpart here, so an override would never be called.
-LOST_HOOKS = (
-    *("_move_model_to_device", "_run_impl", "_run_with_setup", "_run_with_sharded_context"),
-    *("_run_with_strategy_setup", "_setup_dataloader"),
 )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
@@ -51,7 +51,7 @@ class _Finder:
         others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and spec.loader is not None:
-            spec.loader = _ThenAdjust(spec.loader)  # type: ignore[assignment]
+            spec.loader = ThenCall(spec.loader, _adjust)  # type: ignore[assignment]
             return spec
         if name in old_modules() or _has_successor(name):
             return ModuleSpec(name, _OldModuleLoader(), is_package=True)  # type: ignore[arg-type]
@@ -69,11 +69,11 @@ def _has_successor(name: str) -> bool:
         return False
 
 
-class _ThenAdjust:
-    """The module's own loader, which the module gets back before it runs."""
+class ThenCall:
+    """The module's own loader, which the module gets back before it runs. `function` then gets the module."""
 
-    def __init__(self, loader: Any) -> None:
-        self.loader = loader
+    def __init__(self, loader: Any, function: Callable[[ModuleType], None]) -> None:
+        self.loader, self.function = loader, function
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.loader, name)
@@ -81,7 +81,7 @@ class _ThenAdjust:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self.loader
         self.loader.exec_module(module)
-        _adjust(module)
+        self.function(module)
 
 
 class _OldModuleLoader:

@@ -40,6 +40,46 @@ MESSAGES = {
     "FC406": "`{old}` now keeps its batches; old releases dropped it and gave single samples. On Fabric use {new}.",
     "FC407": "`{old}` now stacks on a TPU as elsewhere; old releases concatenated there. For their shape use {new}.",
     "FC408": "`{old}` now reaches sharded gradients; old releases missed all or part of them. Use {new}.",
+    # Only `check` and `migrate` report the rest.
+    "FC500": "`{old}` is not where plain Fabric code finds it. Use {new}.",
+    "FC501": "`{old}` has no successor that can be imported. {new}",
+    "FC502": "`{old}` has arguments that are no longer accepted in that form. Use {new}.",
+    "FC503": "`{old}` has flags that are only known at run time. Use {new}.",
+    "FC504": "`{old}` is constructed where it cannot be seen, and its flags and defaults change. Use {new}.",
+    "FC505": "`{old}` cannot be rewritten: {new}",
+    "FC510": "`{old}` has its arguments the other way round in Fabric. Use {new}.",
+    "FC511": "`{old}` may not be reached by every rank, and Fabric's would wait for all. Use {new}.",
+    "FC512": "`{old}` may hold what Fabric's `save` would convert or refuse. Use {new}.",
+    "FC513": "`{old}` unpickled anything, and now admits only tensors. Use {new}.",
+    "FC514": "`{old}` may be Lite's, whose `save` and `load` differ from Fabric's. Use {new}.",
+    "FC520": "`{old}` went through torch's DDP wrapper, and `.module` is now the model. Use {new}.",
+    "FC521": "`{old}` bypasses `forward`, which Fabric refuses or reroutes on several devices. Use {new}.",
+    "FC522": "`{old}` was set on the wrapper alone, and now reaches the model. Use {new}.",
+    "FC523": "`{old}` meets the old wrapper's prefix on each key, which Fabric's lacks. Use {new}.",
+    "FC524": "`{old}` left zeros, so idle parameters kept moving; torch 2 leaves None. Use {new}.",
+    "FC525": "`{old}` returned a list, and now returns a tuple. Use {new}.",
+    "FC530": "`{old}` cast the model's floats to float32, and Fabric leaves them as they are. Use {new}.",
+    "FC531": "`{old}` is refused by Fabric in mixed precision. Use {new}.",
+    "FC532": "`{old}` sees scaled gradients at precision 16. Use {new}.",
+    "FC533": "`{old}` is no decorator at precision 32 and 64. Use {new}.",
+    "FC534": "`{old}` ties the program to a GPU. Use {new}.",
+    "FC540": "`{old}` is split over the ranks in another order by Fabric. Use {new}.",
+    "FC541": "`{old}`: Fabric sets the sampler's epoch to the count of passes, from 0. Use {new}.",
+    "FC542": "`{old}`: Fabric gives its workers other `random` and torch streams. Use {new}.",
+    "FC543": "`{old}` picked a random seed when it had none, and now takes 0. Use {new}.",
+    "FC544": "`{old}` started from the global seed, and now continues the generators. Use {new}.",
+    "FC550": "`{old}` was private, and has changed. Use {new}.",
+    "FC551": "`{old}` is a name that Fabric uses itself. Use {new}.",
+    "FC552": "`{old}` does not catch Fabric's errors. Use {new}.",
+    "FC553": "`{old}` comes before the processes are launched, which Fabric refuses. Use {new}.",
+    "FC554": "`{old}` was switched off by the old constructor, and now holds. Use {new}.",
+    "FC555": "`{old}` works otherwise on plain Fabric: {new}. Adapt the code, or migrate with `--to lite`.",
+    "FC556": "`{old}` was that of a single process until the launch, and is now true from the start. Use {new}.",
+    "FC560": "`{old}` was removed from the Trainer. Use {new}.",
+    "FC561": "`{old}` is no longer called by the Trainer. Use {new}.",
+    "FC562": "`{old}` searched for unused parameters in the old Trainer. Use {new}.",
+    "FC570": "`{old}` pins Lightning 1.x. Use {new}.",
+    "FC580": "`{old}` needs its release to give the old numbers. Use {new}.",
 }
 # Changed defaults: `explain` prints them, but a program that relies on one has spelled nothing wrongly.
 ADVICE = frozenset({"FC110", "FC111", "FC112"})
@@ -57,5 +97,9 @@ class Note:
     def warns(self) -> bool:
         return self.code not in ADVICE
 
+    @property
+    def message(self) -> str:
+        return MESSAGES[self.code].format(old=self.old, new=self.new)
+
     def __str__(self) -> str:
-        return f"{self.code} {MESSAGES[self.code].format(old=self.old, new=self.new)}"
+        return f"{self.code} {self.message}"

@@ -16,8 +16,14 @@ try:
 finally:
     if sys.version_info >= (3, 10):  # noqa: UP036
         try:
+            from fabric_compat._settings import PLAIN_VARIABLE, PROBE_VARIABLE
             from fabric_compat.runner._imports import provide_old_paths
         except ImportError:
             pass
         else:
-            provide_old_paths()
+            if not os.environ.get(PLAIN_VARIABLE):
+                provide_old_paths()
+            if os.environ.get(PROBE_VARIABLE):
+                from fabric_compat.verify._probe import watch
+
+                watch()

@@ -1,0 +1,113 @@
+"""`fabric-compat check`, and what `migrate` shares with it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from fabric_compat._suggest import did_you_mean
+from fabric_compat.cli._common import announce, lightning_option, requested, short_errors
+
+if TYPE_CHECKING:
+    from fabric_compat.migrate._plan import Plan
+    from fabric_compat.migrate._report import Line
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def source_options(command: F) -> F:
+    options = (
+        click.argument("paths", metavar="PATH...", nargs=-1, required=True),
+        lightning_option,
+        click.option(
+            "--to",
+            type=click.Choice(["fabric", "lite"]),
+            default="fabric",
+            help="Plain Fabric (the default), or `fabric_compat.Lite`.",
+        ),
+        click.option(
+            "--select", metavar="CODES", multiple=True, help="Only these codes, or beginnings of codes: FC101,FC5."
+        ),
+        click.option("--ignore", metavar="CODES", multiple=True, help="Not these codes, or beginnings of codes."),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def planned(
+    paths: tuple[str, ...], lightning: str | None, to: Any, select: tuple[str, ...], ignore: tuple[str, ...]
+) -> tuple[Plan, list[Line]]:
+    """The plan for the source files, and the findings in the project's pins."""
+    from fabric_compat.migrate._config import Selection, codes, forget
+    from fabric_compat.migrate._plan import plan
+    from fabric_compat.migrate._report import stale_pins
+
+    forget()
+    with short_errors():
+        places = [_existing(each) for each in paths]
+        selection = Selection(requested(lightning), codes(select, "--select"), codes(ignore, "--ignore"))
+        result = plan(places, to, selection)
+        folders = sorted({each.document.path.parent for each in result.outcomes})
+        pins = [each for each in stale_pins(folders) if selection.includes(each.code, each.path)]
+    for choice in result.choices:
+        announce(choice)
+    return result, pins
+
+
+def _existing(text: str) -> Path:
+    path = Path(os.path.abspath(text))
+    if not os.path.exists(path):
+        beside = (
+            [os.path.join(os.path.dirname(text), each) for each in os.listdir(path.parent)]
+            if os.path.isdir(path.parent)
+            else []
+        )
+        raise ValueError(f"There is no file or folder {text!r}. {did_you_mean(text, beside) or ''}".strip())
+    if not (path.is_dir() or path.is_file()):
+        raise ValueError(f"{text!r} is neither a file nor a folder.")
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+def finish(result: Plan, summary: str, *, has_findings: bool) -> None:
+    from fabric_compat.migrate._report import shown
+
+    for path, reason in sorted(result.errors.items()):
+        click.echo(f"Error: {shown(path)} was left out: {reason.rstrip('.')}.", err=True)
+    click.echo(f"fabric-compat: {summary}", err=True)
+    raise SystemExit(2 if result.errors else int(has_findings))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+@click.command()
+@source_options
+@click.option(
+    "--format",
+    "style",
+    type=click.Choice(["text", "json", "github"]),
+    default="text",
+    help="How to print the findings.",
+)
+def check(style: str, **options: Any) -> None:
+    """List every legacy use in these files and folders, without running them.
+
+    Exits with 0 if there is none, 1 if there are some, and 2 after an error.
+    """
+    from fabric_compat.migrate._report import FORMATS
+
+    result, pins = planned(**options)
+    lines = [*(line for each in result.outcomes for line in each.lines), *pins]
+    for text in FORMATS[style](lines):
+        click.echo(text)
+    fixable = sum(each.is_fixable for each in lines)
+    advice = f"; `fabric-compat migrate` fixes {fixable}" if fixable else ""
+    finish(
+        result, f"{counted(len(lines), 'finding')} in {counted(result.files, 'file')}{advice}", has_findings=bool(lines)
+    )

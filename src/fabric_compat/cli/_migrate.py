@@ -1,0 +1,50 @@
+"""`fabric-compat migrate`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from fabric_compat.cli._check import counted, finish, planned, source_options
+
+
+@click.command()
+@source_options
+@click.option("--write", is_flag=True, help="Change the files, instead of printing a diff.")
+def migrate(write: bool, **options: Any) -> None:
+    """Rewrite these files and folders for plain Fabric. What cannot be rewritten gets a TODO comment.
+
+    Exits with 0 if nothing is left to do by hand, 1 if something is, and 2 after an error.
+    """
+    from fabric_compat.migrate._report import as_text, diff, renumbered
+
+    result, pins = planned(**options)
+    left, changed = [], 0
+    for outcome in result.outcomes:
+        document, by_hand = outcome.document, [each for each in outcome.lines if not each.is_fixable]
+        if outcome.text != document.text and not write:
+            # As bytes, so that the diff applies to the file whatever its encoding and line ends.
+            encoding = "utf-8" if document.mark else document.encoding
+            click.echo(diff(document.path, document.text, outcome.text).encode(encoding, "replace"), nl=False)
+        elif outcome.text != document.text:
+            try:
+                document.write(outcome.text)
+            except (OSError, UnicodeError) as error:
+                result.errors[document.path] = f"it cannot be written ({getattr(error, 'strerror', error)})"
+                continue
+            by_hand = renumbered(by_hand, document.text, outcome.text)
+        changed += outcome.text != document.text
+        left += by_hand
+    for text in as_text([*left, *pins]):
+        click.echo(text, err=not write)
+    done = (
+        f"changed {counted(changed, 'file')}"
+        if write
+        else f"would change {counted(changed, 'file')}{' with --write' * bool(changed)}"
+    )
+    finish(
+        result,
+        f"{done}; {counted(len(left) + len(pins), 'finding')} left to do by hand",
+        has_findings=bool(left or pins),
+    )

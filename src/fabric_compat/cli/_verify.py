@@ -1,0 +1,107 @@
+"""`fabric-compat verify`."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from fabric_compat.cli._common import announce, lightning_option, requested, short_errors
+from fabric_compat.releases import choose_release
+
+if TYPE_CHECKING:
+    from fabric_compat.verify._running import Launch, Trace
+
+_PLACE = click.Path(exists=True, path_type=Path)
+
+
+@click.command()
+@lightning_option
+@click.option(
+    "--steps", type=click.IntRange(1), default=20, show_default=True, help="Stop after this many optimizer steps."
+)
+@click.option(
+    "--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="For generators that the programs do not seed."
+)
+@click.option(
+    "--tolerance", type=click.FloatRange(0), default=0.0, help="The relative difference to accept; none by default."
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=600.0,
+    show_default=True,
+    help="Seconds to wait for each step.",
+)
+@click.argument("old", type=_PLACE)
+@click.argument("new", type=_PLACE)
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def verify(
+    old: Path,
+    new: Path,
+    args: tuple[str, ...],
+    lightning: str | None,
+    steps: int,
+    seed: int,
+    tolerance: float,
+    timeout: float,
+) -> None:
+    """Run OLD through `run` and NEW on plain Fabric, and compare their batches, losses and weights at each step.
+
+    Give two scripts, with their arguments after `--`. Or give two checkouts, with the script and its arguments after
+    `--`. Exits with 0 if they train alike, 1 if they do not, and 2 if that cannot be told.
+    """
+    from fabric_compat.verify._running import Launch, trace
+
+    with short_errors():
+        (old_words, old_folder), (new_words, new_folder) = (_words(each, args) for each in (old, new))
+        if old.is_dir() != new.is_dir():
+            raise ValueError(f"Give two scripts or two folders, not {old} and {new}.")
+        script = old_folder / old_words[0]
+        choice = requested(lightning) or choose_release(folders=[script.resolve().parent, old_folder], read_pins=True)
+        announce(choice)
+        # So that the programs are ended too.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+        run = ["-m", "fabric_compat", "run", "--lightning", choice.release.name]
+        launches = Launch([*run, *old_words], old_folder, False), Launch(new_words, new_folder, True)
+        code = _compare(lambda launch: trace(launch, steps, seed, timeout), *launches, tolerance)
+    raise SystemExit(code)
+
+
+def _words(place: Path, args: tuple[str, ...]) -> tuple[list[str], Path]:
+    if not place.is_dir():
+        return [str(place.absolute()), *args], Path.cwd()
+    if not args or not (args[0] == "-m" or (place / args[0]).is_file()):
+        problem = f"There is no script {args[0]!r} in {place}" if args else f"{place} is a folder"
+        raise ValueError(f"{problem}. Name the script from the checkout's root: `verify OLD NEW -- train.py`.")
+    return list(args), place.resolve()
+
+
+def _compare(trace: Callable[[Launch], Trace], old_launch: Launch, new_launch: Launch, tolerance: float) -> int:
+    from fabric_compat.verify._comparing import first_difference, length, table
+
+    old = trace(old_launch)
+    if old.failure or not old.steps:
+        raise ValueError(f"The old program {old.failure or 'made no optimizer step, so there is nothing to compare.'}")
+    new = trace(new_launch)
+    difference = first_difference(old, new, tolerance)
+    if difference is None and not new.failure:
+        click.echo("\n".join(table(length(old), [])))
+        click.echo(f"The programs train alike: {length(old)} step(s) on {len(old.steps)} rank(s).")
+        return 0
+    if difference is None or (new.failure and difference.step > min(map(len, new.steps.values()), default=0)):
+        click.echo(f"The new program failed after {length(new)} step(s): it {new.failure}")
+        return 1
+    itself = first_difference(old, trace(old_launch), tolerance)
+    if itself is not None and itself.step <= difference.step:
+        click.echo("\n".join(table(itself.step - 1, itself.rows)))
+        click.echo(f"The old program is not repeatable: two runs of it differ at step {itself.step}.")
+        click.echo("Remove what is random or left over from an earlier run, or pass --tolerance.")
+        return 2
+    click.echo("\n".join(table(difference.step - 1, difference.rows)))
+    click.echo(f"The first difference is at step {difference.step}.\nLikely cause: {difference.cause}.")
+    return 1

@@ -1,0 +1,42 @@
+"""The Trainer's arguments and hooks that Lightning 2 removed, with what to use instead."""
+
+REMOVED_ARGUMENTS = {
+    **dict.fromkeys(("amp_backend", "amp_level"), '`precision="16-mixed"` alone'),
+    "auto_lr_find": "`Tuner(trainer).lr_find(model)`",
+    "auto_scale_batch_size": "`Tuner(trainer).scale_batch_size(model)`",
+    "auto_select_gpus": "`devices=find_usable_cuda_devices(count)`",
+    "checkpoint_callback": "`enable_checkpointing=`",
+    "flush_logs_every_n_steps": "the logger's own argument",
+    "ipus": "the `lightning-graphcore` package",
+    "log_gpu_memory": "the `DeviceStatsMonitor` callback",
+    "move_metrics_to_cpu": "`compute_on_cpu=True` on each metric",
+    "multiple_trainloader_mode": "`CombinedLoader(loaders, mode=...)`",
+    "prepare_data_per_node": "the attribute of that name on the data module",
+    **dict.fromkeys(("process_position", "progress_bar_refresh_rate"), "the `TQDMProgressBar` callback"),
+    "reload_dataloaders_every_epoch": "`reload_dataloaders_every_n_epochs=1`",
+    "replace_sampler_ddp": "`use_distributed_sampler=`",
+    "resume_from_checkpoint": "`trainer.fit(..., ckpt_path=...)`",
+    "stochastic_weight_avg": "the `StochasticWeightAveraging` callback",
+    "terminate_on_nan": "`detect_anomaly=True`",
+    "track_grad_norm": "`grad_norm` in the hook `on_before_optimizer_step`",
+    "weights_save_path": "`ModelCheckpoint(dirpath=...)`",
+    "weights_summary": "the `ModelSummary` callback",
+}
+
+REMOVED_HOOKS = {
+    "training_epoch_end": "`on_train_epoch_end`, and collect the outputs yourself",
+    "validation_epoch_end": "`on_validation_epoch_end`, and collect the outputs yourself",
+    "test_epoch_end": "`on_test_epoch_end`, and collect the outputs yourself",
+    "training_step_end": "`on_train_batch_end`",
+    "validation_step_end": "`on_validation_batch_end`",
+    "test_step_end": "`on_test_batch_end`",
+    "get_progress_bar_dict": "`get_metrics` of the progress bar",
+    "on_batch_start": "`on_train_batch_start`",
+    "on_batch_end": "`on_train_batch_end`",
+    "on_epoch_start": "`on_train_epoch_start` and its relatives",
+    "on_epoch_end": "`on_train_epoch_end` and its relatives",
+    "on_keyboard_interrupt": "`on_exception`",
+    **dict.fromkeys(("on_init_start", "on_init_end", "on_configure_sharded_model"), "`setup`"),
+    **dict.fromkeys(("on_pretrain_routine_start", "on_pretrain_routine_end"), "`on_fit_start`"),
+    "tbptt_split_batch": "manual optimization",
+}

@@ -1,0 +1,102 @@
+"""Findings and diffs as they are printed."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fabric_compat._project import Pin, nearest_pins
+from fabric_compat.translate._notes import Note
+
+
+@dataclass(frozen=True, order=True)
+class Line:
+    path: Path
+    line: int
+    column: int
+    code: str
+    message: str
+    is_fixable: bool
+
+
+def shown(path: Path) -> str:
+    relative = os.path.relpath(path)
+    text = str(path) if relative.startswith("..") else relative
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def as_text(lines: Sequence[Line]) -> Iterator[str]:
+    for each in lines:
+        yield f"{shown(each.path)}:{each.line}:{each.column} {each.code} {each.message} [{_how(each)}]"
+
+
+def as_json(lines: Sequence[Line]) -> Iterator[str]:
+    fields = (
+        {
+            "file": shown(each.path),
+            "line": each.line,
+            "column": each.column,
+            "code": each.code,
+            "message": each.message,
+            "fixable": each.is_fixable,
+        }
+        for each in lines
+    )
+    yield json.dumps(list(fields), indent=2)
+
+
+def as_github(lines: Sequence[Line]) -> Iterator[str]:
+    def escaped(text: str, special: str) -> str:
+        return re.sub(f"[%\r\n{special}]", lambda found: f"%{ord(found[0]):02X}", text)
+
+    for each in lines:
+        place = f"file={escaped(shown(each.path), ':,')},line={each.line},col={each.column},title={each.code}"
+        yield f"::warning {place}::{escaped(f'{each.message} [{_how(each)}]', '')}"
+
+
+FORMATS = {"text": as_text, "json": as_json, "github": as_github}
+
+
+def _how(line: Line) -> str:
+    return "automatic" if line.is_fixable else "by hand"
+
+
+def _split(text: str) -> list[str]:
+    return re.findall(r"[^\n]*\n|[^\n]+", text)
+
+
+def diff(path: Path, old: str, new: str) -> str:
+    lines = difflib.unified_diff(_split(old), _split(new), f"a/{shown(path)}", f"b/{shown(path)}")
+    return "".join(each if each.endswith("\n") else f"{each}\n\\ No newline at end of file\n" for each in lines)
+
+
+def renumbered(lines: Sequence[Line], old: str, new: str) -> list[Line]:
+    """The same findings, at the lines that they have in the new text."""
+    blocks = difflib.SequenceMatcher(None, _split(old), _split(new), autojunk=False).get_opcodes()
+
+    def moved(line: int) -> int:
+        # Counted from the end of its block, because comments and helpers are put above a statement.
+        return next(
+            (max(last - (end - line), first + 1) for _, start, end, first, last in blocks if start < line <= end), line
+        )
+
+    return [replace(each, line=moved(each.line)) for each in lines]
+
+
+def stale_pins(folders: Sequence[Path]) -> list[Line]:
+    """The pins that would install Lightning 1.x again."""
+    pins = {pin for folder in folders for pin in nearest_pins(folder) if _keeps_out_2(pin)}
+    notes = {pin: Note("FC570", pin.specifier, "`lightning>=2.6` once the code is migrated") for pin in pins}
+    return sorted(Line(pin.path, pin.line, 1, note.code, note.message, False) for pin, note in notes.items())
+
+
+def _keeps_out_2(pin: Pin) -> bool:
+    try:
+        return not any(pin.admits(f"2.{minor}.{patch}") for minor in range(20) for patch in range(12))
+    except ValueError:  # A pin that cannot be read was reported when the release was chosen, unless one was named.
+        return False

@@ -1,0 +1,133 @@
+"""What a rule is given and what it returns. A rule registers itself for one type of node."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import libcst as cst
+
+from fabric_compat.migrate._calls import with_keywords
+from fabric_compat.migrate._editor import Editor
+from fabric_compat.migrate._facts import Facts
+from fabric_compat.migrate._program import Program
+from fabric_compat.migrate._source import Source
+from fabric_compat.migrate._values import NONE, External, LiteMember, Values, Wrapped
+from fabric_compat.releases import Release
+from fabric_compat.translate._notes import Note
+
+Target = Literal["fabric", "lite"]
+Fix = Callable[[Editor], None]
+N = TypeVar("N", bound=cst.CSTNode)
+_SNIPPET_CHARACTERS = 60
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One change, with a note for each of its reasons. Without a `fix` it is left to the user, as a TODO."""
+
+    place: cst.CSTNode
+    notes: tuple[Note, ...]
+    fix: Fix | None = None
+    # The import aliases that the fix removes.
+    retires: tuple[cst.CSTNode, ...] = ()
+
+
+@dataclass(frozen=True)
+class Context:
+    source: Source
+    facts: Facts
+    target: Target
+
+    @property
+    def program(self) -> Program:
+        return self.facts.program
+
+    @property
+    def release(self) -> Release:
+        return self.program.release
+
+    def values(self, node: cst.BaseExpression) -> Values:
+        return self.program.values(node) - {NONE}
+
+    def paths(self, node: cst.BaseExpression) -> list[str]:
+        """The dotted names from outside the project that the expression can stand for."""
+        return sorted(each.path for each in self.values(node) if isinstance(each, External))
+
+    def is_member(self, node: cst.BaseExpression, *names: str) -> bool:
+        """Whether the expression is certainly one of these attributes of Lite itself."""
+        values = self.values(node)
+        return bool(values) and all(isinstance(each, LiteMember) and each.name in names for each in values)
+
+    def is_lite(self, node: cst.BaseExpression) -> bool:
+        return bool(values := self.values(node)) and all(map(self.program.is_lite, values))
+
+    def wrapped(self, node: cst.BaseExpression | None, kind: str) -> list[Wrapped]:
+        """The results of `setup` that the expression can be."""
+        return [each for each in self.values(node) if isinstance(each, Wrapped) and each.kind == kind] if node else []
+
+    def is_wrapped(self, node: cst.BaseExpression, kind: str) -> bool:
+        return 0 < len(self.wrapped(node, kind)) == len(self.values(node))
+
+    def lite_at(self, place: cst.CSTNode) -> str | None:
+        """A name that holds the Lite object there."""
+        source, scopes = self.source, list(self.source.visible_scopes(place))
+        names = (name for scope in scopes for home, name in source.bindings if home is scope)
+        for name in names:
+            is_set = all(source.order[each.site] < source.order[place] for each in source.reaching(place, name))
+            values = self.program.named(place, name)
+            if is_set and values and all(map(self.program.is_lite, values)):
+                return name
+        return None
+
+    def snippet(self, node: cst.CSTNode) -> str:
+        return snippet(self.source.code(node))
+
+    def finding(
+        self, place: cst.CSTNode, code: str, new: str, fix: Fix | None = None, old: str | None = None
+    ) -> Finding:
+        return Finding(place, (Note(code, old or self.snippet(place), new),), fix)
+
+
+def changing(node: N, function: Callable[[N], cst.CSTNode]) -> Fix:
+    return lambda editor: editor.change(node, function)
+
+
+def renaming(node: cst.BaseExpression, code: str) -> Fix:
+    return lambda editor: editor.rename(node, code)
+
+
+def rewriting(call: cst.Call, names: Mapping[int, str | None], values: Mapping[str, str]) -> Fix:
+    """Change the call's keywords, as `with_keywords` does."""
+    return changing(call, lambda new: with_keywords(new, names, values))
+
+
+def snippet(code: str) -> str:
+    """Code as one short line that is safe in a comment and on a terminal."""
+    line = "".join(each if each.isprintable() else "?" for each in " ".join(re.sub(r"\s+# .*", "", code).split()))
+    return line if len(line) <= _SNIPPET_CHARACTERS else f"{line[: _SNIPPET_CHARACTERS - 3]}..."
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[[Any, Context], Iterable[Finding]]
+    targets: tuple[Target, ...]
+    needs_lite: bool
+
+
+RULES: dict[type[cst.CSTNode], list[Rule]] = defaultdict(list)
+
+
+def rule(
+    kind: type[N], *, targets: tuple[Target, ...] = ("fabric",), needs_lite: bool = True
+) -> Callable[[Callable[[N, Context], Iterator[Finding]]], Callable[[N, Context], Iterator[Finding]]]:
+    """Most rules concern only the files of a program that uses Lite, on its way to plain Fabric."""
+
+    def register(function: Callable[[N, Context], Iterator[Finding]]) -> Callable[[N, Context], Iterator[Finding]]:
+        RULES[kind].append(Rule(function, targets, needs_lite))
+        return function
+
+    return register

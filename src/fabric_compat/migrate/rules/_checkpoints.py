@@ -1,0 +1,143 @@
+"""`save` and `load`. Fabric's have another order, end in a barrier, convert the content and restrict the pickle."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fabric_compat.migrate._calls import (
+    attribute_of,
+    is_starred,
+    keyword,
+    last_name,
+    positions,
+    receiver,
+    with_arguments,
+    with_keywords,
+)
+from fabric_compat.migrate._editor import Editor
+from fabric_compat.migrate._helpers import SAVE
+from fabric_compat.migrate._reach import is_reached_by_all
+from fabric_compat.migrate._rule import Context, Finding, changing, rewriting, rule
+from fabric_compat.migrate._values import UNKNOWN, Dictionary, Instance, LiteMember, Made, Wrapped
+
+_ORDERS = {"save": ("content", "filepath"), "load": ("filepath",)}
+_STATEFUL_NAME = re.compile(r"(?i)model|net|module|optim|sched|scaler|ema|metric|loader")
+# The modules whose state needs the `_metadata` that Fabric drops from a bare `state_dict`.
+_VERSIONED = r"spectral_norm|quantiz|_version\b|_metadata"
+
+
+@rule(cst.Call)
+def save_and_load(call: cst.Call, at: Context) -> Iterator[Finding]:
+    method = next((name for name in _ORDERS if at.is_member(call.func, name)), None)
+    if method is None or any(last_name(each.keyword) in ("path", "state", "weights_only") for each in call.args):
+        return
+    skip = int(LiteMember(method, False) in at.values(call.func))
+    places = positions(call, _ORDERS[method], skip)
+    if is_starred(call) or sorted(places) != sorted(_ORDERS[method]) or receiver(call) is None:
+        yield at.finding(call, "FC505", "write `save(path=..., state=...)` or `load(path)`, and call it on every rank.")
+    else:
+        yield (_save if method == "save" else _load)(call, places, skip, at)
+
+
+def _owner(call: cst.Call, skip: int, at: Context) -> cst.BaseExpression:
+    """The Lite object, also behind `super()` and in `LightningLite.save(self, ...)`."""
+    owner = call.args[0].value if skip else receiver(call)
+    assert owner is not None
+    return cst.Name(at.lite_at(call) or "self") if last_name(owner) == "super" else owner
+
+
+def _save(call: cst.Call, places: dict[str, int], skip: int, at: Context) -> Finding:
+    content, path = places["content"], places["filepath"]
+    is_uniform = is_reached_by_all(call, at)
+    if is_uniform and _is_stored_alike(call.args[content].value, at):
+
+        def swapped(new: cst.Call) -> cst.Call:
+            first, second = new.args[skip:]
+            given = [keyword("path", new.args[path].value, first), keyword("state", new.args[content].value, second)]
+            return new.with_changes(args=[*new.args[:skip], *given])
+
+        return at.finding(call, "FC510", "`save(path=..., state=...)`", changing(call, swapped))
+
+    def fix(editor: Editor) -> None:
+        helper, owner = cst.Name(editor.helper(SAVE, call)), _owner(call, skip, at)
+        editor.change(
+            call, lambda new: with_arguments(new, [cst.Arg(owner), *new.args[skip:]]).with_changes(func=helper)
+        )
+
+    return at.finding(call, "FC512" if is_uniform else "FC511", f"`{SAVE.name}(...)`, a helper in this file", fix)
+
+
+def _is_stored_alike(content: cst.BaseExpression, at: Context) -> bool:
+    """Whether it is a dictionary in which Fabric would replace nothing by its `state_dict()`."""
+    if last_name(content) == "state_dict" and isinstance(content, cst.Call):
+        return not at.facts.mentions(_VERSIONED)
+    values = at.values(content)
+    if not values or not all(isinstance(each, Dictionary) for each in values):
+        return False
+    entries = [entry for each in values if isinstance(each, Dictionary) for entry in each.entries]
+    is_added_to = isinstance(content, cst.Name) and re.search(
+        rf"\b{content.value}(\[.*\] *=|\.update)", at.source.document.code
+    )
+    return not is_added_to and not any(_may_have_state(each, at) for each in entries)
+
+
+def _may_have_state(node: cst.BaseExpression, at: Context) -> bool:
+    if last_name(node) == "state_dict":
+        return False
+    values = at.values(node)
+    is_made = any(
+        isinstance(each, Made) and each.path.startswith(("torch.nn", "torch.optim", "torch.cuda.amp", "torch.amp"))
+        for each in values
+    )
+    return (
+        is_made
+        or any(isinstance(each, (Wrapped, Instance)) for each in values)
+        or bool(_STATEFUL_NAME.search(last_name(node)))
+    )
+
+
+def _load(call: cst.Call, places: dict[str, int], skip: int, at: Context) -> Finding:
+    # An old `CheckpointIO` cannot take `weights_only`, which `Fabric.load` always passes.
+    trust = {} if at.facts.has_own_checkpoint_io else {"weights_only": "False"}
+    names: dict[int, str | None] = {places["filepath"]: "path"} if call.args[places["filepath"]].keyword else {}
+    if trust and is_reached_by_all(call, at):
+        fix = rewriting(call, names, trust)
+        return at.finding(call, "FC513", "`weights_only=False`, if you trust the file", fix)
+
+    def alone(new: cst.Call) -> cst.Call:
+        new = with_keywords(new, {**names, **dict.fromkeys(range(skip))}, trust)
+        return new.with_changes(func=attribute_of(_owner(call, skip, at), "strategy.checkpoint_io.load_checkpoint"))
+
+    return at.finding(call, "FC511", "`strategy.checkpoint_io.load_checkpoint(...)`", changing(call, alone))
+
+
+@rule(cst.Call)
+def torch_load(call: cst.Call, at: Context) -> Iterator[Finding]:
+    is_plain = not is_starred(call) and all(last_name(each.keyword) != "weights_only" for each in call.args)
+    if at.paths(call.func) == ["torch.load"] and is_plain:
+        fix = rewriting(call, {}, {"weights_only": "False"})
+        yield at.finding(call, "FC513", "`weights_only=False`, if you trust the file", fix)
+
+
+@rule(cst.Attribute)
+def perhaps_lite(node: cst.Attribute, at: Context) -> Iterator[Finding]:
+    """`save` or `load` of something that may be a Lite, or Lite's own handed on without a call."""
+    if (name := node.attr.value) not in _ORDERS:
+        return
+    values, parent = at.values(node), at.source.parents[node]
+    call = parent if isinstance(parent, cst.Call) and parent.func is node else None
+    if call is not None and (
+        at.is_member(node, name)
+        or any(last_name(each.keyword) in ("path", "state", "weights_only") for each in call.args)
+    ):
+        return
+    looks_like_it = re.search("(?i)lite|fabric", last_name(node.value)) or (
+        at.facts.lite_escapes and isinstance(node.value, (cst.Name, cst.Attribute, cst.Subscript))
+    )
+    has_its_shape = call is not None and len(call.args) == len(_ORDERS[name])
+    is_unfollowed = at.values(node.value) == UNKNOWN and looks_like_it and has_its_shape
+    if is_unfollowed or any(isinstance(each, LiteMember) for each in values):
+        yield at.finding(node, "FC514", "an annotation such as `lite: LightningLite` and migrate again, or rewrite it")

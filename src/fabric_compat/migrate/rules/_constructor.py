@@ -1,0 +1,206 @@
+"""The constructor's arguments: positions, `None`, `gpus`, `tpu_cores`, precision values and the changed defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import libcst as cst
+
+from fabric_compat.legacy._record import Record
+from fabric_compat.migrate._arguments import FLAGS, Construction, record_of
+from fabric_compat.migrate._calls import NOT_LITERAL, is_starred, last_name, literal, with_keywords
+from fabric_compat.migrate._editor import Editor
+from fabric_compat.migrate._flags import changed_keywords
+from fabric_compat.migrate._helpers import FLAGS_HELPER, flags_helper
+from fabric_compat.migrate._names import is_in_fabric, record_class
+from fabric_compat.migrate._rule import Context, Finding, rule
+from fabric_compat.migrate._values import Instance, Made
+from fabric_compat.translate._notes import Note
+from fabric_compat.translate._recipe import Recipe
+from fabric_compat.translate._result import Draft, FabricArguments, Translation
+from fabric_compat.translate._steps import translate_draft
+
+# The objects' own rule reports these.
+_OF_OBJECTS = ("FC201", "FC202", "FC203", "FC204")
+# A rewrite cannot give the old result, or should not.
+_BY_HAND = ("FC205", "FC401", "FC402")
+# For a flag that is only known at run time but needs no more than a default: a value that stands in, and the default.
+_INLINE = {"devices": (2, '"auto"'), "num_nodes": (1, "1")}
+# Stands in for a strategy object that the translation would pass through. Any name but the default would do.
+_OTHER_STRATEGY = "ddp_find_unused_parameters_true"
+_NO_SPACE = cst.SimpleWhitespace("")
+
+
+@rule(cst.Call)
+def constructor(call: cst.Call, at: Context) -> Iterator[Finding]:
+    found = at.facts.constructions.get(call)
+    if found is None or any(last_name(each.value) == FLAGS_HELPER for each in call.args):
+        return
+    old = {name: _value(name, node, at) for name, node in found.given.items() if name in FLAGS}
+    try:
+        translation = None if is_starred(call) else _translation(old, at)
+        yield from [_through_helper(found, at)] if translation is None else _in_place(found, old, translation, at)
+    except (TypeError, ValueError, RuntimeError) as error:
+        yield at.finding(call, "FC505", str(error))
+
+
+@rule(cst.ClassDef)
+def never_constructed(cls: cst.ClassDef, at: Context) -> Iterator[Finding]:
+    classes = at.program.classes
+    is_leaf = classes.is_lite(cls) and classes.family(cls) == [cls]
+    if is_leaf and not (classes.defines(cls, "__init__") or at.facts.is_constructed(cls) or at.release.has_old_fabric):
+        yield at.finding(cls.name, "FC504", "`fabric-compat explain` to translate its arguments there")
+
+
+def _value(name: str, node: cst.BaseExpression, at: Context) -> Any:
+    """A literal, or the inert objects that the expression certainly stands for."""
+    if (value := literal(node)) is not NOT_LITERAL or name not in ("accelerator", "strategy", "plugins"):
+        return value
+    values = list(at.facts.flattened(node))
+    if not values or not all(isinstance(each, (Made, Instance)) for each in values):
+        return NOT_LITERAL
+    made = {each.call: each.path for each in values if isinstance(each, Made) and each.call}
+    with suppress(TypeError, ValueError):  # Reported where the object is made.
+        records = [record_of(call, cls, at.program) for call, path in made.items() if (cls := record_class(path))]
+        if name == "plugins":
+            return records
+        if len(values) == 1 and (records or name == "strategy"):
+            return records[0] if records else _OTHER_STRATEGY
+    return NOT_LITERAL
+
+
+def _translation(old: Mapping[str, Any], at: Context) -> Translation | None:
+    """`None` if the result depends on what is only known at run time."""
+    unknown = [name for name, value in old.items() if value is NOT_LITERAL]
+    if not all(_can_stay_inline(name, old, at) for name in unknown):
+        return None
+    stand_ins = {name: _INLINE[name][0] if name in _INLINE else None for name in unknown}
+    translation = translate_draft(Draft().change(**{**old, **stand_ins}), at.release)
+    depends_on_count = any(each.code == "FC111" for each in translation.notes)
+    return None if depends_on_count and translation.arguments.strategy == "auto" else translation
+
+
+def _can_stay_inline(name: str, old: Mapping[str, Any], at: Context) -> bool:
+    may_be_tpu = bool(old.get("tpu_cores")) or old.get("accelerator") in ("tpu", "auto")
+    if name == "precision":  # Fabric reads the old values itself.
+        return not (may_be_tpu or old.get("plugins"))
+    chooses_strategy = old.get("strategy") is None and at.release.default_parallel_strategy != "ddp"
+    return name in _INLINE and not (may_be_tpu or old.get("gpus") or chooses_strategy or at.release.gpu_needs_devices)
+
+
+def _in_place(found: Construction, old: Mapping[str, Any], translation: Translation, at: Context) -> Iterator[Finding]:
+    call, places = found.call, found.positions
+    notes = [each for each in translation.notes if _is_about_the_call(each, found, at)]
+    yield from (Finding(call, (each,)) for each in notes if each.code in _BY_HAND)
+    notes = [each for each in notes if each.code not in _BY_HAND]
+
+    keywords = changed_keywords(places, old, _new_values(found, old, translation.arguments))
+    names = keywords.names | {places[name]: None for name in places if name == "release"}
+    changes = {name: _with_default(name) for name in _INLINE if old.get(name) is NOT_LITERAL}
+    changes = {name: change for name, change in changes.items() if _may_be_none(found.given[name])}
+    if isinstance(translation.arguments.strategy, Recipe) and old.get("strategy") is None and old.get("plugins"):
+        if isinstance(old["plugins"], list) and len(list(at.facts.flattened(found.given["plugins"]))) > 1:
+            raise ValueError("move the strategy from `plugins=` to `strategy=`.")
+        if isinstance(old["plugins"], list):
+            names |= {places["plugins"]: "strategy"} | {places[name]: None for name in places if name == "strategy"}
+            changes["plugins"] = _only_item
+    is_positional = any(call.args[index].keyword is None for index in names)
+    if not (keywords.change_something or changes or is_positional or "release" in places):
+        return
+
+    def fix(editor: Editor) -> None:
+        for name, change in changes.items():
+            editor.change(found.given[name], change)
+        editor.change(call, lambda new: with_keywords(new, names, keywords.values))
+
+    if is_positional or not notes:
+        written = ", ".join(f"{name}={value}" for name, value in keywords.values.items())
+        advice = f"`{written}`" if written and not notes else "keywords, and no `None`"
+        notes.append(Note("FC502", at.snippet(call), advice))
+    yield Finding(call, tuple(notes), fix)
+
+
+def _is_about_the_call(note: Note, found: Construction, at: Context) -> bool:
+    objects = [each.path for node in found.given.values() for each in at.values(node) if isinstance(each, Made)]
+    if note.code == "FC205":
+        return note.old.startswith("strategy=")
+    if note.code == "FC401":  # Only the Trainer's strategy objects lost the precision.
+        return not any(is_in_fabric(each) and each.endswith("Strategy") for each in objects)
+    return note.code not in _OF_OBJECTS and not (note.code == "FC109" and found.is_named_fabric)
+
+
+def _new_values(found: Construction, old: Mapping[str, Any], arguments: FabricArguments) -> dict[str, Any]:
+    """The flags whose new value can be written as a literal."""
+    new = {name: getattr(arguments, name) for name in FLAGS[:5] if old.get(name) is not NOT_LITERAL}
+    if "plugins" in old and literal(found.given["plugins"]) is not NOT_LITERAL:
+        new["plugins"] = ()
+    if found.is_named_fabric and isinstance(old.get("devices"), list):
+        del new["devices"]  # A TPU core's index may have been shifted by an earlier migration.
+    if isinstance(strategy := new["strategy"], Recipe):
+        del new["strategy"]
+        if any(isinstance(old.get(name), str) for name in ("strategy", "plugins")):
+            if strategy.name != "DDPStrategy":
+                raise ValueError(f"write `strategy={strategy}`.")
+            new["strategy"] = "ddp_spawn" if strategy.arguments else "ddp"
+    if isinstance(old.get("strategy"), Record) and old["strategy"].accelerator is not None:
+        # Fabric refuses an accelerator in both places, and assumes CUDA for mixed precision when it has an object.
+        if arguments.accelerator == "cpu" and str(arguments.precision).endswith("mixed"):
+            raise ValueError('take the accelerator out of the strategy, and pass `accelerator="cpu"`.')
+        new["accelerator"] = "auto"
+    return new
+
+
+def _may_be_none(node: cst.BaseExpression) -> bool:
+    has_default = isinstance(node, cst.BooleanOperation) and literal(node.right) not in (None, NOT_LITERAL)
+    is_number = isinstance(node, cst.BinaryOperation) or last_name(node) in ("int", "len", "device_count")
+    return not (has_default or is_number)
+
+
+def _with_default(name: str) -> Any:
+    def change(node: cst.BaseExpression) -> cst.BaseExpression:
+        if isinstance(node, (cst.IfExp, cst.NamedExpr)) and not node.lpar:
+            node = node.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
+        return cst.BooleanOperation(node, cst.Or(), cst.parse_expression(_INLINE[name][1]))
+
+    return change
+
+
+def _only_item(node: cst.BaseExpression) -> cst.BaseExpression:
+    return node.elements[0].value if isinstance(node, (cst.List, cst.Tuple)) else node
+
+
+def _through_helper(found: Construction, at: Context) -> Finding:
+    call = found.call
+    in_file = [each for each in at.facts.constructions.values() if at.program.source_of(each.call) is at.source]
+    possible = {flag for each in in_file for flag in _possible(each, at)}
+    beyond = {name: index for name, index in found.positions.items() if name not in FLAGS[:6]}
+    names = {index: None if name == "release" else name for name, index in beyond.items()}
+
+    def wrapped(new: cst.Call) -> cst.Call:
+        inner = with_keywords(new, names, {}) if names else new
+        inner = inner.with_changes(func=cst.Name(FLAGS_HELPER), args=inner.args[found.skip :], lpar=(), rpar=())
+        args = [*(cst.Arg(each.value) for each in new.args[: found.skip]), cst.Arg(inner, star="**")]
+        return new.with_changes(args=args, whitespace_before_args=_NO_SPACE)
+
+    def fix(editor: Editor) -> None:
+        editor.helper(flags_helper(at.release, possible), call)
+        editor.change(call, wrapped)
+
+    return at.finding(call, "FC503", f"`**{FLAGS_HELPER}(...)`, a helper in this file", fix)
+
+
+def _possible(found: Construction, at: Context) -> set[str]:
+    """What the helper has to deal with for this call."""
+    given, mentions = found.given, at.facts.mentions
+    possible = {name for name, node in given.items() if literal(node) is not None}
+    if is_starred(found.call):
+        possible |= {"strategy", "precision", "gpus", *filter(mentions, ("tpu_cores", "plugins"))}
+    if "tpu_cores" in possible or mentions(r"(?i)\btpu\b"):
+        possible.add("tpu")
+    if "strategy" in possible and mentions(r"Accelerator\("):
+        possible.add("strategy with hardware")
+    if "strategy" not in given or _value("strategy", given["strategy"], at) in (None, NOT_LITERAL):
+        possible.add("no strategy")
+    return possible

@@ -1,0 +1,153 @@
+"""Imports in every spelling, and the references that go through them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import libcst as cst
+
+from fabric_compat.legacy._paths import MIRRORS, old_modules, successor_of
+from fabric_compat.legacy._removed import REMOVED
+from fabric_compat.migrate._calls import literal
+from fabric_compat.migrate._editor import Editor
+from fabric_compat.migrate._moves import Move, Stuck, move_of
+from fabric_compat.migrate._names import is_gone
+from fabric_compat.migrate._rule import Context, Finding, rule
+from fabric_compat.migrate._source import Binding
+from fabric_compat.translate._notes import Note
+
+_ROOTS = ("lightning", "pytorch_lightning", "fabric_compat")
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """`node` stands for the dotted name `path`. It is a string in a quoted annotation, and `None` for an export."""
+
+    node: cst.BaseExpression | None
+    path: str
+    move: Move | Stuck | None
+    quoted: str = ""
+
+
+@rule(cst.Module, targets=("fabric", "lite"), needs_lite=False)
+def imports(_: cst.Module, at: Context) -> Iterator[Finding]:
+    by_site: dict[cst.CSTNode, list[tuple[str, Binding]]] = {}
+    for (_scope, name), bindings in at.source.bindings.items():
+        for each in bindings:
+            if (each.imported or "").startswith(_ROOTS):
+                by_site.setdefault(each.site, []).append((name, each))
+    for site, bound in by_site.items():
+        yield from _findings(site, bound, at)
+
+
+def _findings(site: cst.CSTNode, bound: list[tuple[str, Binding]], at: Context) -> Iterator[Finding]:
+    statement, (name, binding) = at.source.parents[site], bound[0]
+    is_star = isinstance(site, cst.ImportStar)
+    is_dotted = isinstance(site, cst.ImportAlias) and isinstance(statement, cst.Import)
+    written = site.evaluated_name if is_dotted else (binding.imported or "").rstrip(".")  # type: ignore[attr-defined]
+    references = [each for name, binding in bound if name != "*" for each in _references(name, binding, at)]
+    own_move = None if is_star or is_dotted else move_of(written, None, at)
+    keeps_name = not (is_star or is_dotted) and _must_keep_name(name, binding, at)
+    if own_move is not None and (not references or keeps_name):
+        references = [
+            _Reference(None, written, own_move),
+            *(each for each in references if isinstance(each.move, Stuck)),
+        ]
+    place = statement if is_star else site
+    for each in references:
+        if isinstance(each.move, Stuck):
+            yield Finding(each.node or place, (each.move.note,))
+    moved = [each for each in references if isinstance(each.move, Move) and each.move.path != each.path]
+    is_broken = _is_gone(written) and (own_move is None)
+    is_stuck = any(isinstance(each.move, Stuck) for each in references)
+    if is_broken and not moved and (references or is_stuck) and not is_dotted:
+        yield from (
+            () if is_stuck else [at.finding(place, "FC501", "Import the names that you use from it.", old=written)]
+        )
+        return
+    if not (moved or is_broken) or (is_stuck and not moved):
+        return
+    # `import a.b` also binds `a`, which other code may go on using.
+    is_root = is_dotted and binding.imported != written and binding.imported not in MIRRORS
+    retires = is_broken if is_star or is_dotted else len(moved) == len(references)
+
+    def fix(editor: Editor) -> None:
+        for each in moved:
+            _rewrite(each, name if keeps_name else None, statement, editor)
+        if is_root and is_broken:
+            editor.imports.add(binding.imported or "", statement, site)
+        if is_dotted:
+            editor.imports.retire_if_unused(site, name)
+
+    notes = tuple(dict.fromkeys(each.move.note for each in moved if isinstance(each.move, Move)))
+    notes = notes or (Note("FC500", written, "no import: nothing uses it"),)
+    yield Finding(place, notes, fix, (site,) if retires and not is_stuck else ())
+
+
+def _is_gone(module: str) -> bool:
+    is_module = module in old_modules() or (module.rpartition(".")[2].islower() and successor_of(module) is not None)
+    return module in REMOVED or (is_module and is_gone(module))
+
+
+def _rewrite(reference: _Reference, name: str | None, statement: cst.CSTNode, editor: Editor) -> None:
+    move, node = reference.move, reference.node
+    assert isinstance(move, Move)
+    new = editor.imports.add(move.path, statement, node or statement, name)
+    if isinstance(node, cst.SimpleString):
+        pattern = rf"(?<![\w.]){re.escape(reference.quoted)}\b"
+        editor.change(node, lambda old: old.with_changes(value=re.sub(pattern, new, old.value)))
+    elif node is not None:
+        editor.rename(node, new)
+
+
+def _must_keep_name(name: str, binding: Binding, at: Context) -> bool:
+    """The user chose it, binds it in some other way too, or offers it to other files."""
+    source, site = at.source, binding.site
+    if getattr(site, "asname", None) or any(each.imported is None for each in source.lookup(site, name)):
+        return True
+    if source.scope_of(site) is not source.module:
+        return False
+    is_listed = any(
+        literal(each) == name and not source.enclosing(each, cst.Annotation) for each in source.all(cst.SimpleString)
+    )
+    if source.document.path.stem == "__init__" or (is_listed and (source.module, "__all__") in source.bindings):
+        return True
+    stem = source.document.path.stem
+    others = (each.document.code for each in at.program.sources if each is not source)
+    return any(
+        re.search(rf"\b{re.escape(stem)}\b", code) and re.search(rf"\b{name}\b", code) and _takes(code, stem, name)
+        for code in others
+    )
+
+
+def _takes(code: str, stem: str, name: str) -> bool:
+    stem = re.escape(stem)
+    return re.search(rf"\b{stem}(\.{name}\b|\s+as\s|\s+import\s+(\*|(\([^)]*|.*)\b{name}\b))", code) is not None
+
+
+def _references(name: str, binding: Binding, at: Context) -> Iterator[_Reference]:
+    source = at.source
+    for node in source.all(cst.Name):
+        is_use = node.value == name and source.is_reference(node) and binding in source.reaching(node, name)
+        if is_use and not any(each.site is node for each in source.lookup(node, name)):
+            yield _along_chain(node, binding.imported or "", at)
+    for string in source.all(cst.SimpleString):
+        if source.enclosing(string, cst.Annotation) and binding in source.lookup(string, name):
+            for quoted in re.findall(rf"(?<![\w.]){name}\b[\w.]*", string.value):
+                path = (binding.imported or "") + quoted.removeprefix(name)
+                yield _Reference(string, path, move_of(path, string, at), quoted)
+
+
+def _along_chain(node: cst.BaseExpression, path: str, at: Context) -> _Reference:
+    """Go from `a` to `a.b.c` as far as it takes to reach a name that has moved."""
+    while True:
+        parent = at.source.parents[node]
+        goes_on = isinstance(parent, cst.Attribute) and parent.value is node
+        is_module = goes_on and path.rpartition(".")[2].lower() == path.rpartition(".")[2] and path not in REMOVED
+        if not is_module or not isinstance(parent, cst.Attribute):
+            return _Reference(node, path, move_of(path, node, at))
+        if path not in old_modules() and successor_of(path) is None and (move := move_of(path, node, at)):
+            return _Reference(node, path, move)
+        node, path = parent, f"{path}.{parent.attr.value}"

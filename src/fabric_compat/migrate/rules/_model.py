@@ -1,0 +1,155 @@
+"""The model's wrapper: `.module`, the model's own methods and attributes, and the keys of its state."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fabric_compat.migrate._calls import NOT_LITERAL, attribute_of, call_of, last_name, literal, receiver
+from fabric_compat.migrate._editor import Editor
+from fabric_compat.migrate._helpers import PLAIN_KEYS
+from fabric_compat.migrate._rule import Context, Finding, changing, rule
+from fabric_compat.migrate._values import Instance, Made, Value
+
+# What the wrapper has itself. A test compares this with torch and Fabric.
+WRAPPER_METHODS = frozenset(
+    """add_module apply bfloat16 buffers children compile cpu cuda double eval extra_repr float forward get_buffer
+    get_extra_state get_parameter get_submodule half ipu load_state_dict mark_forward_method module modules mtia
+    named_buffers named_children named_modules named_parameters parameters requires_grad_ set_extra_state set_submodule
+    share_memory state_dict to to_empty train type xpu zero_grad""".split()  # noqa: SIM905
+)
+_PREFIX = re.compile(r"(?<![\w])(_module|_forward_module|_original_module)\.")
+_NAMED = ("named_buffers", "named_modules", "named_parameters", "state_dict")
+_NO_PREFIX = "the keys without a prefix, and `_forward_module.` in the names of parameters"
+
+
+def _is_ever_wrapped(at: Context) -> bool:
+    return any(each.is_wrapped for each in at.facts.jobs)
+
+
+def _models(node: cst.BaseExpression, at: Context) -> list[Value | None]:
+    """What is inside the wrappers that `node` can be."""
+    return [value for each in at.wrapped(node, "model") for value in (at.values(each.inner) if each.inner else [None])]
+
+
+@rule(cst.Attribute)
+def module_is_ddp(node: cst.Attribute, at: Context) -> Iterator[Finding]:
+    """In 1.5 and 1.6, `.module` was torch's DDP wrapper where there was one."""
+    name = node.attr.value
+    if name not in ("module", "_module") or not at.release.module_is_ddp_wrapper or not at.wrapped(node.value, "model"):
+        return
+    parent = at.source.parents[node]
+    after = parent.attr.value if isinstance(parent, cst.Attribute) else None
+    call = at.source.parents[parent]
+    if after == "module" and isinstance(parent, cst.Attribute):
+        yield at.finding(parent, "FC520", "`.module`", changing(node, lambda new: new.value))
+    elif not _is_ever_wrapped(at) and name == "module":
+        return
+    elif after == "no_sync" and isinstance(call, cst.Call) and (lite := at.lite_at(node)):
+        new = call_of(f"{lite}.no_backward_sync", node.value)
+        yield at.finding(call, "FC520", f"`{at.snippet(new)}`", changing(call, lambda _: new))
+    elif at.is_wrapped(node.value, "model"):
+        fix = changing(node, lambda new: new.with_changes(attr=cst.Name("_forward_module")))
+        yield at.finding(node, "FC520", "`._forward_module` for that, or `.module` for your model", fix)
+    else:
+        yield at.finding(node, "FC520", "`._forward_module` for that, if this is the result of `setup`")
+
+
+@rule(cst.Call)
+def other_methods(call: cst.Call, at: Context) -> Iterator[Finding]:
+    """`mark_forward_method` would add casts, gradient averaging and a collective, none of which the old call had."""
+    function, name = call.func, last_name(call.func)
+    if not isinstance(function, cst.Attribute) or not (models := _models(function.value, at)):
+        return
+    if name in WRAPPER_METHODS or name.startswith(("register_", "_")) or at.release.model_attributes == "hidden":
+        return
+    members = [at.program.member(each, name) for each in models if isinstance(each, Instance)]
+    is_layer = len(members) == len(models) and all(
+        each and all(isinstance(one, (Made, Instance)) for one in each) for each in members
+    )
+    marks = (each for each in at.facts.calls("mark_forward_method") if each.args)
+    if (
+        is_layer
+        or not _is_ever_wrapped(at)
+        or any(name in (literal(each.args[0].value), last_name(each.args[0].value)) for each in marks)
+    ):
+        return
+
+    def fix(editor: Editor) -> None:
+        editor.change(function, lambda new: new.with_changes(value=attribute_of(new.value, "module")))
+
+    advice = f'`.module.{name}(...)` for the old plain call, or `mark_forward_method("{name}")` to train through it'
+    yield at.finding(function, "FC521", advice, fix if at.is_wrapped(function.value, "model") else None)
+
+
+@rule(cst.AssignTarget)
+def attribute_assignment(assignment: cst.AssignTarget, at: Context) -> Iterator[Finding]:
+    target = assignment.target
+    if isinstance(target, cst.Attribute) and (models := _models(target.value, at)):
+        is_known = all(isinstance(each, Instance) for each in models)
+        reads = (
+            each
+            for source in at.program.sources
+            for each in source.all(cst.Attribute)
+            if each.attr.value == target.attr.value
+        )
+        if not is_known or any(not at.values(each.value).isdisjoint(models) for each in reads):
+            yield at.finding(target, "FC522", "a variable of your own if the model must not see it")
+
+
+@rule(cst.Call)
+def keys(call: cst.Call, at: Context) -> Iterator[Finding]:
+    name, owner = last_name(call.func), receiver(call)
+    if not at.release.state_dict_prefix or not at.wrapped(owner, "model"):
+        return
+    if (
+        name == "load_state_dict"
+        and call.args
+        and not call.args[0].star
+        and last_name(call.args[0].value) not in (PLAIN_KEYS.name, "state_dict")
+    ):
+        state = call.args[0].value
+
+        def fix(editor: Editor) -> None:
+            helper = editor.helper(PLAIN_KEYS, call)
+            editor.change(state, lambda new: call_of(helper, new))
+
+        yield at.finding(call, "FC523", f"`{PLAIN_KEYS.name}(...)`, a helper in this file, to read old files", fix)
+    elif name in _NAMED and (name == "state_dict" or at.release.module_is_ddp_wrapper) and _shows_keys(call, at):
+        yield at.finding(call, "FC523", _NO_PREFIX)
+
+
+def _shows_keys(call: cst.Call, at: Context) -> bool:
+    """Whether the keys are looked at, not only stored. Names that are only searched for a word work either way."""
+    parent = at.source.parents[call]
+    if isinstance(parent, cst.Assign) and isinstance(name := parent.targets[0].target, cst.Name):
+        uses = (each for each in at.source.all(cst.Name) if each.value == name.value and each is not name)
+        return any(_is_opened(each, at) for each in uses if at.source.scope_of(each) is at.source.scope_of(call))
+    if isinstance(parent, (cst.For, cst.CompFor)) and isinstance(parent.target, cst.Tuple):
+        key = last_name(parent.target.elements[0].value)
+        loop = at.source.code(parent if isinstance(parent, cst.For) else at.source.parents[parent])
+        return len(re.findall(rf"\b{key}\b", loop)) > 1 + len(re.findall(rf" in {key}\b|\b{key}\.endswith", loop))
+    return _is_opened(call, at)
+
+
+def _is_opened(node: cst.BaseExpression, at: Context) -> bool:
+    parent = at.source.parents[node]
+    is_listed = isinstance(parent, cst.Arg) and last_name(at.source.parents[parent]) in (
+        "dict",
+        "list",
+        "set",
+        "sorted",
+    )
+    return (
+        is_listed or isinstance(parent, (cst.For, cst.CompFor, cst.Subscript)) or last_name(parent) in ("items", "keys")
+    )
+
+
+@rule(cst.SimpleString)
+def prefix_in_text(string: cst.SimpleString, at: Context) -> Iterator[Finding]:
+    text = literal(string)
+    is_key = text is not NOT_LITERAL and isinstance(text, str) and " " not in text and _PREFIX.search(text)
+    if at.release.state_dict_prefix and is_key:
+        yield at.finding(string, "FC523", _NO_PREFIX)

@@ -1,0 +1,84 @@
+"""Lite's private names, and a subclass's own names that Fabric has claimed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fabric_compat.legacy._methods import LOST_HOOKS
+from fabric_compat.migrate._calls import attribute_of
+from fabric_compat.migrate._editor import Editor
+from fabric_compat.migrate._rule import Context, Finding, changing, renaming, rule
+from fabric_compat.migrate._values import Instance
+
+_PRIVATE = {
+    "_strategy": "strategy",
+    "_accelerator": "accelerator",
+    "_precision": "strategy.precision",
+    "_precision_plugin": "strategy.precision",
+    "_accelerator_connector": "_connector",
+}
+_OF_STRATEGIES = {"precision_plugin": "precision", "reduce": "all_reduce"}
+# Read-only in Fabric, or used by its own methods.
+CLAIMED = ("accelerator", "call", "logger", "loggers", "strategy", "_callbacks", "_launched", "_loggers")
+_HOOKS = (*LOST_HOOKS, "_get_distributed_sampler", "_requires_distributed_sampler")
+
+
+@rule(cst.Attribute)
+def private_names(node: cst.Attribute, at: Context) -> Iterator[Finding]:
+    name, owner = node.attr.value, node.value
+    if name in _PRIVATE and at.is_member(node, name):
+        fix = changing(
+            node, lambda new: attribute_of(new.value, _PRIVATE[name]).with_changes(lpar=new.lpar, rpar=new.rpar)
+        )
+        yield at.finding(node, "FC550", f"`.{_PRIVATE[name]}`", fix)
+    elif name in _PRIVATE and at.is_lite(owner) and node in at.program.stores.get(name, ()):
+        yield at.finding(node, "FC550", "an argument of the constructor, or another name")
+    elif name in _OF_STRATEGIES and at.is_member(owner, "_strategy", "strategy"):
+        yield at.finding(node, "FC550", f"`.{_OF_STRATEGIES[name]}`", renaming(node.attr, _OF_STRATEGIES[name]))
+    elif name == "precision" and at.is_member(owner, "_precision", "_precision_plugin"):
+        yield at.finding(node, "FC550", 'its new values: `"32-true"`, `"64-true"`, `"16-mixed"` or `"bf16-mixed"`')
+    elif name not in _PRIVATE and at.is_member(owner, "_accelerator_connector"):
+        yield at.finding(node, "FC550", "`strategy` or `accelerator`")
+
+
+def _is_claimed(name: str, cls: cst.ClassDef, at: Context) -> bool:
+    classes = at.program.classes
+    lites = [each for each in classes.family(cls) if classes.is_lite(each)]
+    return name in CLAIMED and not at.release.has_old_fabric and any(classes.defines(each, name) for each in lites)
+
+
+def _free(name: str) -> str:
+    return f"_own{name}" if name.startswith("_") else f"own_{name}"
+
+
+@rule(cst.Attribute)
+def claimed_attribute(node: cst.Attribute, at: Context) -> Iterator[Finding]:
+    name = node.attr.value
+    values = at.values(node.value) if name in CLAIMED else frozenset()
+    owners = [each for each in values if isinstance(each, Instance) and _is_claimed(name, each.cls, at)]
+    if owners:
+        fix = renaming(node.attr, _free(name))
+        yield at.finding(node, "FC551", f"`.{_free(name)}`", fix if len(owners) == len(values) else None)
+
+
+@rule(cst.ClassDef)
+def claimed_in_the_body(cls: cst.ClassDef, at: Context) -> Iterator[Finding]:
+    for name in CLAIMED:
+        for binding in at.source.bindings.get((cls, name), ()) if _is_claimed(name, cls, at) else ():
+            site = binding.site.name if isinstance(binding.site, cst.FunctionDef) else binding.site
+            uses = [
+                each
+                for each in at.source.all(cst.Name)
+                if each.value == name and at.source.scope_of(each) is cls and at.source.is_reference(each)
+            ]
+
+            def fix(editor: Editor, names: tuple[cst.CSTNode, ...] = (site, *uses), new: str = _free(name)) -> None:
+                for each in names:
+                    editor.rename(cst.ensure_type(each, cst.Name), new)
+
+            yield at.finding(site, "FC551", f"`{_free(name)}`", fix if isinstance(site, cst.Name) else None)
+    for name in _HOOKS if at.program.classes.is_lite(cls) else ():
+        for binding in at.source.bindings.get((cls, name), ()):
+            yield at.finding(binding.site, "FC550", "an override of the public method around it", old=name)

@@ -1,0 +1,71 @@
+"""The arguments of strategy and precision objects. Their classes are renamed with the imports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fabric_compat import legacy
+from fabric_compat.legacy._record import Record
+from fabric_compat.migrate._arguments import Opaque, parameters_of, record_of
+from fabric_compat.migrate._calls import NOT_LITERAL, last_name, literal
+from fabric_compat.migrate._names import fabric_class, is_in_fabric, provided_target, record_class
+from fabric_compat.migrate._rule import Context, Finding, rewriting, rule
+from fabric_compat.translate._notes import Note
+from fabric_compat.translate._precisions import precision_recipe
+from fabric_compat.translate._recipe import Recipe, source_of
+from fabric_compat.translate._strategies import strategy_recipe
+
+_RENAMED = {"precision_plugin": "precision"}
+# They stay whatever the translation knows of them. An object among them has a rewrite of its own.
+_PARTS = ("accelerator", "precision", "parallel_devices", "device")
+
+
+@rule(cst.Call, needs_lite=False)
+def objects(call: cst.Call, at: Context) -> Iterator[Finding]:
+    path = next((each for each in at.paths(call.func) if record_class(each)), None)
+    if path is None or (cls := record_class(path)) is None or fabric_class(cls) is None:
+        return
+    is_for_lite = at.facts.has_lite and call not in at.facts.trainer_objects
+    if not (is_for_lite or provided_target(path)):
+        return
+    try:
+        yield from _rewritten(call, cls, at, is_for_trainer=not (is_for_lite or is_in_fabric(path)))
+    except (TypeError, ValueError) as error:
+        yield at.finding(call, "FC505", f"{str(error).rstrip('.')}.")
+
+
+def _rewritten(call: cst.Call, cls: type[Record], at: Context, *, is_for_trainer: bool) -> Iterator[Finding]:
+    if issubclass(cls, legacy.Accelerator):
+        if call.args:
+            raise TypeError("pass what it holds as `plugins=` and `strategy=`")
+        return
+    is_strategy = issubclass(cls, legacy.Strategy)
+    record = record_of(call, cls, at.program)
+    recipe = strategy_recipe(record) if is_strategy else precision_recipe(record)
+    yield from (
+        Finding(call, (each,)) for each in recipe.notes if each.code in ("FC204", "FC205") and not is_for_trainer
+    )
+    if any(each.star for each in call.args) and recipe.name != "DDPStrategy":
+        yield at.finding(call, "FC505", "compare the arguments behind the `**` with those of Fabric's class.")
+    names: dict[int, str | None] = {}
+    values = {name: source_of(value) for name, value in recipe.arguments.items() if _is_plain(value)}
+    for index, old in parameters_of(call, cls, at.program).items():
+        new, value = (old if is_for_trainer else _RENAMED.get(old, old)), literal(call.args[index].value)
+        is_kept = new in recipe.arguments or (value is not None and ((is_strategy and new in _PARTS) or is_for_trainer))
+        if value is NOT_LITERAL and recipe.name == "SingleDeviceXLAStrategy" and new == "device":
+            raise TypeError("its core is only known at run time, and cores now count from 0")
+        is_same = value is NOT_LITERAL or value == recipe.arguments.get(new)
+        if is_kept and is_same:
+            values.pop(new, None)
+        is_in_place = is_kept and is_same and (last_name(call.args[index].keyword) == new or not is_strategy)
+        if not (is_in_place and (call.args[index].keyword or not names)):
+            names[index] = new if is_kept else None
+    if names or values:
+        note = Note("FC201" if is_strategy else "FC202", at.snippet(call), f"`{recipe}`")
+        yield Finding(call, (note,), rewriting(call, names, values))
+
+
+def _is_plain(value: object) -> bool:
+    return value is not None and not isinstance(value, (Opaque, Recipe))

@@ -1,0 +1,117 @@
+"""For `--to lite`, name the release in the code. For plain Fabric, take the traces of our package out again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fabric_compat.migrate._calls import is_starred, keyword, last_name
+from fabric_compat.migrate._editor import Editor
+from fabric_compat.migrate._moves import needs_install
+from fabric_compat.migrate._names import is_lite_class, is_seed_everything
+from fabric_compat.migrate._rule import Context, Finding, changing, rewriting, rule
+
+_INSTALL = "fabric_compat.install"
+
+
+def _is_base(node: cst.BaseExpression, at: Context) -> bool:
+    return any(is_lite_class(each, at.release) for each in at.paths(node))
+
+
+def _names_release(arguments: object) -> bool:
+    return any(last_name(each.keyword) == "release" for each in arguments)  # type: ignore[attr-defined]
+
+
+@rule(cst.ClassDef, targets=("lite",))
+def pin_class(cls: cst.ClassDef, at: Context) -> Iterator[Finding]:
+    pin = f'"{at.release.name}"'
+
+    def pinned(new: cst.ClassDef) -> cst.ClassDef:
+        return new.with_changes(keywords=[*new.keywords, keyword("release", pin)])
+
+    if any(_is_base(each.value, at) for each in cls.bases) and not _names_release(cls.keywords):
+        yield at.finding(cls.name, "FC580", f"`release={pin}`", changing(cls, pinned))
+
+
+@rule(cst.Call, targets=("lite",))
+def pin_call(call: cst.Call, at: Context) -> Iterator[Finding]:
+    found = at.facts.constructions.get(call)
+    if found is None:
+        return
+    # 1.9's Fabric had `callbacks` and `loggers` where Lite has `gpus` and `tpu_cores`.
+    names: dict[int, str | None] = {
+        index: name
+        for name, index in found.positions.items()
+        if name in ("callbacks", "loggers") and not call.args[index].keyword
+    }
+    values = {"release": f'"{at.release.name}"'} if _is_base(call.func, at) and not _names_release(call.args) else {}
+    if names or values:
+        fix = rewriting(call, names, values)
+        yield at.finding(call, "FC580", f'`release="{at.release.name}"`', fix)
+
+
+@rule(cst.Module, targets=("lite",), needs_lite=False)
+def install_for_the_rest(module: cst.Module, at: Context) -> Iterator[Finding]:
+    """Old helpers and wrapper classes have no public name in our package, and keep their old imports."""
+    source = at.source
+    sites = [
+        each.site
+        for group in source.bindings.values()
+        for each in group
+        if needs_install(each.imported or "") and not isinstance(each.site, cst.ImportStar)
+    ]
+    used = [*source.all(cst.Attribute), *filter(source.is_reference, source.all(cst.Name))]
+    sites += [each for each in used if any(map(needs_install, at.paths(each)))]
+    sites += [
+        each
+        for each in source.all(cst.Call)
+        if not each.args and any(map(is_seed_everything, at.paths(each.func))) and at.facts.has_lite
+    ]
+    if not sites or any(_INSTALL in at.paths(each.func) for each in source.all(cst.Call)):
+        return
+    imports = [
+        each.site for group in source.bindings.values() for each in group if "lightning" in (each.imported or "")
+    ]
+    first = source.top_level(min([*sites, *imports], key=source.order.__getitem__))
+    call = f'{_INSTALL}(release="{at.release.name}")'
+
+    def fix(editor: Editor) -> None:
+        editor.insert_before(first, "import fabric_compat")
+        editor.insert_before(first, call)
+
+    place = min(sites, key=source.order.__getitem__)
+    yield at.finding(
+        source.parents[place] if isinstance(place, cst.ImportStar) else place, "FC580", f"`{call}` before it", fix
+    )
+
+
+@rule(cst.ClassDef)
+def unpin_class(cls: cst.ClassDef, at: Context) -> Iterator[Finding]:
+    def unpinned(new: cst.ClassDef) -> cst.ClassDef:
+        kept = [each for each in new.keywords if last_name(each.keyword) != "release"]
+        *bases, last = new.bases
+        return new.with_changes(
+            keywords=kept, bases=[*bases, last if kept else last.with_changes(comma=cst.MaybeSentinel.DEFAULT)]
+        )
+
+    if _names_release(cls.keywords) and at.program.classes.is_lite(cls):
+        yield at.finding(cls.name, "FC100", "no `release`", changing(cls, unpinned), "release=...")
+
+
+@rule(cst.Expr)
+def uninstall(statement: cst.Expr, at: Context) -> Iterator[Finding]:
+    call = statement.value
+    if not (isinstance(call, cst.Call) and _INSTALL in at.paths(call.func)):
+        return
+    if is_starred(call) or any(last_name(each.keyword) not in ("", "release") for each in call.args):
+        yield at.finding(call, "FC505", "pass these settings to the constructor, and remove the call.")
+        return
+    root = call.func.value if isinstance(call.func, cst.Attribute) else call.func
+
+    def fix(editor: Editor) -> None:
+        editor.remove(statement)
+        for binding in at.source.lookup(call, last_name(root)):
+            editor.imports.retire_if_unused(binding.site, last_name(root))
+
+    yield at.finding(call, "FC100", "no such call", fix)

@@ -1,0 +1,178 @@
+"""Casts at precision 32, and what mixed precision no longer allows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fabric_compat.migrate._calls import last_name, literal, receiver, walk, with_arguments, with_keywords
+from fabric_compat.migrate._editor import Editor
+from fabric_compat.migrate._helpers import FLOAT32
+from fabric_compat.migrate._rule import Context, Finding, changing, rule
+from fabric_compat.migrate._values import Defined, External, Instance, LiteMember
+
+_OTHER_FLOATS = (
+    r"\.(double|half|bfloat16)\(\)|\btorch\.(double|half|float64|b?float16)\b|(amp|torch)\.autocast\(|import autocast"
+)
+_MAKE_FLOAT64 = ("numpy", "pandas", "scipy", "sklearn", "h5py")
+# Calls whose result is not float64, whatever goes in.
+_CONVERSIONS = (
+    *("astype", "float", "float32", "int", "len", "long", "range", "type", "FloatTensor", "LongTensor", "Tensor"),
+    *("arange", "argmax", "argmin", "argsort", "permutation", "randint"),
+)
+
+
+def _precisions(at: Context) -> set[str]:
+    return {each.precision for each in at.facts.jobs}
+
+
+@rule(cst.Call)
+def casts_at_full_precision(call: cst.Call, at: Context) -> Iterator[Finding]:
+    found = at.facts.constructions.get(call)
+    if (
+        found is None
+        or not at.release.casts_at_full_precision
+        or (at.source.module, FLOAT32.name) in at.source.bindings
+    ):
+        return
+    jobs = at.facts.jobs_of(found)
+    if all(each.precision != "32-true" for each in jobs) or not _has_other_floats(at):
+        return
+    plugins = found.given.get("plugins")
+    is_plain = all(each.precision == "32-true" and each.engine is None for each in jobs)
+    is_plain = is_plain and (plugins is None or literal(plugins) is None) and not any(each.star for each in call.args)
+
+    def add(new: cst.Call, helper: str) -> cst.Call:
+        if new.args and isinstance(inner := new.args[-1].value, cst.Call) and new.args[-1].star:
+            return new.deep_replace(inner, add(inner, helper))
+        return with_keywords(
+            new,
+            {index: None for index, each in enumerate(new.args) if last_name(each.keyword) == "plugins"},
+            {"plugins": f"{helper}()"},
+        )
+
+    def fix(editor: Editor) -> None:
+        helper = editor.helper(FLOAT32, call)
+        editor.change(call, lambda new: add(new, helper))
+
+    advice = f"`plugins={FLOAT32.name}()`, a helper in this file" if is_plain else "`.float()` on floats of other types"
+    yield at.finding(call, "FC530", advice, fix if is_plain else None)
+
+
+def _has_other_floats(at: Context) -> bool:
+    """Whether the program shows any sign of floats that are not float32 on their way into or out of a model."""
+    program = at.program
+    calls = [call for group in program.calls.values() for call in group]
+    inputs = [each.value for call in calls if at.wrapped(call.func, "model") for each in call.args]
+    inputs += [call.args[0].value for call in at.facts.calls("DataLoader") if call.args]
+    return at.facts.mentions(_OTHER_FLOATS) or _has_float64(inputs, at)
+
+
+def _has_float64(nodes: list[cst.CSTNode] | list[cst.BaseExpression], at: Context) -> bool:
+    """Search the code that the values come from for a call into NumPy whose result is not converted."""
+    program, pending, seen = at.program, list[cst.CSTNode](nodes), set()
+    while pending:
+        if (node := pending.pop()) in seen or node not in program.nodes:
+            continue
+        seen.add(node)
+        if isinstance(node, cst.Call) and (
+            last_name(node) in _CONVERSIONS or any(last_name(each.keyword) == "dtype" for each in node.args)
+        ):
+            continue
+        if isinstance(node, cst.Name) and any(path.startswith(_MAKE_FLOAT64) for path in at.paths(node)):
+            return True
+        pending += _origins(node, at)
+    return False
+
+
+def _origins(node: cst.CSTNode, at: Context) -> Iterator[cst.CSTNode]:
+    program, source = at.program, at.program.source_of(node)
+    if isinstance(node, cst.Subscript):
+        yield node.value
+    elif isinstance(node, cst.Attribute):
+        yield node.value
+        yield from (_assigned(each, at) for each in program.stores.get(node.attr.value, ()))
+    elif isinstance(node, cst.Name):
+        yield from (
+            _assigned(each.site, at) for each in source.reaching(node, node.value) if isinstance(each.site, cst.Name)
+        )
+    elif isinstance(node, cst.Arg):
+        yield node.value
+    elif not isinstance(node, (cst.FunctionDef, cst.ClassDef)):
+        yield from node.children
+    if isinstance(node, cst.Call) and not at.wrapped(node.func, "model"):
+        methods = [
+            each
+            for value in at.values(node)
+            if isinstance(value, Instance)
+            for name in ("__getitem__", "__iter__")
+            for each in program.member(value, name)
+        ]
+        for function in (each.node for each in (*program.callees(node), *methods) if isinstance(each, Defined)):
+            yield from (
+                each.value for each in walk(function) if isinstance(each, (cst.Return, cst.Yield)) and each.value
+            )
+
+
+def _assigned(target: cst.CSTNode, at: Context) -> cst.CSTNode:
+    kinds = (cst.Assign, cst.AnnAssign, cst.For, cst.CompFor, cst.WithItem, cst.NamedExpr)
+    holder = next((each for each in at.program.source_of(target).ancestors(target) if isinstance(each, kinds)), target)
+    return getattr(holder, "iter", None) or getattr(holder, "item", None) or getattr(holder, "value", None) or target
+
+
+@rule(cst.Call)
+def plain_backward(call: cst.Call, at: Context) -> Iterator[Finding]:
+    name, owner = last_name(call.func), receiver(call)
+    mixed = {each for each in _precisions(at) if each.endswith("mixed")}
+    if name not in ("backward", "grad") or not mixed or not at.release.allows_plain_backward:
+        return
+    if at.paths(call.func) in (["torch.autograd.grad"], ["torch.autograd.backward"]):
+        yield at.finding(call, "FC531", "`model.module` for that forward pass, inside `autocast()`")
+    elif (
+        name == "backward"
+        and owner
+        and not any(isinstance(each, (LiteMember, Defined, External)) for each in at.values(call.func))
+    ):
+        # With a scaler, Fabric's `backward` would scale a loss that was not scaled before, or scale it twice.
+        lite = at.lite_at(call) if mixed == {"bf16-mixed"} else None
+
+        def through_lite(new: cst.Call) -> cst.Call:
+            loss = cst.ensure_type(new.func, cst.Attribute).value.with_changes(lpar=(), rpar=())
+            return with_arguments(new, [cst.Arg(loss), *new.args]).with_changes(
+                func=cst.parse_expression(f"{lite}.backward")
+            )
+
+        if not (at.values(owner) and all(map(at.program.is_lite, at.values(owner)))) and not re.search(
+            "(?i)lite|fabric", last_name(owner)
+        ):
+            advice = "Fabric's `backward(loss)`" + ("" if lite else ", and its scaler in place of your own")
+            yield at.finding(call, "FC531", advice, (changing(call, through_lite)) if lite else None)
+
+
+@rule(cst.Call)
+def clipping(call: cst.Call, at: Context) -> Iterator[Finding]:
+    if "16-mixed" not in _precisions(at):
+        return
+    if last_name(call.func) in ("clip_grad_norm_", "clip_grad_value_"):
+        yield at.finding(call, "FC532", "`clip_gradients(model, optimizer, ...)`, which unscales first")
+    elif last_name(call.func) == "unscale_" and any(at.wrapped(each.value, "optimizer") for each in call.args):
+        yield at.finding(call, "FC405", "`clip_gradients(model, optimizer, max_norm=...)`")
+
+
+@rule(cst.Decorator)
+def autocast_as_decorator(decorator: cst.Decorator, at: Context) -> Iterator[Finding]:
+    call = decorator.decorator
+    if (
+        isinstance(call, cst.Call)
+        and at.is_member(call.func, "autocast")
+        and any(each.endswith("true") for each in _precisions(at))
+    ):
+        yield at.finding(call, "FC533", "a `with` block inside the function")
+
+
+@rule(cst.Call)
+def bare_cuda(call: cst.Call, at: Context) -> Iterator[Finding]:
+    if last_name(call.func) == "cuda" and receiver(call) is not None:
+        yield at.finding(call.func, "FC534", "`to_device(...)` or `.to(fabric.device)`")

@@ -1,0 +1,94 @@
+"""Which samples each rank gets, and in what order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fabric_compat.migrate._calls import arguments, is_starred, last_name, literal, receiver
+from fabric_compat.migrate._rule import Context, Finding, rule
+from fabric_compat.migrate._values import Instance, Made, Value
+
+LOADER_ORDER = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers")
+_OWN_SAMPLER = "a `DistributedSampler` of your own if the old order matters"
+
+
+def loaders_of(
+    call: cst.Call, at: Context
+) -> Iterator[tuple[cst.BaseExpression, dict[str, cst.BaseExpression] | None]]:
+    """Each loader given to `setup_dataloaders`, with the arguments that it was made with, if they can be seen."""
+    for argument in call.args if at.is_member(call.func, "setup_dataloaders") else ():
+        for value in () if argument.keyword or argument.star == "**" else at.values(argument.value):
+            made = value.call if isinstance(value, Made) and value.path.endswith("DataLoader") else None
+            yield argument.value, None if made is None or is_starred(made) else arguments(made, LOADER_ORDER)
+
+
+def lineage(value: Value, at: Context) -> list[str]:
+    """The last names of the classes from outside the project that the value is an instance of."""
+    paths = at.program.classes.outside_bases(value.cls) if isinstance(value, Instance) else [getattr(value, "path", "")]
+    return [each.rpartition(".")[2] for each in paths]
+
+
+@rule(cst.Call)
+def sample_order(call: cst.Call, at: Context) -> Iterator[Finding]:
+    given = arguments(call)
+    switch = given.get("replace_sampler") or given.get("use_distributed_sampler")
+    replaces = at.facts.is_distributed and (switch is None or literal(switch) is not False)
+    seen = set()
+    for node, made in loaders_of(call, at):
+        if made is not None and any("IterableDataset" in lineage(each, at) for each in _values(made, "dataset", at)):
+            continue
+        samplers = [] if made is None else [*_values(made, "sampler", at), *_values(made, "batch_sampler", at)]
+        if (
+            node not in seen
+            and _counts_epochs(samplers, at)
+            and at.release.set_epoch == "manual"
+            and not at.facts.calls("set_epoch")
+        ):
+            seen.add(node)
+            yield at.finding(node, "FC541", "a sampler whose `set_epoch` does nothing, to keep one order")
+        is_split = bool(samplers) and all("DistributedSampler" in lineage(each, at) for each in samplers)
+        if node not in seen and replaces and not is_split and _order_differs(made, samplers, at):
+            seen.add(node)
+            yield at.finding(node, "FC540", _OWN_SAMPLER)
+
+
+def _values(made: dict[str, cst.BaseExpression], name: str, at: Context) -> frozenset[Value]:
+    return at.values(made[name]) if name in made else frozenset()
+
+
+def _counts_epochs(samplers: list[Value], at: Context) -> bool:
+    def has_set_epoch(value: Value) -> bool:
+        return isinstance(value, Instance) and at.program.classes.defines(value.cls, "set_epoch")
+
+    return any(has_set_epoch(each) or "DistributedSampler" in lineage(each, at) for each in samplers)
+
+
+def _order_differs(made: dict[str, cst.BaseExpression] | None, samplers: list[Value], at: Context) -> bool:
+    release = at.release
+    if release.shuffles_unshuffled_loaders:
+        return True
+    plain_batches = made is not None and any(isinstance(each, Made) for each in _values(made, "batch_sampler", at))
+    if plain_batches or release.splits_sampler_output != "always":
+        return plain_batches
+    if made is None:
+        return True
+    is_shuffled = "shuffle" in made and bool(literal(made["shuffle"]))
+    is_unknown = any(not isinstance(each, (Made, Instance)) for each in samplers)
+    return is_shuffled or is_unknown or any("RandomSampler" in lineage(each, at) for each in samplers)
+
+
+@rule(cst.Call)
+def set_epoch(call: cst.Call, at: Context) -> Iterator[Finding]:
+    owner = receiver(call)
+    if last_name(call.func) != "set_epoch" or owner is None or at.release.set_epoch not in ("manual", "until called"):
+        return
+    is_inside_one = last_name(getattr(at.source.enclosing(call, cst.FunctionDef), "name", None)) == "set_epoch"
+    is_dataset = "dataset" in last_name(owner).lower() or any(
+        "Dataset" in "".join(lineage(each, at)) for each in at.values(owner)
+    )
+    if at.facts.calls("setup_dataloaders") and not (is_inside_one or is_dataset):
+        yield at.finding(
+            call, "FC541", "`loader._num_iter_calls = epoch` if a pass's number is not its epoch, as after a resume"
+        )

@@ -1,0 +1,130 @@
+"""Random streams: the seed that was picked, the workers' seeds, and the generators on entering `run`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fabric_compat.migrate._calls import arguments, is_starred, last_name, literal
+from fabric_compat.migrate._editor import Editor
+from fabric_compat.migrate._names import FABRIC, is_seed_everything
+from fabric_compat.migrate._rule import Context, Finding, rule
+from fabric_compat.migrate._values import NONE, Instance, Several
+from fabric_compat.migrate.rules._samples import lineage, loaders_of
+
+_ORDER = ("seed", "workers")
+
+
+def _is_seeding(call: cst.Call, at: Context) -> bool:
+    return at.is_member(call.func, "seed_everything") or any(map(is_seed_everything, at.paths(call.func)))
+
+
+def _seedings(at: Context) -> list[cst.Call]:
+    return [each for each in at.facts.calls("seed_everything") if _is_seeding(each, at)]
+
+
+@rule(cst.Call)
+def no_seed(call: cst.Call, at: Context) -> Iterator[Finding]:
+    if (
+        last_name(call.func) == "seed_everything"
+        and at.release.picks_random_seed
+        and _is_seeding(call, at)
+        and not is_starred(call)
+    ):
+        seed = arguments(call, _ORDER).get("seed")
+        if seed is None or NONE in at.program.values(seed) or _is_optional_flag(last_name(seed), at):
+            yield at.finding(call, "FC543", "`random.randrange(2**32)` where no seed is given")
+
+
+def _is_optional_flag(name: str, at: Context) -> bool:
+    for call in at.facts.calls("add_argument"):
+        spellings = [str(literal(each.value)).lstrip("-").replace("-", "_") for each in call.args if not each.keyword]
+        given = arguments(call)
+        is_option = bool(call.args) and str(literal(call.args[0].value)).startswith("-") and "required" not in given
+        if name in spellings and is_option and ("default" not in given or literal(given["default"]) is None):
+            return True
+    return False
+
+
+@rule(cst.Call)
+def worker_seeds(call: cst.Call, at: Context) -> Iterator[Finding]:
+    if last_name(call.func) != "setup_dataloaders" or not at.release.seeds_workers_by_seed_sequence:
+        return
+    if not any(_seeds_workers(each, at) for each in _seedings(at)):
+        return
+    for node in dict.fromkeys(
+        node for node, made in loaders_of(call, at) if made is None or _draws_in_workers(made, at)
+    ):
+        yield at.finding(node, "FC542", "a `worker_init_fn` of your own if the old augmentations matter")
+
+
+def _seeds_workers(call: cst.Call, at: Context) -> bool:
+    workers = arguments(call, _ORDER).get("workers")
+    return at.is_member(call.func, "seed_everything") if workers is None else literal(workers) is not False
+
+
+def _draws_in_workers(made: dict[str, cst.BaseExpression], at: Context) -> bool:
+    if "worker_init_fn" in made or "num_workers" not in made or literal(made["num_workers"]) == 0:
+        return False
+    datasets = at.values(made["dataset"]) if "dataset" in made else frozenset()
+    is_fixed = all(
+        isinstance(each, Several)
+        or (not isinstance(each, Instance) and lineage(each, at)[0] in ("TensorDataset", "range"))
+        for each in datasets
+    )
+    return not is_fixed or "collate_fn" in made
+
+
+@rule(cst.FunctionDef)
+def generators_were_reset(run: cst.FunctionDef, at: Context) -> Iterator[Finding]:
+    classes = at.program.classes
+    cls = classes.owner(run)
+    if (
+        run.name.value != "run"
+        or cls is None
+        or not classes.is_lite(cls)
+        or not isinstance(run.body, cst.IndentedBlock)
+    ):
+        return
+    resets = {each.start in at.release.reseeds_on_start for each in at.facts.jobs}
+    outside = [each for each in _seedings(at) if not _is_in_a_method_but_init(each, at)]
+    body = [each for each in run.body.body if not (each is run.body.body[0] and run.get_docstring() is not None)]
+    if (
+        True not in resets
+        or not outside
+        or not body
+        or any(word in at.source.code(body[0]) for word in ("seed_everything(", "reset_seed("))
+    ):
+        return
+
+    def fix(editor: Editor) -> None:
+        reset = editor.imports.name_for(f"{FABRIC}.utilities.seed.reset_seed", run)
+        editor.insert_before(body[0], f"{reset}()  # Lightning 1.x started each rank from the global seed.")
+
+    is_only_entry = (
+        len(
+            [
+                each
+                for each in classes.lineage(cls) + classes.family(cls)
+                if isinstance(each, cst.ClassDef) and at.program.source_of(each).bindings.get((each, "run"))
+            ]
+        )
+        == 2
+    )
+    is_certain = resets == {True} and is_only_entry
+    where = (
+        ""
+        if is_certain
+        else f", if the ranks are started by {' or '.join(_STRATEGIES[each] for each in at.release.reseeds_on_start)}"
+    )
+    yield at.finding(run.name, "FC544", f"`reset_seed()` as its first line{where}", fix if is_certain else None)
+
+
+_STRATEGIES = {"popen": "`ddp`", "spawn": "`ddp_spawn`"}
+
+
+def _is_in_a_method_but_init(call: cst.Call, at: Context) -> bool:
+    function = at.program.source_of(call).enclosing(call, cst.FunctionDef)
+    cls = function and at.program.classes.owner(function)
+    return bool(function and cls and at.program.classes.is_lite(cls) and function.name.value != "__init__")

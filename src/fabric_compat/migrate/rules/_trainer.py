@@ -1,0 +1,132 @@
+"""The Trainer's device, strategy and precision flags. Its other removed arguments and hooks are only reported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import libcst as cst
+
+from fabric_compat import legacy
+from fabric_compat.legacy._trainer import REMOVED_ARGUMENTS, REMOVED_HOOKS
+from fabric_compat.migrate._calls import NOT_LITERAL, arguments, is_starred, last_name, literal, positions
+from fabric_compat.migrate._flags import BECOME_DEVICES, changed_keywords
+from fabric_compat.migrate._names import provided_target, record_class, trainer_package
+from fabric_compat.migrate._rule import Context, Finding, rewriting, rule
+from fabric_compat.migrate._values import Made
+from fabric_compat.releases import DEFAULT, RELEASES
+from fabric_compat.translate._flags import OLD_STRATEGIES, STRATEGIES
+from fabric_compat.translate._notes import Note
+from fabric_compat.translate._recipe import code, spell
+from fabric_compat.translate._result import Draft, Translation
+from fabric_compat.translate._steps import translate_draft
+
+_FLAGS = ("accelerator", "strategy", "devices", "num_nodes", "precision")
+_SEARCHED = ("ddp", "ddp_spawn", "ddp_fork", "ddp_notebook")
+_SEARCHING = "{}_find_unused_parameters_true"
+_DDP_CLASSES = (legacy.DDPStrategy, legacy.DDPSpawnStrategy, legacy.DDPPlugin, legacy.DDPSpawnPlugin)
+_ONLY_AT_RUN_TIME = (
+    "its flags are only known at run time. Give it `accelerator`, `devices` and `strategy` as `fabric-compat explain` "
+    f'shows, and write "ddp" as "{_SEARCHING.format("ddp")}".'
+)
+# Lite's translation, without the faults that only Lite had.
+_RELEASE = replace(RELEASES["1.8"], dropped_devices_beside_no_gpus=False, dropped_precision_beside_strategy=False)
+
+
+def _is_old_code(at: Context) -> bool:
+    """`Trainer(strategy="ddp")` is valid in both generations, and is left alone without a sign of the old one."""
+    if at.release is not DEFAULT:
+        return at.release.works_before_run
+    imported = (each.imported or "" for group in at.source.bindings.values() for each in group)
+    calls = (each for each in at.source.all(cst.Call) if at.facts.is_trainer_call(each))
+    keywords = {last_name(each.keyword) for call in calls for each in call.args}
+    has_old_import = any(trainer_package(each) and provided_target(each) for each in imported)
+    return at.facts.has_lite or has_old_import or not keywords.isdisjoint((*BECOME_DEVICES, *REMOVED_ARGUMENTS))
+
+
+@rule(cst.Call, needs_lite=False)
+def trainer(call: cst.Call, at: Context) -> Iterator[Finding]:
+    if any(".Trainer." in each and each.endswith("_argparse_args") for each in at.paths(call.func)):
+        yield at.finding(call.func, "FC560", "`LightningCLI`, or your own arguments")
+    if not at.facts.is_trainer_call(call):
+        return
+    for argument in call.args:
+        if (name := last_name(argument.keyword)) in REMOVED_ARGUMENTS:
+            yield at.finding(argument, "FC560", REMOVED_ARGUMENTS[name], old=f"{name}=")
+    if _is_old_code(at):
+        try:
+            yield from _flags(call, at)
+        except (TypeError, ValueError, RuntimeError) as error:
+            yield at.finding(call.func, "FC505", str(error))
+        yield from _strategy_objects(call, at)
+
+
+def _flags(call: cst.Call, at: Context) -> Iterator[Finding]:
+    given = arguments(call)
+    old = {name: literal(given[name]) for name in (*_FLAGS, *BECOME_DEVICES) if name in given}
+    is_object = "strategy" in given and all(isinstance(each, Made) for each in at.values(given["strategy"]))
+    # The Trainer still has the names that say how it searches for unused parameters.
+    keeps_strategy = (
+        is_object or "_find_unused_parameters_" in str(old.get("strategy")) or _has_strategy_plugin(call, at)
+    )
+    unknown = {name for name, value in old.items() if value is NOT_LITERAL}
+    harmless = {"precision", *["strategy"] * is_object, *["devices", "num_nodes"] * bool(old.get("strategy"))}
+    if is_starred(call) or unknown - harmless:
+        raise ValueError(_ONLY_AT_RUN_TIME)
+    translation = _translated({name: old[name] for name in old.keys() - unknown}, keeps_strategy)
+    new = {name: getattr(translation.arguments, name) for name in _FLAGS if name not in unknown}
+    notes = [each for each in translation.notes if each.code != "FC111"]
+    strategy = new.pop("strategy", None)
+    if not keeps_strategy:
+        if not isinstance(strategy, str):
+            raise ValueError('its strategy needed FairScale. Use `strategy="fsdp"`.')
+        name = "ddp" if strategy == "auto" and translation.arguments.num_nodes > 1 else strategy
+        new["strategy"] = _SEARCHING.format(name) if name in _SEARCHED else name
+        if name in _SEARCHED:
+            notes.append(Note("FC562", spell(strategy=old.get("strategy")), code(strategy=new["strategy"])))
+        elif len(notes) < len(translation.notes):
+            advice = f"{code(strategy=_SEARCHING.format('ddp_spawn'))} on several GPUs"
+            yield at.finding(call.func, "FC562", advice, old="strategy=None")
+    keywords = changed_keywords(positions(call, ()), old, new)
+    if keywords.change_something:
+        notes = notes or [Note("FC502", at.snippet(call), "`devices`, and no `None`")]
+        yield Finding(call, tuple(notes), rewriting(call, keywords.names, keywords.values))
+
+
+def _translated(flags: dict[str, Any], keeps_strategy: bool) -> Translation:
+    if "num_processes" in flags:
+        flags.setdefault("devices", flags.pop("num_processes"))
+    if flags.get("accelerator") in STRATEGIES and flags["accelerator"] != "auto":
+        flags["strategy"] = flags.pop("accelerator")
+    return translate_draft(Draft().change(**flags | ({"strategy": "ddp"} if keeps_strategy else {})), _RELEASE)
+
+
+def _has_strategy_plugin(call: cst.Call, at: Context) -> bool:
+    if (node := arguments(call).get("plugins")) is None:
+        return False
+    classes = (record_class(each.path) for each in at.facts.flattened(node) if isinstance(each, Made))
+    is_named = literal(node) in (*STRATEGIES, *OLD_STRATEGIES)
+    return is_named or any(each and issubclass(each, legacy.Strategy) for each in classes)
+
+
+def _strategy_objects(call: cst.Call, at: Context) -> Iterator[Finding]:
+    given, advice = arguments(call), "`find_unused_parameters=True`"
+    if _has_strategy_plugin(call, at):
+        yield at.finding(given["plugins"], "FC105", "`strategy=`")
+    values = (each for name in ("strategy", "plugins") if name in given for each in at.facts.flattened(given[name]))
+    for made in (each.call for each in values if isinstance(each, Made) and record_class(each.path) in _DDP_CLASSES):
+        if made is None or "find_unused_parameters" in arguments(made):
+            continue
+        if at.program.source_of(made) is at.source and not is_starred(made):
+            yield at.finding(made, "FC562", advice, rewriting(made, {}, {"find_unused_parameters": "True"}))
+        else:
+            yield at.finding(call.func, "FC562", advice, old=last_name(made))
+
+
+@rule(cst.FunctionDef, needs_lite=False)
+def hooks(function: cst.FunctionDef, at: Context) -> Iterator[Finding]:
+    name, cls = function.name.value, at.program.classes.owner(function)
+    bases = at.program.classes.outside_bases(cls) if cls is not None and name in REMOVED_HOOKS else []
+    if any("lightning" in each.partition(".")[0] and each.endswith(("Module", "Callback")) for each in bases):
+        yield at.finding(function.name, "FC561", REMOVED_HOOKS[name])

@@ -1,0 +1,166 @@
+"""What runs inside both programs. It hooks into torch alone, so that it sees them in the same way."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import wraps
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fabric_compat._settings import PROBE_VARIABLE
+from fabric_compat.runner._imports import ThenCall
+from fabric_compat.verify._steps import Step, fingerprint
+
+_SEEDED_VARIABLE = "FABRIC_COMPAT_SEEDED"
+
+
+@dataclass(frozen=True)
+class Orders:
+    folder: str
+    steps: int
+    seed: int
+    # The process of `verify`.
+    parent: int
+
+
+def watch() -> None:
+    sys.meta_path.insert(0, _AfterTorch())
+
+
+class _AfterTorch:
+    _is_searching = False
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != "torch" or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None:
+            spec.loader = ThenCall(spec.loader, _attach)  # type: ignore[assignment]
+        return spec
+
+
+def _attach(torch: Any) -> None:
+    orders = Orders(**json.loads(os.environ[PROBE_VARIABLE]))
+    _seed(torch, orders.seed)
+    _Recorder(torch, orders).attach()
+
+
+def _after(owner: Any, name: str, observe: Callable[..., None]) -> None:
+    """Have `observe(result, *arguments)` follow each call of `owner.name`."""
+    stock = getattr(owner, name)
+
+    @wraps(stock)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        observe(result, *args)
+        return result
+
+    setattr(owner, name, observed)
+
+
+def _seed(torch: Any, seed: int) -> None:
+    """Seed each generator that the program does not seed itself: now, and again once the ranks have met, because
+    launchers draw from them and carry them over in different ways."""
+    import numpy
+
+    places = {"random": (random, "seed"), "numpy": (numpy.random, "seed"), "torch": (torch, "manual_seed")}
+    stock = {name: getattr(*place) for name, place in places.items()}
+
+    def seed_the_rest(*_: object) -> None:
+        for name, function in stock.items():
+            if name not in os.environ.get(_SEEDED_VARIABLE, ""):
+                function(seed)
+
+    def note(name: str) -> None:
+        if name not in (seeded := os.environ.get(_SEEDED_VARIABLE, "")):
+            os.environ[_SEEDED_VARIABLE] = f"{seeded} {name}"
+
+    for function in stock.values():
+        function(seed)
+    for name, place in places.items():
+        _after(*place, lambda *_, name=name: note(name))
+    _after(torch.distributed, "init_process_group", seed_the_rest)
+
+
+class _Recorder:
+    def __init__(self, torch: Any, orders: Orders) -> None:
+        self.torch, self.orders = torch, orders
+        self.step, self.count = Step(), 0
+        # An optimizer may step another inside it.
+        self.depth = 0
+
+    def attach(self) -> None:
+        from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+        torch = self.torch
+        _after(torch.utils.data.DataLoader, "__iter__", self.on_pass)
+        _after(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self.on_batch)
+        _after(torch.autograd, "backward", self.on_backward)
+        torch.nn.modules.module.register_module_forward_hook(self.on_forward)
+        register_optimizer_step_pre_hook(self.before_step)
+        register_optimizer_step_post_hook(self.after_step)
+
+    def on_pass(self, _: object, loader: Any) -> None:
+        samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+        epochs = (getattr(each, "epoch", None) for each in samplers)
+        self.step.epochs.append(next((each for each in epochs if isinstance(each, int)), 0))
+
+    def on_batch(self, batch: object, _: object) -> None:
+        self.step.batches.append(fingerprint(batch))
+
+    def on_backward(self, _: object, losses: object = (), *others: object) -> None:
+        # Activation checkpointing calls it too, with whole activations.
+        if isinstance(losses, self.torch.Tensor) and losses.numel() == 1:
+            self.step.losses.append(losses.item())
+
+    def on_forward(self, layer: object, inputs: object, output: object) -> None:
+        if (
+            isinstance(output, self.torch.Tensor)
+            and output.is_floating_point()
+            and not self.torch.compiler.is_compiling()
+        ):
+            self.step.dtypes = sorted({*self.step.dtypes, str(output.dtype).removeprefix("torch.")})
+
+    def before_step(self, optimizer: Any, *_: object) -> None:
+        self.depth += 1
+        if self.depth == 1 and self.count == 0:
+            self.step.first_weights = fingerprint(_weights_of(optimizer))
+
+    def after_step(self, optimizer: Any, *_: object) -> None:
+        self.depth -= 1
+        if self.depth > 0:
+            return
+        step, self.step, self.count = self.step, Step(), self.count + 1
+        step.weights, distributed = fingerprint(_weights_of(optimizer)), self.torch.distributed
+        if distributed.is_initialized():
+            step.rank, step.world_size = distributed.get_rank(), distributed.get_world_size()
+        with Path(self.orders.folder, f"{step.rank}.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(asdict(step)) + "\n")
+        if self.count >= self.orders.steps:
+            self._wait_to_be_ended()
+
+    def _wait_to_be_ended(self) -> None:
+        """To leave now would look like a failure to the other ranks, and would run the program's `finally` blocks."""
+        while True:
+            time.sleep(0.5)
+            try:
+                os.kill(self.orders.parent, 0)
+            except OSError:
+                os._exit(1)
+
+
+def _weights_of(optimizer: Any) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]

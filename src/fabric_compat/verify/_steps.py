@@ -1,0 +1,90 @@
+"""The record of one optimizer step on one rank. It lives only as long as one `verify`, so it has no version."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+_CHUNK = 2**22
+_MAX_DEPTH = 20
+
+
+class Fingerprint(TypedDict):
+    # Equal only if every bit is.
+    digest: str
+    # For each tensor, its projection on a fixed vector and its norm, from which a small difference can be estimated.
+    sketches: list[tuple[float, float]]
+
+
+@dataclass
+class Step:
+    rank: int = 0
+    world_size: int = 1
+    # All that happened since the step before.
+    epochs: list[int] = field(default_factory=list)
+    batches: list[Fingerprint] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    dtypes: list[str] = field(default_factory=list)
+    first_weights: Fingerprint | None = None
+    weights: Fingerprint | None = None
+
+
+def fingerprint(data: object) -> Fingerprint:
+    torch: Any = sys.modules["torch"]
+    digest, sketches = hashlib.blake2b(digest_size=16), []
+    for leaf in _leaves(data, 0):
+        if isinstance(leaf, torch.Tensor):
+            local = getattr(leaf, "to_local", lambda leaf=leaf: leaf)().detach()
+            flat = (local if local.layout is torch.strided else local.to_dense()).cpu().flatten().contiguous()
+            digest.update(f"{tuple(leaf.shape)}{leaf.dtype}".encode())
+            digest.update(flat.view(torch.uint8).numpy() if flat.numel() else b"")
+            sketches.append(_sketch(torch, flat.abs() if flat.is_complex() else flat))
+        else:
+            digest.update(leaf if isinstance(leaf, bytes) else repr(leaf).encode(errors="replace"))
+    return {"digest": digest.hexdigest(), "sketches": sketches}
+
+
+def _sketch(torch: Any, flat: Any) -> tuple[float, float]:
+    projection = squares = 0.0
+    for start in range(0, flat.numel(), _CHUNK):
+        part = flat[start : start + _CHUNK].double()
+        places = torch.arange(start, start + part.numel(), dtype=torch.float64, device="cpu")
+        projection += (part * (places * places.sqrt()).cos()).sum().item()
+        squares += part.square().sum().item()
+    return projection, math.sqrt(squares)
+
+
+def _leaves(data: Any, depth: int) -> Iterator[Any]:
+    if isinstance(data, (sys.modules["torch"].Tensor, str, bytes, int, float)) or data is None:
+        yield data
+    elif hasattr(data, "tobytes"):
+        yield data.tobytes() if getattr(data, "dtype", None) != object else repr(data)  # noqa: E721
+    elif depth < _MAX_DEPTH:
+        for each in _parts(data):
+            yield from _leaves(each, depth + 1)
+
+
+def _parts(data: Any) -> list[Any]:
+    if isinstance(data, Mapping):
+        return list(data.items())
+    if isinstance(data, (list, tuple)):
+        return list(data)
+    if dataclasses.is_dataclass(data):
+        return [getattr(data, each.name) for each in dataclasses.fields(data)]
+    return [] if isinstance(data, type) else list(getattr(data, "__dict__", {}).items())
+
+
+def distance(old: Fingerprint | None, new: Fingerprint | None) -> float:
+    """An estimate of the largest relative difference between two tensors. It is 0 only if all are identical."""
+    if old is None or new is None or old["digest"] == new["digest"]:
+        return 0.0 if old is None or new is not None else math.inf
+    if len(old["sketches"]) != len(new["sketches"]) or old["sketches"] == new["sketches"]:
+        return math.inf
+    pairs = zip(old["sketches"], new["sketches"], strict=True)
+    gaps = [max(abs(a - b), abs(size - other)) / (max(size, other) or 1) for (a, size), (b, other) in pairs]
+    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
