@@ -33,12 +33,13 @@ lint: .venv/ready
 
 benchmark: .venv/ready
 	$(BIN)/python benchmarks/failures.py
+	$(BIN)/python benchmarks/check.py
 
 # torch comes first, so that nothing else chooses its version.
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[deepspeed,test,lint]'
+	$(BIN)/pip install --quiet --editable '.[deepspeed,test,test-full,lint]'
 	touch $@
 
 .venv-xla/ready: pyproject.toml

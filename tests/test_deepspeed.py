@@ -15,6 +15,7 @@ TRAINING = (
     *("plain", "accumulation", "accumulation_by_hand", "batch_size_in_config", "two_models", "frozen_models"),
     *("frozen_layer", "clipping_in_config", "clipping", "clipping_by_hand", "clipping_values_by_hand"),
     *("scheduler_before_setup", "scheduler_after_setup", "load_after_setup", "optimizer_state", "resume_from_sample"),
+    *("clipping_the_optimizers_group", "idle_groups", "zeroing_the_inner_model", "deepspeeds_own_checkpoint"),
 )
 NAMES = ("deepspeed", *(f"deepspeed_stage_{each}" for each in (1, 2, 3, "2_offload", "3_offload")))
 
@@ -27,8 +28,10 @@ def cases(engines, *names, marks=()):
     "case",
     [
         *cases(STAGES, *TRAINING),
+        *cases([*STAGES[:3], "offload2"], "clamping_through_data"),
         *cases(OFFLOADS, *TRAINING[:2]),
         *cases(OFFLOADS, *TRAINING[2:], marks=pytest.mark.full),
+        *cases(["zero3"], "slow_rank"),
         *cases(["file"], "plain", "accumulation"),
         *cases(["native", *NAMES], "plain"),
     ],
@@ -40,6 +43,25 @@ def test_weights_are_those_of_plain_torch(outcome):
 @pytest.mark.parametrize("case", [*cases(STAGES, "plain:bf16"), *cases(OFFLOADS, "plain:bf16", marks=pytest.mark.full)])
 def test_bf16_is_close_to_plain_torch_and_not_equal(outcome):
     assert 1e-4 < outcome < 2e-2
+
+
+@pytest.mark.parametrize("case", cases(STAGES, "batch_norm:bf16"))
+def test_buffers_are_cast_with_the_weights(outcome):
+    assert outcome == "torch.bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("zero2:stepping_the_given_optimizer", "Keep what it returns"),
+        ("zero2:saving_the_given_optimizer", "Keep what it returns"),
+        ("zero2:copying_the_model", "Copy it before `setup`"),
+        ("zero2:adding_a_group", "cannot add or remove a parameter group"),
+        ("zero2:optimizer_of_layers", "hands Adafactor flat pieces"),
+    ],
+)
+def test_what_deepspeed_cannot_do_is_said(outcome, message):
+    assert message in outcome
 
 
 RESUMES = ("resume", "resume:bf16", "resume_before_setup")

@@ -71,7 +71,8 @@ def migrated(project):
             "def f():\n\t# why\n\timport os; from lightning.fabric import Fabric\n\treturn Fabric",
         ),
         (
-            "from pytorch_lightning.utilities.seed import (\n    isolate_rng,  # kept\n    reset_seed,\n)\nreset_seed()",
+            "from pytorch_lightning.utilities.seed import (\n    isolate_rng,  # kept\n"
+            "    reset_seed,\n)\nreset_seed()",
             "from pytorch_lightning.utilities.seed import (\n    isolate_rng,  # kept\n)\n"
             "from lightning_fabric.utilities.seed import reset_seed\nreset_seed()",
         ),
@@ -224,7 +225,8 @@ def test_fabric_of_1_9_is_swapped_once_and_later_fabric_never(migrated):
 
 
 def test_a_program_on_our_lite_leaves_us_altogether(migrated):
-    old = f"{IMPORT}from pytorch_lightning.lite.wrappers import _LiteModule\nclass T(LightningLite):\n    x: _LiteModule\nT(gpus=1)\n"
+    old = f"{IMPORT}from pytorch_lightning.lite.wrappers import _LiteModule\n"
+    old += "class T(LightningLite):\n    x: _LiteModule\nT(gpus=1)\n"
     on_lite = migrated(old, "1.6", ["--to", "lite"])
     assert 'fabric_compat.install(release="1.6")' in on_lite
     assert migrated(on_lite, "default") == migrated(old, "1.6")
@@ -256,7 +258,8 @@ def test_code_with_no_legacy_use_is_clean(tmp_path, source):
     ],
 )
 def test_sample_order_is_reported_only_where_it_can_differ(migrated, release, flags, loader, is_reported):
-    source = f"{IMPORT}from torch.utils.data import BatchSampler, DataLoader\nLightningLite({flags}).setup_dataloaders({loader})\n"
+    source = f"{IMPORT}from torch.utils.data import BatchSampler, DataLoader\n"
+    source += f"LightningLite({flags}).setup_dataloaders({loader})\n"
     assert ("FC540" in migrated(source, release)) == is_reported
 
 

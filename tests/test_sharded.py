@@ -21,7 +21,7 @@ def cases(engines, *names):
     "case",
     [
         *cases(ENGINES, *TRAINING),
-        *cases(["ddp_sharded"], "optimizer_state", "resume_from_sample", "two_models"),
+        *cases(["ddp_sharded"], "optimizer_state", "resume_from_sample", "two_models", "counter_in_the_state"),
         *cases(["sharded_object", "ddp_sharded_find_unused_parameters_false", "fsdp_full_shard_offload"], "plain"),
     ],
 )
@@ -48,6 +48,11 @@ def test_no_rank_holds_all_of_the_optimizer_state(outcome):
 def test_a_collective_call_on_one_rank_is_an_error(outcome):
     assert "state_dict()` needs every rank" in outcome
     assert "rank 1 went past it" in outcome
+
+
+@pytest.mark.parametrize("case", cases(["ddp_sharded"], "stepping_the_given_optimizer", "saving_the_given_optimizer"))
+def test_the_optimizer_that_went_into_setup_is_refused(outcome):
+    assert "Keep what it returns" in outcome
 
 
 @pytest.mark.parametrize("case", ["ddp_sharded:consolidated_by_hand"])

@@ -46,7 +46,7 @@ def test_bf16_is_really_bf16(one_core, form):
     assert 1e-4 < one_core[form]["error"] < 2e-2
 
 
-@pytest.mark.parametrize("case", ["moved_first", "scheduled"])
+@pytest.mark.parametrize("case", ["moved_first", "scheduled", "two_models_with_one_optimizer"])
 def test_an_optimizer_from_before_the_move_trains(one_core, case):
     assert one_core[case] < 1e-6
 

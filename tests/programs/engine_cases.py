@@ -10,6 +10,7 @@ import os
 import sys
 import time
 import traceback
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -148,6 +149,116 @@ def clipping_by_hand(lite):
 
 def clipping_values_by_hand(lite):
     return clipping(lite, lambda model: clip_grad_value_(model.parameters(), 0.05))
+
+
+def clipping_the_optimizers_group(lite):
+    model, optimizer = set_up(lite)
+    return train(lite, model, optimizer, before_step=lambda: clip_grad_norm_(optimizer.param_groups[0]["params"], 0.5))
+
+
+def clamping_through_data(lite):
+    model, optimizer = set_up(lite)
+    return train(
+        lite, model, optimizer, after_step=lambda: [each.data.clamp_(-0.2, 0.2) for each in model.parameters()]
+    )
+
+
+def idle_groups(lite):
+    """One group is empty and one is frozen. The scheduler has a function for each."""
+    net = net_with(START)
+    groups = [[], net.first.requires_grad_(False).parameters(), [*net.middle.parameters(), *net.last.parameters()]]
+    groups[2].append(net.again.bias)
+    model, optimizer = lite.setup(net, torch.optim.Adam([{"params": each} for each in groups], 1e-2, eps=1e-3))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda step, k=k: k**step for k in (0.1, 0.3, 0.5)])
+    train(lite, model, optimizer, range(2), after_step=scheduler.step)
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    return train(lite, model, optimizer, range(2, STEPS), after_step=scheduler.step)
+
+
+def zeroing_the_inner_model(lite):
+    net = net_with(START)
+    model, optimizer = lite.setup(net, adam(net))
+    for step in range(STEPS):
+        lite.backward(loss_at(lite, model, 99))
+        net.zero_grad()
+        lite.backward(loss_at(lite, model, step))
+        optimizer.step()
+    return model.state_dict()
+
+
+class CountingSGD(torch.optim.SGD):
+    """Keeps a counter among the parameters' state, as MADGRAD does."""
+
+    def step(self):
+        self.state["k"] = self.state.get("k", 0) + 1
+        for weight in (each for group in self.param_groups for each in group["params"]):
+            weight.data.sub_(weight.grad, alpha=0.01 / self.state["k"])
+
+
+def counter_in_the_state(lite):
+    net = net_with(START)
+    model, optimizer = lite.setup(net, CountingSGD(net.parameters()))
+    train(lite, model, optimizer, range(2))
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    return train(lite, model, optimizer, range(2, STEPS))
+
+
+def batch_norm(lite):
+    """Returns the type of the running mean after a step."""
+    net = torch.nn.Sequential(torch.nn.Linear(7, 3), torch.nn.BatchNorm1d(3))
+    model, optimizer = lite.setup(net, adam(net))
+    train(lite, model, optimizer, range(1))
+    return str(net[1].running_mean.dtype)
+
+
+def deepspeeds_own_checkpoint(lite):
+    model, optimizer = set_up(lite)
+    train(lite, model, optimizer, range(2))
+    if not isinstance(lite, PlainTorch):
+        state = {"model": model, "optimizer": optimizer}
+        lite.strategy.save_checkpoint("shards", state)
+        train(lite, model, optimizer, range(1))
+        lite.strategy.load_checkpoint("shards", state, weights_only=False)
+    return train(lite, model, optimizer, range(2, STEPS))
+
+
+def refusal(lite, call):
+    net = net_with(START)
+    given = adam(net)
+    model, optimizer = lite.setup(net, given)
+    try:
+        call(model, optimizer, given)
+    except (RuntimeError, TypeError) as error:
+        return str(error)
+    return "no error"
+
+
+def stepping_the_given_optimizer(lite):
+    return refusal(lite, lambda model, optimizer, given: given.step())
+
+
+def saving_the_given_optimizer(lite):
+    return refusal(lite, lambda model, optimizer, given: given.state_dict())
+
+
+def copying_the_model(lite):
+    return refusal(lite, lambda model, optimizer, given: copy.deepcopy(model))
+
+
+def adding_a_group(lite):
+    def call(model, optimizer, given):
+        optimizer.add_param_group({"params": [torch.zeros(1, requires_grad=True)]})
+        train(lite, model, optimizer)
+
+    return refusal(lite, call)
+
+
+def optimizer_of_layers(lite):
+    """Returns the warnings."""
+    net = net_with(START)
+    with warnings.catch_warnings(record=True) as caught:
+        lite.setup(net, torch.optim.Adafactor(net.parameters()))
+    return " ".join(str(each.message) for each in caught)
 
 
 def scheduler_before_setup(lite):
@@ -301,6 +412,33 @@ def model_load_alone(lite):
 
 def optimizer_state_alone(lite):
     return alone(lite, lambda model, optimizer: optimizer.state_dict())
+
+
+def forward_on_rank_0(lite, rank=0):
+    """Does not return."""
+    model, optimizer = set_up(lite)
+    train(lite, model, optimizer)
+    with torch.no_grad():
+        loss_at(lite, model.eval(), 0)
+        if lite.global_rank == rank:
+            loss_at(lite, model, 1)
+    lite.barrier()
+
+
+def forward_on_rank_1(lite):
+    forward_on_rank_0(lite, 1)
+
+
+def slow_rank(lite):
+    """Each rank in turn stands still for longer than the watch takes to look."""
+    model, optimizer = set_up(lite)
+    turns = iter(range(STEPS))
+
+    def dawdle():
+        if next(turns) == lite.global_rank and lite.world_size > 1:
+            time.sleep(3)
+
+    return train(lite, model, optimizer, after_step=dawdle)
 
 
 def alone_until_timeout(lite):

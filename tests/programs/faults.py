@@ -4,6 +4,7 @@ The victim's rank carries out the order that appears in the file `order`. The ot
 elsewhere. Each has a loader worker.
 """
 
+import multiprocessing
 import os
 import sys
 import time
@@ -15,6 +16,8 @@ import torch
 def work(lite, victim, peer):
     batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1, multiprocessing_context="fork"))
     next(batches)
+    if "WITH_MANAGER" in os.environ:
+        lite.manager = multiprocessing.get_context("fork").Manager()
     lite.barrier()
     try:
         Path("draft" + str(lite.global_rank)).write_text(str(os.getpid()))

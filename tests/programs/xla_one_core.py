@@ -51,6 +51,20 @@ def scheduled(lite):
     return distance(weights(lite), weights(PlainTorch()))
 
 
+def two_models_with_one_optimizer(lite):
+    """The list of parameters is also from before the move."""
+
+    def weights(lite):
+        first, second = net_with(initial_weights()), net_with(initial_weights(1, inputs=3), inputs=3)
+        parameters = [*first.parameters(), *second.parameters()]
+        first, optimizer = lite.setup(first, torch.optim.SGD(parameters, lr=0.1, momentum=0.9))
+        both = torch.nn.Sequential(first, lite.setup(second))
+        train(lite, both, optimizer, before_step=lambda: torch.nn.utils.clip_grad_norm_(parameters, 0.5))
+        return second.state_dict()
+
+    return distance(weights(lite), weights(PlainTorch()))
+
+
 def resumed(lite):
     net = net_with(initial_weights())
     model, optimizer = lite.setup(net, adam(net))
@@ -99,6 +113,6 @@ def native():
 
 
 results = {name: Runner(**keywords()).run(training) for name, keywords in FORMS.items()}
-for case in (moved_first, moved_by_hand, scheduled, resumed, batches):
+for case in (moved_first, moved_by_hand, scheduled, two_models_with_one_optimizer, resumed, batches):
     results[case.__name__] = Runner(tpu_cores=1).run(case)
 print("RESULT", json.dumps(results))

@@ -24,6 +24,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from fabric_compat.engines._clipping import BY_NORM, refuse_infinite, stand_in
+from fabric_compat.engines._lone_forward import count_forward_passes
 from fabric_compat.engines._private import ScriptLauncher, is_sharded_by_fsdp
 from fabric_compat.engines._roll_call import attend, roll_call
 from fabric_compat.engines._sharding import MODEL_LOADING, MODEL_STATE, OPTIMIZER_STATE, ShardsState
@@ -42,6 +43,7 @@ class _Root(FullyShardedDataParallel):
 class FSDPStrategy(ShardsState, StockFSDP):
     checkpoint_io = Strategy.checkpoint_io
     wrapper_holds_weights = True
+    copies_models = False
     _models: tuple[Module, ...] = ()
 
     def _configure_launcher(self) -> None:
@@ -78,6 +80,7 @@ class FSDPStrategy(ShardsState, StockFSDP):
         weights, optimizer = FullStateDictConfig(offload), FullOptimStateDictConfig(offload, rank0_only=False)
         FullyShardedDataParallel.set_state_dict_type(module, StateDictType.FULL_STATE_DICT, weights, optimizer)
         self._models += (module,)
+        count_forward_passes(module)
         if self.sharding_strategy is not ShardingStrategy.NO_SHARD:
             clip = partial(_clip_by_norm, module.process_group, self.root_device)
             stand_in(module.parameters(), {BY_NORM: clip}, self.on_clipping_by_hand)

@@ -11,8 +11,10 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
+from fabric_compat.engines._lone_forward import forward_passes
 from fabric_compat.engines._private import collectives_entered, default_store
 from fabric_compat.engines._waiting import name_ranks, pauses, seconds_from
+from fabric_compat.engines.watch._rank import fail_from_thread
 
 TIMEOUT_VARIABLE = "FABRIC_COMPAT_COLLECTIVE_TIMEOUT"
 _TIMEOUT_SECONDS = 600.0
@@ -41,8 +43,27 @@ class _Register:
             while not self.closed.wait(_BEAT_SECONDS) and dist.group.WORLD is self.group:
                 count = collectives_entered()
                 if count == seen != posted:
-                    self.store.set(f"entered/{self.rank}", str(posted := count))
+                    self._post(posted := count)
+                if count == seen:
+                    self._refuse_lone_forward(count)
                 seen = count
+
+    def _post(self, entered: int) -> None:
+        self.store.set(f"passes/{self.rank}", str(forward_passes().count))
+        self.store.set(f"entered/{self.rank}", str(entered))
+
+    def _refuse_lone_forward(self, entered: int) -> None:
+        """Each rank looks at the next only. If some have skipped the pass, one of them follows one that waits."""
+        passes, other = forward_passes(), (self.rank + 1) % self.world_size
+        has_moved_on = min(entered, self._entered_by(other)) > passes.began_at
+        if has_moved_on and self.store.add(f"passes/{other}", 0) < passes.count and passes is forward_passes():
+            self.closed.set()
+            fail_from_thread(
+                RuntimeError(
+                    f"A forward pass needs every rank because the weights are sharded. Rank {self.rank} began one, but "
+                    f"rank {other} went past it. Evaluate on all ranks, each with the same number of batches."
+                )
+            )
 
     def _entered_by(self, rank: int) -> int:
         return self.store.add(f"entered/{rank}", 0)
@@ -51,7 +72,7 @@ class _Register:
         self.closed.set()
         self.beat.join()
         with suppress(dist.DistError):
-            self.store.set(f"entered/{self.rank}", str(_GONE))
+            self._post(_GONE)
             self.store.add("gone", 1)
             # The store ends with rank 0, and torch prints a page for whoever comes too late.
             deadline = time.monotonic() + _FAREWELL_SECONDS

@@ -13,7 +13,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 
 from fabric_compat.engines._roll_call import attend, roll_call
-from fabric_compat.engines._sharding import OPTIMIZER_STATE, ShardsState
+from fabric_compat.engines._sharding import OPTIMIZER_STATE, ShardsState, refuse_direct_use
 
 
 class ShardedOptimizer(ZeroRedundancyOptimizer):
@@ -25,6 +25,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
             twin = object.__new__(type(plain))
             vars(twin).update({name: value for name, value in vars(plain).items() if name != "step"})
             mine = [weight for group in groups for weight in group["params"] if weight in plain.state]
+            mine += [key for key in plain.state if isinstance(key, str)]  # Some keep a counter of their own there.
             twin.param_groups, twin.state = groups, defaultdict(dict, {each: plain.state[each] for each in mine})
             return twin
 
@@ -32,7 +33,8 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         plain.state.clear()
         plain.param_groups, self.state = self.param_groups, self.optim.state
         self._plain = plain
-        self._consolidated: dict[int, Any] | None = None
+        refuse_direct_use(plain, unless=lambda called: called is not plain)
+        self._consolidated: dict[Any, Any] | None = None
 
     def step(self, closure: Any = None, **kwargs: Any) -> Any:
         self._consolidated = None
@@ -43,13 +45,14 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         weights = (weight for group in self.param_groups for weight in group["params"])
         return {weight: index for index, weight in enumerate(weights)}
 
-    def _gathered(self) -> dict[int, Any]:
+    def _gathered(self) -> dict[Any, Any]:
         roll_call(OPTIMIZER_STATE)
         indices = self._indices()
         shares: list[Any] = [None] * self.world_size
-        mine = {indices[weight]: move_data_to_device(state, "cpu") for weight, state in self.optim.state.items()}
+        mine = {indices.get(key, key): move_data_to_device(state, "cpu") for key, state in self.optim.state.items()}
         torch.distributed.all_gather_object(shares, mine)
-        return dict(sorted(item for share in shares for item in share.items()))
+        whole = {key: state for share in shares for key, state in share.items()}
+        return {key: whole[key] for key in sorted(whole, key=lambda key: (isinstance(key, str), key))}
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """After this call on every rank, any one may call `state_dict` alone, until the next step."""
@@ -69,6 +72,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
             for group, local in zip(saved, self.optim.param_groups, strict=True)
         ]
         mine = {each for group in groups for each in group["params"]} & state_dict["state"].keys()
+        mine |= {key for key in state_dict["state"] if isinstance(key, str)}
         self.optim.load_state_dict(
             {"state": {each: state_dict["state"][each] for each in mine}, "param_groups": groups}
         )

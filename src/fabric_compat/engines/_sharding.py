@@ -18,6 +18,8 @@ class ShardsState:
 
     # Whether `state_dict` has to be called on what `setup_module` returned, not on the user's model inside it.
     wrapper_holds_weights = False
+    # Whether a model that is set up can be copied or pickled whole.
+    copies_models = True
     # Called when the program clips sharded gradients with torch's own functions.
     on_clipping_by_hand: Callable[[], None] = staticmethod(lambda: None)
 
@@ -27,3 +29,18 @@ class ShardsState:
     def zero_gradients(self, owner: Optimizer | Module) -> bool:
         """Return whether the strategy has dealt with `owner.zero_grad()`."""
         return False
+
+
+def refuse_direct_use(optimizer: Optimizer, unless: Callable[[Optimizer], bool]) -> None:
+    """The optimizer that went into `setup` no longer has the gradients or the state, and would not say so."""
+
+    def refuse(called: Optimizer, *_: object) -> None:
+        if not unless(called):
+            raise RuntimeError(
+                "This strategy shards the optimizer, so the one that was passed to `setup` cannot be used any more. "
+                "Keep what it returns: `model, optimizer = self.setup(model, optimizer)`."
+            )
+
+    for event in ("step", "state_dict", "load_state_dict"):
+        if hasattr(optimizer, f"_optimizer_{event}_pre_hooks"):  # Not if it skips torch's constructor.
+            getattr(optimizer, f"register_{event}_pre_hook")(refuse)

@@ -7,7 +7,9 @@ import io
 import os
 import pickle
 import sys
+import weakref
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -19,6 +21,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
+
+from fabric_compat.engines._clipping import BY_NORM, BY_VALUE, stand_in
 
 BACKEND_VARIABLE = "PJRT_DEVICE"
 _CPU_DEVICES_VARIABLE = "CPU_NUM_DEVICES"
@@ -102,7 +106,25 @@ def _cast(data: Any, dtype: torch.dtype) -> Any:
 _SUCCESSORS: Any = WeakIdKeyDictionary()
 
 
+def _clip_successors(name: str, weights: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+    return getattr(torch.nn.utils, name)([_SUCCESSORS.get(each, each) for each in weights], *args, **kwargs)
+
+
+def _follow_move(optimizer: Optimizer) -> None:
+    if not any(weight in _SUCCESSORS for group in optimizer.param_groups for weight in group["params"]):
+        return
+    state, groups = optimizer.state_dict(), optimizer.param_groups
+    for group in groups:
+        group["params"] = [_SUCCESSORS.get(weight, weight) for weight in group["params"]]
+    if state["state"]:
+        optimizer.load_state_dict(state)
+        optimizer.param_groups = groups
+
+
 class _KeepsParameters(strategies.Strategy):
+    # One optimizer may serve several models, which are moved one after the other.
+    _optimizers: tuple[weakref.ref[Optimizer], ...] = ()
+
     def module_to_device(self, module: Module) -> None:
         places = [(layer, name, each) for layer in module.modules() for name, each in layer._parameters.items()]
         module.to(self.root_device)
@@ -111,21 +133,19 @@ class _KeepsParameters(strategies.Strategy):
             if old is not None and layer._parameters[name] is not old:
                 # The first copy takes the place of all, so that tied weights stay tied.
                 layer._parameters[name] = _SUCCESSORS[old] = moved.setdefault(old, layer._parameters[name])
+        stand_in(moved, {name: partial(_clip_successors, name) for name in (BY_NORM, BY_VALUE)}, lambda: None)
+        for reference in self._optimizers:
+            if (optimizer := reference()) is not None:
+                _follow_move(optimizer)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        state = optimizer.state_dict()
-        for group in optimizer.param_groups:
-            group["params"] = [_SUCCESSORS.get(weight, weight) for weight in group["params"]]
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        if not any(weight.device.type == "xla" for weight in weights):
+        _follow_move(optimizer)
+        if not any(weight.device.type == "xla" for group in optimizer.param_groups for weight in group["params"]):
             raise ValueError(
                 "The optimizer holds none of the model's XLA parameters and would train nothing, because `model.to` "
                 "replaces them. Leave the move to `setup` or `to_device`, or build the optimizer after it."
             )
-        if state["state"]:
-            groups = optimizer.param_groups
-            optimizer.load_state_dict(state)
-            optimizer.param_groups = groups
+        self._optimizers += (weakref.ref(optimizer),)
         return optimizer
 
 

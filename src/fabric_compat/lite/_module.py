@@ -158,6 +158,11 @@ class _LiteModule(FabricModule):
 
     def __getstate__(self) -> dict[str, Any]:
         setup = self._lite
+        if setup.sharding is not None and not setup.sharding.copies_models:
+            raise TypeError(
+                "Under DeepSpeed and FSDP a model cannot be copied or pickled once it is set up. "
+                "Copy it before `setup`, or use `model.state_dict()`."
+            )
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return state | {"_lite": {"format": PICKLE_FORMAT, "release": setup.release.name, "precision": setup.precision}}
 

@@ -48,9 +48,15 @@ class Family:
                 with suppress(ProcessLookupError):
                     os.kill(child.pid, number)
 
+    def handles_term(self) -> bool:
+        return any(self.ledger.read(f"handles-term-{child.rank}") for child in self.children)
+
     def forward_term(self) -> None:
+        """A scheduler sends it to every process, and `kill` only to this one. Each rank should get it once."""
         self.was_told_to_terminate = True
-        self.send(signal.SIGTERM)
+        since = time.time() - ANSWER_SECONDS
+        time.sleep(2 * POLL_SECONDS)
+        self.send(signal.SIGTERM, lambda child: (self.ledger.read(f"term-{child.rank}") or 0) < since)
 
     def has_failed(self) -> bool:
         final = [failure for failure in self._noted().values() if failure.is_final]

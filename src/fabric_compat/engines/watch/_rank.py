@@ -24,6 +24,7 @@ from fabric_compat.engines.watch._ledger import (
     Ledger,
     last_line,
 )
+from fabric_compat.engines.watch._signals import SignalTap
 from fabric_compat.engines.watch._workers import end_workers_with_their_rank
 
 # Not TERM, which a program may answer by saving and putting its job back in the queue. By default URG does nothing.
@@ -68,6 +69,8 @@ class ThisRank:
         return os.getpid() == self._pid
 
     def listen(self) -> None:
+        global _listening
+        _listening = self
         end_workers_with_their_rank()
         if threading.current_thread() is threading.main_thread():
             signal.signal(STOP, self._on_stop)
@@ -145,19 +148,36 @@ class ThisRank:
             leave(self._verdict[0], self._verdict[1]())
 
 
+_listening: ThisRank | None = None
+
+
+def fail_from_thread(error: Exception) -> None:
+    """End the job with `error`, which cannot be raised because the main thread is stuck in a collective."""
+    if _listening is None or not _listening.is_this_process:
+        leave(1, f"{type(error).__name__}: {error}")
+    _listening.note(error, is_final=True)
+
+
+def is_in_collective() -> bool:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("torch.distributed")
+
+
 class ChildRank(ThisRank):
     """A rank that our launcher started. It ends when the parent is killed, or has left it in a collective."""
 
     def __init__(self, ledger: Ledger, rank: int, parent: Parent) -> None:
         super().__init__(ledger, rank)
         self._parent = parent
+        self._signals = SignalTap(claims_term=False)
+        self._handles_term = False
         self.listen()
         threading.Thread(target=self._watch_parent, name="fabric-compat-watch", daemon=True).start()
 
     def _watch_parent(self) -> None:
         stuck_for = 0.0
         while not self._is_orphan():
-            time.sleep(POLL_SECONDS)
+            self._tell_of(self._signals.wait(POLL_SECONDS))
             last = None if self._unwinding else self.ledger.read(PARENT_FINISHED)
             stuck_for = stuck_for + POLL_SECONDS if last is not None and collectives_entered() > last else 0.0
             if stuck_for > _STUCK_SECONDS:
@@ -166,6 +186,15 @@ class ChildRank(ThisRank):
                 self.condemn(1, lambda: None)
                 break
         self.end()
+
+    def _tell_of(self, signals: set[int]) -> None:
+        if callable(signal.getsignal(signal.SIGTERM)) != self._handles_term:
+            self._handles_term = not self._handles_term
+            self.ledger.post(f"handles-term-{self.rank}", self._handles_term)
+        if signal.SIGTERM in signals:
+            self.ledger.post(f"term-{self.rank}", time.time())
+        if signal.SIGINT in signals and not is_in_collective():
+            self.ledger.post_answer(self.rank)  # A long operation will end, and the program may then save.
 
     def _is_orphan(self) -> bool:
         if self._parent.is_alive():

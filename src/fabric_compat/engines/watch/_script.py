@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from subprocess import Popen
+
+import torch.distributed as dist
 
 from fabric_compat.engines._private import collectives_entered
 from fabric_compat.engines.watch._family import Child, Family
 from fabric_compat.engines.watch._leaving import after_exit_handlers, say
-from fabric_compat.engines.watch._ledger import ANSWER_SECONDS, POLL_SECONDS, Failure, Ledger
-from fabric_compat.engines.watch._rank import PARENT_FINISHED, ChildRank, Parent, ThisRank
+from fabric_compat.engines.watch._ledger import ANSWER_SECONDS, CLEANUP_SECONDS, POLL_SECONDS, Failure, Ledger
+from fabric_compat.engines.watch._rank import PARENT_FINISHED, ChildRank, Parent, ThisRank, is_in_collective
 from fabric_compat.engines.watch._signals import SignalTap
 
 _PARENT_VARIABLE = "FABRIC_COMPAT_PARENT"
@@ -77,7 +80,8 @@ class _FirstRank(ThisRank):
             # The program may catch the KeyboardInterrupt. Step in only if it is not even raised.
             start = time.time()
             while not self.ledger.has_answered(self.rank, start - ANSWER_SECONDS):
-                if time.time() - start > ANSWER_SECONDS:
+                is_stuck = is_in_collective() or self._family.has_failed()
+                if time.time() - start > (ANSWER_SECONDS if is_stuck else CLEANUP_SECONDS):
                     return Failure.of(self.rank, KeyboardInterrupt(), is_final=True)
                 time.sleep(POLL_SECONDS)
         return None
@@ -98,8 +102,21 @@ class _FirstRank(ThisRank):
         # An echo was not printed when it was raised.
         return f"{cause.traceback if cause.is_echo else ''}{cause}"
 
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        # Again, to come before the exit handler in which Fabric destroys an NCCL group.
+        atexit.unregister(self._post_finish)
+        atexit.register(self._post_finish)
+        with super().noting():
+            yield
+
+    def _post_finish(self) -> None:
+        # A destroyed group has no count, and breaks the collectives of the other ranks by itself.
+        if self.is_this_process and dist.is_initialized():
+            self.ledger.post(PARENT_FINISHED, collectives_entered())
+
     def _wait_for_children(self) -> None:
-        self.ledger.post(PARENT_FINISHED, collectives_entered())
+        self._post_finish()
         while not self._end_if_failed():
             if not self._family.living() or self._end_after_caught_error():
                 with self._deciding:

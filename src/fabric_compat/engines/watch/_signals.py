@@ -12,14 +12,14 @@ from contextlib import suppress
 class SignalTap:
     """Reports each signal that has a Python handler, ours or the program's, and changes nothing about it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, claims_term: bool = True) -> None:
         self._read, self._write = os.pipe()
         os.set_blocking(self._write, False)
         self._earlier: int | None = None
         self._took_term = False
         if threading.current_thread() is threading.main_thread():
             self._earlier = signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
-            if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            if claims_term and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
                 signal.signal(signal.SIGTERM, self._on_term)
         os.register_at_fork(after_in_child=self.restore)
 
@@ -37,6 +37,9 @@ class SignalTap:
             with suppress(OSError):
                 os.write(self._earlier or 0, numbers)
         return {*numbers, *([signal.SIGTERM] if self._took_term else [])}
+
+    def forget_term(self) -> None:
+        self._took_term = False
 
     def restore(self) -> None:
         if self._earlier is not None:

@@ -68,8 +68,9 @@ def _listen(signals: SignalTap, family: Family, parent: Parent, done: threading.
         is_last_look = done.is_set()
         if signal.SIGTERM not in signals.wait(0 if is_last_look else POLL_SECONDS):
             continue
-        if signals.program_handles_term:
+        if signals.program_handles_term or family.handles_term():
             family.forward_term()
+            signals.forget_term()
         else:
             family.end()
             family.ledger.close()

@@ -1,4 +1,4 @@
-"""The loader workers of a rank that is killed. torch lets them live on for up to five seconds."""
+"""The forks of a rank that is killed. Loader workers would live on for five seconds, and a `Manager` for ever."""
 
 from __future__ import annotations
 
@@ -19,8 +19,7 @@ def end_workers_with_their_rank() -> None:
 
 def _after_fork(_: object) -> None:
     parent = multiprocessing.parent_process()
-    # Only a daemonic process has agreed to end with its parent.
-    if parent is not None and multiprocessing.current_process().daemon:
+    if parent is not None:
         threading.Thread(target=_follow, args=(parent.pid,), name="fabric-compat-watch", daemon=True).start()
 
 

@@ -43,6 +43,14 @@ def completed(config: Mapping[str, Any], world_size: int) -> dict[str, Any]:
     return result
 
 
+def with_cast_buffers(config: Mapping[str, Any]) -> dict[str, Any]:
+    """DeepSpeed used to cast the whole model. With fp32 buffers beside half-precision weights, batch norm fails."""
+    enabled = [name for name in ("fp16", "bf16") if config.get(name, {}).get("enabled") is True]
+    if not enabled:
+        return dict(config)
+    return {**config, "data_types": {"buffer_dtype": enabled[0], **config.get("data_types", {})}}
+
+
 def for_frozen_model(config: Mapping[str, Any], *, is_stage_3: bool) -> dict[str, Any]:
     """Stages 1 and 2 shard what a frozen model does not have, and refuse it."""
     dropped = _TRAINING_KEYS if is_stage_3 else (*_TRAINING_KEYS, "zero_optimization")

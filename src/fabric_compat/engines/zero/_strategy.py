@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 import weakref
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -18,31 +19,19 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from fabric_compat.engines._clipping import BY_NORM, BY_VALUE, stand_in
+from fabric_compat.engines._lone_forward import count_forward_passes
 from fabric_compat.engines._private import refuse_skipped_devices
 from fabric_compat.engines._roll_call import attend, roll_call
 from fabric_compat.engines._sharding import OPTIMIZER_STATE, ShardsState
 from fabric_compat.engines.zero import _gradients, _weights
-from fabric_compat.engines.zero._config import completed, for_frozen_model, read_config
-from fabric_compat.engines.zero._masters import follow_weights
-from fabric_compat.engines.zero._state import Layout, load_whole_state, whole_state
-
-
-@dataclass
-class _Trained:
-    engine: Any
-    layout: Layout
-    # The sum of torch's counts of in-place changes to the weights. DeepSpeed's own changes do not count.
-    version: int | None = None
-
-    def follow_weights(self) -> None:
-        version = sum(weight._version for _, weights in self.layout for weight in weights)
-        if version != self.version and self.engine.optimizer is not self.engine.basic_optimizer:
-            follow_weights(self.engine)
-        self.version = version
+from fabric_compat.engines.zero._config import completed, for_frozen_model, read_config, with_cast_buffers
+from fabric_compat.engines.zero._state import load_whole_state, whole_state
+from fabric_compat.engines.zero._trained import Trained
 
 
 class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
-    _trained: tuple[_Trained, ...] = ()
+    copies_models = False
+    _trained: tuple[Trained, ...] = ()
 
     def _load_config(self, config: Any) -> dict[str, Any] | None:
         config = os.environ.get(self.DEEPSPEED_ENV_VAR) if config is None else config
@@ -73,6 +62,7 @@ class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
         if not self._config_initialized:
             self.config = completed(self.config or {}, self.world_size)
             self._format_config()
+            self.config = with_cast_buffers(self.config)
             self._config_initialized = True
         if self.zero_stage_3:
             _weights.gather_for_state_dicts()
@@ -87,6 +77,8 @@ class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
             arguments, module, optimizer, trained, config=config, dist_init_required=False
         )
         _weights.ENGINES.add(engine)
+        if self.zero_stage_3:
+            count_forward_passes(module)
         return engine
 
     def setup_module(self, module: Module) -> Any:
@@ -109,28 +101,25 @@ class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
         if isinstance(optimizer, torch.optim.LBFGS):
             raise TypeError('DeepSpeed cannot step LBFGS. Pass strategy="ddp".')
         loaded = optimizer.state_dict() if any(optimizer.state.values()) else None
-        layout = [(group, list(group["params"])) for group in optimizer.param_groups]
         optimizer.state.clear()
-        self._deepspeed_engine = engine = self._engine_for(module, optimizer, self.config)
+        trained = Trained(module, optimizer, lambda: self._engine_for(module, optimizer, self.config))
+        self._deepspeed_engine = engine = trained.engine
         self._set_deepspeed_activation_checkpointing()
-        self._trained += (_Trained(engine, layout),)
-        weights = self._weights_of(optimizer)
-        _gradients.OWNERS.update(dict.fromkeys(weights, weakref.ref(engine)))
+        self._trained += (trained,)
+        _gradients.OWNERS.update(dict.fromkeys(trained.weights, weakref.ref(engine)))
         ours: Any = {BY_NORM: _gradients.clip_by_norm, BY_VALUE: _gradients.clip_by_value}
-        stand_in(weights, ours, self.on_clipping_by_hand)
+        stand_in(trained.weights, ours, self.on_clipping_by_hand)
         if loaded is not None:
             self.load_optimizer_state(optimizer, loaded)
         return engine, [optimizer], scheduler
 
-    def _find(self, part: object) -> _Trained | None:
-        return next(
-            (each for each in self._trained if part is each.engine or part is each.engine.basic_optimizer), None
-        )
+    def _find(self, part: object) -> Trained | None:
+        return next((each for each in self._trained if part is each.engine or part is each.optimizer), None)
 
     def trains(self, engine: Any) -> bool:
         return self._find(engine) is not None or engine.optimizer_name() is not None
 
-    def _of(self, optimizer: object) -> _Trained:
+    def _of(self, optimizer: object) -> Trained:
         if (trained := self._find(optimizer)) is None:
             raise ValueError("Under DeepSpeed an optimizer has to be set up with its model: `setup(model, optimizer)`.")
         return trained
@@ -149,32 +138,55 @@ class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         closure = kwargs.pop("closure", None)
         loss = None if closure is None else closure()
-        trained = self._of(optimizer)
-        trained.follow_weights()
-        trained.engine.step(**kwargs)
+        self._of(optimizer).step(**kwargs)
         return loss
 
     def zero_gradients(self, owner: Optimizer | Module) -> bool:
-        trained = self._find(owner)
-        # While the engine accumulates, the program goes on calling `zero_grad` for every batch.
-        if trained is not None and trained.engine.micro_steps % trained.engine.gradient_accumulation_steps() == 0:
-            _gradients.discard(trained.engine)
+        if (trained := self._find(owner)) is not None:
+            trained.zero_gradients()
         return trained is not None
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         trained = self._of(optimizer)
         if trained.engine.zero_optimization():
             roll_call(OPTIMIZER_STATE)
-        trained.follow_weights()
-        return whole_state(trained.engine, trained.layout)
+        with trained.with_engine() as engine:
+            trained.follow_weights()
+            return whole_state(engine, trained.layout)
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         trained = self._of(optimizer)
-        load_whole_state(trained.engine, trained.layout, state)
-        trained.version = None
+        with trained.with_engine() as engine:
+            load_whole_state(engine, trained.layout, state)
+        trained.forget_weights()
 
-    def _weights_of(self, optimizer: Optimizer) -> list[Tensor]:
-        return [weight for _, weights in self._of(optimizer).layout for weight in weights]
+    def _engines_own(self, value: Any) -> Any:
+        """What DeepSpeed has for a model or an optimizer that `setup` returned."""
+        for trained in self._trained:
+            if getattr(value, "_forward_module", None) is trained.engine:
+                return trained.engine
+            if isinstance(value, Optimizer) and getattr(value, "optimizer", value) is trained.optimizer:
+                return trained.engine.optimizer
+        return value
+
+    @contextmanager
+    def _for_engines(self, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        with ExitStack() as stack:
+            for trained in self._trained:
+                stack.enter_context(trained.with_engine())
+            yield {key: self._engines_own(value) for key, value in state.items()}
+
+    def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        with self._for_engines(state) as theirs:
+            super().save_checkpoint(path, theirs, *args, **kwargs)
+
+    def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(state, dict):
+            return super().load_checkpoint(path, state, *args, **kwargs)
+        with self._for_engines(state) as theirs:
+            rest = super().load_checkpoint(path, theirs, *args, **kwargs)
+        state.update({key: value for key, value in theirs.items() if value is not self._engines_own(state[key])})
+        return rest
 
     def clip_gradients_norm(
         self,
@@ -184,7 +196,7 @@ class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor:
-        return _gradients.clip_by_norm(self._weights_of(optimizer), max_norm, norm_type, error_if_nonfinite)
+        return _gradients.clip_by_norm(self._of(optimizer).weights, max_norm, norm_type, error_if_nonfinite)
 
     def clip_gradients_value(self, module: Any, optimizer: Optimizer, clip_val: float) -> None:
-        _gradients.clip_by_value(self._weights_of(optimizer), clip_val)
+        _gradients.clip_by_value(self._of(optimizer).weights, clip_val)
