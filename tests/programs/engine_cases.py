@@ -418,10 +418,9 @@ def forward_on_rank_0(lite, rank=0):
     """Does not return."""
     model, optimizer = set_up(lite)
     train(lite, model, optimizer)
-    with torch.no_grad():
-        loss_at(lite, model.eval(), 0)
-        if lite.global_rank == rank:
-            loss_at(lite, model, 1)
+    if lite.global_rank == rank:
+        with torch.no_grad():
+            loss_at(lite, model.eval(), 0)
     lite.barrier()
 
 
