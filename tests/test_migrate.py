@@ -331,8 +331,12 @@ def test_the_flags_helper_agrees_with_the_translation(release, flags):
 
     several = len(chosen(expected.accelerator, expected.devices)) > 1 and expected.accelerator != "tpu"
     spawns = expected.strategy == "auto" and several and expected.num_nodes == 1 and release != "1.9"
-    assert (found["accelerator"], found["num_nodes"]) == (expected.accelerator, expected.num_nodes)
-    assert chosen(found["accelerator"], found["devices"]) == chosen(expected.accelerator, expected.devices)
+    assert {found["accelerator"], expected.accelerator} in (
+        {expected.accelerator},
+        {"gpu", "cuda"},
+    )  # Fabric reads both.
+    assert found["num_nodes"] == expected.num_nodes
+    assert chosen(expected.accelerator, found["devices"]) == chosen(expected.accelerator, expected.devices)
     assert found["strategy"] == ("ddp_spawn" if spawns else expected.strategy)
     # Fabric itself reads 64, and turns 16 into bf16 on the CPU.
     assert (found["precision"], expected.precision) in [

@@ -17,27 +17,33 @@ def migrate(write: bool, **options: Any) -> None:
 
     Exits with 0 if nothing is left to do by hand, 1 if something is, and 2 after an error.
     """
+    from fabric_compat.migrate._outcome import FAILURES, reason_for
     from fabric_compat.migrate._report import as_text, diff, renumbered
 
     result, pins = planned(**options)
     left, changed = [], 0
     for outcome in result.outcomes:
         document, by_hand = outcome.document, [each for each in outcome.lines if not each.is_fixable]
-        if outcome.text != document.text and not write:
+        try:
+            text = outcome.rewritten()
+        except FAILURES as error:
+            result.errors[document.path] = reason_for(error)
+            continue
+        if text != document.text and not write:
             # As bytes, so that the diff applies to the file whatever its encoding and line ends.
             encoding = "utf-8" if document.mark else document.encoding
-            click.echo(diff(document.path, document.text, outcome.text).encode(encoding, "replace"), nl=False)
-        elif outcome.text != document.text:
+            click.echo(diff(document.path, document.text, text).encode(encoding, "replace"), nl=False)
+        elif text != document.text:
             try:
-                document.write(outcome.text)
+                document.write(text)
             except (OSError, UnicodeError) as error:
                 result.errors[document.path] = f"it cannot be written ({getattr(error, 'strerror', error)})"
                 continue
-            by_hand = renumbered(by_hand, document.text, outcome.text)
-        changed += outcome.text != document.text
+            by_hand = renumbered(by_hand, document.text, text)
+        changed += text != document.text
         left += by_hand
-    for text in as_text([*left, *pins]):
-        click.echo(text, err=not write)
+    for line in as_text([*left, *pins]):
+        click.echo(line, err=not write)
     done = (
         f"changed {counted(changed, 'file')}"
         if write

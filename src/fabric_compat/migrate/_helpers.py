@@ -59,9 +59,9 @@ def flags_helper(release: Release, possible: Collection[str]) -> Helper:
         """
         if gpus not in (None, 0, "0", []):
             accelerator, devices = "cuda" if accelerator in (None, "gpu") else accelerator, gpus
-        """: "gpus" in possible,
+        """: bool({"gpus", "tpu_cores"} & set(possible)),
         """
-        if tpu_cores and not gpus:
+        elif tpu_cores:
             accelerator, devices = "tpu", tpu_cores
         """: "tpu_cores" in possible,
         """

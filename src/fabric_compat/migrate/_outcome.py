@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,15 +22,15 @@ from fabric_compat.migrate._source import Source
 from fabric_compat.releases import Release
 
 _NOQA = re.compile(r"#\s*noqa\b(?::\s*((?:[A-Z]+\d*[\s,]*)+))?", re.IGNORECASE)
-_TOO_DEEP = "it is nested too deeply"
+FAILURES = (ValueError, RecursionError, cst.CSTValidationError, cst.ParserSyntaxError)
 
 
 @dataclass(frozen=True)
 class Outcome:
     document: Document
     lines: tuple[Line, ...]
-    # The whole file as a migration leaves it.
-    text: str
+    # Gives the whole file as a migration leaves it. That takes as long as all the rest, and `check` does not need it.
+    rewritten: Callable[[], str]
 
 
 def outcomes_of(
@@ -48,13 +48,17 @@ def outcomes_of(
             sources.append(Source(document))
         except (ValueError, RecursionError) as error:
             if document.path in wanted:
-                errors[document.path] = _TOO_DEEP if isinstance(error, RecursionError) else str(error)
+                errors[document.path] = reason_for(error)
     facts = Facts(Program(sources, modules, release))
     for source in (each for each in sources if each.document.path in wanted):
         try:
             yield _outcome(Context(source, facts, target), selection)
-        except (ValueError, RecursionError, cst.CSTValidationError, cst.ParserSyntaxError) as error:
-            errors[source.document.path] = _TOO_DEEP if isinstance(error, RecursionError) else str(error)
+        except FAILURES as error:
+            errors[source.document.path] = reason_for(error)
+
+
+def reason_for(error: Exception) -> str:
+    return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
 
 
 def _findings(at: Context) -> Iterator[Finding]:
@@ -88,7 +92,7 @@ def _outcome(at: Context, selection: Selection) -> Outcome:
             for each in notes
         ]
     lines += (each for each in _earlier_todos(source, active) if selection.includes(each.code, document.path))
-    return Outcome(document, tuple(sorted(set(lines))), _rewritten(source, active) if active else document.text)
+    return Outcome(document, tuple(sorted(set(lines))), lambda: _rewritten(source, active))
 
 
 def _is_silenced(code: str, place: cst.CSTNode, source: Source) -> bool:
@@ -141,6 +145,8 @@ def _earlier_todos(source: Source, active: Sequence[Finding]) -> Iterator[Line]:
 
 
 def _rewritten(source: Source, findings: Sequence[Finding]) -> str:
+    if not findings:
+        return source.document.text
     if source.module.code != source.document.code:
         raise ValueError("its layout would not survive a rewrite. Run a formatter over it first")
     editor = Editor(source, [alias for each in findings for alias in each.retires])
