@@ -20,10 +20,13 @@ QUICK = (
 # What is left to do by hand: the code of a finding, and the text of the line that is responsible.
 BY_HAND = {
     "v15_accelerator_object": ("FC505", "CPUAccelerator("),
+    "v15_cluster_environment": ("FC550", "def master_address"),
+    "v17_import_paths": ("FC505", "import_module("),
+    "v18_import_paths": ("FC505", "import_module("),
     "v15_ddp_without_run": ("FC553", "setup_environment()"),
     "v15_double_by_hand": ("FC550", "precision.precision"),
     "v15_import_paths": ("FC501", "atomic_save("),
-    "v15_lbfgs_closure": ("FC523", "state_dict()"),
+    "v15_lbfgs_closure": ("FC523", "named_parameters()"),
     "v15_spawn_plugin_reseeds": ("FC541", "set_epoch("),
     "v16_class_shapes": ("FC504", "class WithoutRun"),
     "v16_constructor_and_seeds": ("FC554", "cudnn.benchmark"),
@@ -40,7 +43,7 @@ BY_HAND = {
     "v17_spawn_strategy_by_position": ("FC540", "shuffle=True"),
     "v18_default_spawn_continues": ("FC542", "num_workers=1"),
     "v18_error_types": ("FC505", "precision=8"),
-    "v18_loader_subclasses": ("FC540", "shuffle=True"),
+    "v18_loader_subclasses": ("FC540", "ScaledLoader("),
     "v18_sample_order": ("FC540", "setup_dataloaders("),
     "v18_seeds": ("FC542", "num_workers=1"),
     "v19_fabric_launch_function": ("FC556", "world_size"),

@@ -1,13 +1,14 @@
 """`verify` on a real migration, on planted faults, and on programs that cannot be compared."""
 
 import math
+import re
 
 import pytest
 import torch
 
 from fabric_compat.verify._steps import distance, fingerprint
 from migrating import command, tidy
-from support import COMMAND, Job, execute, write
+from support import COMMAND, ROOT, Job, execute, write
 
 pytestmark = pytest.mark.slow
 
@@ -134,3 +135,19 @@ def test_fingerprints_tell_order_and_estimate_distance():
     assert distance(old, shuffled) > 1e-2
     assert 5e-5 < distance(old, near) < 5e-4
     assert distance(fingerprint(["a"]), fingerprint(["b"])) == math.inf
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("release", ["1.5", "1.6", "1.7", "1.8"])
+def test_the_documented_sampler_gives_the_old_order(tmp_path, release):
+    recipe = re.search(rf"^\| [\d., ]*{release}[\d., ]* \| `(.*?)`", (ROOT / "docs/rules.md").read_text(), re.M)[1]
+    old = re.sub(r".*sampler(\.set_epoch| = ).*\n", "", OLD).replace("devices=1", "devices=2, accelerator='cpu'")
+    old = old.replace("sampler=sampler", "shuffle=True").replace("ddp_fork", "ddp")
+    old = old.replace("data = ", "SEED = self.seed_everything(3)\n        data = ")
+    command("migrate", "--write", "--lightning", release, new := write(tmp_path / "new.py", old))
+    setting = f"sampler = {recipe}\n        " + "sampler.set_epoch = lambda epoch: None\n        " * (release < "1.8")
+    text = new.read_text().replace("shuffle=True", "sampler=sampler").replace("loader = ", f"{setting}loader = ")
+    imports = "from lightning.fabric.utilities.distributed import *\nfrom torch.utils.data import RandomSampler\n"
+    new.write_text(imports + text)
+    finished = verify(tmp_path, "--lightning", release, write(tmp_path / "old.py", old), new, "--steps", "10")
+    assert finished.code == 0, finished

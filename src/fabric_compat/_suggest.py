@@ -14,5 +14,8 @@ def way_out(value: object, choices: Iterable[str]) -> str:
 
 def did_you_mean(value: object, choices: Iterable[str]) -> str | None:
     by_lower_case = {name.lower(): name for name in choices}
-    nearest = get_close_matches(str(value).lower(), by_lower_case, n=1)
+    text = str(value).lower()
+    # Swapped letters and "fp16" are nearer to "dp" and "bf16" than to what was meant.
+    meant = [name for name in by_lower_case if sorted(name) == sorted(text) or text in (f"fp{name}", f"float{name}")]
+    nearest = get_close_matches(text, meant, n=1, cutoff=0) or get_close_matches(text, by_lower_case, n=1)
     return f"Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else None

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fabric_compat.migrate._plan import Plan
     from fabric_compat.migrate._report import Line
 
+_NOT_CODE = (".cfg", ".in", ".ini", ".json", ".lock", ".md", ".sh", ".toml", ".txt", ".yaml", ".yml")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -45,15 +46,18 @@ def planned(
     """The plan for the source files, and the findings in the project's pins."""
     from fabric_compat.migrate._config import Selection, codes, forget
     from fabric_compat.migrate._plan import plan
-    from fabric_compat.migrate._report import stale_pins
+    from fabric_compat.migrate._report import shown, stale_pins
 
     forget()
     with short_errors():
         places = [_existing(each) for each in paths]
         selection = Selection(requested(lightning), codes(select, "--select"), codes(ignore, "--ignore"))
-        result = plan(places, to, selection)
-        folders = sorted({each.document.path.parent for each in result.outcomes})
+        others = [each for each in places if each.suffix.lower() in _NOT_CODE and each.is_file()]
+        result = plan([each for each in places if each not in others], to, selection)
+        folders = sorted({each.document.path.parent for each in result.outcomes} | {each.parent for each in others})
         pins = [each for each in stale_pins(folders) if selection.includes(each.code, each.path)]
+    for path in others:
+        click.echo(f"fabric-compat: {shown(path)} is not Python, so only pins of Lightning are looked for", err=True)
     for choice in result.choices:
         announce(choice)
     return result, pins

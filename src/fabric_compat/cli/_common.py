@@ -27,6 +27,16 @@ def short_errors() -> Iterator[None]:
         raise failure from None
 
 
+class PassesArguments(click.Command):
+    """A command whose unknown options were probably meant for the user's script. Its epilog says where they go."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            raise click.UsageError(f"{error.format_message()} {self.epilog}", ctx) from None
+
+
 def requested(lightning: str | None) -> Choice | None:
     return None if lightning is None else Choice(release_named(lightning, "--lightning"), "from --lightning")
 

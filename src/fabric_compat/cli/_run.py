@@ -11,11 +11,15 @@ import click
 
 from fabric_compat._settings import Overrides
 from fabric_compat._suggest import did_you_mean
-from fabric_compat.cli._common import announce, lightning_option, requested, short_errors
+from fabric_compat.cli._common import PassesArguments, announce, lightning_option, requested, short_errors
 from fabric_compat.releases import choose_release
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(
+    cls=PassesArguments,
+    epilog="The script's own options go after its name.",
+    context_settings={"allow_interspersed_args": False},
+)
 @lightning_option
 @click.option("--accelerator", metavar="NAME", help="Replace the script's: cpu, gpu, cuda, mps, tpu or auto.")
 @click.option("--devices", metavar="DEVICES", help="Replace the script's: a count (2), indices (0,1) or auto.")
@@ -29,7 +33,7 @@ from fabric_compat.releases import choose_release
 def run(
     lightning: str | None, trust_checkpoints: bool, is_module: bool, script: str, args: tuple[str, ...], **flags: Any
 ) -> None:
-    """Run SCRIPT as `python` would, with the old import paths. Everything after SCRIPT goes to it."""
+    """Run SCRIPT as `python` would, with the old import paths."""
     from fabric_compat.runner._install import publish
     from fabric_compat.runner._script import become_python
     from fabric_compat.translate._warn import is_rank_zero
@@ -47,6 +51,8 @@ def _folder_of(script: str) -> Path:
     """Where the search for the project's files starts. Python also runs a folder that has a `__main__.py`."""
     if not os.path.exists(script):
         raise ValueError(f"There is no script {script!r}. {_advice(Path(script))}")
+    if script.lower().endswith(".ipynb"):
+        raise ValueError(f"{script!r} is a notebook. Call `fabric_compat.install()` in its first cell instead.")
     path = Path(script).resolve()
     return path if path.is_dir() else path.parent
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fabric_compat.cli._common import announce, lightning_option, requested, short_errors
+from fabric_compat.cli._common import PassesArguments, announce, lightning_option, requested, short_errors
 from fabric_compat.releases import choose_release
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _PLACE = click.Path(exists=True, path_type=Path)
 
 
-@click.command()
+@click.command(cls=PassesArguments, epilog="The script's own options go after `--`.")
 @lightning_option
 @click.option(
     "--steps", type=click.IntRange(1), default=20, show_default=True, help="Stop after this many optimizer steps."
@@ -96,7 +96,12 @@ def _compare(trace: Callable[[Launch], Trace], old_launch: Launch, new_launch: L
     if difference is None or (new.failure and difference.step > min(map(len, new.steps.values()), default=0)):
         click.echo(f"The new program failed after {length(new)} step(s): it {new.failure}")
         return 1
-    itself = first_difference(old, trace(old_launch), tolerance)
+    again = trace(old_launch)
+    if again.failure:
+        click.echo("The old program is not repeatable. If it reads what the new one has written, use two checkouts.")
+        click.echo(f"The second time, it {again.failure}")
+        return 2
+    itself = first_difference(old, again, tolerance)
     if itself is not None and itself.step <= difference.step:
         click.echo("\n".join(table(itself.step - 1, itself.rows)))
         click.echo(f"The old program is not repeatable: two runs of it differ at step {itself.step}.")

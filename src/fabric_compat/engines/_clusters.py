@@ -41,8 +41,9 @@ def _is_slurm_task() -> bool:
 
 def detect_cluster(release: Release, world_size: int) -> type[ClusterEnvironment] | None:
     """The launcher that started this job's processes, or `None` if we have to start them."""
-    # Before Slurm in every release: `srun torchrun` has one task for each machine, and 1.8 and 1.9 hung there.
-    if TorchElasticEnvironment.detect():
+    # `srun torchrun` has one task for each machine. 1.8 and 1.9 took that for Slurm's job, and hung.
+    has_task_for_each_rank = _is_slurm_task() and int(os.environ["SLURM_NTASKS"]) == world_size
+    if TorchElasticEnvironment.detect() and not (release.launches_inside_a_slurm_task and has_task_for_each_rank):
         return TorchElasticEnvironment
     if _is_slurm_task():
         tasks = int(os.environ["SLURM_NTASKS"])

@@ -50,7 +50,7 @@ class Construction:
 
 def construction(call: cst.Call, program: Program) -> Construction | None:
     callees = program.values(call.func)
-    if not callees or not all(_constructs(each, program) for each in callees):
+    if not callees or not all(constructs(each, program) for each in callees):
         return None
     cls = program.source_of(call).enclosing(call, cst.ClassDef) if last_name(call.func) == "__init__" else None
     classes = [each.node for each in callees if isinstance(each, Defined)] or ([cls] if cls else [])
@@ -62,7 +62,7 @@ def construction(call: cst.Call, program: Program) -> Construction | None:
     )
 
 
-def _constructs(callee: Value, program: Program) -> bool:
+def constructs(callee: Value, program: Program) -> bool:
     if isinstance(callee, Defined) and isinstance(callee.node, cst.ClassDef):
         return program.classes.member(Instance(callee.node), "__init__") == {LiteMember("__init__")}
     if isinstance(callee, External):

@@ -85,6 +85,8 @@ class Classes:
                 if bindings := program.source_of(base).bindings.get((base, name)):
                     found = (self._through(value, each) for binding in bindings for each in program.bound(binding))
                     return stored.union(*found)
+                if name == "__init__" and _is_decorated(base, "dataclass", "define", "attrs", "s"):
+                    break  # It is generated from the fields.
             elif is_lite_class(base, program.release):
                 if name in LITE_MEMBERS and not stores:
                     return one(LiteMember(name, isinstance(value, Instance)))
@@ -109,7 +111,7 @@ class Classes:
         return one(Defined(function, is_bound and not _is_decorated(function, "staticmethod")))
 
 
-def _is_decorated(function: cst.FunctionDef, *names: str) -> bool:
+def _is_decorated(function: cst.FunctionDef | cst.ClassDef, *names: str) -> bool:
     return any(last_name(each.decorator) in names for each in function.decorators)
 
 

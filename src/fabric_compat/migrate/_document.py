@@ -39,6 +39,13 @@ class Document:
     def file_line(self, line: int) -> int:
         return line if self.notebook is None else self.notebook.file_lines[line - 1]
 
+    def cell_of(self, line: int) -> str:
+        """What to add to a message, since Jupyter does not show the lines of the file."""
+        if self.notebook is None:
+            return ""
+        cell, inside = self.notebook.place_of(line)
+        return f" (code cell {cell}, line {inside})"
+
     def write(self, text: str) -> None:
         """Replace the file in one step. A link goes on pointing at it, and its mode stays."""
         target = self.path.resolve()

@@ -13,7 +13,7 @@ from typing import Any
 import libcst as cst
 
 from fabric_compat.migrate._arguments import FLAGS, Construction, constant, construction, record_of
-from fabric_compat.migrate._calls import NOT_LITERAL, is_starred, last_name, literal, positions
+from fabric_compat.migrate._calls import NOT_LITERAL, is_starred, last_name, literal, positions, receiver
 from fabric_compat.migrate._helpers import FLAGS_HELPER, HELPER_NAMES
 from fabric_compat.migrate._names import is_lite_class, is_trainer, record_class
 from fabric_compat.migrate._program import Program, parameter_order
@@ -37,7 +37,9 @@ _SAMPLES: dict[str, list[Any]] = {
 # These are taken to be possible only if the program names them somewhere.
 _ENGINES = {"deepspeed": "deepspeed", "fsdp": "fsdp", "tpu": "xla"}
 _MAX_COMBINATIONS = 5000
-_HARMLESS_CALLS = frozenset({"getattr", "hasattr", "id", "isinstance", "print", "repr", "str", "super", "type", "vars"})
+HARMLESS_CALLS = frozenset(
+    {"getattr", "hasattr", "id", "isinstance", "issubclass", "print", "repr", "str", "super", "type", "vars"}
+)
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,17 @@ class Facts:
         return {each.call for each in values if isinstance(each, Made) and each.call}
 
     def is_trainer_call(self, call: cst.Call) -> bool:
-        return any(isinstance(each, External) and is_trainer(each.path) for each in self.program.values(call.func))
+        """Whether its arguments reach the Trainer's own constructor, also through a subclass."""
+        program, owner = self.program, receiver(call)
+        is_init = last_name(call.func) == "__init__" and owner is not None
+        for value in program.values(owner if is_init and owner else call.func):
+            if isinstance(value, External) and is_trainer(value.path):
+                return True
+            cls = value.cls if is_init and isinstance(value, Instance) else getattr(value, "node", None)
+            is_heir = isinstance(cls, cst.ClassDef) and any(map(is_trainer, program.classes.outside_bases(cls)))
+            if is_heir and not any(program.callees(call)):
+                return True
+        return False
 
     def flattened(self, node: cst.BaseExpression) -> Iterator[Value]:
         """Its values, with those of a list's items in place of the list."""
@@ -124,7 +136,7 @@ class Facts:
                 each for name in names for each in program.source_of(function).bindings.get((function, name), ())
             )
             return any(program.is_lite(value) for each in bindings for value in program.bound(each))
-        return last_name(call.func) in (*_HARMLESS_CALLS, "__init__", *HELPER_NAMES)
+        return last_name(call.func) in (*HARMLESS_CALLS, "__init__", *HELPER_NAMES)
 
     @cached_property
     def jobs(self) -> frozenset[Job]:

@@ -83,6 +83,12 @@ def programs(seeds: Iterable[Path], imports: Mapping[Path, set[Path]]) -> list[s
     return found
 
 
+def linked_to(path: Path, imports: Mapping[Path, set[Path]]) -> set[Path]:
+    """The file, all that it imports and all that import it, directly or not."""
+    importers = _reachable({path}, lambda each: {other for other, its in imports.items() if each in its})
+    return importers | _reachable({path}, lambda each: imports.get(each, set()))
+
+
 def _reachable(start: set[Path], step: Callable[[Path], set[Path]]) -> set[Path]:
     seen, pending = set(start), list(start)
     while pending:

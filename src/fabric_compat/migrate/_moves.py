@@ -103,9 +103,11 @@ def _to_lite(path: str, at: Context) -> Move | Stuck | None:
     if (
         record is not None
         and not is_native
-        and (target or not path.endswith("Strategy") or not _names.is_in_fabric(path))
+        and (target or not path.endswith(("Strategy", "Accelerator")) or not _names.is_in_fabric(path))
     ):
         return _move("FC500", path, f"fabric_compat.legacy.{record.__name__}")
+    if path.startswith("lightning_fabric.wrappers."):  # Ours inherit from those of the other copy.
+        return _move("FC500", path, path.replace("lightning_fabric", FABRIC))
     if target is None or needs_install(path):
         return None
     new = _names.fabric_target(path) if _is_ours(path) or path.startswith(tuple(MIRRORS)) else target

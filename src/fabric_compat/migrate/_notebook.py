@@ -21,6 +21,7 @@ _NOT_PYTHON = re.compile(r"\s*%%(?!(time|timeit|capture|prun)\b)")
 
 @dataclass(frozen=True)
 class _Cell:
+    number: int
     # Where the JSON value of its source is in the file.
     start: int
     end: int
@@ -57,6 +58,14 @@ class Notebook:
     def code(self) -> str:
         return _BOUNDARY.join(cell.code for cell in self.cells)
 
+    def place_of(self, line: int) -> tuple[int, int]:
+        """The number of the code cell that has this line of `code`, and of the line in it."""
+        for cell in self.cells:
+            if line <= (size := cell.code.count("\n") + 1):
+                break
+            line -= size
+        return cell.number, line
+
     def text_with(self, code: str) -> str:
         text, parts = self.text, re.split(rf"^{_BOUNDARY.strip()}\r?\n", code, flags=re.MULTILINE)
         for cell, part in reversed(list(zip(self.cells, parts, strict=True))):
@@ -67,7 +76,7 @@ class Notebook:
 
 
 def _code_cells(text: str, listed: list[dict[str, Any]]) -> Iterator[_Cell]:
-    decoder, position = json.JSONDecoder(), 0
+    decoder, position, number = json.JSONDecoder(), 0, 0
     for cell in listed:
         while True:  # Metadata and outputs may have a key of the same name.
             key = next(_SOURCE_KEY.finditer(text, position))
@@ -75,8 +84,9 @@ def _code_cells(text: str, listed: list[dict[str, Any]]) -> Iterator[_Cell]:
             if value == cell["source"]:
                 break
             position = key.end()
+        number += cell["cell_type"] == "code"
         if cell["cell_type"] == "code" and not _NOT_PYTHON.match("".join(value)):
-            yield _Cell(key.end(), position, value)
+            yield _Cell(number, key.end(), position, value)
 
 
 def _file_lines(text: str, cells: tuple[_Cell, ...]) -> Iterator[int]:

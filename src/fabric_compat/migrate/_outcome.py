@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 
 import libcst as cst
@@ -14,11 +15,12 @@ from fabric_compat.migrate._config import Selection
 from fabric_compat.migrate._document import Document
 from fabric_compat.migrate._editor import TODO, Editor, has_todo
 from fabric_compat.migrate._facts import Facts
-from fabric_compat.migrate._modules import Modules
+from fabric_compat.migrate._modules import Modules, linked_to
 from fabric_compat.migrate._program import Program
 from fabric_compat.migrate._report import Line
 from fabric_compat.migrate._rule import RULES, Context, Finding, Target
 from fabric_compat.migrate._source import Source
+from fabric_compat.migrate._whole import Withheld, refuse_half
 from fabric_compat.releases import Release
 
 _NOQA = re.compile(r"#\s*noqa\b(?::\s*((?:[A-Z]+\d*[\s,]*)+))?", re.IGNORECASE)
@@ -49,12 +51,61 @@ def outcomes_of(
         except (ValueError, RecursionError) as error:
             if document.path in wanted:
                 errors[document.path] = reason_for(error)
-    facts = Facts(Program(sources, modules, release))
+    job = _Job(Facts(Program(sources, modules, release)), wanted, target, selection)
     for source in (each for each in sources if each.document.path in wanted):
         try:
-            yield _outcome(Context(source, facts, target), selection)
+            yield Outcome(source.document, job.sorted_out(source).lines, partial(job.rewritten, source))
         except FAILURES as error:
             errors[source.document.path] = reason_for(error)
+
+
+@dataclass(frozen=True)
+class _Sorted:
+    """A file's findings: what is reported, what a migration acts on, and what the selection leaves out."""
+
+    lines: tuple[Line, ...]
+    active: list[Finding]
+    switched_off: list[Line]
+
+
+class _Job:
+    def __init__(self, facts: Facts, wanted: Collection[Path], target: Target, selection: Selection) -> None:
+        self.facts, self.wanted, self.target, self.selection = facts, wanted, target, selection
+        self._sorted: dict[Source, _Sorted] = {}
+
+    def sorted_out(self, source: Source) -> _Sorted:
+        if source not in self._sorted:
+            self._sorted[source] = _sorted_out(Context(source, self.facts, self.target), self.selection)
+        return self._sorted[source]
+
+    def rewritten(self, source: Source) -> str:
+        found = self.sorted_out(source)
+        if self.target == "fabric" and found.active and self._leaving_lite and self._withheld:
+            linked = linked_to(source.document.path, self._imports)
+            if not linked.isdisjoint(self._leaving_lite):
+                refuse_half(self._withheld, linked)
+        return _rewritten(source, found.active)
+
+    @cached_property
+    def _leaving_lite(self) -> set[Path]:
+        sources = (each for each in self.facts.program.sources if each.document.path in self.wanted)
+        lines = (line for each in sources for line in self.sorted_out(each).lines)
+        return {each.path for each in lines if each.code == "FC100" and each.is_fixable}
+
+    @cached_property
+    def _imports(self) -> dict[Path, set[Path]]:
+        documents = [each.document for each in self.facts.program.sources]
+        return {each.path: set(self.facts.program.modules.imported_by(each.path, each.code)) for each in documents}
+
+    @cached_property
+    def _withheld(self) -> list[Withheld]:
+        found = []
+        for source in self.facts.program.sources:
+            if source.document.path in self.wanted:
+                found += [Withheld(each, True) for each in self.sorted_out(source).switched_off]
+            elif not self.selection.excludes(source.document.path):
+                found += [Withheld(each, False) for each in self.sorted_out(source).lines]
+        return found
 
 
 def reason_for(error: Exception) -> str:
@@ -72,27 +123,25 @@ def _findings(at: Context) -> Iterator[Finding]:
                     )
 
 
-def _outcome(at: Context, selection: Selection) -> Outcome:
+def _sorted_out(at: Context, selection: Selection) -> _Sorted:
     source, document = at.source, at.source.document
     lines: list[Line] = []
+    switched_off: list[Line] = []
     active: list[Finding] = []
     for finding in _findings(at):
         start = source.positions[finding.place].start
-        notes = [
-            each
-            for each in finding.notes
-            if selection.includes(each.code, document.path) and not _is_silenced(each.code, finding.place, source)
-        ]
+        place = document.path, document.file_line(start.line), start.column + 1
+        heard = [each for each in finding.notes if not _is_silenced(each.code, finding.place, source)]
+        notes = [each for each in heard if selection.includes(each.code, document.path)]
         # A change that has several reasons is made only if none of them is switched off.
-        is_whole = len(notes) == len(finding.notes)
+        is_whole, has_fix = len(notes) == len(finding.notes), finding.fix is not None
         active += [finding] * is_whole
-        is_fixed = is_whole and finding.fix is not None
         lines += [
-            Line(document.path, document.file_line(start.line), start.column + 1, each.code, each.message, is_fixed)
-            for each in notes
+            Line(*place, each.code, each.message + document.cell_of(start.line), is_whole and has_fix) for each in notes
         ]
+        switched_off += [Line(*place, each.code, each.message, has_fix) for each in heard if each not in notes]
     lines += (each for each in _earlier_todos(source, active) if selection.includes(each.code, document.path))
-    return Outcome(document, tuple(sorted(set(lines))), lambda: _rewritten(source, active))
+    return _Sorted(tuple(sorted(set(lines))), active, switched_off)
 
 
 def _is_silenced(code: str, place: cst.CSTNode, source: Source) -> bool:
@@ -139,7 +188,7 @@ def _earlier_todos(source: Source, active: Sequence[Finding]) -> Iterator[Line]:
                 source.document.file_line(line),
                 source.lines[line - 1].index("#") + 1,
                 found[1],
-                message,
+                message + source.document.cell_of(line),
                 False,
             )
 

@@ -113,8 +113,34 @@ class Program:
             return one(Dictionary(tuple(each.value for each in node.elements)))
         if isinstance(node, cst.Subscript) and isinstance(index := node.slice[0].slice, cst.Index):
             position = literal(index.value)
-            return self._item(self.values(node.value), position if isinstance(position, int) else None)
+            return self._inside(node.value, position if isinstance(position, int) else None)
+        if isinstance(node, cst.ListComp):
+            return one(Several((node.elt,)))
+        if isinstance(node, cst.DictComp):
+            return one(Dictionary((node.value,)))
         return self.values(node.value) if isinstance(node, cst.NamedExpr) else UNKNOWN
+
+    @cached_property
+    def _puts(self) -> dict[str, list[tuple[cst.BaseExpression, cst.BaseExpression]]]:
+        """Each `box[key] = value` and `box.append(value)`, by the box's last name."""
+        pairs = [
+            (box, each.args[0].value) for each in self.calls.get("append", ()) if each.args and (box := receiver(each))
+        ]
+        for assignment in (each for source in self.sources for each in source.all(cst.Assign)):
+            targets = (each.target for each in assignment.targets)
+            pairs += [(each.value, assignment.value) for each in targets if isinstance(each, cst.Subscript)]
+        puts = defaultdict(list)
+        for box, value in pairs:
+            puts[last_name(box)].append((box, value))
+        return puts
+
+    def _inside(self, box: cst.BaseExpression, index: int | None) -> Values:
+        """What a list or dictionary was made with, and what was put into it later."""
+        boxes = self.values(box)
+        own = {each for each in boxes if isinstance(each, (Several, Dictionary))}
+        puts = self._puts.get(last_name(box), ()) if own else ()
+        later = union(self.values(value) for other, value in puts if own & self.values(other))
+        return later | self._item(boxes - {Several(()), Dictionary(())} if later else boxes, index)
 
     def _item(self, values: Values, index: int | None) -> Values:
         def items(value: Value) -> Values:
@@ -178,7 +204,7 @@ class Program:
             is_plain = all(isinstance(each, cst.Element) for each in whole.elements)
             return self._item(self.assigned(whole), whole.elements.index(parent) if is_plain else None)
         if isinstance(parent, (cst.For, cst.CompFor)):
-            return self._item(self.values(parent.iter), None)
+            return self._inside(parent.iter, None)
         declared = self.annotated(parent.annotation.annotation) if isinstance(parent, cst.AnnAssign) else NOTHING
         statement = self.parent_of(parent) if isinstance(parent, cst.AssignTarget) else parent
         if not isinstance(statement, (cst.Assign, cst.AnnAssign, cst.NamedExpr)):
@@ -223,6 +249,14 @@ class Program:
         return one(LiteMember(name)) if self.is_lite(value) else NOTHING if value == NONE else UNKNOWN
 
     def _returned(self, call: cst.Call, source: Source) -> Values:
+        box = receiver(call) if last_name(call.func) in ("get", "values") else None
+        if box is not None and self.values(box) and all(isinstance(each, Dictionary) for each in self.values(box)):
+            entries = tuple(
+                entry for each in self.values(box) if isinstance(each, Dictionary) for entry in each.entries
+            )
+            later = tuple(value for _, value in self._puts.get(last_name(box), ()))
+            items = one(Several(entries + later))
+            return items if last_name(call.func) == "values" else self._item(items, None)
         if isinstance(call.func, cst.Attribute) and call.func.attr.value in _RETURN_SELF:
             owners = self.values(call.func.value)
             if owners and all(
@@ -284,6 +318,16 @@ class Program:
             else:
                 given |= self.values(parameter.default)
         return given or declared or UNKNOWN
+
+    def arguments_for(self, parameter: cst.Param) -> Iterator[cst.BaseExpression]:
+        """What the project's calls pass for it."""
+        function = self.parent_of(self.parent_of(parameter))
+        if isinstance(function, cst.FunctionDef):
+            for call, supplied in self.callers(function):
+                if (
+                    index := positions(call, parameter_order(function)[supplied:]).get(parameter.name.value)
+                ) is not None:
+                    yield call.args[index].value
 
     def _launchers(self, function: cst.FunctionDef) -> Values:
         """`fabric.launch(function)` passes `fabric` first."""

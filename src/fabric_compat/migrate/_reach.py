@@ -12,6 +12,7 @@ from fabric_compat.migrate._rule import Context
 from fabric_compat.migrate._source import Source
 
 _ABOUT_RANKS = re.compile(r"(?i)rank|global_zero|is_main|master|chief|leader|primary")
+_LEAVING = ("exit", "_exit", "quit")
 _MAIN_GUARD = re.compile(r"__name__\s*==\s*.__main__.")
 
 
@@ -24,10 +25,13 @@ def _conditions(node: cst.CSTNode, at: Context, seen: set[cst.CSTNode]) -> Itera
     """The code of what decides whether `node` runs, in its own function and in all that call that one."""
     source = at.program.source_of(node)
     scope = next((each for each in source.ancestors(node) if isinstance(each, (cst.FunctionDef, cst.Lambda))), None)
-    exits = (each for kind in (cst.Return, cst.Continue, cst.Break) for each in source.all(kind))
+    exits: list[cst.CSTNode] = [each for kind in (cst.Return, cst.Continue, cst.Break) for each in source.all(kind)]
+    exits += [each for each in source.all(cst.Call) if last_name(each) in _LEAVING]
+    exits += [each for each in source.all(cst.Raise) if last_name(each.exc) == "SystemExit"]
     earlier = [
         each for each in exits if source.scope_of(each) is (scope or source.module) and _can_skip(each, node, source)
     ]
+    earlier = [each for each in earlier if each not in source.ancestors(node)]
     for place in (node, *earlier):
         yield from _tests_around(place, scope, source)
     if isinstance(scope, cst.Lambda):
@@ -49,7 +53,7 @@ def _conditions(node: cst.CSTNode, at: Context, seen: set[cst.CSTNode]) -> Itera
 def _can_skip(exit: cst.CSTNode, node: cst.CSTNode, source: Source) -> bool:
     loops = [each for each in source.ancestors(exit) if isinstance(each, (cst.For, cst.While))]
     shares_loop = bool(loops) and loops[0] in source.ancestors(node)
-    if isinstance(exit, cst.Return):
+    if not isinstance(exit, (cst.Continue, cst.Break)):
         return source.order[exit] < source.order[node] or any(each in source.ancestors(node) for each in loops)
     return shares_loop
 
@@ -61,7 +65,14 @@ def _tests_around(node: cst.CSTNode, scope: cst.CSTNode | None, source: Source) 
         if isinstance(parent, (cst.If, cst.IfExp, cst.While)):
             if not _MAIN_GUARD.fullmatch(test := source.code(parent.test)):
                 yield test
-        elif isinstance(parent, (cst.BooleanOperation, cst.ExceptHandler, cst.Match, cst.ListComp)):
+        elif isinstance(parent, (cst.BooleanOperation, cst.ExceptHandler, cst.Match, cst.BaseComp)):
             yield source.code(parent)
+        elif isinstance(parent, cst.For):
+            # Only a count is taken to be the same everywhere. Anything else may be this rank's share.
+            if _ABOUT_RANKS.search(items := source.code(parent.iter)) or last_name(parent.iter) not in (
+                "range",
+                "trange",
+            ):
+                yield items
         elif isinstance(parent, cst.With):
             yield from (code for each in parent.items if _ABOUT_RANKS.search(code := source.code(each)))

@@ -10,8 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fabric_compat._project import Pin, nearest_pins
+from fabric_compat._project import Pin, configured, nearest_pins
 from fabric_compat.translate._notes import Note
+
+_TODO_LINE = re.compile(r'[\s"]*#( TODO\(FC|   )')
 
 
 @dataclass(frozen=True, order=True)
@@ -77,22 +79,29 @@ def diff(path: Path, old: str, new: str) -> str:
 
 def renumbered(lines: Sequence[Line], old: str, new: str) -> list[Line]:
     """The same findings, at the lines that they have in the new text."""
-    blocks = difflib.SequenceMatcher(None, _split(old), _split(new), autojunk=False).get_opcodes()
+    before = set(_split(old))
+    kept = {number: each for number, each in enumerate(_split(new), 1) if each in before or not _TODO_LINE.match(each)}
+    blocks = difflib.SequenceMatcher(None, _split(old), list(kept.values()), autojunk=False).get_opcodes()
+    numbers = list(kept)
 
     def moved(line: int) -> int:
-        # Counted from the end of its block, because comments and helpers are put above a statement.
+        # Counted from the end of its block, because helpers are put above a statement.
         return next(
             (max(last - (end - line), first + 1) for _, start, end, first, last in blocks if start < line <= end), line
         )
 
-    return [replace(each, line=moved(each.line)) for each in lines]
+    return [replace(each, line=numbers[min(moved(each.line), len(numbers)) - 1]) for each in lines]
 
 
 def stale_pins(folders: Sequence[Path]) -> list[Line]:
     """The pins that would install Lightning 1.x again."""
-    pins = {pin for folder in folders for pin in nearest_pins(folder) if _keeps_out_2(pin)}
+    pins = {pin for folder in folders for pin in nearest_pins(folder) if _keeps_out_2(pin) and not _is_our_setting(pin)}
     notes = {pin: Note("FC570", pin.specifier, "`lightning>=2.6` once the code is migrated") for pin in pins}
     return sorted(Line(pin.path, pin.line, 1, note.code, note.message, False) for pin, note in notes.items())
+
+
+def _is_our_setting(pin: Pin) -> bool:
+    return configured("lightning", pin.path.parent) == (pin.specifier, pin.path)
 
 
 def _keeps_out_2(pin: Pin) -> bool:

@@ -21,10 +21,13 @@ from fabric_compat.migrate._editor import Editor
 from fabric_compat.migrate._helpers import SAVE
 from fabric_compat.migrate._reach import is_reached_by_all
 from fabric_compat.migrate._rule import Context, Finding, changing, rewriting, rule
-from fabric_compat.migrate._values import UNKNOWN, Dictionary, Instance, LiteMember, Made, Wrapped
+from fabric_compat.migrate._values import UNKNOWN, Constant, Dictionary, Instance, LiteMember, Made, Several, Wrapped
 
 _ORDERS = {"save": ("content", "filepath"), "load": ("filepath",)}
-_STATEFUL_NAME = re.compile(r"(?i)model|net|module|optim|sched|scaler|ema|metric|loader")
+_PLAIN_FORMS = (cst.BinaryOperation, cst.BaseComp, cst.BaseString, cst.Comparison)
+_PLAIN_CALLS = ("dict", "float", "int", "item", "len", "list", "state_dict", "str", "tensor", "tolist", "vars")
+_PLAIN_NAME = re.compile(r"(?i)(\w+_)?(acc|accuracy|args|best|epochs?|i|idx|iter|iteration|loss|losses|lr|seed|steps?)")
+_STATEFUL_PACKAGES = ("torch.nn", "torch.optim", "torch.cuda.amp", "torch.amp", "torchmetrics")
 # The modules whose state needs the `_metadata` that Fabric drops from a bare `state_dict`.
 _VERSIONED = r"spectral_norm|quantiz|_version\b|_metadata"
 
@@ -85,18 +88,17 @@ def _is_stored_alike(content: cst.BaseExpression, at: Context) -> bool:
 
 
 def _may_have_state(node: cst.BaseExpression, at: Context) -> bool:
-    if last_name(node) == "state_dict":
+    """Anything may, unless its form, its origin or its name says that it is plain data."""
+    if isinstance(node, _PLAIN_FORMS) or (isinstance(node, cst.Call) and last_name(node) in _PLAIN_CALLS):
         return False
     values = at.values(node)
-    is_made = any(
-        isinstance(each, Made) and each.path.startswith(("torch.nn", "torch.optim", "torch.cuda.amp", "torch.amp"))
+    if all(isinstance(each, (Constant, Several, Dictionary)) for each in values):
+        return False
+    is_object = any(
+        isinstance(each, (Wrapped, Instance)) or (isinstance(each, Made) and each.path.startswith(_STATEFUL_PACKAGES))
         for each in values
     )
-    return (
-        is_made
-        or any(isinstance(each, (Wrapped, Instance)) for each in values)
-        or bool(_STATEFUL_NAME.search(last_name(node)))
-    )
+    return is_object or not _PLAIN_NAME.fullmatch(last_name(node))
 
 
 def _load(call: cst.Call, places: dict[str, int], skip: int, at: Context) -> Finding:

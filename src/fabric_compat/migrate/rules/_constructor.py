@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import libcst as cst
 
 from fabric_compat.legacy._record import Record
-from fabric_compat.migrate._arguments import FLAGS, Construction, record_of
+from fabric_compat.migrate._arguments import FLAGS, Construction, constructs, record_of
 from fabric_compat.migrate._calls import NOT_LITERAL, is_starred, last_name, literal, with_keywords
 from fabric_compat.migrate._editor import Editor
+from fabric_compat.migrate._facts import HARMLESS_CALLS
 from fabric_compat.migrate._flags import changed_keywords
 from fabric_compat.migrate._helpers import FLAGS_HELPER, flags_helper
 from fabric_compat.migrate._names import is_in_fabric, record_class
@@ -30,6 +32,7 @@ _BY_HAND = ("FC205", "FC401", "FC402")
 _INLINE = {"devices": (2, '"auto"'), "num_nodes": (1, "1")}
 # Stands in for a strategy object that the translation would pass through. Any name but the default would do.
 _OTHER_STRATEGY = "ddp_find_unused_parameters_true"
+_EXPLAIN = "`fabric-compat explain` to translate its arguments there"
 _NO_SPACE = cst.SimpleWhitespace("")
 
 
@@ -44,6 +47,9 @@ def constructor(call: cst.Call, at: Context) -> Iterator[Finding]:
         yield from [_through_helper(found, at)] if translation is None else _in_place(found, old, translation, at)
     except (TypeError, ValueError, RuntimeError) as error:
         yield at.finding(call, "FC505", str(error))
+    may_be_any = is_starred(call) or old.get("strategy") is NOT_LITERAL
+    if may_be_any and at.facts.mentions(r"[\"']ddp_sharded"):
+        yield at.finding(call, "FC555", 'it has no such name, and the nearest is "fsdp"', old="ddp_sharded")
 
 
 @rule(cst.ClassDef)
@@ -51,7 +57,17 @@ def never_constructed(cls: cst.ClassDef, at: Context) -> Iterator[Finding]:
     classes = at.program.classes
     is_leaf = classes.is_lite(cls) and classes.family(cls) == [cls]
     if is_leaf and not (classes.defines(cls, "__init__") or at.facts.is_constructed(cls) or at.release.has_old_fabric):
-        yield at.finding(cls.name, "FC504", "`fabric-compat explain` to translate its arguments there")
+        yield at.finding(cls.name, "FC504", _EXPLAIN)
+
+
+@rule(cst.Arg)
+def class_is_handed_on(argument: cst.Arg, at: Context) -> Iterator[Finding]:
+    """To `functools.partial`, a registry or the like. Calls in the project's own functions are followed."""
+    call = at.source.parents[argument]
+    if not isinstance(call, cst.Call) or last_name(call.func) in HARMLESS_CALLS or any(at.program.callees(call)):
+        return
+    if any(constructs(each, at.program) for each in at.values(argument.value)):
+        yield at.finding(argument.value, "FC504", _EXPLAIN)
 
 
 def _value(name: str, node: cst.BaseExpression, at: Context) -> Any:
@@ -79,6 +95,8 @@ def _translation(old: Mapping[str, Any], at: Context) -> Translation | None:
     stand_ins = {name: _INLINE[name][0] if name in _INLINE else None for name in unknown}
     translation = translate_draft(Draft().change(**{**old, **stand_ins}), at.release)
     depends_on_count = any(each.code == "FC111" for each in translation.notes)
+    if depends_on_count and translation.arguments.strategy == "ddp_spawn" and at.source.document.notebook:
+        return replace(translation, arguments=replace(translation.arguments, strategy="ddp_notebook"))
     return None if depends_on_count and translation.arguments.strategy == "auto" else translation
 
 

@@ -10,7 +10,7 @@ import libcst as cst
 
 from fabric_compat.legacy._paths import MIRRORS, old_modules, successor_of
 from fabric_compat.legacy._removed import REMOVED
-from fabric_compat.migrate._calls import literal
+from fabric_compat.migrate._calls import last_name, literal
 from fabric_compat.migrate._editor import Editor
 from fabric_compat.migrate._moves import Move, Stuck, move_of
 from fabric_compat.migrate._names import is_gone
@@ -151,3 +151,14 @@ def _along_chain(node: cst.BaseExpression, path: str, at: Context) -> _Reference
         if path not in old_modules() and successor_of(path) is None and (move := move_of(path, node, at)):
             return _Reference(node, path, move)
         node, path = parent, f"{path}.{parent.attr.value}"
+
+
+@rule(cst.Call)
+def import_by_name(call: cst.Call, at: Context) -> Iterator[Finding]:
+    if imports_lightning_by_name(call, at):
+        yield at.finding(call, "FC505", "check that the modules and names that it asks for are still there.")
+
+
+def imports_lightning_by_name(call: cst.Call, at: Context) -> bool:
+    is_import = last_name(call.func) in ("import_module", "__import__") and bool(call.args)
+    return is_import and "lightning" in at.source.code(call.args[0])

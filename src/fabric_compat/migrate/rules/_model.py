@@ -11,7 +11,7 @@ from fabric_compat.migrate._calls import NOT_LITERAL, attribute_of, call_of, las
 from fabric_compat.migrate._editor import Editor
 from fabric_compat.migrate._helpers import PLAIN_KEYS
 from fabric_compat.migrate._rule import Context, Finding, changing, rule
-from fabric_compat.migrate._values import Instance, Made, Value
+from fabric_compat.migrate._values import Defined, Instance, Made, Value
 
 # What the wrapper has itself. A test compares this with torch and Fabric.
 WRAPPER_METHODS = frozenset(
@@ -20,6 +20,7 @@ WRAPPER_METHODS = frozenset(
     named_buffers named_children named_modules named_parameters parameters requires_grad_ set_extra_state set_submodule
     share_memory state_dict to to_empty train type xpu zero_grad""".split()  # noqa: SIM905
 )
+_TORCHS_PRIVATE = ("_apply", "_forward_module", "_get_name", "_named_members", "_original_module")
 _PREFIX = re.compile(r"(?<![\w])(_module|_forward_module|_original_module)\.")
 _NAMED = ("named_buffers", "named_modules", "named_parameters", "state_dict")
 _NO_PREFIX = "the keys without a prefix, and `_forward_module.` in the names of parameters"
@@ -57,15 +58,19 @@ def module_is_ddp(node: cst.Attribute, at: Context) -> Iterator[Finding]:
         yield at.finding(node, "FC520", "`._forward_module` for that, if this is the result of `setup`")
 
 
-@rule(cst.Call)
-def other_methods(call: cst.Call, at: Context) -> Iterator[Finding]:
+@rule(cst.Attribute)
+def other_methods(function: cst.Attribute, at: Context) -> Iterator[Finding]:
     """`mark_forward_method` would add casts, gradient averaging and a collective, none of which the old call had."""
-    function, name = call.func, last_name(call.func)
-    if not isinstance(function, cst.Attribute) or not (models := _models(function.value, at)):
-        return
-    if name in WRAPPER_METHODS or name.startswith(("register_", "_")) or at.release.model_attributes == "hidden":
+    name, models = function.attr.value, _models(function.value, at)
+    if not models or name in WRAPPER_METHODS or name.startswith(("register_", "__")):
         return
     members = [at.program.member(each, name) for each in models if isinstance(each, Instance)]
+    is_own_method = any(isinstance(one, Defined) and one.is_bound for each in members for one in each)
+    is_called = getattr(at.source.parents[function], "func", None) is function
+    if at.release.model_attributes == "hidden" or not (is_own_method or (is_called and name not in _TORCHS_PRIVATE)):
+        return
+    if last_name(at.source.parents[at.source.parents[function]]) == "mark_forward_method":
+        return
     is_layer = len(members) == len(models) and all(
         each and all(isinstance(one, (Made, Instance)) for one in each) for each in members
     )

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import libcst as cst
 
 from fabric_compat.legacy._methods import LOST_HOOKS
-from fabric_compat.migrate._calls import attribute_of
+from fabric_compat.migrate._calls import attribute_of, last_name, literal
 from fabric_compat.migrate._editor import Editor
 from fabric_compat.migrate._rule import Context, Finding, changing, renaming, rule
-from fabric_compat.migrate._values import Instance
+from fabric_compat.migrate._values import UNKNOWN, Instance
 
 _PRIVATE = {
     "_strategy": "strategy",
@@ -61,6 +61,23 @@ def claimed_attribute(node: cst.Attribute, at: Context) -> Iterator[Finding]:
     if owners:
         fix = renaming(node.attr, _free(name))
         yield at.finding(node, "FC551", f"`.{_free(name)}`", fix if len(owners) == len(values) else None)
+    elif (
+        values == UNKNOWN
+        and at.facts.lite_escapes
+        and any(_is_claimed(name, each, at) for each in at.program.classes.all)
+    ):
+        yield at.finding(node, "FC551", f"`.{_free(name)}`, if this is the Lite object")
+
+
+@rule(cst.Call)
+def claimed_by_name(call: cst.Call, at: Context) -> Iterator[Finding]:
+    if last_name(call.func) not in ("getattr", "hasattr", "setattr", "delattr") or len(call.args) < 2:
+        return
+    owners, text = at.values(call.args[0].value), call.args[1].value
+    if (name := literal(text)) in CLAIMED and any(
+        isinstance(each, Instance) and _is_claimed(name, each.cls, at) for each in owners
+    ):
+        yield at.finding(text, "FC551", f'`"{_free(name)}"`', renaming(text, f'"{_free(name)}"'))
 
 
 @rule(cst.ClassDef)
@@ -82,3 +99,15 @@ def claimed_in_the_body(cls: cst.ClassDef, at: Context) -> Iterator[Finding]:
     for name in _HOOKS if at.program.classes.is_lite(cls) else ():
         for binding in at.source.bindings.get((cls, name), ()):
             yield at.finding(binding.site, "FC550", "an override of the public method around it", old=name)
+
+
+@rule(cst.FunctionDef)
+def old_environment_method(function: cst.FunctionDef, at: Context) -> Iterator[Finding]:
+    if is_old_environment_method(function, at):
+        new = function.name.value.replace("master", "main")
+        yield at.finding(function.name, "FC550", f"a property `{new}`, and add a static method `detect`")
+
+
+def is_old_environment_method(function: cst.FunctionDef, at: Context) -> bool:
+    cls = at.program.classes.owner(function) if function.name.value in ("master_address", "master_port") else None
+    return cls is not None and any(each.endswith("Environment") for each in at.program.classes.outside_bases(cls))

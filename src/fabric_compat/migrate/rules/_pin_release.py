@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from fabric_compat.migrate._calls import is_starred, keyword, last_name
+from fabric_compat.migrate._calls import arguments, is_starred, keyword, last_name
 from fabric_compat.migrate._editor import Editor
 from fabric_compat.migrate._moves import needs_install
 from fabric_compat.migrate._names import is_lite_class, is_seed_everything
 from fabric_compat.migrate._rule import Context, Finding, changing, rewriting, rule
+from fabric_compat.migrate.rules._imports import imports_lightning_by_name
+from fabric_compat.migrate.rules._names import is_old_environment_method
 
 _INSTALL = "fabric_compat.install"
 
@@ -19,8 +21,8 @@ def _is_base(node: cst.BaseExpression, at: Context) -> bool:
     return any(is_lite_class(each, at.release) for each in at.paths(node))
 
 
-def _names_release(arguments: object) -> bool:
-    return any(last_name(each.keyword) == "release" for each in arguments)  # type: ignore[attr-defined]
+def _names_release(given: Sequence[cst.Arg]) -> bool:
+    return any(last_name(each.keyword) == "release" for each in given)
 
 
 @rule(cst.ClassDef, targets=("lite",))
@@ -51,6 +53,13 @@ def pin_call(call: cst.Call, at: Context) -> Iterator[Finding]:
         yield at.finding(call, "FC580", f'`release="{at.release.name}"`', fix)
 
 
+def _differs_without_install(call: cst.Call, at: Context) -> bool:
+    paths = at.paths(call.func)
+    is_bare_load = paths == ["torch.load"] and "weights_only" not in arguments(call)
+    picks_seed = not call.args and any(map(is_seed_everything, paths))
+    return is_bare_load or picks_seed or imports_lightning_by_name(call, at)
+
+
 @rule(cst.Module, targets=("lite",), needs_lite=False)
 def install_for_the_rest(module: cst.Module, at: Context) -> Iterator[Finding]:
     """Old helpers and wrapper classes have no public name in our package, and keep their old imports."""
@@ -63,11 +72,9 @@ def install_for_the_rest(module: cst.Module, at: Context) -> Iterator[Finding]:
     ]
     used = [*source.all(cst.Attribute), *filter(source.is_reference, source.all(cst.Name))]
     sites += [each for each in used if any(map(needs_install, at.paths(each)))]
-    sites += [
-        each
-        for each in source.all(cst.Call)
-        if not each.args and any(map(is_seed_everything, at.paths(each.func))) and at.facts.has_lite
-    ]
+    if at.facts.has_lite:
+        sites += [each for each in source.all(cst.Call) if _differs_without_install(each, at)]
+        sites += [each for each in source.all(cst.FunctionDef) if is_old_environment_method(each, at)]
     if not sites or any(_INSTALL in at.paths(each.func) for each in source.all(cst.Call)):
         return
     imports = [

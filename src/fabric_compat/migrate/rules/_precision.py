@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.migrate._calls import last_name, literal, receiver, walk, with_arguments, with_keywords
+from fabric_compat.migrate._calls import arguments, last_name, literal, receiver, walk, with_arguments, with_keywords
 from fabric_compat.migrate._editor import Editor
 from fabric_compat.migrate._helpers import FLOAT32
 from fabric_compat.migrate._rule import Context, Finding, changing, rule
@@ -16,6 +16,7 @@ from fabric_compat.migrate._values import Defined, External, Instance, LiteMembe
 _OTHER_FLOATS = (
     r"\.(double|half|bfloat16)\(\)|\btorch\.(double|half|float64|b?float16)\b|(amp|torch)\.autocast\(|import autocast"
 )
+_MAKE_PYTHON_FLOATS = ("builtins.float", "random.gauss", "random.random", "random.uniform")
 _MAKE_FLOAT64 = ("numpy", "pandas", "scipy", "sklearn", "h5py")
 # Calls whose result is not float64, whatever goes in.
 _CONVERSIONS = (
@@ -66,8 +67,26 @@ def _has_other_floats(at: Context) -> bool:
     program = at.program
     calls = [call for group in program.calls.values() for call in group]
     inputs = [each.value for call in calls if at.wrapped(call.func, "model") for each in call.args]
-    inputs += [call.args[0].value for call in at.facts.calls("DataLoader") if call.args]
-    return at.facts.mentions(_OTHER_FLOATS) or _has_float64(inputs, at)
+    datasets = [
+        found for call in at.facts.calls("DataLoader") if (found := arguments(call, ["dataset"]).get("dataset"))
+    ]
+    return at.facts.mentions(_OTHER_FLOATS) or _has_float64(inputs + datasets, at) or _has_python_floats(datasets, at)
+
+
+def _has_python_floats(datasets: list[cst.BaseExpression], at: Context) -> bool:
+    """A loader collates them to float64. What a library's function returns is no longer one."""
+    pending, seen = list[cst.CSTNode](datasets), set()
+    while pending:
+        if (node := pending.pop()) in seen or node not in at.program.nodes:
+            continue
+        seen.add(node)
+        paths = at.paths(node.func) if isinstance(node, cst.Call) else []
+        is_item = isinstance(node, cst.Float) and isinstance(at.program.parent_of(node), cst.Element)
+        if is_item or any(each in _MAKE_PYTHON_FLOATS for each in paths):
+            return True
+        if not any(each.startswith(("torch.", "numpy.")) and ".data." not in each for each in paths):
+            pending += _origins(node, at)
+    return False
 
 
 def _has_float64(nodes: list[cst.CSTNode] | list[cst.BaseExpression], at: Context) -> bool:
@@ -95,9 +114,11 @@ def _origins(node: cst.CSTNode, at: Context) -> Iterator[cst.CSTNode]:
         yield node.value
         yield from (_assigned(each, at) for each in program.stores.get(node.attr.value, ()))
     elif isinstance(node, cst.Name):
-        yield from (
-            _assigned(each.site, at) for each in source.reaching(node, node.value) if isinstance(each.site, cst.Name)
-        )
+        for site in (each.site for each in source.reaching(node, node.value)):
+            if isinstance(site, cst.Name):
+                yield _assigned(site, at)
+            elif isinstance(site, cst.Param):
+                yield from program.arguments_for(site)
     elif isinstance(node, cst.Arg):
         yield node.value
     elif not isinstance(node, (cst.FunctionDef, cst.ClassDef)):

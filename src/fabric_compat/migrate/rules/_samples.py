@@ -11,7 +11,7 @@ from fabric_compat.migrate._rule import Context, Finding, rule
 from fabric_compat.migrate._values import Instance, Made, Value
 
 LOADER_ORDER = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers")
-_OWN_SAMPLER = "a `DistributedSampler` of your own if the old order matters"
+_OWN_SAMPLER = "the sampler that the page of rules gives for your release, if the old order matters"
 
 
 def loaders_of(

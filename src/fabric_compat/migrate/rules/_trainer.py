@@ -81,6 +81,8 @@ def _flags(call: cst.Call, at: Context) -> Iterator[Finding]:
     if not keeps_strategy:
         if not isinstance(strategy, str):
             raise ValueError('its strategy needed FairScale. Use `strategy="fsdp"`.')
+        if old.get("strategy") == "dp" or strategy == "dp":
+            raise ValueError('the Trainer has no "dp" now. Use `strategy="ddp"`, where the batch size is per device.')
         name = "ddp" if strategy == "auto" and translation.arguments.num_nodes > 1 else strategy
         new["strategy"] = _SEARCHING.format(name) if name in _SEARCHED else name
         if name in _SEARCHED:
