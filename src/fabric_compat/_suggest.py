@@ -15,7 +15,11 @@ def way_out(value: object, choices: Iterable[str]) -> str:
 def did_you_mean(value: object, choices: Iterable[str]) -> str | None:
     by_lower_case = {name.lower(): name for name in choices}
     text = str(value).lower()
-    # Swapped letters and "fp16" are nearer to "dp" and "bf16" than to what was meant.
-    meant = [name for name in by_lower_case if sorted(name) == sorted(text) or text in (f"fp{name}", f"float{name}")]
-    nearest = get_close_matches(text, meant, n=1, cutoff=0) or get_close_matches(text, by_lower_case, n=1)
+    # By letters alone, "fp16" is nearest to "bf16" and "dpp" to "dp". Both would change the numbers.
+    nearest = [name for name in by_lower_case if text in (f"fp{name}", f"float{name}")]
+    nearest = nearest or sorted(get_close_matches(text, by_lower_case), key=lambda name: not _is_one_slip(text, name))
     return f"Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else None
+
+
+def _is_one_slip(text: str, name: str) -> bool:
+    return len(text) == len(name) and sum(a != b for a, b in zip(text, name, strict=True)) == 1
