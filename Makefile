@@ -34,6 +34,7 @@ lint: .venv/ready
 benchmark: .venv/ready
 	$(BIN)/python benchmarks/failures.py
 	$(BIN)/python benchmarks/check.py
+	$(BIN)/python benchmarks/checkpoints.py
 
 # torch comes first, so that nothing else chooses its version.
 .venv/ready: pyproject.toml

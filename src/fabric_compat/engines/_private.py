@@ -32,6 +32,7 @@ from lightning.fabric.wrappers import _unwrap_compiled as unwrap_compiled
 from torch.distributed import distributed_c10d
 from torch.distributed.distributed_c10d import _get_default_store as default_store
 from torch.distributed.fsdp._common_utils import _is_fsdp_flattened as is_sharded_by_fsdp
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as WorkerIterator
 
 __all__ = [
     "IS_INTERACTIVE",
@@ -44,6 +45,7 @@ __all__ = [
     "HeldFabric",
     "ScriptLauncher",
     "Sharded",
+    "WorkerIterator",
     "backward_guard",
     "default_store",
     "is_sharded_by_fsdp",

@@ -79,7 +79,7 @@ class _Register:
             while self.rank == 0 and self.store.add("gone", 0) < self.world_size and time.monotonic() < deadline:
                 time.sleep(0.02)
 
-    def call(self, what: str) -> None:
+    def call(self, what: str, because: str, advice: str) -> None:
         key = f"{what}/{self.calls[what]}"
         try:
             self._sign(key, 1)
@@ -90,8 +90,8 @@ class _Register:
             absence = "rank 0 has ended"
         if absence is not None:
             raise RuntimeError(
-                f"{what} needs every rank because the state is sharded. Rank {self.rank} called it, but {absence}. "
-                "Call it on all ranks, outside any `if self.is_global_zero`; `save` then writes on rank 0 only."
+                f"{what} needs every rank because {because}. Rank {self.rank} called it, but {absence}. "
+                f"Call it on all ranks, outside any `if self.is_global_zero`{advice}."
             )
         self.calls[what] += 1
 
@@ -138,6 +138,8 @@ def sign_off() -> None:
         register.close()
 
 
-def roll_call(what: str) -> None:
+def roll_call(
+    what: str, *, because: str = "the state is sharded", advice: str = "; `save` then writes on rank 0 only"
+) -> None:
     if (register := attend()) is not None:
-        register.call(what)
+        register.call(what, because, advice)

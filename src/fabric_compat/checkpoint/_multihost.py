@@ -1,0 +1,118 @@
+"""`MultihostCheckpoint`."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from fabric_compat.checkpoint._checkpoint import Checkpoint, PathLike
+from fabric_compat.checkpoint._paths import safe_normpath
+from fabric_compat.checkpoint._series import Commit, DamagedCheckpointError, Series
+from fabric_compat.checkpoint._storage import Storage
+from fabric_compat.checkpoint._team import Team
+
+Hosts = Mapping[int, tuple[Series, Mapping[int, Commit | None]]]
+
+
+class MultihostCheckpoint(Checkpoint):
+    """Each process saves by itself in `<base>-<host_id>`, and resumes from the newest number that all have committed.
+
+    `host_id` and `num_hosts` default to the rank and the size of the process group. Other keywords are `Checkpoint`'s.
+    """
+
+    def __init__(
+        self,
+        multihost_base_directory: PathLike,
+        side_state: Mapping[str, Any] | None = None,
+        *,
+        host_id: int | None = None,
+        num_hosts: int | None = None,
+        max_to_keep: int | None = 5,
+        **options: Any,
+    ) -> None:
+        if isinstance(max_to_keep, int) and max_to_keep < 2:
+            raise ValueError(f"max_to_keep={max_to_keep} must be 2 or more, since one host may be a save ahead.")
+        if host_id is None and dist.is_available() and dist.is_initialized():
+            host_id, num_hosts = dist.get_rank(), num_hosts or dist.get_world_size()
+        self.host_id, self._num_hosts = 0 if host_id is None else host_id, num_hosts
+        if not isinstance(self.host_id, int) or not 0 <= self.host_id < (num_hosts or self.host_id + 1):
+            raise ValueError(f"host_id={host_id!r} must be a number from 0, and below num_hosts={num_hosts}.")
+        self.multihost_base_directory = safe_normpath(multihost_base_directory)
+        own = f"{self.multihost_base_directory}-{self.host_id}"
+        super().__init__(own, side_state, max_to_keep=max_to_keep, **options)
+
+    def get_latest_checkpoint_to_restore_from(self) -> str | None:
+        """This host's path of the newest number that every host has committed."""
+        number = max(_common(self._hosts()), default=None)
+        return None if number is None else self._series.path(number)
+
+    def _join_ranks(self) -> None:
+        pass
+
+    def _team(self, call: str) -> Team:
+        self.wait()
+        return Team()
+
+    def _host_count(self) -> int | None:
+        return self._num_hosts
+
+    def _hosts(self) -> Hosts:
+        """Those that have a folder, and those that should have one."""
+        parent, name = posixpath.split(self.multihost_base_directory)
+        pattern = rf"{re.escape(name)}-(0|[1-9][0-9]*)"
+        found = filter(None, (re.fullmatch(pattern, each) for each in Storage(parent or ".", self._options).names()))
+        hosts = {host: self._look_at(host) for host in {self.host_id, *(int(each[1]) for each in found)}}
+        counts = [each.hosts or 0 for _, commits in hosts.values() for each in commits.values() if each]
+        return hosts | {
+            host: self._look_at(host) for host in range(max([self._num_hosts or 0, *counts])) if host not in hosts
+        }
+
+    def _look_at(self, host: int) -> tuple[Series, Mapping[int, Commit | None]]:
+        series = Series(f"{self.multihost_base_directory}-{host}", self.checkpoint_name, self._options)
+        return series, series.commits()
+
+    def _is_new_run(self) -> bool:
+        hosts = self._hosts()
+        return not hosts[self.host_id][1] and not _has_history(hosts)
+
+    def _numbers_to_try(self, commits: Mapping[int, Commit | None]) -> Sequence[int]:
+        """Only one. A host that fell back alone would resume at another step than the rest."""
+        hosts = self._hosts()
+        recorded = {each.hosts for _, theirs in hosts.values() for each in theirs.values() if each and each.hosts}
+        if self._num_hosts is not None and recorded - {self._num_hosts}:
+            raise RuntimeError(
+                f"{self.multihost_base_directory}-* was saved by {max(recorded - {self._num_hosts})} hosts, not "
+                f"{self._num_hosts}. Start that many, or read a host's folder with `load_state_dict`."
+            )
+        for number in sorted(_common(hosts), reverse=True):
+            try:
+                for series, _ in hosts.values():
+                    series.check_sizes(number, series.commit_of(number), [0])
+            except DamagedCheckpointError as error:
+                warnings.warn(f"{error}. Falling back to the one before.", RuntimeWarning, stacklevel=2)
+            else:
+                return [number]
+        if _has_history(hosts):
+            newest = ", ".join(f"host {host}: {max(each, default='none')}" for host, (_, each) in sorted(hosts.items()))
+            raise RuntimeError(
+                f"The hosts of {self.multihost_base_directory} have no whole checkpoint in common (the newest are "
+                f"{newest}). Bring back what is missing, or start again in other folders."
+            )
+        return list(commits)  # Other hosts have yet to save their first.
+
+    def _numbers_to_spare(self) -> Collection[int]:
+        """However far this host is ahead of the slowest, the number that all would resume from stays."""
+        return [max(_common(self._hosts()), default=1)]
+
+
+def _common(hosts: Hosts) -> set[int]:
+    return set.intersection(*(set(commits) for _, commits in hosts.values()))
+
+
+def _has_history(hosts: Hosts) -> bool:
+    return any(number > 1 for _, commits in hosts.values() for number in commits)

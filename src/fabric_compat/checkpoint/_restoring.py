@@ -1,0 +1,54 @@
+"""Restoring one checkpoint on all ranks, or on none."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from fabric_compat.checkpoint import _random
+from fabric_compat.checkpoint._payload import Payload
+from fabric_compat.checkpoint._reading import Reading
+from fabric_compat.checkpoint._series import Series
+from fabric_compat.checkpoint._state import Branch, filled
+from fabric_compat.checkpoint._team import Team
+
+
+def restored(series: Series, number: int, trees: Mapping[str, Branch], team: Team) -> Any:
+    """The main state: filled if `trees` has it, else as plain values. The process is rewound if it has side state."""
+    reading, state = team.all(lambda: _read(series, number, trees, team))
+    try:
+        team.all(reading.run_trials)
+    except Exception:
+        reading.undo_trials()
+        raise
+    if reading.reports and team.rank == 0:
+        message = f"Resuming from {series.path(number)} is not exact. Not restored: {'; '.join(reading.reports)}."
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    team.all(reading.finish)
+    return state
+
+
+def _read(series: Series, number: int, trees: Mapping[str, Branch], team: Team) -> tuple[Reading, Any]:
+    commit = series.commit_of(number)
+    has_same_ranks = len(commit.ranks) == team.size
+    claimed: set[int] = set()
+    with Payload(series, number, commit, team.rank if has_same_ranks else 0) as payload:
+        reading, data = Reading(payload, has_same_ranks=has_same_ranks), payload.tree["state"]
+        state = filled(trees["state"], data, reading, claimed) if "state" in trees else reading.whole(data)
+        if "side" in trees:
+            _rewind_side_state(trees["side"], payload.tree["side"], reading, claimed)
+            if has_same_ranks:
+                generators = reading.whole(payload.tree["random"])
+                reading.then(lambda: _random.set_states(_random.of_this_process(), generators))
+            elif "state" in trees or trees["side"].children:
+                reading.report(
+                    f"the random state, since it was saved on {len(commit.ranks)} process(es), not {team.size}"
+                )
+    return reading, state
+
+
+def _rewind_side_state(side: Branch, data: Any, reading: Reading, claimed: set[int]) -> None:
+    """A reader may leave out side state, but not add any."""
+    wanted = {**data, "value": [pair for pair in data["value"] if reading.outline(pair[0]) in side.children]}
+    filled(side, wanted, reading, claimed, is_side=True)

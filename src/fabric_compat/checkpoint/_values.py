@@ -1,0 +1,147 @@
+"""Plain values as JSON. Nothing in it names a class or a function, so reading it runs no code."""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import collections
+import datetime
+import pathlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_DEPTH = 100
+Keep = Callable[[str, Tensor], None]
+
+_SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"counter": collections.Counter, "ordered": collections.OrderedDict, "dict": dict}
+# The type, how it is written, and how it is read.
+_SIMPLE: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "bytes": (bytes, lambda each: base64.b64encode(each).decode(), base64.b64decode),
+    "complex": (complex, repr, complex),
+    "path": (pathlib.PurePath, str, pathlib.Path),
+    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "timedelta": (
+        datetime.timedelta,
+        lambda each: [each.days, each.seconds, each.microseconds],
+        lambda each: datetime.timedelta(*each),
+    ),
+    "device": (torch.device, str, torch.device),
+    "dtype": (torch.dtype, lambda each: name_of(each), lambda each: dtype_named(each)),
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a checkpoint, which has not been read yet."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    # What it becomes: "tensor", "sparse", "array" or "scalar" (NumPy's).
+    kind: str
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"The checkpoint has tensors of type {name}, which this torch lacks. Upgrade torch.")
+    return dtype
+
+
+def unsupported(value: object, place: str) -> TypeError:
+    return TypeError(
+        f"Cannot serialize {place}, a {type(value).__name__}. Give it `state_dict` and `load_state_dict`, "
+        "or store plain values."
+    )
+
+
+def encoded(value: Any, place: str, keep: Keep, depth: int = 0) -> Any:
+    """Each tensor goes to `keep`, with its place as its key."""
+
+    def inner(item: Any, key: object) -> Any:
+        return encoded(item, f"{place}[{key!r}]", keep, depth + 1)
+
+    if depth > MAX_DEPTH:
+        raise TypeError(f"Cannot serialize {place[:80]}...: it holds itself, or is over {MAX_DEPTH} levels deep.")
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, (Tensor, np.ndarray, np.generic)):
+        return _encoded_tensor(value, place, keep)
+    if isinstance(value, list):
+        return [inner(each, index) for index, each in enumerate(value)]
+    if isinstance(value, Mapping):
+        tag = next((name for name, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
+        pairs = [[_encoded_key(key, place), inner(each, key)] for key, each in value.items()]
+        return {"type": tag, "value": pairs, "versions": inner(getattr(value, "_metadata", None), "_metadata")}
+    if isinstance(value, argparse.Namespace):
+        return {"type": "namespace", "value": encoded(vars(value), place, keep, depth + 1)}
+    if isinstance(value, collections.deque):
+        return {"type": "deque", "value": encoded(list(value), place, keep, depth + 1), "limit": value.maxlen}
+    for tag, kind in _SEQUENCES.items():
+        if isinstance(value, kind):
+            return {"type": tag, "value": [inner(each, index) for index, each in enumerate(value)]}
+    for tag, (kind, write, _) in _SIMPLE.items():
+        if isinstance(value, kind):
+            return {"type": tag, "value": write(value)}
+    raise unsupported(value, place)
+
+
+def _encoded_key(key: Any, place: str) -> Any:
+    def refuse(*_: object) -> None:
+        raise unsupported(key, f"a key of {place}")
+
+    return encoded(key.item() if isinstance(key, np.generic) else key, f"a key of {place}", refuse)
+
+
+def _encoded_tensor(value: Any, place: str, keep: Keep) -> dict[str, Any]:
+    if isinstance(value, Tensor):
+        if value.is_quantized or value.is_meta or value.is_nested or torch.nn.parameter.is_lazy(value):
+            raise TypeError(f"Cannot serialize {place}: it is quantized, nested or has no values yet.")
+        kind, tensor = ("tensor", value.detach()) if value.layout is torch.strided else ("sparse", value.to_dense())
+    elif value.dtype.kind in "US":
+        return {"type": "strings", "value": encoded(value.tolist(), place, keep)}
+    elif value.dtype.kind in "biufc" and value.dtype.type not in (np.longdouble, np.clongdouble):
+        usable = np.require(value, value.dtype.newbyteorder("="), ["C", "W"])
+        kind, tensor = "array" if isinstance(value, np.ndarray) else "scalar", torch.from_numpy(usable)
+    else:
+        raise TypeError(f"Cannot serialize {place}, an array of {value.dtype}. Convert it to numbers or a list.")
+    keep(place, tensor)
+    return {"type": "tensor", "key": place, "shape": list(tensor.shape), "dtype": name_of(tensor.dtype), "kind": kind}
+
+
+def decoded(data: Any, fetch: Callable[[Stored], Any]) -> Any:
+    if isinstance(data, list):
+        return [decoded(each, fetch) for each in data]
+    if not isinstance(data, dict):
+        return data
+    tag = data["type"]
+    if tag == "tensor":
+        return fetch(Stored(data["key"], tuple(data["shape"]), dtype_named(data["dtype"]), data["kind"]))
+    if tag in _SIMPLE:
+        return _SIMPLE[tag][2](data["value"])
+    value = decoded(data["value"], fetch)
+    if tag in _MAPPINGS:
+        result = _MAPPINGS[tag](dict(value))
+        if tag == "ordered" and data["versions"] is not None:
+            result._metadata = decoded(data["versions"], fetch)
+        return result
+    if tag == "namespace":
+        return argparse.Namespace(**value)
+    if tag == "strings":
+        return np.array(value)[()]
+    return collections.deque(value, data["limit"]) if tag == "deque" else _SEQUENCES[tag](value)
+
+
+def as_it_was(tensor: Tensor, kind: str) -> Any:
+    if kind in ("array", "scalar"):
+        return tensor.numpy() if kind == "array" else tensor.numpy()[()]
+    return tensor.to_sparse() if kind == "sparse" else tensor
