@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 
 import pytest
@@ -40,7 +41,8 @@ def test_nothing_is_left_and_the_cause_comes_last(tmp_path, strategy, event, pee
     assert aftermath.code not in (0, None)
     assert "fabric-compat: the job ended because" in aftermath.last_line, aftermath.stderr
     assert CAUSES[action].format(victim) in aftermath.last_line, aftermath.stderr
-    assert f"rank {victim or 0} " in aftermath.last_line
+    # Ctrl-C reaches all ranks at once, so either may be the first.
+    assert re.search(f"rank {victim or ('[01]' if action == 'ctrl-c' else 0)} ", aftermath.last_line)
     assert "gloo/transport" not in aftermath.stderr
     if action == "raise":
         assert aftermath.stderr.count('raise ValueError("the loss is not finite")') == 1
