@@ -52,6 +52,9 @@ class FSDPStrategy(ShardsState, StockFSDP):
 
     def setup_environment(self) -> None:
         super().setup_environment()
+        if self.root_device.type == "cpu" and self.precision.precision == "bf16-mixed":
+            # Fabric's autocasts on CUDA, wherever the model is.
+            vars(self.precision)["forward_context"] = partial(torch.autocast, "cpu", torch.bfloat16)
         attend()
 
     def _wrapping(self) -> dict[str, Any]:
