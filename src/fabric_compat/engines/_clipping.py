@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -25,7 +25,9 @@ def stand_in(weights: Iterable[Tensor], ours: Mapping[str, Callable[..., Any]], 
 @cache
 def _intercept_torch() -> None:
     for name in (BY_NORM, BY_VALUE):
-        intercept(getattr(torch.nn.utils, name), partial(_clip, name))
+        intercept(own := getattr(torch.nn.utils.clip_grad, name), partial(_clip, name))
+        if (public := getattr(torch.nn.utils, name)) is not own:  # torch-xla puts one of its own there.
+            setattr(torch.nn.utils, name, wraps(public)(partial(_clip, name, public)))
 
 
 def _clip(name: str, stock: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
