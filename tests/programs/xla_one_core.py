@@ -4,7 +4,7 @@ import json
 
 import pytorch_lightning as pl
 import torch
-from oracle import Net, PlainTorch, adam, distance, initial_weights, net_with, train, trained_weights
+from oracle import Net, PlainTorch, adam, distance, initial_weights, loss_at, net_with, train, trained_weights
 from pytorch_lightning.lite import LightningLite
 
 
@@ -59,7 +59,11 @@ def two_models_with_one_optimizer(lite):
         parameters = [*first.parameters(), *second.parameters()]
         first, optimizer = lite.setup(first, torch.optim.SGD(parameters, lr=0.1, momentum=0.9))
         both = torch.nn.Sequential(first, lite.setup(second))
-        train(lite, both, optimizer, before_step=lambda: torch.nn.utils.clip_grad_norm_(parameters, 0.5))
+        for step in range(3):
+            optimizer.zero_grad()
+            lite.backward(loss_at(lite, both, step))
+            torch.nn.utils.clip_grad_norm_(parameters, 0.5)
+            optimizer.step()
         return second.state_dict()
 
     return distance(weights(lite), weights(PlainTorch()))
