@@ -4,6 +4,7 @@ import argparse
 import collections
 import dataclasses
 import datetime
+import enum
 import json
 import pickle
 import shutil
@@ -139,6 +140,14 @@ def contents(state):
         (lambda state: state.update(ema=torch.zeros(3)), r"state\['ema'\] has the shape \(3,\)"),
         (lambda state: state.update(optimizer=training_state(4)["optimizer"]), r"\['exp_avg'\] has the shape"),
         (lambda state: state["optimizer"].add_param_group({"params": torch.ones(1)}), r"groups of \[4, 1\]"),
+        (
+            lambda state: state.update(optimizer=torch.optim.SGD(state["model"].parameters())),
+            "SGD, but was saved from Adam",
+        ),
+        (
+            lambda state: state.update(scheduler=torch.optim.lr_scheduler.StepLR(state["optimizer"], 1)),
+            "from MultiStepLR",
+        ),
     ],
 )
 def test_a_template_that_does_not_fit_is_refused_before_anything_changes(tmp_path, change, message):
@@ -208,6 +217,39 @@ def test_a_metric_keeps_what_it_has_counted(tmp_path):
     Checkpoint(tmp_path).save({"metrics": first})
     (second := Checkpoint(tmp_path).restore({"metrics": metrics()})["metrics"]).update(torch.tensor([6.0]))
     assert_close(second.compute(), {"MeanMetric": torch.tensor(3.0), "CatMetric": torch.tensor([1.0, 2.0, 6.0])})
+
+
+def test_metrics_inside_a_module_and_wrapped_ones_keep_their_counts(tmp_path):
+    def model():
+        wrapped = torchmetrics.MinMaxMetric(torchmetrics.MeanMetric())
+        return nn.ModuleDict({"extremes": wrapped, "running": torchmetrics.aggregation.RunningMean(2)})
+
+    def results(model, *values):
+        return [[(each.update(torch.tensor(value)), each.compute())[1] for each in model.values()] for value in values]
+
+    results(first := model(), 9.0, 1.0, 2.0)
+    Checkpoint(tmp_path).save({"model": first})
+    assert_close(results(Checkpoint(tmp_path).restore({"model": model()})["model"], 3.0), results(first, 3.0))
+
+
+def test_tensors_in_a_list_are_filled_in_place_and_a_history_may_grow(tmp_path):
+    mode = enum.Enum("Mode", "warm cold")
+    Checkpoint(tmp_path).save(
+        {"weights": [torch.ones(2)], "log": [torch.ones(1)] * 2, "by": {"a": [1]}, "mode": mode.cold}
+    )
+    weight = torch.zeros(2, requires_grad=True)
+    template = {"weights": [weight], "log": [torch.zeros(1)], "by": collections.defaultdict(list), "mode": mode.warm}
+    state = Checkpoint(tmp_path).restore(template)
+    assert state["weights"][0] is weight
+    assert [weight.sum(), state["log"], state["by"]["a"], state["by"]["b"], state["mode"]] == [
+        2,
+        [1, 1],
+        [1],
+        [],
+        mode.cold,
+    ]
+    with pytest.raises(ValueError, match=r"state\['weights'\]\[0\] has the shape"):
+        Checkpoint(tmp_path).restore({**template, "weights": [torch.zeros(7)]})
 
 
 def test_one_tensor_in_two_fields_does_not_merge_them(tmp_path):
@@ -328,6 +370,22 @@ def test_hosts_resume_from_what_all_have_committed(tmp_path):
         assert each.get_latest_checkpoint_to_restore_from() == f"{base}-{index}/ckpt-2"
         assert each.restore_or_initialize(State(0)) == State(2)
     assert numbers(f"{base}-0") == [2, 5, 6]
+
+
+def test_hosts_never_mix_two_timelines(tmp_path):
+    def restart():
+        both = hosts(tmp_path / "run", max_to_keep=2)
+        assert [each.restore_or_initialize(State(0)) for each in both] == [State(0)] * 2
+        return both
+
+    for turn in range(3):  # Each time one host gets ahead, and is killed before the other saves.
+        ahead = restart()[turn % 2]
+        for step in range(1, 5):
+            ahead.save(State(10 * turn + step))
+    both = restart()
+    for each in both:
+        each.save(State(99))
+    assert [each.restore(State(0)) for each in hosts(tmp_path / "run")] == [State(99)] * 2
 
 
 def test_a_host_that_has_lost_its_folder_stops_them_all(tmp_path):

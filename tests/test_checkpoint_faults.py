@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import shutil
+import signal
 import sys
 import threading
 import uuid
@@ -217,6 +218,30 @@ def test_a_background_save_is_finished_at_exit_and_its_error_is_not_lost(tmp_pat
     assert "saving large/ckpt-1 in the background failed: [Errno 27]" in finished.stderr.splitlines()[-1]
     assert load_state_dict(tmp_path / "fits")["a"].sum() == 2**23
     assert list(tmp_path.glob("large/*")) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGUSR1, marks=pytest.mark.full)])
+def test_a_signal_to_every_process_of_a_job_ends_in_a_checkpoint(tmp_path, number):
+    source = """
+        import pathlib, time, torch
+        from fabric_compat.checkpoint import Checkpoint
+
+        loader = torch.utils.data.DataLoader(range(1000), num_workers=2, multiprocessing_context="fork")
+        ckpt, batches = Checkpoint("run", {"data": loader}, preemptible=True), iter(loader)
+        for batch in batches:
+            pathlib.Path("started").touch()
+            time.sleep(0.5)
+            if ckpt.save_if_preempted({"next": batch + 1}):
+                break
+    """
+    with Job([sys.executable, write(tmp_path / "train.py", source)], tmp_path) as job:
+        job.wait_for((tmp_path / "started").exists)
+        os.killpg(job.process.pid, number)
+        assert job.finish(60).code == 0, job.stderr
+        assert job.survivors() == []
+    loader = torch.utils.data.DataLoader(range(1000), num_workers=2)
+    assert Checkpoint(tmp_path / "run", {"data": loader}).restore_dict()["next"] == next(iter(loader))
 
 
 def a_whole_run(url, **options):

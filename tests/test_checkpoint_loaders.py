@@ -164,6 +164,32 @@ def test_a_pass_that_was_left_is_not_continued(tmp_path):
     assert torch.equal(torch.cat(list(loader)), expected)
 
 
+def zipped(loader, other):
+    return (x + y for x, y in zip(loader, other, strict=False))
+
+
+def with_a_pass_inside(loader, other):
+    return (batch + sum(each.sum() for each in loader) for batch in loader)
+
+
+@pytest.mark.parametrize("use", [zipped, with_a_pass_inside])
+@pytest.mark.parametrize("kind", ["shuffled", "lite", "fabric"])
+def test_several_passes_at_once(tmp_path, kind, use):
+    class Batches:
+        def __init__(self, folder):
+            self.loaders = {"loader": LOADERS[kind](), "other": LOADERS[kind]()}
+            self.ckpt = Checkpoint(folder, self.loaders, max_to_keep=None)
+
+        def __iter__(self):
+            return use(**self.loaders)
+
+    first, paths = Batches(tmp_path), []
+    expected = train(first, start(), lambda state: paths.append(first.ckpt.save(state)))
+    for path in paths:
+        again = Batches(tmp_path)
+        assert train(again, again.ckpt.restore(start(), path)) == expected
+
+
 def halfway(folder, loader):
     ckpt = Checkpoint(folder, {"data": loader})
     batches = iter(loader)

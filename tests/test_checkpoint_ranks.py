@@ -18,7 +18,7 @@ CROSSINGS = [
 ]
 OTHERS = (
     *("own_values", "full_disk_on_rank_1", "bad_state_on_rank_1", "damage_on_rank_1", "folders_that_are_not_shared"),
-    *("save_on_rank_0", "hosts", "preemption"),
+    *("save_on_rank_0", "hosts", "preemption", "large_tensors"),
 )
 
 
@@ -60,7 +60,8 @@ def test_a_sharded_tensor_is_written_once_and_by_all(results, folder):
 
 
 def test_each_rank_gets_its_own_values_back(results):
-    assert results["ddp:own_values"] == [[True, 0, 0, 0, 0, 0, 2], [True, 1, 1, 1, 1, 0, 3]]
+    assert results["ddp:own_values"] == [[True, 0, 0, 0, 0, 0, 2], [True, 1, 1, 1, 1, 1, 3]]
+    assert results["ddp:large_tensors"] == [[100_000, 2], [100_001, 2]]
 
 
 def test_a_full_disk_on_one_rank_raises_on_all_and_the_number_is_reused(results):

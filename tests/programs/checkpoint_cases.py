@@ -86,6 +86,17 @@ def own_values(lite):
     return gathered(lite, [torch.rand(()).item() == draw, *map(int, own), int(state["large"][0]), int(next(batches))])
 
 
+def large_tensors(lite):
+    """Returns what each rank gets back, and how many of the three tensors each has written."""
+    state = {"equal": torch.ones(10**5), "uneven": [torch.ones(10**5 + lite.global_rank)]}
+    Checkpoint("large").save({**state, "one rank's": torch.ones(10**5) if lite.global_rank else None})
+    sizes = [
+        int(each.sum())
+        for each in Checkpoint("large").restore({"equal": None, "uneven": [], "one rank's": None})["uneven"]
+    ]
+    return gathered(lite, [*sizes, next(Path("large").rglob(f"rank-{lite.global_rank}.bin")).stat().st_size // 400_000])
+
+
 def own_values_elsewhere(lite):
     import torchmetrics
 

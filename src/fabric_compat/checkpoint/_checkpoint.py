@@ -16,7 +16,7 @@ from fabric_compat.checkpoint._payload import Snapshot, Staging, write_payload
 from fabric_compat.checkpoint._preemption import Preemption
 from fabric_compat.checkpoint._restoring import restored
 from fabric_compat.checkpoint._series import Commit, DamagedCheckpointError, Receipt, Retention, Series, new_token
-from fabric_compat.checkpoint._state import Branch, look_at, snapshot_of, tree_of
+from fabric_compat.checkpoint._state import Branch, look_at, metrics_inside, snapshot_of, tree_of
 from fabric_compat.checkpoint._team import Team, team_for
 from fabric_compat.engines._roll_call import attend
 
@@ -83,7 +83,8 @@ class Checkpoint:
 
     @property
     def best_checkpoint(self) -> str | None:
-        """The one with the best `metric`, of those that are kept."""
+        """The one with the best `metric`, of those that are kept. It waits for a save in the background."""
+        self.wait()
         return next(map(self._series.path, self._retention.ranked(self._series.commits())), None)
 
     def get_latest_checkpoint_to_restore_from(self) -> str | None:
@@ -117,7 +118,7 @@ class Checkpoint:
         return self._restore({"state": state}, None, team)  # type: ignore[no-any-return]
 
     def restore(self, state: S, checkpoint: PathLike | None = None) -> S:
-        """Return `state` filled from the newest checkpoint or the given one. Objects and tensors change in place."""
+        """Return a copy of `state`, filled from the newest checkpoint or the given one."""
         return self._restore({"state": state}, checkpoint, self._team("restore"))  # type: ignore[no-any-return]
 
     def restore_dict(self, checkpoint: PathLike | None = None) -> dict[str, Any]:
@@ -144,12 +145,16 @@ class Checkpoint:
     def _numbers_to_spare(self) -> Collection[int]:
         return ()
 
-    def _host_count(self) -> int | None:
-        return None
+    def _commit_for(self, token: str, receipts: Sequence[Receipt], metric: float | None) -> Commit:
+        return Commit(token, tuple(receipts), metric)
+
+    def _continue_from(self, number: int, head: Head) -> None:
+        self._current, self._head = number, head
 
     def _trees(self, states: Mapping[str, Any]) -> dict[str, Branch]:
         places = {"state": "state", "side": "side_state"}
-        return {name: tree_of(each, places[name], is_side=name == "side") for name, each in states.items()}
+        trees = {name: tree_of(each, places[name], is_side=name == "side") for name, each in states.items()}
+        return {**trees, "metrics": metrics_inside(trees)}
 
     def _restore(self, states: dict[str, Any], checkpoint: PathLike | None, team: Team, *, moves: bool = True) -> Any:
         trees = team.all(lambda: self._trees({**states, "side": self._side_state} if moves else states))
@@ -159,7 +164,7 @@ class Checkpoint:
             series = self._series_of(checkpoint)
         number, state = _newest_that_is_whole(series, numbers, trees, team)
         if moves and series is self._series:
-            self._current, self._head = number, head
+            self._continue_from(number, head)
         return state
 
     def _survey(self, checkpoint: PathLike | None) -> tuple[Sequence[int], Head]:
@@ -176,12 +181,10 @@ class Checkpoint:
         return self._series if name == self.checkpoint_name and other.storage.is_same(self._series.storage) else other
 
     def _save(self, state: Any, team: Team, metric: SupportsFloat | None, *, blocking: bool) -> str:
-        def prepare() -> tuple[Snapshot, float | None]:
-            snapshot = snapshot_of(trees, team.rank)
-            return snapshot if blocking else self._staging.frozen(snapshot), None if metric is None else float(metric)
-
         trees = team.all(lambda: self._trees({"state": state, "side": self._side_state}))
-        snapshot, score = team.all(prepare)
+        whole, score = team.all(lambda: (snapshot_of(trees), None if metric is None else float(metric)))
+        own = _not_on_rank_0(whole, team)
+        snapshot = own if blocking else team.all(lambda: self._staging.frozen(own))
         number = (self._current or 0) + 1
         token = team.first(self._claim)
         if blocking:
@@ -211,7 +214,7 @@ class Checkpoint:
 
     def _write(self, snapshot: Snapshot, number: int, token: str, metric: float | None, team: Team) -> None:
         def commit(receipts: list[Receipt]) -> None:
-            self._commit(number, Commit(token, tuple(receipts), metric, self._host_count()))
+            self._commit(number, self._commit_for(token, receipts, metric))
 
         try:
             team.together(lambda: write_payload(self._series, number, token, team.rank, snapshot), commit)
@@ -261,6 +264,14 @@ class Checkpoint:
             warnings.warn(
                 f"Cannot delete old checkpoints in {self.base_directory}: {error}", RuntimeWarning, stacklevel=5
             )
+
+
+def _not_on_rank_0(snapshot: Snapshot, team: Team) -> Snapshot:
+    if team.size == 1:
+        return snapshot
+    own = team.all(snapshot.signatures)
+    first = team.first(lambda: own)
+    return snapshot.without({key for key, each in own.items() if team.rank and first.get(key) == each})
 
 
 def _retention(max_to_keep: int | None, keep_best: int, mode: Any) -> Retention:

@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from fabric_compat.checkpoint._draws import END, MAX_RECORDS, Draws, Position
+from fabric_compat.checkpoint._preemption import shielding_new_workers
 from fabric_compat.checkpoint._random import GENERATORS, SHARED, set_state, set_states, state_of, states_of
 from fabric_compat.checkpoint._workers import Carrying, Continuing, ShiftedIterator
 
@@ -39,6 +40,7 @@ def tracker_of(loader: Any, place: str) -> Tracker:
         inner.__class__ = _tracked_class(inner.__class__)
     if loader is not inner:
         tracker.wrapper = loader
+        loader.__class__ = _watched_class(loader.__class__)
     return tracker
 
 
@@ -52,6 +54,24 @@ class _Tracked(DataLoader[Any]):
         state = {name: value for name, value in vars(self).items() if name != _TRACKER}
         plain = DataLoader if type(self) is _Tracked else type(self).__bases__[0]
         return copyreg._reconstructor, (plain, object, None), state  # type: ignore[attr-defined]
+
+
+class _Watched:
+    """A wrapper starts its pass at the first batch. `zip` may drop it before that, and the pass is then over."""
+
+    def __iter__(self: Any) -> Any:
+        batches, tracker = super().__iter__(), vars(self._dataloader).get(_TRACKER)  # type: ignore[misc]
+        if tracker is not None and tracker.pending is not None and tracker.pending["position"] is not None:
+            weakref.finalize(batches, tracker.end_pending_pass, tracker.pending)
+        return batches
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return copyreg._reconstructor, (type(self).__bases__[1], object, None), vars(self)  # type: ignore[attr-defined]
+
+
+@cache
+def _watched_class(cls: type) -> type:
+    return cls if issubclass(cls, _Watched) else type(cls.__name__, (_Watched, cls), {})
 
 
 @cache
@@ -79,7 +99,8 @@ class Tracker:
         self.wrapper: Any = None
         # What was restored, until a pass takes it up.
         self.pending: dict[str, Any] | None = None
-        self.latest: Callable[[], _Pass | None] = lambda: None
+        # The passes that the program still holds, with the one that it last used at the end.
+        self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
         # The generator from which torch drew the workers' seeds, as it was then, and the state of each worker.
         self.seeding: bytes | None = None
         self.workers: dict[int, bytes] = {}
@@ -89,6 +110,15 @@ class Tracker:
     @property
     def sampler(self) -> Any:
         return self.loader.sampler if self.loader.batch_sampler is None else self.loader.batch_sampler
+
+    def note_use(self, current: _Pass) -> None:
+        self._passes.pop(id(current), None)
+        self._passes[id(current)] = current
+
+    def end_pending_pass(self, state: dict[str, Any]) -> None:
+        if self.pending is state:
+            self.pending = {**state, "position": None, "passes": state["passes"] + 1}
+            self.wrapper._num_iter_calls = state["passes"] + 1
 
     def _samplers(self) -> list[Any]:
         """From the outside in. Fabric's wrapper keeps the user's sampler in its dataset."""
@@ -122,16 +152,15 @@ class Tracker:
     def state_dict(self) -> dict[str, Any]:
         if self.pending is not None:
             return self.pending
-        live = self.latest()
-        live = None if live is None or live.is_over else live
-        workers = self.workers if live is None or not live.is_iterable else live.workers_at_start
+        live = next((each for each in reversed(list(self._passes.values())) if not each.is_over), None)
+        workers = self.workers if live is None else live.workers_at_start if live.is_iterable else live.workers
         return {
             "layout": self.layout(),
             "passes": getattr(self.wrapper, "_num_iter_calls", 0) - (live is not None and self.wrapper is not None),
             "position": None if live is None else asdict(live.draws.position),
             "epochs": self.epochs(),
             "generators": states_of(self.own_generators()),
-            "seeding": self.seeding,
+            "seeding": self.seeding if live is None else live.seeding,
             "workers": {worker: pickle.loads(state) for worker, state in workers.items()},
         }
 
@@ -168,7 +197,8 @@ class _Pass:
 
     def __next__(self) -> Any:
         tracker = self._tracker
-        if tracker.pending is not None and tracker.latest() is self:
+        tracker.note_use(self)
+        if tracker.pending is not None:
             if tracker.wrapper is not None:  # Its own part of starting a pass lies behind it.
                 if tracker.pending["position"] is None and self._number in self.draws.position.epochs:
                     tracker.set_epochs([tracker.pending["passes"]] * len(tracker.epochs()))
@@ -184,12 +214,12 @@ class _Pass:
         if batch is not END:
             self.draws.position.batches += 1
             if self._loader.num_workers:
-                batch, worker, self._tracker.workers[worker] = batch
+                batch, worker, self.workers[worker] = batch
         return batch
 
     def _begin(self) -> None:
         tracker = self._tracker
-        saved, tracker.pending, tracker.latest = tracker.pending or {}, None, weakref.ref(self)
+        saved, tracker.pending = tracker.pending or {}, None
         earlier = Position(**saved["position"]) if saved.get("position") else None
         tracker.set_epochs(earlier.epochs if earlier else [])
         # Whether this pass had, or would have had, workers from before the checkpoint.
@@ -199,13 +229,15 @@ class _Pass:
             tracker.workers = {worker: pickle.dumps(state) for worker, state in saved["workers"].items()}
         elif tracker.persistent is None:
             tracker.seeding, tracker.workers = None, {}
-        self.is_over, self.workers_at_start = False, dict(tracker.workers)
+        self.is_over, self.workers, self.workers_at_start = False, tracker.workers, dict(tracker.workers)
         self._number = getattr(tracker.wrapper, "_num_iter_calls", 0) - 1
         self.draws = Draws({**SHARED, **tracker.own_generators()}, Position(tracker.epochs()))
         if earlier is None:
             self._inner = self.draws.draw(self._iterator) if self.is_iterable else self._iterator()
         else:
             self._resume(earlier)
+        self.seeding = tracker.seeding
+        tracker.note_use(self)
 
     def _resume(self, earlier: Position) -> None:
         draws = self.draws
@@ -245,8 +277,9 @@ class _Pass:
         if not view.num_workers:
             return view._get_iterator()
         view.collate_fn = Carrying(view.collate_fn)
-        view.worker_init_fn = Continuing(view.worker_init_fn, dict(tracker.workers))
-        iterator = ShiftedIterator(view, skipped) if skipped else view._get_iterator()
+        with shielding_new_workers() as is_shielded:
+            view.worker_init_fn = Continuing(view.worker_init_fn, dict(tracker.workers), is_shielded)
+            iterator = ShiftedIterator(view, skipped) if skipped else view._get_iterator()
         tracker.persistent = (iterator, indices) if self._persists else None
         return iterator
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fabric_compat.checkpoint._checkpoint import Checkpoint, PathLike
+from fabric_compat.checkpoint._checkpoint import Checkpoint, Head, PathLike
 from fabric_compat.checkpoint._paths import safe_normpath
-from fabric_compat.checkpoint._series import Commit, DamagedCheckpointError, Series
+from fabric_compat.checkpoint._series import Commit, DamagedCheckpointError, Receipt, Series
 from fabric_compat.checkpoint._storage import Storage
 from fabric_compat.checkpoint._team import Team
 
@@ -43,6 +43,7 @@ class MultihostCheckpoint(Checkpoint):
         if not isinstance(self.host_id, int) or not 0 <= self.host_id < (num_hosts or self.host_id + 1):
             raise ValueError(f"host_id={host_id!r} must be a number from 0, and below num_hosts={num_hosts}.")
         self.multihost_base_directory = safe_normpath(multihost_base_directory)
+        self._abandons: tuple[str, ...] = ()
         own = f"{self.multihost_base_directory}-{self.host_id}"
         super().__init__(own, side_state, max_to_keep=max_to_keep, **options)
 
@@ -58,8 +59,13 @@ class MultihostCheckpoint(Checkpoint):
         self.wait()
         return Team()
 
-    def _host_count(self) -> int | None:
-        return self._num_hosts
+    def _commit_for(self, token: str, receipts: Sequence[Receipt], metric: float | None) -> Commit:
+        return Commit(token, tuple(receipts), metric, self._num_hosts, self._abandons)
+
+    def _continue_from(self, number: int, head: Head) -> None:
+        super()._continue_from(number, head)
+        others = (commits for host, (_, commits) in self._hosts().items() if host != self.host_id)
+        self._abandons = tuple(each.token for commits in others for at, each in commits.items() if each and at > number)
 
     def _hosts(self) -> Hosts:
         """Those that have a folder, and those that should have one."""
@@ -111,7 +117,11 @@ class MultihostCheckpoint(Checkpoint):
 
 
 def _common(hosts: Hosts) -> set[int]:
-    return set.intersection(*(set(commits) for _, commits in hosts.values()))
+    def is_of_one_timeline(number: int) -> bool:
+        commits = [each for _, theirs in hosts.values() if (each := theirs[number])]
+        return {each.token for each in commits}.isdisjoint(token for each in commits for token in each.abandons)
+
+    return set(filter(is_of_one_timeline, set.intersection(*(set(commits) for _, commits in hosts.values()))))
 
 
 def _has_history(hosts: Hosts) -> bool:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from functools import reduce
+from typing import IO, Any, Literal
 
 import torch
 from torch import Tensor
@@ -27,12 +28,28 @@ class Piece:
     tensor: Tensor
     # Where it lies in a sharded tensor.
     offsets: Offsets | None = None
+    # When rank 0's copy may stand for this rank's. Ranks keep the weights in their modules equal by themselves.
+    sharing: Literal["never", "if equal", "if shaped alike"] = "never"
+
+    def signature(self) -> tuple[object, ...]:
+        crc = (
+            reduce(lambda crc, block: zlib.crc32(block, crc), _blocks(self.tensor), 0)
+            if self.sharing == "if equal"
+            else 0
+        )
+        return self.key, tuple(self.tensor.shape), str(self.tensor.dtype), crc
 
 
 @dataclass(frozen=True)
 class Snapshot:
     tree: dict[str, Any]
     pieces: tuple[Piece, ...]
+
+    def signatures(self) -> dict[str, tuple[object, ...]]:
+        return {each.key: each.signature() for each in self.pieces if each.sharing != "never"}
+
+    def without(self, keys: Collection[str]) -> Snapshot:
+        return replace(self, pieces=tuple(each for each in self.pieces if each.key not in keys))
 
 
 class Staging:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -36,3 +39,31 @@ class Preemption:
         flag = torch.tensor(int(self._was_heard), device="cpu" if has_cpu else "cuda")
         dist.all_reduce(flag, dist.ReduceOp.MAX)
         return bool(flag)
+
+
+@contextmanager
+def shielding_new_workers() -> Iterator[bool]:
+    """A scheduler signals every process of a job, and torch fails the rank when a worker dies of that.
+
+    Workers inherit the mask, and have to call `obey_only_the_parent` if this yields `True`.
+    """
+    is_listening = isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Preemption)
+    if not (is_listening and hasattr(signal, "sigwaitinfo")):
+        yield False
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    try:
+        yield True
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def obey_only_the_parent() -> None:
+    def listen() -> None:
+        while True:
+            heard = signal.sigwaitinfo(_SIGNALS)
+            if (heard.si_signo, heard.si_pid) == (signal.SIGTERM, os.getppid()):
+                os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    threading.Thread(target=listen, name="fabric-compat-signals", daemon=True).start()

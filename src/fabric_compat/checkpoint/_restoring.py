@@ -10,8 +10,10 @@ from fabric_compat.checkpoint import _random
 from fabric_compat.checkpoint._payload import Payload
 from fabric_compat.checkpoint._reading import Reading
 from fabric_compat.checkpoint._series import Series
-from fabric_compat.checkpoint._state import Branch, filled
+from fabric_compat.checkpoint._state import Branch, filled, saved_fields
 from fabric_compat.checkpoint._team import Team
+
+_NOTHING = Branch({}, "", {})
 
 
 def restored(series: Series, number: int, trees: Mapping[str, Branch], team: Team) -> Any:
@@ -36,6 +38,9 @@ def _read(series: Series, number: int, trees: Mapping[str, Branch], team: Team) 
     with Payload(series, number, commit, team.rank if has_same_ranks else 0) as payload:
         reading, data = Reading(payload, has_same_ranks=has_same_ranks), payload.tree["state"]
         state = filled(trees["state"], data, reading, claimed) if "state" in trees else reading.whole(data)
+        counted = saved_fields(payload.tree["metrics"], reading)
+        for place in counted.keys() & trees.get("metrics", _NOTHING).children.keys():
+            filled(trees["metrics"].children[place], counted[place], reading, claimed)
         if "side" in trees:
             _rewind_side_state(trees["side"], payload.tree["side"], reading, claimed)
             if has_same_ranks:

@@ -40,6 +40,8 @@ class Commit:
     ranks: tuple[Receipt, ...]
     metric: float | None = None
     hosts: int | None = None
+    # The tokens of other hosts' checkpoints that lay ahead when this host resumed, and so belong to another timeline.
+    abandons: tuple[str, ...] = ()
 
     def encoded(self) -> bytes:
         fields = {"format": FORMAT, **asdict(self)}
@@ -101,7 +103,7 @@ class Series:
         if not (is_whole and _TOKEN.fullmatch(fields["token"])):
             raise DamagedCheckpointError(f"{self.path(number)} is damaged: {MARKER} is not as it was written")
         ranks = tuple(Receipt(**each) for each in fields["ranks"])
-        return Commit(fields["token"], ranks, fields["metric"], fields["hosts"])
+        return Commit(fields["token"], ranks, fields["metric"], fields["hosts"], tuple(fields["abandons"]))
 
     def commits(self) -> dict[int, Commit | None]:
         """By rising number. One whose marker is damaged is `None`."""

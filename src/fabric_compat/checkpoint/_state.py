@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
+import enum
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from fabric_compat.checkpoint import _random
 from fabric_compat.checkpoint._loaders import is_loader, tracker_of
-from fabric_compat.checkpoint._parts import GeneratorPart, LoaderPart, ModulePart, OptimizerPart, Part, part_for
+from fabric_compat.checkpoint._models import ModulePart, OptimizerPart
+from fabric_compat.checkpoint._parts import GeneratorPart, LoaderPart, MetricPart, Part, SchedulerPart, is_of
 from fabric_compat.checkpoint._payload import Piece, Snapshot
 from fabric_compat.checkpoint._reading import Reading, check_fields, check_shape
 from fabric_compat.checkpoint._shards import is_sharded, own_pieces
@@ -30,6 +36,8 @@ class Branch:
     target: Any
     place: str
     children: dict[Any, Node]
+    # A list of bare tensors, which is replaced if it was saved with another length, as a history is.
+    may_grow: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +76,19 @@ def tree_of(state: Any, place: str, *, is_side: bool = False) -> Branch:
     return Branch(state, place, children)
 
 
+def _part_for(value: Any, place: str) -> Part | None:
+    if is_of(value, "torchmetrics", "Metric") or is_of(value, "torchmetrics", "MetricCollection"):
+        return MetricPart(value, place)
+    if isinstance(value, Module):
+        return ModulePart(value, place)
+    if isinstance(value, Optimizer) or is_of(value, "fabric", "_FabricOptimizer"):
+        return OptimizerPart(value, place)
+    if isinstance(value, LRScheduler):
+        return SchedulerPart(value, place)
+    is_stateful = all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
+    return Part(value, place) if is_stateful else None
+
+
 def _node(value: Any, place: str, is_side: bool, depth: int) -> Node:
     if is_loader(value):
         if not is_side:
@@ -75,18 +96,28 @@ def _node(value: Any, place: str, is_side: bool, depth: int) -> Node:
         return LoaderPart(tracker_of(value, place), place)
     if isinstance(value, _random.GENERATORS):
         return GeneratorPart(value, place)
-    if (part := part_for(value, place)) is not None:
+    if (part := _part_for(value, place)) is not None:
         return part
     fields = _fields_of(value) if depth <= MAX_DEPTH else None
     children = {key: _node(each, f"{place}[{key!r}]", is_side, depth + 1) for key, each in (fields or {}).items()}
-    # A list of tensors and a dictionary of plain values may grow, as a history does.
     is_fixed = (
         _is_dataclass(value)
         or hasattr(value, "_fields")
         or not all(isinstance(each, Leaf) for each in children.values())
     )
-    has_tensors = isinstance(value, Mapping) and any(isinstance(each, (Tensor, np.ndarray)) for each in value.values())
-    return Branch(value, place, children) if fields is not None and (is_fixed or has_tensors) else Leaf(value, place)
+    tensors = [each for each in (fields or {}).values() if isinstance(each, (Tensor, np.ndarray))]
+    if fields is None or not (is_fixed or tensors):
+        return Leaf(value, place)
+    is_trained = any(isinstance(each, Tensor) and each.requires_grad and each.is_leaf for each in tensors)
+    return Branch(value, place, children, not (is_fixed or is_trained or isinstance(value, Mapping)))
+
+
+def metrics_inside(trees: Mapping[str, Branch]) -> Branch:
+    """The metrics that are attributes of modules. They are stored apart, so that a module's keys stay its own."""
+    modules = [each for tree in trees.values() for each in _parts(tree) if isinstance(each, ModulePart)]
+    parts = {each.place: MetricPart(each.target, f"the metrics in {each.place}") for each in modules}
+    holders: dict[Any, Node] = {place: each for place, each in parts.items() if each.metrics()}
+    return Branch({place: parts[place].target for place in holders}, "metrics", holders)
 
 
 def _parts(node: Node) -> Iterator[Part]:
@@ -116,7 +147,7 @@ def look_at(trees: Mapping[str, Branch]) -> None:
     _for_each_part(trees, lambda part: part.look())
 
 
-def snapshot_of(trees: Mapping[str, Branch], rank: int) -> Snapshot:
+def snapshot_of(trees: Mapping[str, Branch]) -> Snapshot:
     states = _for_each_part(trees, lambda part: part.saved())
     pieces: list[Piece] = []
 
@@ -124,14 +155,17 @@ def snapshot_of(trees: Mapping[str, Branch], rank: int) -> Snapshot:
         def keep(key: str, tensor: Tensor) -> None:
             if is_sharded(tensor):
                 pieces.extend(Piece(key, each, offsets) for offsets, each in own_pieces(key, tensor))
-            elif rank == 0 or is_per_rank or getattr(node, "is_per_rank", False) or tensor.nbytes <= SMALL_BYTES:
+            elif is_per_rank or getattr(node, "is_per_rank", False) or tensor.nbytes <= SMALL_BYTES:
                 pieces.append(Piece(key, tensor))
+            else:
+                pieces.append(Piece(key, tensor, sharing="if equal" if isinstance(node, Leaf) else "if shaped alike"))
 
         if not isinstance(node, Branch):
             return encoded(states[node.place] if isinstance(node, Part) else node.target, node.place, keep)
         children = {key: encode(each, is_per_rank) for key, each in node.children.items()}
         if isinstance(node.target, (list, tuple)):
-            return list(children.values())
+            items = list(children.values())
+            return items if isinstance(node.target, list) else {"type": "tuple", "value": items}
         pairs = [[encoded(key, node.place, keep), each] for key, each in children.items()]
         return {"type": "dict", "value": pairs, "versions": None}
 
@@ -157,7 +191,10 @@ def filled(node: Node, data: Any, reading: Reading, claimed: set[int], *, is_sid
         return node
     if isinstance(node, Leaf):
         return _filled_leaf(node, data, reading, claimed, is_side)
-    check_fields(saved := saved_fields(data, reading), node.children, node.place)
+    saved = saved_fields(data, reading)
+    if node.may_grow and len(saved or ()) != len(node.children):
+        return _filled_leaf(Leaf(node.target, node.place), data, reading, claimed, is_side)
+    check_fields(saved, node.children, node.place)
     values = {key: filled(each, saved[key], reading, claimed, is_side=is_side) for key, each in node.children.items()}
     old = _fields_of(node.target) or {}
     new = {key: old[key] if isinstance(each, Part) else each for key, each in values.items()}
@@ -182,6 +219,10 @@ def _filled_leaf(leaf: Leaf, data: Any, reading: Reading, claimed: set[int], is_
     target = leaf.target
     if not isinstance(target, (Tensor, np.ndarray)):
         value = reading.whole(data)
+        if isinstance(target, enum.Enum):
+            return type(target)(value)
+        if isinstance(target, collections.defaultdict) and isinstance(value, Mapping) and not is_side:
+            return collections.defaultdict(target.default_factory, value)
         if not (is_side and isinstance(target, (list, MutableMapping))):
             return value
         if not isinstance(value, list if isinstance(target, list) else Mapping):

@@ -6,6 +6,7 @@ import argparse
 import base64
 import collections
 import datetime
+import enum
 import pathlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ _SIMPLE: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "complex": (complex, repr, complex),
     "path": (pathlib.PurePath, str, pathlib.Path),
     "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
     "timedelta": (
         datetime.timedelta,
         lambda each: [each.days, each.seconds, each.microseconds],
@@ -76,12 +78,17 @@ def encoded(value: Any, place: str, keep: Keep, depth: int = 0) -> Any:
         return value
     if isinstance(value, (Tensor, np.ndarray, np.generic)):
         return _encoded_tensor(value, place, keep)
+    if isinstance(value, enum.Enum):
+        return encoded(value.value, place, keep, depth + 1)
+    if isinstance(value, (int, float, str)):
+        return next(kind(value) for kind in (int, float, str) if isinstance(value, kind))
     if isinstance(value, list):
         return [inner(each, index) for index, each in enumerate(value)]
     if isinstance(value, Mapping):
         tag = next((name for name, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
         pairs = [[_encoded_key(key, place), inner(each, key)] for key, each in value.items()]
-        return {"type": tag, "value": pairs, "versions": inner(getattr(value, "_metadata", None), "_metadata")}
+        versions = getattr(value, "_metadata", None) if tag == "ordered" else None
+        return {"type": tag, "value": pairs, "versions": inner(versions, "_metadata")}
     if isinstance(value, argparse.Namespace):
         return {"type": "namespace", "value": encoded(vars(value), place, keep, depth + 1)}
     if isinstance(value, collections.deque):

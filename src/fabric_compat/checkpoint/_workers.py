@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from fabric_compat.checkpoint._preemption import obey_only_the_parent
 from fabric_compat.checkpoint._random import SHARED, set_states, states_of
 from fabric_compat.engines._private import WorkerIterator
 
@@ -28,8 +29,11 @@ class Carrying:
 class Continuing:
     initialise: Callable[[int], None] | None
     states: Mapping[int, bytes]
+    is_shielded: bool
 
     def __call__(self, worker: int) -> None:
+        if self.is_shielded:
+            obey_only_the_parent()
         if self.initialise is not None:
             self.initialise(worker)
         if worker in self.states:
