@@ -50,9 +50,9 @@ def main() -> None:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(path, target)
             if copies != 3:
-                report(f"torch, {copies} time(s)", clean)
+                report(f"torch x {copies}", clean)
         legacy.mkdir()
-        for copies in (100, 200, 400):
+        for copies in (50, 100, 200):
             for index in range(copies):
                 shutil.copy(EXAMPLE, legacy / f"train{index}.py")
             report(f"{copies} old programs", legacy)

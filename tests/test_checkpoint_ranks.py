@@ -97,7 +97,7 @@ def job(folder, *point):
     return execute([sys.executable, PROGRAMS / "killed.py", "run", *point], folder)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def uninterrupted(tmp_path_factory):
     return job(tmp_path_factory.mktemp("whole")).result
 

@@ -25,6 +25,7 @@ from fabric_compat.engines._rendezvous import meeting
 from fabric_compat.engines._roll_call import sign_off
 from fabric_compat.engines._seeding import Generators, capture_generators, restore_generators
 from fabric_compat.engines._zero_grad import leave_zeros, leaving_zeros
+from fabric_compat.engines.watch._leaving import pause_at_exit
 from fabric_compat.engines.watch._script import noting_failures
 from fabric_compat.lite._errors import errors_of
 from fabric_compat.lite._held import Held
@@ -67,6 +68,8 @@ def start_here(held: Held, *, reseed: bool = True) -> None:
         reset_seed()
     with meeting(strategy):
         type(strategy).setup_environment(strategy)
+    if torch.distributed.is_initialized():
+        pause_at_exit()
 
 
 def _check_task_counts(held: Held) -> None:

@@ -8,11 +8,14 @@ import io
 import multiprocessing
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import NoReturn
 
 _FLUSH_SECONDS = 1.0
+_PAUSE_SECONDS = 0.1
 
 
 def say(line: str) -> None:
@@ -43,6 +46,12 @@ def _flush_files() -> None:
         if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(OSError, ValueError):
                 each.flush()
+
+
+@cache
+def pause_at_exit() -> None:
+    """A thread of gloo's needs the GIL to drop the last collective's tensors, and aborts if Python is ending."""
+    atexit.register(time.sleep, _PAUSE_SECONDS)
 
 
 class _CalledWhenDropped:
