@@ -145,7 +145,7 @@ def test_the_documented_sampler_gives_the_old_order(tmp_path, release):
     old = old.replace("sampler=sampler", "shuffle=True").replace("ddp_fork", "ddp")
     old = old.replace("data = ", "SEED = self.seed_everything(3)\n        data = ")
     command("migrate", "--write", "--lightning", release, new := write(tmp_path / "new.py", old))
-    setting = f"sampler = {recipe}\n        " + "sampler.set_epoch = lambda epoch: None\n        " * (release < "1.8")
+    setting = f"sampler = {recipe}\n        sampler.set_epoch = lambda epoch: None\n        "
     text = new.read_text().replace("shuffle=True", "sampler=sampler").replace("loader = ", f"{setting}loader = ")
     imports = "from lightning.fabric.utilities.distributed import *\nfrom torch.utils.data import RandomSampler\n"
     new.write_text(imports + text)

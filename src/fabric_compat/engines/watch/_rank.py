@@ -111,6 +111,8 @@ class ThisRank:
 
         def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
             self._unwinding = True
+            if isinstance(error, KeyboardInterrupt):
+                _hide_echoes_behind(error)
             if not (self.is_this_process and Failure.of(self.rank, error, is_final=True).is_echo):
                 earlier(kind, error, trace)
             self.note(error, is_final=True)
@@ -146,6 +148,14 @@ class ThisRank:
         assert self._verdict is not None
         with self._leaving:
             leave(self._verdict[0], self._verdict[1]())
+
+
+def _hide_echoes_behind(error: BaseException) -> None:
+    """A rank that is interrupted in a collective notices only when that breaks, which is not worth a traceback."""
+    while (earlier := error.__context__) is not None:
+        if Failure.of(0, earlier, is_final=False).is_echo:
+            error.__suppress_context__ = True
+        error = earlier
 
 
 _listening: ThisRank | None = None
