@@ -1,5 +1,6 @@
 """The sample checkpoints, and what the tests of `save` and `load` share."""
 
+import pytest
 from torch import nn
 
 from fabric_compat import Lite
@@ -15,6 +16,16 @@ OUR_WRAPPERS = ["format-1/wrapper.pt", "format-1/wrapper_bf16.pt"]
 class Program(Lite):
     def run(self):
         pass
+
+
+@pytest.fixture
+def lite():
+    return Program()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "last.pt"
 
 
 def sample_model():

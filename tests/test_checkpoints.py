@@ -18,21 +18,13 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import saving
 from fabric_compat.lite import _module
 from saving import OLD_RELEASES, OUR_WRAPPERS, SAMPLES, STATES, WRAPPERS, Program, sample_model, tolerance
 from support import PROGRAMS, execute, run, write
 
+lite, path = saving.lite, saving.path
 pytestmark = pytest.mark.filterwarnings("ignore::fabric_compat.LiteDeprecationWarning")
-
-
-@pytest.fixture
-def lite():
-    return Program()
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "last.pt"
 
 
 @pytest.fixture

@@ -24,21 +24,13 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
+import saving
 from fabric_compat import legacy
 from saving import Program
 from support import run, write
 
+lite, path = saving.lite, saving.path
 pytestmark = pytest.mark.filterwarnings("ignore::fabric_compat.LiteDeprecationWarning")
-
-
-@pytest.fixture
-def lite():
-    return Program()
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "last.pt"
 
 
 # The pickle policy

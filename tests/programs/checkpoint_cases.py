@@ -1,18 +1,15 @@
 """`Checkpoint` on real ranks: `checkpoint_cases.py DEVICES ENGINE:CASE...`. All share one launch and one folder."""
 
 import errno
-import json
 import os
 import signal
-import sys
-import traceback
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
 import torch
-from engine_cases import ENGINES, OTHER_START, START, Runner, set_up
+from engine_cases import ENGINES, OTHER_START, START, Runner, main, set_up
 from oracle import STEPS, PlainTorch, adam, distance, net_with, train
 
 from fabric_compat.checkpoint import Checkpoint, MultihostCheckpoint, _storage, load_state_dict
@@ -194,12 +191,4 @@ def outcome(devices, engine, case, precision="32"):
 
 
 if __name__ == "__main__":
-    results = {}
-    for name in sys.argv[2:]:
-        print(name, file=sys.stderr, flush=True)
-        try:
-            results[name] = outcome(int(sys.argv[1]), *name.split(":"))
-        except Exception:
-            results[name] = traceback.format_exc()
-    if os.environ.get("LOCAL_RANK", "0") == "0":
-        print("RESULT", json.dumps(results))
+    main(outcome)

@@ -481,7 +481,7 @@ def outcome(devices, engine, case, precision="32"):
     return distance(renamed, function(PlainTorch()))
 
 
-if __name__ == "__main__":
+def main(outcome):
     results = {}
     for name in sys.argv[2:]:
         print(name, file=sys.stderr, flush=True)
@@ -491,3 +491,7 @@ if __name__ == "__main__":
             results[name] = traceback.format_exc()
     if os.environ.get("LOCAL_RANK", "0") == "0":
         print("RESULT", json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(outcome)

@@ -176,9 +176,12 @@ class Checkpoint:
 
     def _series_of(self, checkpoint: PathLike) -> Series:
         """A checkpoint of another run can be restored too, and this run's numbers then stay as they are."""
-        directory, name = posixpath.split(_info(checkpoint).prefix)
-        other = Series(directory or ".", name, self._options)
-        return self._series if name == self.checkpoint_name and other.storage.is_same(self._series.storage) else other
+        other = _series_holding(_info(checkpoint), self._options)
+        return (
+            self._series
+            if other.name == self.checkpoint_name and other.storage.is_same(self._series.storage)
+            else other
+        )
 
     def _save(self, state: Any, team: Team, metric: SupportsFloat | None, *, blocking: bool) -> str:
         trees = team.all(lambda: self._trees({"state": state, "side": self._side_state}))
@@ -291,6 +294,11 @@ def _info(checkpoint: PathLike) -> CheckpointInfo:
         raise FileNotFoundError(f"Checkpoint {os.fspath(checkpoint)} does not exist") from None
 
 
+def _series_holding(info: CheckpointInfo, options: Mapping[str, Any]) -> Series:
+    directory, name = posixpath.split(info.prefix)
+    return Series(directory or ".", name, options)
+
+
 def _newest_that_is_whole(
     series: Series, numbers: Sequence[int], trees: Mapping[str, Branch], team: Team
 ) -> tuple[int, Any]:
@@ -312,8 +320,7 @@ def load_state_dict(
     numbers = sorted(series.commits(), reverse=True)
     if not numbers and series.is_checkpoint_itself():
         info = CheckpointInfo.from_path(path)
-        directory, name = posixpath.split(info.prefix)
-        series, numbers = Series(directory or ".", name, options), [info.number]
+        series, numbers = _series_holding(info, options), [info.number]
     if not numbers:
         raise FileNotFoundError(f"No checkpoint found at {path}")
     return _newest_that_is_whole(series, numbers, {}, Team())[1]  # type: ignore[no-any-return]

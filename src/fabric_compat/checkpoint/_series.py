@@ -70,7 +70,8 @@ class Retention:
 
     def expired(self, commits: Mapping[int, Commit | None]) -> list[int]:
         older = [] if self.last is None else sorted(commits)[: -self.last]
-        return [each for each in older if each not in self.ranked(commits)[: self.best]]
+        best = self.ranked(commits)[: self.best]
+        return [each for each in older if each not in best]
 
 
 class Series:

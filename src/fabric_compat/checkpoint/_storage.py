@@ -11,6 +11,8 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from fabric_compat._disk import sync_folder
+
 
 class Storage:
     """Paths are relative to one folder."""
@@ -61,7 +63,7 @@ class Storage:
                 file.write(piece)
             file.flush()
             os.fsync(file.fileno())
-        _sync_folder(os.path.dirname(full))
+        sync_folder(os.path.dirname(full))
 
     def publish(self, path: str, content: bytes, draft: str, *, replaces: bool) -> None:
         """Make the file appear whole or not at all. On a disk, only one of several writers can create it."""
@@ -71,13 +73,13 @@ class Storage:
         self.write(draft, [content])
         if replaces or not _link(self._full(draft), self._full(path)):
             os.replace(self._full(draft), self._full(path))
-        _sync_folder(os.path.dirname(self._full(path)))
+        sync_folder(os.path.dirname(self._full(path)))
 
     def remove(self, path: str, *, durably: bool = False) -> None:
         with suppress(FileNotFoundError):
             self._files.rm_file(self._full(path))
         if durably and self._is_local:
-            _sync_folder(os.path.dirname(self._full(path)))
+            sync_folder(os.path.dirname(self._full(path)))
 
     def remove_if_empty(self, folder: str) -> None:
         if self._is_local:  # Elsewhere a folder is only the beginning of its files' names.
@@ -99,13 +101,4 @@ def _make_folder(folder: str) -> None:
     if not os.path.isdir(folder):
         _make_folder(parent := os.path.dirname(folder))
         os.makedirs(folder, exist_ok=True)
-        _sync_folder(parent)
-
-
-def _sync_folder(folder: str) -> None:
-    with suppress(OSError):  # Windows and some network file systems cannot.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync_folder(parent)

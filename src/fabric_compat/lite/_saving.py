@@ -15,6 +15,8 @@ from typing import IO, Any
 import fsspec
 import torch
 
+from fabric_compat._disk import sync_folder
+
 
 def local_path(target: str | os.PathLike[str]) -> Path | None:
     """The path on this machine, or `None` for the URL of another file system."""
@@ -59,16 +61,7 @@ def _save_local(content: object, path: Path) -> None:
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
-    _sync_folder(path.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # Windows and some network file systems cannot, and the file itself is already safe.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    sync_folder(path.parent)
 
 
 def refuse_folder(files: Any, path: str, url: str) -> None:

@@ -127,10 +127,6 @@ def fabric_target(path: str) -> str | None:
     return re.sub(r"^lightning_fabric\b", FABRIC, target)
 
 
-def is_old_module(path: str) -> bool:
-    return path in old_modules()
-
-
 def is_gone(module: str) -> bool:
     """Whether the installed Lightning lacks this old module. It is looked for on disk, not imported."""
     return (module in old_modules() or successor_of(module) is not None) and not is_installed(module)
