@@ -1,0 +1,1 @@
+"""Sharding a model by naming its weights."""

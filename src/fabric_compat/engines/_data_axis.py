@@ -1,0 +1,36 @@
+"""Which part of the data a process works on. On a mesh, several processes share one part."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class DataAxis:
+    index: int
+    size: int
+    # This process and one of each other part, in the order of their indices. `None` stands for all processes.
+    group: Any = None
+
+
+_of_mesh: tuple[Any, DataAxis] | None = None
+
+
+def follow_mesh(axis: DataAxis | None) -> None:
+    """The strategy that starts says whether it has a mesh."""
+    global _of_mesh
+    _of_mesh = None if axis is None else (dist.group.WORLD, axis)
+
+
+def data_axis(strategy: object = None) -> DataAxis:
+    """That of `strategy`, or without one, that of the strategy that this process started last."""
+    if not dist.is_initialized() or (strategy is not None and getattr(strategy, "world_size", 1) == 1):
+        return DataAxis(0, 1)
+    if isinstance(own := getattr(strategy, "data_axis", None), DataAxis):
+        return own
+    if strategy is None and _of_mesh is not None and _of_mesh[0] is dist.group.WORLD:
+        return _of_mesh[1]
+    return DataAxis(dist.get_rank(), dist.get_world_size())

@@ -1,0 +1,1 @@
+"""Metrics that give the same value on any number of processes."""
