@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from fabric_compat.checkpoint._random import set_states, states_of
+from fabric_compat.engines._random import set_states, states_of
 
 T = TypeVar("T")
 MAX_RECORDS = 2000

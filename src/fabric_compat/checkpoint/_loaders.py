@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fabric_compat.checkpoint._draws import END, MAX_RECORDS, Draws, Position
 from fabric_compat.checkpoint._preemption import shielding_new_workers
-from fabric_compat.checkpoint._random import GENERATORS, SHARED, set_state, set_states, state_of, states_of
 from fabric_compat.checkpoint._workers import Carrying, Continuing, ShiftedIterator
+from fabric_compat.engines._random import GENERATORS, SHARED, set_state, set_states, state_of, states_of
 
 _TRACKER = "_checkpoint_tracker"
 

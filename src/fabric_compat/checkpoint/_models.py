@@ -40,6 +40,8 @@ def _bare(model: Any, place: str) -> Module:
         raise TypeError(f"Cannot serialize {place}: stock DeepSpeed gives only shards. Set it up with `Lite`.")
     if isinstance(model, (DistributedDataParallel, DataParallel)):
         return _bare(model.module, place)
+    if is_of(model, "fabric_compat", "MeshModel"):
+        return _bare(model.module, place)
     return _bare(model._orig_mod, place) if "_orig_mod" in model._modules else model
 
 

@@ -10,8 +10,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from fabric_compat.checkpoint._loaders import Tracker, from_the_start_of_its_pass
-from fabric_compat.checkpoint._random import set_state, state_of
 from fabric_compat.checkpoint._reading import Reading, check_fields
+from fabric_compat.engines._random import set_state, state_of
 
 
 @dataclass

@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from fabric_compat.checkpoint import _random
 from fabric_compat.checkpoint._payload import Payload
 from fabric_compat.checkpoint._reading import Reading
-from fabric_compat.checkpoint._series import Series
+from fabric_compat.checkpoint._series import Commit, Series
 from fabric_compat.checkpoint._state import Branch, filled, saved_fields
 from fabric_compat.checkpoint._team import Team
+from fabric_compat.engines import _random
+from fabric_compat.engines._data_axis import data_shards
 
 _NOTHING = Branch({}, "", {})
 
@@ -31,11 +32,22 @@ def restored(series: Series, number: int, trees: Mapping[str, Branch], team: Tea
     return state
 
 
+def _shards_saved(series: Series, number: int, commit: Commit, team: Team) -> list[int]:
+    """The data shard of each rank that wrote. What a rank keeps for itself belongs to its shard."""
+    if len(commit.ranks) == 1:  # Also one host of a `MultihostCheckpoint`.
+        return [0]
+    with Payload(series, number, commit, team.rank if team.rank < len(commit.ranks) else 0) as payload:
+        return payload.tree.get("data_shards") or list(range(len(commit.ranks)))
+
+
 def _read(series: Series, number: int, trees: Mapping[str, Branch], team: Team) -> tuple[Reading, Any]:
     commit = series.commit_of(number)
-    has_same_ranks = len(commit.ranks) == team.size
+    saved = _shards_saved(series, number, commit, team)
+    now = (team.size > 1 and data_shards()) or list(range(team.size))
+    has_same_ranks = max(saved) == max(now)
+    source = team.rank if saved == now else saved.index(now[team.rank]) if has_same_ranks else 0
     claimed: set[int] = set()
-    with Payload(series, number, commit, team.rank if has_same_ranks else 0) as payload:
+    with Payload(series, number, commit, source) as payload:
         reading, data = Reading(payload, has_same_ranks=has_same_ranks), payload.tree["state"]
         state = filled(trees["state"], data, reading, claimed) if "state" in trees else reading.whole(data)
         counted = saved_fields(payload.tree["metrics"], reading)
@@ -47,9 +59,8 @@ def _read(series: Series, number: int, trees: Mapping[str, Branch], team: Team) 
                 generators = reading.whole(payload.tree["random"])
                 reading.then(lambda: _random.set_states(_random.of_this_process(), generators))
             elif "state" in trees or trees["side"].children:
-                reading.report(
-                    f"the random state, since it was saved on {len(commit.ranks)} process(es), not {team.size}"
-                )
+                unit = "process(es)" if all(len(set(each)) == len(each) for each in (saved, now)) else "data shard(s)"
+                reading.report(f"the random state, since it was saved on {max(saved) + 1} {unit}, not {max(now) + 1}")
     return reading, state
 
 

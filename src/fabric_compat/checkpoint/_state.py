@@ -16,7 +16,6 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from fabric_compat.checkpoint import _random
 from fabric_compat.checkpoint._loaders import is_loader, tracker_of
 from fabric_compat.checkpoint._models import ModulePart, OptimizerPart
 from fabric_compat.checkpoint._parts import GeneratorPart, LoaderPart, MetricPart, Part, SchedulerPart, is_of
@@ -24,6 +23,9 @@ from fabric_compat.checkpoint._payload import Piece, Snapshot
 from fabric_compat.checkpoint._reading import Reading, check_fields, check_shape
 from fabric_compat.checkpoint._shards import is_sharded, own_pieces
 from fabric_compat.checkpoint._values import MAX_DEPTH, Stored, encoded
+from fabric_compat.engines import _random
+from fabric_compat.engines._data_axis import data_shards
+from fabric_compat.engines._sharding import keeping_shards
 
 # Each rank keeps its own copy of a tensor up to this size, such as a running loss or the statistics of a batch norm.
 SMALL_BYTES = 2**14
@@ -135,7 +137,8 @@ def _for_each_part(trees: Mapping[str, Branch], function: Callable[[Part], Any])
         try:
             if isinstance(part, OptimizerPart):
                 part.find_root([each for each in parts if isinstance(each, ModulePart)])
-            results[part.place] = function(part)
+            with keeping_shards():
+                results[part.place] = function(part)
         except Exception as error:
             errors.append(error)
     if errors:
@@ -171,6 +174,8 @@ def snapshot_of(trees: Mapping[str, Branch]) -> Snapshot:
 
     tree = {name: encode(each, name == "side") for name, each in trees.items()}
     tree["random"] = encode(Leaf(_random.states_of(_random.of_this_process()), "random"), True)
+    if (shards := data_shards()) is not None:
+        tree["data_shards"] = shards
     return Snapshot(tree, tuple(pieces))
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from fabric_compat.checkpoint._preemption import obey_only_the_parent
-from fabric_compat.checkpoint._random import SHARED, set_states, states_of
 from fabric_compat.engines._private import WorkerIterator
+from fabric_compat.engines._random import SHARED, set_states, states_of
 
 
 @dataclass(frozen=True)

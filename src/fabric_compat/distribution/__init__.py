@@ -1,1 +1,25 @@
-"""Sharding a model by naming its weights."""
+"""Sharding a model by naming its weights, with the contract of Keras' distribution API."""
+
+from fabric_compat.distribution._distributions import (
+    DataParallel,
+    Distribution,
+    ModelParallel,
+    distribution,
+    set_distribution,
+)
+from fabric_compat.distribution._job import initialize, list_devices
+from fabric_compat.distribution._layout_map import LayoutMap
+from fabric_compat.distribution._mesh import DeviceMesh, TensorLayout
+
+__all__ = [
+    "DataParallel",
+    "DeviceMesh",
+    "Distribution",
+    "LayoutMap",
+    "ModelParallel",
+    "TensorLayout",
+    "distribution",
+    "initialize",
+    "list_devices",
+    "set_distribution",
+]

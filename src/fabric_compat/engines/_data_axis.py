@@ -14,6 +14,8 @@ class DataAxis:
     size: int
     # This process and one of each other part, in the order of their indices. `None` stands for all processes.
     group: Any = None
+    # On a mesh, the index of every rank.
+    indices: tuple[int, ...] = ()
 
 
 _of_mesh: tuple[Any, DataAxis] | None = None
@@ -34,3 +36,9 @@ def data_axis(strategy: object = None) -> DataAxis:
     if strategy is None and _of_mesh is not None and _of_mesh[0] is dist.group.WORLD:
         return _of_mesh[1]
     return DataAxis(dist.get_rank(), dist.get_world_size())
+
+
+def data_shards() -> list[int] | None:
+    """The part of each rank, or `None` if each has its own."""
+    axis = data_axis()
+    return list(axis.indices) if len(axis.indices) > axis.size else None

@@ -14,6 +14,8 @@ class Passes:
     count: int = 0
     # How many collectives this rank had entered when the last one began.
     began_at: int = 0
+    # On a mesh, whose groups are too small for their collectives to be counted, a rank that has to make it too.
+    peer: int | None = None
 
 
 _latest = Passes()
@@ -24,20 +26,25 @@ def forward_passes() -> Passes:
     return _latest
 
 
+def is_in_a_pass() -> bool:
+    return bool(_open)
+
+
 def count_forward_passes(model: Module) -> None:
-    model.register_forward_pre_hook(_begin, prepend=True)
-    model.register_forward_hook(_end, always_call=True)
+    model.register_forward_pre_hook(lambda *_: begin_pass(), prepend=True)
+    model.register_forward_hook(lambda *_: end_pass(), always_call=True)
 
 
-def _begin(*_: object) -> None:
+def begin_pass(peer: int | None = None) -> None:
     global _latest
     _open.append((_latest, entered := collectives_entered()))
-    _latest = Passes(_latest.count + 1, entered)
+    _latest = Passes(_latest.count + 1, entered, peer)
 
 
-def _end(*_: object) -> None:
+def end_pass() -> None:
     global _latest
     if _open:
         before, entered = _open.pop()
-        if collectives_entered() == entered:  # Small weights stay whole, and any rank may use them alone.
+        # Small weights stay whole, and any rank may use them alone.
+        if _latest.peer is None and collectives_entered() == entered:
             _latest = before

@@ -16,6 +16,7 @@ from lightning.fabric.strategies.launchers.multiprocessing import _check_bad_cud
 from lightning.fabric.strategies.launchers.multiprocessing import _check_missing_main_guard as refuse_missing_main_guard
 from lightning.fabric.strategies.launchers.multiprocessing import _GlobalStateSnapshot as GlobalState
 from lightning.fabric.strategies.launchers.subprocess_script import _SubprocessScriptLauncher as ScriptLauncher
+from lightning.fabric.strategies.strategy import _BackwardSyncControl as BackwardSyncControl
 from lightning.fabric.strategies.strategy import _Sharded as Sharded
 from lightning.fabric.utilities.data import _replace_dunder_methods as recording_arguments
 from lightning.fabric.utilities.data import _update_dataloader as rebuild_loader
@@ -37,6 +38,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as Worker
 __all__ = [
     "IS_INTERACTIVE",
     "STEP_METHODS",
+    "BackwardSyncControl",
     "DeviceDtypeMixin",
     "FabricDataLoader",
     "FabricModule",
@@ -113,6 +115,20 @@ def collectives_entered() -> int:
         return sum(group._get_sequence_number_for_group() for group in groups)
     except RuntimeError:  # A backend that does not count.
         return 0
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    """From a hook, have `function` called when the backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def start_fsdp(root: Any) -> None:
+    """FSDP takes the first module that is called for the root, unless it is told."""
+    root._get_fsdp_state()._lazy_init()
 
 
 def intercept(clipping_function: Any, interceptor: Callable[..., Any]) -> None:

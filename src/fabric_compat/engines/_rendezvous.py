@@ -13,7 +13,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from lightning.fabric.plugins.environments import ClusterEnvironment
 from torch.distributed import PrefixStore, Store, TCPStore
 
 from fabric_compat.engines._private import collective_timeout
@@ -34,13 +33,13 @@ def meeting(strategy: Any) -> Iterator[None]:
     cluster.set_global_rank(cluster.node_rank() * processes + cluster.local_rank())
     cluster.set_world_size(strategy.num_nodes * processes)
     # torch shares the store's server, which has to live until torch holds it too.
-    store = _meet(cluster, cluster.global_rank(), cluster.world_size(), collective_timeout(strategy))
+    address = cluster.main_address, cluster.main_port
+    store = meet(*address, cluster.global_rank(), cluster.world_size(), collective_timeout(strategy))
     yield
     del store
 
 
-def _meet(cluster: ClusterEnvironment, rank: int, world_size: int, timeout: timedelta) -> Store:
-    host, port = cluster.main_address, cluster.main_port
+def meet(host: str, port: int, rank: int, world_size: int, timeout: timedelta) -> Store:
     serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
     def wait(is_over: Callable[[], bool], absent: Callable[[], Iterable[int]]) -> None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from fabric_compat.engines._lone_forward import forward_passes
+from fabric_compat.engines._lone_forward import forward_passes, is_in_a_pass
 from fabric_compat.engines._private import collectives_entered, default_store
 from fabric_compat.engines._waiting import name_ranks, pauses, seconds_from
 from fabric_compat.engines.watch._rank import fail_from_thread
@@ -38,15 +38,15 @@ class _Register:
         self.beat.start()
 
     def _post_standstills(self) -> None:
-        seen = posted = -1
+        seen = posted = (-1, -1)
         with suppress(dist.DistError):
             while not self.closed.wait(_BEAT_SECONDS) and dist.group.WORLD is self.group:
-                count = collectives_entered()
-                if count == seen != posted:
-                    self._post(posted := count)
-                if count == seen:
-                    self._refuse_lone_forward(count)
-                seen = count
+                counts = collectives_entered(), forward_passes().count
+                if counts == seen != posted:
+                    self._post((posted := counts)[0])
+                if counts == seen:
+                    self._refuse_lone_forward(counts[0])
+                seen = counts
 
     def _post(self, entered: int) -> None:
         self.store.set(f"passes/{self.rank}", str(forward_passes().count))
@@ -54,8 +54,10 @@ class _Register:
 
     def _refuse_lone_forward(self, entered: int) -> None:
         """Each rank looks at the next only. If some have skipped the pass, one of them follows one that waits."""
-        passes, other = forward_passes(), (self.rank + 1) % self.world_size
-        has_moved_on = min(entered, self._entered_by(other)) > passes.began_at
+        passes = forward_passes()
+        other = (self.rank + 1) % self.world_size if passes.peer is None else passes.peer
+        is_waiting = entered > passes.began_at if passes.peer is None else is_in_a_pass()
+        has_moved_on = is_waiting and self._entered_by(other) > passes.began_at
         if has_moved_on and self.store.add(f"passes/{other}", 0) < passes.count and passes is forward_passes():
             self.closed.set()
             fail_from_thread(
@@ -67,6 +69,11 @@ class _Register:
 
     def _entered_by(self, rank: int) -> int:
         return self.store.add(f"entered/{rank}", 0)
+
+    def _is_past(self, rank: int) -> bool:
+        passes = forward_passes()
+        is_in_a_later_pass = rank == passes.peer and self.store.add(f"passes/{rank}", 0) > passes.count
+        return is_in_a_later_pass or self._entered_by(rank) > collectives_entered()
 
     def close(self) -> None:
         self.closed.set()
@@ -109,7 +116,7 @@ class _Register:
             if (waited := time.monotonic() - start) > next_look:
                 next_look = min(waited * 1.5, timeout)
                 absent = [rank for rank in range(self.world_size) if not self.store.add(f"{key}/{rank}", 0)]
-                if past := [rank for rank in absent if self._entered_by(rank) > collectives_entered()]:
+                if past := [rank for rank in absent if self._is_past(rank)]:
                     return f"{name_ranks(past)} went past it"
                 if absent and waited >= timeout:
                     return f"{name_ranks(absent)} did not within {timeout:g} s (set {TIMEOUT_VARIABLE} to wait longer)"

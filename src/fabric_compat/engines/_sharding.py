@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch.nn import Module
@@ -11,6 +13,23 @@ from torch.optim import Optimizer
 OPTIMIZER_STATE = "`optimizer.state_dict()`"
 MODEL_STATE = "`model.state_dict()`"
 MODEL_LOADING = "`model.load_state_dict()`"
+CANNOT_COPY = (
+    "Under DeepSpeed and FSDP, and on a mesh, a model cannot be copied or pickled once it is set up. "
+    "Copy it before `setup`, or use `model.state_dict()`."
+)
+
+_KEEPS_SHARDS = ContextVar("keeps_shards", default=False)
+keeps_shards = _KEEPS_SHARDS.get
+
+
+@contextmanager
+def keeping_shards() -> Iterator[None]:
+    """Within it, `state_dict()` on a mesh gives DTensors and gathers nothing."""
+    token = _KEEPS_SHARDS.set(True)
+    try:
+        yield
+    finally:
+        _KEEPS_SHARDS.reset(token)
 
 
 class ShardsState:
@@ -20,6 +39,8 @@ class ShardsState:
     wrapper_holds_weights = False
     # Whether a model that is set up can be copied or pickled whole.
     copies_models = True
+    # Whether `setup_module` brings the weights to the device itself, because the whole model may not fit there.
+    moves_models = False
     # Called when the program clips sharded gradients with torch's own functions.
     on_clipping_by_hand: Callable[[], None] = staticmethod(lambda: None)
 

@@ -12,6 +12,7 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.strategies import Strategy
 
 from fabric_compat._settings import Overrides, read_overrides
+from fabric_compat.distribution import distribution
 from fabric_compat.engines._clusters import detect_cluster
 from fabric_compat.engines._host import ThisHost
 from fabric_compat.engines._old_environments import honour_old_methods
@@ -62,6 +63,8 @@ def hold(draft: Draft, release: Release, old_path: str | None, callbacks: Any, l
     """Build the Fabric. The notes are for the caller to show, once its rank is known."""
     join_parent()
     overrides, host = read_overrides(), ThisHost(release)
+    if draft.strategy in (None, "auto") and distribution() is not None:
+        draft = draft.change(strategy=distribution())
     translation = translate_draft(draft, release, overrides, host)
     arguments = translation.arguments
     keywords = arguments.build()

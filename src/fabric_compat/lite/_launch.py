@@ -19,6 +19,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from fabric_compat import _settings
 from fabric_compat.engines._clusters import check_task_counts
+from fabric_compat.engines._data_axis import follow_mesh
 from fabric_compat.engines._launchers import call_in_new_processes, start_other_scripts
 from fabric_compat.engines._private import Sharded, recording_arguments, start_method
 from fabric_compat.engines._rendezvous import meeting
@@ -66,6 +67,8 @@ def start_here(held: Held, *, reseed: bool = True) -> None:
     start = "spawn" if spawns(held) else start_method(strategy)
     if reseed and start in held.release.reseeds_on_start:
         reset_seed()
+    if getattr(strategy, "world_size", 1) > 1:
+        follow_mesh(None)
     with meeting(strategy):
         type(strategy).setup_environment(strategy)
     if torch.distributed.is_initialized():

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fabric_compat._settings import read_overrides
 from fabric_compat.engines._private import STEP_METHODS, DeviceDtypeMixin, FabricModule
-from fabric_compat.engines._sharding import ShardsState
+from fabric_compat.engines._sharding import CANNOT_COPY, ShardsState
 from fabric_compat.lite._casting import Casts, choose_casts
 from fabric_compat.lite._layouts import LAYOUTS, find_prefix, without_prefix
 from fabric_compat.lite._old_privates import real_precision
@@ -159,10 +159,7 @@ class _LiteModule(FabricModule):
     def __getstate__(self) -> dict[str, Any]:
         setup = self._lite
         if setup.sharding is not None and not setup.sharding.copies_models:
-            raise TypeError(
-                "Under DeepSpeed and FSDP a model cannot be copied or pickled once it is set up. "
-                "Copy it before `setup`, or use `model.state_dict()`."
-            )
+            raise TypeError(CANNOT_COPY)
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return state | {"_lite": {"format": PICKLE_FORMAT, "release": setup.release.name, "precision": setup.precision}}
 

@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from fabric_compat.distribution._datasets import DatasetPart, check_sampler
 from fabric_compat.engines._private import (
     FabricDataLoader,
     FabricModule,
@@ -48,7 +49,7 @@ def set_up_model(
     forward: Any = original
     if release.double_converts_model or held.overrides.precision or type(strategy.precision) is not DoublePrecision:
         forward = strategy.precision.convert_module(forward)
-    if move:
+    if move and not (isinstance(strategy, ShardsState) and strategy.moves_models):
         forward = lite.to_device(forward)
     if optimizers:
         forward, optimizers, scheduler = strategy.setup_module_and_optimizers(forward, list(optimizers), scheduler)
@@ -120,15 +121,19 @@ def _announce(lite: Lite, held: Held, wrapper: _LiteModule, optimizers: list[Any
 def set_up_loaders(lite: Lite, held: Held, loaders: Sequence[Any], distribute: bool, move: bool) -> list[Any]:
     with errors_of(held.release):
         held.fabric.require_launched()
+        mesh_axis = getattr(held.strategy, "data_axis", None)
         if not loaders and held.release.requires_a_loader:
             raise ValueError("`setup_dataloaders` needs at least one loader.")
         for loader in loaders:
             _check_loader(loader)
+            if mesh_axis is not None and isinstance(own := sampler_to_split(loader, held.release), DistributedSampler):
+                check_sampler(own, mesh_axis.index, mesh_axis.size)
         samplers = [_sampler(lite, held, loader) if distribute else None for loader in loaders]
     device = lite.device if move and not isinstance(held.strategy, XLAStrategy) else None
     wrapped = []
     for loader, sampler in zip(loaders, samplers, strict=True):
-        loader = prepared(loader, sampler, held.release, lite.global_rank)
+        # The workers of one data shard have to draw the same random numbers.
+        loader = prepared(loader, sampler, held.release, lite.global_rank if mesh_axis is None else mesh_axis.index)
         with_epochs = samplers_with_epochs(loader, held.release)
         wrapped.append(_LiteDataLoader(held.strategy.process_dataloader(loader), device, with_epochs))
     return wrapped
@@ -148,7 +153,7 @@ def needs_distributed_sampler(held: Held, loader: DataLoader[Any]) -> bool:
     return (
         getattr(held.strategy, "distributed_sampler_kwargs", None) is not None
         and not isinstance(sampler_to_split(loader, held.release), DistributedSampler)
-        and not isinstance(loader.dataset, IterableDataset)
+        and not isinstance(loader.dataset, (IterableDataset, DatasetPart))
     )
 
 

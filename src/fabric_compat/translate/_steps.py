@@ -27,7 +27,7 @@ def translate_draft(
     if overrides.accelerator is not None and draft.devices is None:
         draft = draft.change(devices="auto")
     draft = _rename_strategy(draft.change(num_nodes=node_count(draft.num_nodes)), release)
-    draft = settle_devices(settle_accelerator(draft, release, host), release)
+    draft = settle_devices(settle_accelerator(_devices_of_mesh(draft), release, host), release)
     draft = _settle_strategy(draft, release, host)
     draft = _settle_precision(draft, release, from_script=overrides.precision is None)
     arguments = FabricArguments(
@@ -55,6 +55,13 @@ def _rename_strategy(draft: Draft, release: Release) -> Draft:
     if release.parallel_needs_accelerator and is_bare and draft.strategy in ("ddp", "ddp_spawn", "dp"):
         return draft.change(Note("FC112", spell(strategy=draft.strategy), code(strategy="auto")), strategy=None)
     return draft
+
+
+def _devices_of_mesh(draft: Draft) -> Draft:
+    wanted = getattr(getattr(draft.strategy, "source", None), "processes_wanted", None)
+    if wanted is None or draft.devices not in (None, "auto"):
+        return draft
+    return draft.change(devices=max(wanted // draft.num_nodes, 1))
 
 
 def _registered_names() -> list[str]:

@@ -40,10 +40,16 @@ class ShardedRecipe(Recipe):
 
 
 def is_strategy(value: object) -> bool:
-    return "Strategy" in fabric_lineage(value) or STRATEGY_REGISTRY.find(value) is not None
+    return "Strategy" in fabric_lineage(value) or is_distribution(value) or STRATEGY_REGISTRY.find(value) is not None
 
 
-def strategy_recipe(old: object) -> Recipe:
+def is_distribution(value: object) -> bool:
+    """By name, so that translating imports no NumPy."""
+    return any(cls.__module__ == "fabric_compat.distribution._distributions" for cls in type(value).__mro__)
+
+
+def strategy_recipe(old: Any) -> Recipe:
+    old = old.as_strategy() if is_distribution(old) else old
     translator = STRATEGY_REGISTRY.find(old)
     new = old if translator is None else translator(old)
     if not isinstance(new, Recipe):

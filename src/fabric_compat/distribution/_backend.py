@@ -1,0 +1,78 @@
+"""The two functions of the contract that touch the machine, so that a test can replace them."""
+
+from __future__ import annotations
+
+import os
+import socket
+from datetime import timedelta
+
+_TIMEOUT = timedelta(minutes=30)
+
+
+def list_devices(kind: str | None) -> list[str]:
+    import torch
+
+    gpus = torch.cuda.device_count()
+    kind = kind or ("gpu" if gpus else "cpu")
+    count = gpus if kind == "gpu" else 1
+    if count and torch.distributed.is_initialized():
+        count = torch.distributed.get_world_size()
+    return [f"{kind}:{rank}" for rank in range(count)]
+
+
+def initialize(job_addresses: str | None, num_processes: int | None, process_id: int | None) -> None:
+    import torch
+
+    if torch.distributed.is_initialized():
+        place = torch.distributed.get_world_size(), torch.distributed.get_rank()
+        if num_processes not in (None, place[0]) or process_id not in (None, place[1]):
+            raise RuntimeError(f"This process has already joined a job, as rank {place[1]} of {place[0]}.")
+    elif (job_addresses, num_processes, process_id) == (None, None, None):
+        _join_launcher()
+    else:
+        _join(*_checked(job_addresses, num_processes, process_id))
+
+
+def _checked(addresses: str | None, size: int | None, rank: int | None) -> tuple[str, int, int, int]:
+    given = f"Got job_addresses={addresses!r}, num_processes={size!r} and process_id={rank!r}."
+    listed = [each.strip() for each in (addresses or "").split(",") if each.strip()]
+    size = len(listed) if size is None and len(listed) > 1 else size
+    if not listed or size is None or rank is None:
+        raise ValueError(f"`initialize` needs all three values, as arguments or KERAS_DISTRIBUTION_ variables. {given}")
+    if len(listed) not in (1, size):
+        raise ValueError(f"Give one address, or one for each process. {given}")
+    if not 0 <= rank < size:
+        raise ValueError(f"process_id counts from 0 to num_processes - 1. {given}")
+    host, _, port = listed[0].rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"The first address has to be `host:port`. {given}")
+    return host.strip("[]"), int(port), rank, size
+
+
+def _join_launcher() -> None:
+    from fabric_compat.engines._clusters import detect_cluster
+    from fabric_compat.releases import release_named
+
+    if (kind := detect_cluster(release_named("2"), 0)) is not None:
+        cluster = kind()
+        _join(cluster.main_address, cluster.main_port, cluster.global_rank(), cluster.world_size())
+
+
+def _join(host: str, port: int, rank: int, size: int) -> None:
+    import torch
+
+    from fabric_compat.engines._rendezvous import meet
+    from fabric_compat.engines.watch._leaving import pause_at_exit
+
+    store = meet(host, port, rank, size, _TIMEOUT)
+    store.set(f"machine {rank}", socket.gethostname())
+    machines = store.multi_get([f"machine {each}" for each in range(size)])
+    if machines != sorted(machines, key=machines.index):
+        raise ValueError("The processes of one machine need consecutive values of process_id.")
+    # What Fabric reads to learn that somebody else has started the processes.
+    local_rank, node_rank = rank - machines.index(machines[rank]), len(set(machines[: rank + 1])) - 1
+    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port), RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(LOCAL_RANK=str(local_rank), NODE_RANK=str(node_rank))
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    torch.distributed.init_process_group(backend, rank=rank, world_size=size, timeout=_TIMEOUT)
+    pause_at_exit()
