@@ -3,6 +3,7 @@
 import click
 
 from fabric_compat.cli._check import check
+from fabric_compat.cli._convert import convert
 from fabric_compat.cli._explain import explain
 from fabric_compat.cli._migrate import migrate
 from fabric_compat.cli._run import run
@@ -11,7 +12,9 @@ from fabric_compat.cli._verify import verify
 __all__: list[str] = []
 
 
-@click.group(commands=[run, explain, check, migrate, verify], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, explain, check, migrate, verify, convert], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="fabric-compat")
 def main() -> None:
     """Run programs written for LightningLite on Lightning Fabric 2, or move them there."""

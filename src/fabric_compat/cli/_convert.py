@@ -1,0 +1,81 @@
+"""`fabric-compat convert`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from fabric_compat.cli._check import counted
+from fabric_compat.cli._common import short_errors
+
+if TYPE_CHECKING:
+    from fabric_compat.weights._plan import Plan
+
+
+@click.command()
+@click.argument("src")
+@click.argument("dst")
+@click.option("--rules", metavar="NAME_OR_FILE", help="mindformers, litgpt or a TOML file. --reverse can do without.")
+@click.option("--qkv-concat", is_flag=True, help="Also make the optional fusions: q, k and v, and the MLP.")
+@click.option("--reverse", is_flag=True, help="Turn a converted folder back into one that transformers loads.")
+@click.option("--dry-run", is_flag=True, help="Check everything and list the tensors, but do not write DST.")
+@click.option("--workers", type=click.IntRange(min=1), metavar="N", help="At most this many shards at a time.")
+def convert(
+    src: str, dst: str, rules: str | None, qkv_concat: bool, reverse: bool, dry_run: bool, workers: int | None
+) -> None:
+    """Rename and fuse Hugging Face weights. SRC is a folder or a hub model's name, and DST a folder.
+
+    Exits with 0, or with 2 after an error, which leaves DST as it was.
+    """
+    if rules is None and not reverse:
+        raise click.UsageError("Pass --rules mindformers, --rules litgpt or --rules FILE.toml.")
+    if qkv_concat and reverse:
+        raise click.UsageError("Leave out --qkv-concat: --reverse splits whatever is fused.")
+    from fabric_compat.weights import _jobs
+    from fabric_compat.weights._destination import check_destination
+    from fabric_compat.weights._folder import path_of
+
+    with short_errors():
+        try:
+            destination, config = path_of(dst, "DST"), {"qkv_concat": True} if qkv_concat else None
+            plan = _jobs.export(src, None, rules, None) if reverse else _jobs.conversion(src, rules, config)
+            check_destination(destination, plan)
+            for each in plan.warnings:
+                click.echo(f"Warning: {each}", err=True)
+            if dry_run:
+                _list(plan)
+            else:
+                _write(plan, destination, workers)
+        except (OSError, ModuleNotFoundError) as error:
+            raise RuntimeError(error) from None
+    click.echo(f"{'Would write' if dry_run else 'Wrote'} {_summary(plan)} to {destination}")
+
+
+def _list(plan: Plan) -> None:
+    for shard in plan.shards:
+        click.echo(shard.name)
+        for each in shard.recipes:
+            sources = " + ".join(source.key for source in each.sources)
+            click.echo(f"  {each.key} {each.dtype} {list(each.shape)} <- {'part of ' * bool(each.span)}{sources}")
+
+
+def _write(plan: Plan, destination: Path, workers: int | None) -> None:
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    from fabric_compat.weights._jobs import carry_out
+
+    console, columns = Console(stderr=True), (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Writing", total=plan.size)
+        carry_out(plan, destination, workers, lambda size: bar.advance(task, size))
+
+
+def _summary(plan: Plan) -> str:
+    fused, split = sum(len(each.sources) > 1 for each in plan.recipes), sum(bool(each.span) for each in plan.recipes)
+    details = [f"{fused} fused"] * bool(fused) + [f"{split} from fused ones"] * bool(split)
+    tensors = f"{counted(len(plan.recipes), 'tensor')} ({', '.join([*details, f'{plan.size / 2**20:,.1f} MiB'])})"
+    others = len(plan.copies) + len(plan.documents) + 1
+    return f"{tensors} in {counted(len(plan.shards), 'shard')}, and {counted(others, 'other file')},"

@@ -1,0 +1,82 @@
+"""Applying rules to one key, in either direction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fabric_compat.weights._rules import Fusion, WeightRules
+
+
+@dataclass(frozen=True)
+class Renamed:
+    key: str
+    # Whether a rule has named the layer that holds the tensor, and not only something around it.
+    is_known: bool
+
+
+@dataclass(frozen=True)
+class Member:
+    """A key in which a fusion has matched: `before`, then one of its names, then `after`."""
+
+    fusion: Fusion
+    before: str
+    after: str
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return tuple(self.before + part + self.after for part in self.fusion.parts)
+
+
+class Renamer:
+    def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
+        # Of two rules for one name, which happens on the way back, the first counts.
+        self._table = {tuple(old.split(".")): new for old, new in reversed(list(pairs))}
+        self._lengths = sorted(set(map(len, self._table)), reverse=True)
+
+    def __call__(self, key: str) -> Renamed:
+        segments, result = tuple(key.split(".")), []
+        at = matched_to = 0
+        while at < len(segments):
+            runs = (segments[at : at + length] for length in self._lengths)
+            if run := next((each for each in runs if each in self._table), None):
+                result.append(self._table[run])
+                at = matched_to = at + len(run)
+            else:
+                result.append(segments[at])
+                at += 1
+        return Renamed(".".join(result), matched_to >= max(1, len(segments) - 1))
+
+
+def forwards(rules: WeightRules) -> Renamer:
+    return Renamer(rules.rename)
+
+
+def backwards(rules: WeightRules) -> Renamer:
+    return Renamer((new, old) for old, new in rules.rename)
+
+
+def as_part(key: str, fusions: Sequence[Fusion]) -> Member | None:
+    """The fusion that takes this Hugging Face key."""
+    return _member(key, ((each, part) for each in fusions for part in each.parts))
+
+
+def as_fused(key: str, fusions: Sequence[Fusion]) -> Member | None:
+    """The fusion that gives this key of the user's model."""
+    return _member(key, ((each, each.into) for each in fusions))
+
+
+def _member(key: str, names: Iterable[tuple[Fusion, str]]) -> Member | None:
+    for fusion, name in names:
+        if (at := f".{key}.".find(f".{name}.")) >= 0:
+            return Member(fusion, key[:at], key[at + len(name) :])
+    return None
+
+
+def renamed_prefix(member: Member, rename: Renamer) -> str:
+    return member.before and f"{rename(member.before[:-1]).key}."
+
+
+def changes_any(keys: Iterable[str], rules: WeightRules) -> bool:
+    rename = forwards(rules)
+    return any(rename(key).key != key or as_part(key, rules.fuse) for key in keys)
