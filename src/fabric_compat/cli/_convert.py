@@ -67,15 +67,17 @@ def _write(plan: Plan, destination: Path, workers: int | None) -> None:
 
     from fabric_compat.weights._jobs import carry_out
 
-    console, columns = Console(stderr=True), (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
+    console, columns = Console(stderr=True), (*Progress.get_default_columns(), DownloadColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Writing", total=plan.size)
         carry_out(plan, destination, workers, lambda size: bar.advance(task, size))
 
 
 def _summary(plan: Plan) -> str:
+    from rich.filesize import decimal
+
     fused, split = sum(len(each.sources) > 1 for each in plan.recipes), sum(bool(each.span) for each in plan.recipes)
     details = [f"{fused} fused"] * bool(fused) + [f"{split} from fused ones"] * bool(split)
-    tensors = f"{counted(len(plan.recipes), 'tensor')} ({', '.join([*details, f'{plan.size / 2**20:,.1f} MiB'])})"
+    tensors = f"{counted(len(plan.recipes), 'tensor')} ({', '.join([*details, decimal(plan.size)])})"
     others = len(plan.copies) + len(plan.documents) + 1
-    return f"{tensors} in {counted(len(plan.shards), 'shard')}, and {counted(others, 'other file')},"
+    return f"{tensors} in {counted(len(plan.shards), 'shard')} and {counted(others, 'other file')}"
