@@ -49,6 +49,11 @@ class _Tracked(DataLoader[Any]):
         tracker = vars(self).get(_TRACKER)
         return _Pass(tracker) if tracker and tracker.loader is self else super().__iter__()
 
+    def _batches_given(self) -> int | None:
+        """In the pass that was used last, with those before a restore. Metrics find the padding by it."""
+        tracker = vars(self).get(_TRACKER)
+        return tracker.batches_given() if tracker and tracker.loader is self else None
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Copies and pickles are of the plain loader."""
         state = {name: value for name, value in vars(self).items() if name != _TRACKER}
@@ -114,6 +119,9 @@ class Tracker:
     def note_use(self, current: _Pass) -> None:
         self._passes.pop(id(current), None)
         self._passes[id(current)] = current
+
+    def batches_given(self) -> int | None:
+        return next((each.draws.position.batches for each in reversed(list(self._passes.values()))), None)
 
     def end_pending_pass(self, state: dict[str, Any]) -> None:
         if self.pending is state:

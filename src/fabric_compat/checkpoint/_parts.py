@@ -13,6 +13,9 @@ from fabric_compat.checkpoint._loaders import Tracker, from_the_start_of_its_pas
 from fabric_compat.checkpoint._reading import Reading, check_fields
 from fabric_compat.engines._random import set_state, state_of
 
+# What a metric that is set up notes about its updates.
+_NOTES = ("_rows_by_update", "_refusal")
+
 
 @dataclass
 class Part:
@@ -93,7 +96,8 @@ class MetricPart(Part):
 
     def load(self, state: Any) -> None:
         for name, metric in self.metrics().items():
-            for field, value in {**state[name]["counts"], **state[name]["others"], "_computed": None}.items():
+            stale = dict.fromkeys(("_computed", *(each for each in (*_NOTES, "_ticket") if each in vars(metric))))
+            for field, value in {**stale, **state[name]["counts"], **state[name]["others"]}.items():
                 setattr(metric, field, apply_to_collection(value, Tensor, Tensor.to, metric.device))
 
 
@@ -101,7 +105,8 @@ def _counts_of(metric: Any) -> dict[str, Any]:
     """Wrappers such as `MinMaxMetric` and `Running` keep some of theirs in plain attributes."""
     held = {**dict(metric.named_buffers(recurse=False)), **vars(metric)}
     tensors = [name for name, each in held.items() if isinstance(each, Tensor) and not name.startswith("_")]
-    others = [name for name in (*tensors, "_update_count", "_num_vals_seen") if name in held]
+    names = (*tensors, *metric._reductions, "_update_count", "_num_vals_seen", *_NOTES)
+    others = [name for name in names if held.get(name) is not None]
     return {
         "counts": metric.metric_state,
         "others": {name: held[name] for name in others if name not in metric.metric_state},

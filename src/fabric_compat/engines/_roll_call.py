@@ -100,6 +100,10 @@ class _Register:
                 f"{what} needs every rank because {because}. Rank {self.rank} called it, but {absence}. "
                 f"Call it on all ranks, outside any `if self.is_global_zero`{advice}."
             )
+        if self.calls[what]:  # All have left the call before, and a metric may call in every step.
+            with suppress(dist.DistError):
+                for suffix in (f"/{self.rank}", "")[: 1 if self.rank else 2]:
+                    self.store.delete_key(f"{what}/{self.calls[what] - 1}{suffix}")
         self.calls[what] += 1
 
     def _sign(self, key: str, change: int) -> None:

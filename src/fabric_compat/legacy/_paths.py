@@ -132,6 +132,7 @@ _TRAINER: Mapping[str, Names] = {
     "loggers": _LOGGER_BASES,
     "loggers.base": _LOGGER_BASES | _moved("{trainer}.loggers.logger"),
     "loggers.logger": _from(_HELPERS, "LoggerCollection"),
+    **_package("metrics", {"metric": _from("fabric_compat.metrics", "Metric")}),
     "overrides.distributed": _from(f"{_LITE}._samplers", DistributedSamplerWrapper="OldSamplerWrapper"),
     **dict.fromkeys(
         ("profiler", "profiler.base", "profiler.profilers"), _PROFILER_BASE | _moved("{trainer}.profilers")

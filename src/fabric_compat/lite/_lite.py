@@ -25,6 +25,7 @@ from fabric_compat.lite import _io
 from fabric_compat.lite._errors import errors_of
 from fabric_compat.lite._held import Held, hold
 from fabric_compat.lite._launch import launch, set_up_environment, spawns, work_outside_run
+from fabric_compat.lite._metrics import check_gather, gather_samples, set_up_metrics
 from fabric_compat.lite._module import _LiteModule
 from fabric_compat.lite._samplers import distributed_sampler
 from fabric_compat.lite._setup import needs_distributed_sampler, set_up_loaders, set_up_model, set_up_optimizers
@@ -184,6 +185,15 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         wrapped = set_up_loaders(self, self.__held, dataloaders, distribute, move_to_device)
         return wrapped[0] if len(wrapped) == 1 else wrapped
 
+    def setup_metrics(self, *metrics: Module) -> Any:
+        """Make torchmetrics metrics or collections give the value of one process. Returns one for one, else a list.
+
+        They are changed in place: they move to the device, sync over the data axis, and leave out the samples that
+        the sampler of a loader from `setup_dataloaders` has repeated.
+        """
+        set_up_metrics(self.__held, metrics)
+        return metrics[0] if len(metrics) == 1 else list(metrics)
+
     def backward(self, tensor: Tensor, *args: Any, model: Any = None, **kwargs: Any) -> None:
         """Use instead of `tensor.backward()`. With DeepSpeed and several models, `model` says whose loss it is."""
         self.__held.fabric.backward(tensor, *args, model=model, **kwargs)
@@ -251,7 +261,16 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         """Stack each tensor or number in `data` over the processes. On a single device no axis is added."""
         if isinstance(self.__held.strategy, XLAStrategy) and self.__held.release.concatenated_gathers_on_tpu:
             warn(Note("FC407", "all_gather(tensor)", "`all_gather(tensor).flatten(0, 1)` if the tensor has an axis"))
+        check_gather(self.__held, data, group)
         return self.__held.fabric.all_gather(data, group, sync_grads)
+
+    def gather_for_metrics(self, data: Any, use_gather_object: bool = False) -> Any:
+        """Return each sample of the current batch once, from all parts of the data. Sizes may differ between ranks.
+
+        Tensors are joined along their first dimension, and lists of objects end to end, inside any collections.
+        `use_gather_object=True` takes `data` as a list of samples even if those are tensors.
+        """
+        return gather_samples(self.__held, data, use_gather_object)
 
     def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Reduce each tensor or number in `data` over the processes, in place."""

@@ -15,7 +15,9 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 
 from fabric_compat.engines._private import FabricDataLoader, rebuild_loader
 from fabric_compat.engines._seeding import seed_worker
+from fabric_compat.lite._padding import layout_of
 from fabric_compat.lite._samplers import has_own_plain_batch_sampler, start_pass
+from fabric_compat.metrics._passes import Pass, now, running
 from fabric_compat.releases import Release
 from fabric_compat.translate._notes import Note
 from fabric_compat.translate._warn import warn
@@ -31,15 +33,22 @@ class _LiteDataLoader(FabricDataLoader):
         self._epoch_samplers = epoch_samplers
 
     def __iter__(self) -> Iterator[Any]:
+        # `zip` asks for all its iterators before the first batch, and a loop inside another asks after one.
+        return self._batches(now())
+
+    def _batches(self, created: int) -> Iterator[Any]:
         for sampler in self._epoch_samplers:
             start_pass(sampler, self._num_iter_calls)
         self._num_iter_calls += 1
-        device = self._device
-        if device is None:
-            yield from self._dataloader
-        else:
-            for batch in self._dataloader:
-                yield move_data_to_device(batch, device)
+        loader, device = self._dataloader, self._device
+        # A loader that `Checkpoint` resumes does not start at its first batch.
+        current = Pass(layout_of(loader), created, getattr(loader, "_batches_given", None))
+        with running(self, current):
+            if device is None:
+                yield from map(current.note, loader)
+            else:
+                for batch in loader:
+                    yield current.note(move_data_to_device(batch, device))
 
 
 def prepared(loader: DataLoader[Any], sampler: Any, release: Release, rank: int) -> DataLoader[Any]:

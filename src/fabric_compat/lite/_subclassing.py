@@ -18,7 +18,7 @@ T = TypeVar("T")
 LATER_NAMES = (
     *("accelerator", "all_reduce", "call", "clip_gradients", "init_module", "init_tensor", "launch", "load_raw"),
     *("log", "log_dict", "logger", "loggers", "no_backward_sync", "rank_zero_first", "setup_module"),
-    *("setup_optimizers", "sharded_model", "strategy"),
+    *("setup_optimizers", "sharded_model", "strategy", "setup_metrics", "gather_for_metrics"),
     *("_accelerator_connector", "_connector", "_precision", "_precision_plugin"),
 )
 

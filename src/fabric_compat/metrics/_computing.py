@@ -1,0 +1,144 @@
+"""`compute` over the ranks. The outermost call fetches the states of all metrics inside it, in one meeting."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch.nn import Module, ModuleDict, ModuleList
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.wrappers import Running
+from torchmetrics.wrappers.abstract import WrapperMetric
+
+from fabric_compat.metrics._link import Linked
+from fabric_compat.metrics._meeting import Call, meet
+from fabric_compat.metrics._merging import Rules, Share, for_travel, is_default, merged
+from fabric_compat.metrics._peers import Peers
+from fabric_compat.metrics._updating import activity
+
+
+class _Fetched(threading.local):
+    def __init__(self) -> None:
+        # By the metric's id. `None` says that its cached value stands.
+        self.shares: dict[int, list[Share] | None] = {}
+
+
+_fetched = _Fetched()
+
+
+def holds_states(metric: Any) -> bool:
+    """A wrapper may show states, but those that are synced are in the metrics inside it."""
+    return isinstance(metric, Metric) and not isinstance(metric, WrapperMetric) and bool(metric._reductions)
+
+
+def over_all_ranks(root: Any, compute: Callable[[], Any]) -> Any:
+    by_peers: dict[Peers, list[Any]] = {}
+    for each in {id(each): each for each in _computed_by(root)}.values():
+        if id(each) not in _fetched.shares and (peers := each._peers_for_compute()) is not None:
+            by_peers.setdefault(peers, []).append(each)
+    shares = {key: found for peers, each in by_peers.items() for key, found in _fetch(each, peers, may_cache=True)}
+    with _offering([each for metrics in by_peers.values() for each in metrics], shares):
+        return compute()
+
+
+def synced_states(metric: Any, peers: Peers) -> dict[str, Any]:
+    shares = _fetched.shares.get(id(metric)) or dict(_fetch([metric], peers, may_cache=False))[id(metric)]
+    assert shares is not None
+    # Detection metrics keep one element for each image.
+    is_stock = _is_stock(metric, "compute") and ".detection." not in _owner(metric, "compute").__module__
+    rules = Rules(type(metric).__name__, metric._reductions, metric._defaults, metric._is_element_first, is_stock)
+    return merged(shares, rules)
+
+
+def has_own_sync(metric: Any) -> bool:
+    return not _is_stock(metric, "_sync_dist")
+
+
+def _owner(module: Module, method: str) -> type:
+    """The class whose method it would be without ours."""
+    classes = (each for each in type(module).__mro__ if method in vars(each))
+    return next(each for each in classes if not each.__module__.startswith("fabric_compat."))
+
+
+def _is_stock(module: Module, method: str) -> bool:
+    return _owner(module, method).__module__.startswith("torchmetrics.")
+
+
+def _computed_by(module: Module) -> Iterator[Any]:
+    """`Running`, or a program's own wrapper, may change the metrics inside before it computes them. Those meet then."""
+    if holds_states(module):
+        yield from [module] * isinstance(module, Linked)
+    elif type(module) in (ModuleList, ModuleDict) or (
+        isinstance(module, (Metric, MetricCollection))
+        and _is_stock(module, "compute")
+        and not isinstance(module, Running)
+    ):
+        # Not `children`, because it is `values` that hands a compute group's states to its members.
+        for each in module.values(copy_state=False) if isinstance(module, MetricCollection) else module.children():
+            yield from _computed_by(each)
+
+
+def _fetch(metrics: Sequence[Any], peers: Peers, *, may_cache: bool) -> list[tuple[int, list[Share] | None]]:
+    kinds = Counter(type(each).__name__ for each in metrics)
+    names = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in kinds.items())
+    is_cached = may_cache and all(each._computed is not None and each._ticket is not None for each in metrics)
+    call = Call(f"`compute` of {names}", metrics[0]._ticket, is_cached)
+    meeting = meet(peers, call, lambda: _shares(metrics), metrics[0].device)
+    if meeting is None:
+        return [(id(each), None) for each in metrics]
+    for each in metrics:
+        vars(each).update(_ticket=meeting.ticket, _computed=None)
+    return [(id(each), [shares[index] for shares in meeting.values]) for index, each in enumerate(metrics)]
+
+
+def _shares(metrics: Sequence[Any]) -> list[Share]:
+    # The members of a compute group share their lists, which then travel once.
+    ready: dict[tuple[int, int], Any] = {}
+
+    def state(metric: Any, name: str) -> Any:
+        value = metric._defaults[name] if activity.is_on_padding else getattr(metric, name)
+        if (key := (id(value), id(metric._reductions[name]))) not in ready:
+            try:
+                ready[key] = for_travel(value, metric._reductions[name])
+            except (RuntimeError, ValueError) as error:
+                raise ValueError(f"in the state `{name}` of {type(metric).__name__}, {error}.") from error
+        return ready[key]
+
+    if refusal := next((each._refusal for each in metrics if each._refusal), None):
+        raise RuntimeError(f"an update was refused, so the value lacks a batch until `reset`. {refusal}")
+    return [
+        Share({name: state(each, name) for name in each._reductions}, each.update_count, _is_idle(each), _rows(each))
+        for each in metrics
+    ]
+
+
+def _is_idle(metric: Any) -> bool:
+    if activity.is_on_padding or metric.update_called:
+        return activity.is_on_padding
+    return all(is_default(getattr(metric, name), metric._defaults.get(name)) for name in metric._reductions)
+
+
+def _rows(metric: Any) -> list[int]:
+    return [] if activity.is_updating else metric._rows_by_update or []
+
+
+@contextmanager
+def _offering(metrics: Sequence[Any], shares: dict[int, list[Share] | None]) -> Iterator[None]:
+    counts, outer = [each.update_count for each in metrics], _fetched.shares
+    _fetched.shares = {**outer, **shares}
+    for metric in metrics:
+        if found := shares[id(metric)]:  # torchmetrics would warn on a rank that has had no update.
+            vars(metric)["_update_count"] = sum(each.updates for each in found)
+    try:
+        yield
+    except BaseException:
+        for metric in metrics:
+            metric.unsync(should_unsync=metric._is_synced)
+        raise
+    finally:
+        _fetched.shares = outer
+        for metric, count in zip(metrics, counts, strict=True):
+            vars(metric)["_update_count"] = count

@@ -1,0 +1,166 @@
+"""From each rank's states to the states of one metric that saw all the samples. No communication happens here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
+
+from fabric_compat.metrics._rows import dealt_order, element_order, joined, shapes_of
+
+Reduction = Callable[[Any], Any] | None
+_CATS = (dim_zero_cat, torch.cat)
+_ELEMENTWISE = (dim_zero_sum, dim_zero_mean, dim_zero_min, dim_zero_max)
+_NOTHING = object()
+
+
+class Joined(NamedTuple):
+    """A list of tensors that will be concatenated anyway, and so travels as one."""
+
+    rows: Tensor | None
+    lengths: list[int]
+
+
+class Share(NamedTuple):
+    """What one rank has counted."""
+
+    states: dict[str, Any]
+    updates: int
+    # Whether its states are still the defaults.
+    is_idle: bool
+    # The samples in each update, if a sampler dealt them out in turn.
+    rows: list[int]
+
+
+@dataclass(frozen=True)
+class Rules:
+    name: str
+    reductions: Mapping[str, Reduction]
+    defaults: Mapping[str, Any]
+    # Lightning's `Metric` gave the ranks' lists element by element, and torchmetrics gives them rank by rank.
+    is_element_first: bool
+    # torchmetrics' own `compute` methods do not care which rank, or which update, unreduced state is from.
+    is_stock: bool
+
+
+def for_travel(value: Any, reduction: Reduction) -> Any:
+    if reduction not in _CATS or not isinstance(value, list) or not all(isinstance(each, Tensor) for each in value):
+        return value
+    return Joined(joined(value) if value else None, [len(each) if each.ndim else 1 for each in value])
+
+
+def is_default(value: Any, default: Any) -> bool:
+    if isinstance(value, Tensor) and isinstance(default, Tensor):
+        return value.shape == default.shape and bool((value == default.to(value.device)).all())
+    return isinstance(value, list) and not value
+
+
+def merged(shares: Sequence[Share], rules: Rules) -> dict[str, Any]:
+    if odd := {name for each in shares for name in each.states.keys() ^ shares[0].states.keys()}:
+        raise RuntimeError(f"Only some ranks have the state `{min(odd)}` of {rules.name}. Add it on all of them.")
+    order, states = _sample_order(shares, rules), {}
+    for name, reduction in rules.reductions.items():
+        try:
+            states[name] = _state(name, reduction, shares, rules, order)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise RuntimeError(
+                f"The state `{name}` of {rules.name} cannot be combined over the ranks: {error}. "
+                'Give it one shape on all ranks, or keep it as a list with `dist_reduce_fx="cat"` or `None`.'
+            ) from error
+    return states
+
+
+def _state(name: str, reduction: Reduction, shares: Sequence[Share], rules: Rules, order: Tensor | None) -> Any:
+    values = [each.states[name] for each in shares]
+    busy = [each.states[name] for each in shares if not each.is_idle] or values
+    if all(isinstance(each, (list, Joined)) for each in values):
+        return _from_lists(values, reduction, rules, order)
+    # A list that `update` replaces with a tensor is still empty on a rank without data.
+    busy = [each for each in busy if not isinstance(each, (list, Joined)) or _lengths(each) != []]
+    if not all(isinstance(each, Tensor) for each in busy):
+        raise TypeError(f"the ranks hold {' and '.join(sorted({_kind(each) for each in busy}))}")
+    if reduction in _CATS:
+        return joined(busy)
+    if reduction in _ELEMENTWISE:
+        return reduction(_stacked(busy, rules.defaults.get(name)))
+    if reduction is None and rules.is_stock:
+        return busy[0] if len(busy) == 1 else _stacked(busy, rules.defaults.get(name))
+    each_rank = _side_by_side(values if all(_fits(each, busy[0]) for each in values) else busy)
+    return each_rank if reduction is None else reduction(each_rank)
+
+
+def _kind(value: object) -> str:
+    return "list" if isinstance(value, Joined) else type(value).__name__
+
+
+def _fits(value: object, other: Tensor) -> bool:
+    return isinstance(value, Tensor) and (value.ndim, value.shape[1:]) == (other.ndim, other.shape[1:])
+
+
+def _stacked(tensors: list[Tensor], default: Any) -> Tensor:
+    if len({each.shape for each in tensors}) > 1:
+        # A default of one number takes its shape from the first samples.
+        tensors = [each for each in tensors if not is_default(each, default)]
+    if len({each.shape for each in tensors}) > 1:
+        raise ValueError(f"its shapes are {shapes_of(tensors)}")
+    return torch.stack(tensors)
+
+
+def _side_by_side(tensors: list[Tensor]) -> Tensor | list[Tensor]:
+    if not all(_fits(each, tensors[0]) for each in tensors):
+        raise ValueError(f"its shapes are {shapes_of(tensors)}")
+    return torch.stack(tensors) if len({each.shape for each in tensors}) == 1 else tensors
+
+
+def _from_lists(lists: list[Any], reduction: Reduction, rules: Rules, order: Tensor | None) -> Any:
+    if all(isinstance(each, Joined) for each in lists):
+        if not (tensors := [each.rows for each in lists if each.rows is not None]):
+            return []
+        if order is None and rules.is_element_first:
+            order = element_order([each.lengths for each in lists])
+        return joined(tensors) if order is None else joined(tensors)[order]
+    lists = [_as_list(each) for each in lists]
+    groups = zip_longest(*lists, fillvalue=_NOTHING) if rules.is_element_first else lists
+    if order is not None:
+        return [joined([element for each in lists for element in each])[order]]
+    elements = [element for each in groups for element in each if element is not _NOTHING]
+    if reduction is None or reduction in _CATS or not elements:
+        return elements
+    return reduction(_stacked(elements, None) if reduction in _ELEMENTWISE else elements)
+
+
+def _as_list(value: list[Any] | Joined) -> list[Any]:
+    if not isinstance(value, Joined):
+        return value
+    return [] if value.rows is None else list(value.rows.split_with_sizes(value.lengths))
+
+
+def _lengths(value: Any) -> list[int] | None:
+    if isinstance(value, Joined):
+        return value.lengths
+    with suppress(TypeError):
+        return [len(each) for each in value] if all(isinstance(each, Tensor) for each in value) else None
+    return None
+
+
+def _sample_order(shares: Sequence[Share], rules: Rules) -> Tensor | None:
+    """The order of one process, if all that grows has one row for each sample. States may refer to each other's rows,
+    so either all are reordered or none is."""
+    if not any(rows > 0 for each in shares for rows in each.rows) or any(-1 in each.rows for each in shares):
+        return None
+    for share in shares:
+        expected = [rows for rows in share.rows if rows]
+        for name, value in share.states.items():
+            reduction = rules.reductions[name]
+            if isinstance(value, Joined) or (isinstance(value, list) and reduction is None and rules.is_stock):
+                if _lengths(value) != expected:
+                    return None
+            elif isinstance(value, list) or reduction not in _ELEMENTWISE:
+                return None
+    return dealt_order([each.rows for each in shares])

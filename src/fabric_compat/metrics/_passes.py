@@ -1,0 +1,144 @@
+"""Which batch the program is working on. Loaders report each one that they hand over, and metrics ask."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from threading import get_ident
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class UnknownPadding(RuntimeError):
+    """The samples that a sampler has repeated cannot be told from the others."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    # `None` for a loader that does not batch. Its item then counts as row 0.
+    size: int | None
+    # The rows that only fill up this rank's part.
+    repeats: tuple[int, ...] = ()
+    # Whether any rank may have such rows in this step.
+    is_padded: bool = False
+    # Whether the ranks got the samples of this step in turn, as from a `DistributedSampler`.
+    is_dealt: bool = False
+
+    @property
+    def kept(self) -> list[int]:
+        return [row for row in range(self.size or 1) if row not in self.repeats]
+
+    @property
+    def is_all_padding(self) -> bool:
+        return len(self.repeats) == (self.size or 1)
+
+
+class Layout(Protocol):
+    """Where the padding of one pass lies. Steps count from 1."""
+
+    @property
+    def padded_length(self) -> int | None:
+        """How many samples the pass has on this rank, or `None` if no rank has padding."""
+
+    @property
+    def last_step(self) -> int | None:
+        """If the padding is known to be there."""
+
+    def batch(self, step: int) -> Batch | None: ...
+
+
+now = itertools.count().__next__
+
+
+class Pass:
+    def __init__(self, layout: Layout, created: int, position: Callable[[], int | None] | None) -> None:
+        self.layout, self.thread, self._position = layout, get_ident(), position
+        # When it handed over its latest batch, and the one before.
+        self.latest = self.previous = created
+        self.step, self.is_used = 0, False
+        # One batch is remembered, so as to recognise it if it turns up at another time.
+        self.marked_step = None if layout.padded_length is None else layout.last_step or 1
+        self.marked: list[weakref.ref[Tensor]] = []
+
+    def note(self, batch: T) -> T:
+        self.previous, self.latest = self.latest, now()
+        self.step = (self._position and self._position()) or self.step + 1
+        if self.step == self.marked_step:
+            self.marked = [weakref.ref(each) for each in _leaves(batch) if isinstance(each, Tensor)]
+        return batch
+
+    def check_end(self) -> None:
+        if self.is_used and self.layout.last_step not in (None, self.step):
+            raise UnknownPadding(
+                f"A loader gave {self.step} batches where its sampler has {self.layout.last_step}, so its padding was "
+                "not left out of the metrics and `gather_for_metrics`. Use a loader that gives one batch for each."
+            )
+
+
+_live: list[Pass] = []
+_ended: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def running(loader: object, current: Pass) -> Iterator[None]:
+    _ended.pop(loader, None)
+    _live.append(current)
+    try:
+        yield
+        current.check_end()
+    finally:
+        _live.remove(current)
+        if current.marked:
+            _ended[loader] = current
+
+
+def current_batch(data: object, *, in_this_thread: bool) -> Batch | None:
+    """The batch from which `data` was computed, if there is one and anything is known of it."""
+    live, ended = (
+        [each for each in passes if each.step and (each.thread == get_ident() or not in_this_thread)]
+        for passes in (list(_live), list(_ended.values()))
+    )
+    current = max(live, key=lambda each: each.latest, default=None)
+    batch = None if current is None else _batch_of(current, live)
+    for each in (*live, *ended):
+        if each.marked and not (each is current and each.step == each.marked_step):
+            _refuse_late_use(each, data, None if each in live else batch or Batch(None))
+    return batch
+
+
+def _batch_of(current: Pass, live: list[Pass]) -> Batch | None:
+    current.is_used = True
+    if current.thread != get_ident() and current.layout.padded_length is not None:
+        raise UnknownPadding("its loader pads, and is read in another thread, which may be some batches ahead")
+    # A loop around this one has stood still since before the previous batch. A loader in the same `zip` has not.
+    batches = [each.layout.batch(each.step) for each in live if each.latest > current.previous]
+    if len(batches) == 1:
+        return batches[0]
+    if any(each is not None and each.is_padded for each in batches):
+        raise UnknownPadding("two loaders are being read in step, and the batch of one is padded")
+    return None
+
+
+def _refuse_late_use(earlier: Pass, data: object, instead: Batch | None) -> None:
+    """`instead` is the batch that is current now, if the pass has ended."""
+    marked, leaves = {id(each()) for each in earlier.marked} - {id(None)}, list(_leaves(data))
+    if any(id(each) in marked or id(each._base) in marked for each in leaves if isinstance(each, Tensor)):
+        raise UnknownPadding("it is from a loader that pads, but not from the batch which that loader gave last")
+    length = earlier.layout.padded_length
+    could_be_whole = instead is not None and instead.size != length and not earlier.is_used
+    if could_be_whole and any(isinstance(each, Tensor) and each.shape[:1] == (length,) for each in leaves):
+        raise UnknownPadding(f"it has {length} rows, as many as a padded pass over a loader that has ended")
+
+
+def _leaves(data: object) -> Iterator[object]:
+    if isinstance(data, (Mapping, list, tuple)):
+        for each in data.values() if isinstance(data, Mapping) else data:
+            yield from _leaves(each)
+    else:
+        yield data

@@ -1,0 +1,100 @@
+"""`update` and `forward` of a metric that is set up. The outermost call leaves out the padding, for all inside it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torchmetrics.wrappers import Running
+
+from fabric_compat.metrics._link import metrics_in
+from fabric_compat.metrics._passes import Batch, UnknownPadding, current_batch
+from fabric_compat.metrics._trimming import Arguments, trimmed
+
+
+class _Activity(threading.local):
+    is_updating = False
+    # Whether what is being counted is all padding, and will be forgotten.
+    is_on_padding = False
+
+
+activity = _Activity()
+
+
+def without_padding(root: Any, method: Callable[..., Any], arguments: Arguments, *, has_value: bool) -> Any:
+    args, kwargs = arguments
+    if activity.is_updating:
+        return method(*args, **kwargs)
+    if root._link is None or (peers := root._link.peers()).size == 1:
+        with _updating():
+            return method(*args, **kwargs)
+    metrics = metrics_in(root)
+    try:
+        batch = current_batch(arguments, in_this_thread=peers.is_xla)
+        if batch is not None and batch.is_padded and batch.size is not None:
+            args, kwargs = trimmed(args, kwargs, batch)
+    except UnknownPadding as error:
+        raise _refusal(root, metrics, error) from None
+    with _updating():
+        if batch is not None and batch.is_all_padding:
+            value = _value_of_padding(metrics, method, arguments) if has_value else None
+            _skip(metrics)
+        else:
+            value = method(*args, **kwargs)
+    _note_rows(metrics, batch)
+    return value
+
+
+@contextmanager
+def _updating() -> Iterator[None]:
+    activity.is_updating = True
+    try:
+        yield
+    finally:
+        activity.is_updating = activity.is_on_padding = False
+
+
+def _refusal(root: Any, metrics: list[Any], error: UnknownPadding) -> UnknownPadding:
+    message = (
+        f"{type(root).__name__} cannot leave out the samples that the sampler repeated, because {error}. "
+        "Update it inside the loop over one loader, with one row for each sample. Or collect such rows with "
+        "`gather_for_metrics`, and give them to a metric that has `sync_on_compute=False` and is not set up."
+    )
+    for each in metrics:
+        each._refusal, each._computed = message, None
+    return UnknownPadding(message)
+
+
+def _value_of_padding(metrics: list[Any], forward: Callable[..., Any], arguments: Arguments) -> Any:
+    """The program expects a value, and with `dist_sync_on_step` the other ranks expect this one."""
+    before = [(each, dict(vars(each)), each._copy_state_dict()) for each in metrics]
+    activity.is_on_padding = True
+    try:
+        return forward(*arguments[0], **arguments[1])
+    finally:
+        for metric, attributes, states in before:
+            vars(metric).update(attributes)
+            for name, state in states.items():
+                setattr(metric, name, state)
+
+
+def _skip(metrics: list[Any]) -> None:
+    for metric in metrics:
+        metric._computed = None
+        if isinstance(metric, Running):  # Its window moves on with those of the other ranks.
+            metric.base_metric.reset()
+            for name, state in metric.base_metric._copy_state_dict().items():
+                setattr(metric, f"{name}_{metric._num_vals_seen % metric.window}", state)
+            metric._num_vals_seen += 1
+
+
+def _note_rows(metrics: list[Any], batch: Batch | None) -> None:
+    is_known = batch is not None and batch.is_dealt and batch.size is not None
+    rows = (batch.size or 0) - len(batch.repeats) if batch is not None and is_known else -1
+    for metric in metrics:
+        if any(isinstance(each, list) for each in metric._defaults.values()):
+            if vars(metric).get("_rows_by_update") is None:
+                metric._rows_by_update = []
+            metric._rows_by_update.append(rows)
