@@ -80,3 +80,11 @@ def test_a_scaler_notes_what_it_has_unscaled():
 def test_the_weights_only_allow_list():
     with torch.serialization.safe_globals([timedelta]):
         assert _private.weights_only_globals().keys() >= {"torch.Size", "datetime.timedelta"}
+
+
+def test_a_hook_knows_that_it_is_in_a_backward_pass_and_can_wait_for_its_end():
+    seen, weight = [], torch.ones(1, requires_grad=True)
+    weight.register_hook(lambda _: _private.after_backward(lambda: seen.append(weight.grad.item())))
+    weight.register_hook(lambda _: seen.append(_private.is_in_backward()))
+    (3 * weight).sum().backward()
+    assert (seen, _private.is_in_backward()) == ([True, 3], False)

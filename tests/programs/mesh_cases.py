@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
+from mesh_models import COLUMNS, MLP, ROWS, RULES, adam, batch, build, loss_of, shard_of, train
+from oracle import STEPS, PlainTorch, distance
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import CommDebugMode
@@ -24,8 +26,6 @@ from fabric_compat import Lite
 from fabric_compat.checkpoint import Checkpoint
 from fabric_compat.distribution import DataParallel, DeviceMesh, LayoutMap, ModelParallel, TensorLayout, list_devices
 from fabric_compat.translate import translate_strategy
-from mesh_models import COLUMNS, MLP, ROWS, RULES, adam, batch, build, loss_of, shard_of, train
-from oracle import STEPS, PlainTorch, distance
 
 PLAIN = PlainTorch()
 SPLIT_MLP = {**RULES["mlp"], "up_proj/output": ("data", "model")}
@@ -46,8 +46,13 @@ def parallel(mesh, rules, **options):
     return ModelParallel(layout_map=layouts, batch_dim_name="data", **options)
 
 
+class Launched(Lite):
+    def run(self):
+        """Old releases want one."""
+
+
 def started(mesh, rules, release="2", **arguments):
-    lite = Lite("cpu", parallel(mesh, rules), release=release, **arguments)
+    lite = Launched("cpu", parallel(mesh, rules), release=release, **arguments)
     lite.launch()
     return lite
 
@@ -241,12 +246,15 @@ def optimizer_after_module(mesh, when):
 
 
 def precision(mesh, name):
-    lite, net = started(mesh, SPLIT_FSDP | {"up_proj/output": ROWS}, precision=name), build("mlp")
-    actual = train(lite, *lite.setup(net, adam(net)), "mlp", "cross_entropy")
-    plain = build("mlp").double()
-    plain.register_forward_pre_hook(lambda _, args: args[0].double())
+    """The dtype, and the distance from one process in fp64 as a fraction of the way that the weights went."""
+    lite = started(mesh, SPLIT_FSDP | {"up_proj/output": ROWS}, precision=name)
+    net, plain, start = (seeded(lambda: MLP(nn.Tanh()))(0) for _ in range(3))
+    train(lite, *lite.setup(net, torch.optim.SGD(net.parameters(), 3.0)), "mlp", "cross_entropy")
+    plain.double().register_forward_pre_hook(lambda _, args: args[0].double())
     plain.register_forward_hook(lambda *call: call[-1].float())
-    return [str(actual["up_proj.weight"].dtype), distance(actual, train(PLAIN, plain, adam(plain), "mlp", "cross_entropy"))]
+    train(PLAIN, plain, torch.optim.SGD(plain.parameters(), 3.0), "mlp", "cross_entropy")
+    actual, expected = net.state_dict(), plain.state_dict()
+    return [str(actual["up_proj.weight"].dtype), distance(actual, expected) / distance(expected, start.state_dict())]
 
 
 def overflow_on_one_rank(mesh):
@@ -286,9 +294,9 @@ def collectives(mesh):
     counts = []
     for rules in ({}, {"up_proj/output": ROWS}):
         lite = started(mesh, {r"up_proj\.weight": COLUMNS, r"down_proj\.weight": ROWS, **rules})
-        model = lite.setup(build("mlp"))
-        for _ in range(2):
-            with CommDebugMode() as seen:
+        model = lite.setup(MLP(nn.Tanh()))
+        for watch in (nullcontext, CommDebugMode):
+            with watch() as seen:
                 lite.backward(loss_of(model, *batch("mlp", 0, shard_of(lite))))
         counts.append(seen.get_total_counts())
     return counts
@@ -454,7 +462,7 @@ def resumes(mesh, kind, source):
             for name, saved in lite.load(f"../{kind}.pt").items():
                 state[name].load_state_dict(saved)
     is_exact = not any("data shard(s)" in str(each.message) for each in caught)
-    assert is_exact == (source == "file" or shard_of(lite)[1] == 2)
+    assert lite.broadcast(is_exact) == (source == "file" or shard_of(lite)[1] == 2)
     train(lite, *state.values(), kind, steps=range(2, STEPS))
     train(PLAIN, plain := build(kind), adam(plain), kind)
     return distance(state["model"].state_dict(), plain.state_dict())

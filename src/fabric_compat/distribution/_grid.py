@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -56,16 +57,28 @@ class Grid:
         return tuple(name if name is not None and self.axes[name].size > 1 else None for name in axes)
 
 
+# For each job. A group has threads and sockets, which a sweep that makes a mesh for each trial would pile up.
+_GROUPS: WeakKeyDictionary[Any, dict[object, Any]] = WeakKeyDictionary()
+
+
+def _own_group(lines: Sequence[Sequence[int]], timeout: timedelta) -> Any:
+    """Made here, because the groups of torch's own mesh would not have the job's timeout."""
+    if len(lines) == 1:
+        return dist.group.WORLD
+    made = _GROUPS.setdefault(dist.group.WORLD, {})
+    if (lines, timeout) not in made:
+        made[lines, timeout] = dist.new_subgroups_by_enumeration(list(map(list, lines)), timeout)[0]  # type: ignore[no-untyped-call]
+    return made[lines, timeout]
+
+
 def join_grid(mesh: DeviceMesh, data_axis: str, device: torch.device, timeout: timedelta) -> Grid:
     names = [data_axis, *(name for name in mesh.axis_names if name != data_axis)]
     ranks = ranks_of(mesh).transpose([mesh.axis_names.index(name) for name in names])
     place = np.argwhere(ranks == dist.get_rank())[0].tolist()
     axes = {}
     for at, (name, size) in enumerate(zip(names, ranks.shape, strict=True)):
-        lines = np.moveaxis(ranks, at, -1).reshape(-1, size).tolist()
-        # Made here, because the groups of torch's own mesh would not have the job's timeout.
-        group = dist.group.WORLD if len(lines) == 1 else dist.new_subgroups_by_enumeration(lines, timeout)[0]  # type: ignore[no-untyped-call]
-        axes[name] = Axis(name, place[at], size, group)
+        lines = tuple(map(tuple, np.moveaxis(ranks, at, -1).reshape(-1, size).tolist()))
+        axes[name] = Axis(name, place[at], size, _own_group(lines, timeout))
     groups, layout = [axis.group for axis in axes.values()], torch.tensor(ranks.tolist(), device="cpu")
     joined = TorchMesh.from_group(groups, device.type, layout, mesh_dim_names=tuple(names))
     return Grid(joined, axes, axes[data_axis], device, tuple(np.ravel(ranks[place[0]]).tolist()))

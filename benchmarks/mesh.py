@@ -1,0 +1,110 @@
+"""A training step on a mesh, beside the same Llama parallelised by hand with torch's API. Run `make bench`.
+
+Both run in the same CPU processes, in turns. A ratio is the median over the rounds, with its quartiles.
+"""
+
+import statistics
+import subprocess
+import sys
+import time
+
+import torch
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from fabric_compat import Lite
+from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
+
+ROUNDS = 20
+TARGET = 1.1
+# Data by model ranks, and whether the weights are also split over the data axis.
+JOBS = {2: [((1, 2), False), ((2, 1), True)], 4: [((2, 2), False), ((2, 2), True)]}
+COLUMNS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
+ROWS = ("self_attn.o_proj", "mlp.down_proj")
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 8, "num_key_value_heads": 4}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=512, num_hidden_layers=4, **sizes))
+
+
+def by_hand(shape, shards_data):
+    model, (data, ranks) = llama(), shape
+    # Without sharding, FSDP over an axis of one rank is torch's way to average the gradients of DTensors.
+    sizes = (1, data, ranks) if shards_data else (data, 1, ranks)
+    mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("copies", "shards", "model"))
+    for layer in model.model.layers if ranks > 1 else ():
+        plan = {name: ColwiseParallel() for name in COLUMNS} | {name: RowwiseParallel() for name in ROWS}
+        parallelize_module(layer, mesh["model"], plan)
+    for part in (*model.model.layers, model) if data > 1 else ():
+        fully_shard(part, mesh=mesh["shards"] if shards_data else mesh["copies", "shards"])
+    return model, torch.optim.AdamW(model.parameters()), torch.Tensor.backward
+
+
+def by_rules(shape, shards_data):
+    model, data = llama(), "data" if shards_data else None
+    layouts = LayoutMap(DeviceMesh(shape, ["data", "model"]))
+    layouts[rf"({'|'.join(COLUMNS)})\.weight"] = ("model", data)
+    layouts[rf"({'|'.join(COLUMNS)})/output"] = (None, "model")
+    layouts[rf"({'|'.join(ROWS)})\.weight"] = (data, "model")
+    if shards_data:
+        layouts["embed_tokens|lm_head"] = ("data", None)
+        layouts[r"norm\.weight"] = ("data",)
+    lite = Lite("cpu", ModelParallel(layout_map=layouts), release="2")
+    lite.launch()
+    return *lite.setup(model, torch.optim.AdamW(model.parameters())), lite.backward
+
+
+def step(way, tokens):
+    model, optimizer, backward = way
+    optimizer.zero_grad()
+    backward(loss := model(tokens, labels=tokens).loss)
+    optimizer.step()
+    return loss.item()
+
+
+def seconds(way, tokens):
+    torch.distributed.barrier()
+    start = time.perf_counter()
+    step(way, tokens)
+    torch.distributed.barrier()
+    return time.perf_counter() - start
+
+
+def collectives(way, tokens):
+    groups = [group for group in torch.distributed.distributed_c10d._world.pg_map if group.size() > 1]
+    before = sum(group._get_sequence_number_for_group() for group in groups)
+    step(way, tokens)
+    return sum(group._get_sequence_number_for_group() for group in groups) - before
+
+
+def row(shape, shards_data):
+    ways = by_rules(shape, shards_data), by_hand(shape, shards_data)
+    shard = torch.distributed.get_rank() // shape[1]
+    tokens = torch.randint(512, (4, 64), generator=torch.Generator().manual_seed(shard))
+    for _ in range(3):
+        torch.testing.assert_close(*(step(way, tokens) for way in ways), rtol=1e-4, atol=0)
+    times = [[seconds(way, tokens) for way in ways[:: 1 - 2 * (n % 2)]][:: 1 - 2 * (n % 2)] for n in range(ROUNDS)]
+    low, ratio, high = statistics.quantiles(ours / theirs for ours, theirs in times)
+    ours, theirs = (collectives(way, tokens) for way in ways)
+    mesh = f"{shape[0]}x{shape[1]}{', sharded over data' * shards_data}"
+    verdict = "met" if ratio <= TARGET and ours <= theirs else "missed"
+    return f"| {mesh} | {ratio:.2f} ({low:.2f} to {high:.2f}) | {ours} | {theirs} | {verdict} |"
+
+
+class Rows(Lite, release="2"):
+    def run(self):
+        torch.set_num_threads(1)
+        for job in JOBS[self.world_size]:
+            self.print(row(*job), flush=True)
+
+
+if __name__ == "__main__" and sys.argv[1:]:
+    Rows("cpu", "ddp", int(sys.argv[1])).run()
+elif __name__ == "__main__":
+    print(f"| Mesh | Step, over by hand | Collectives | By hand | Target {TARGET} |\n|---|---|---|---|---|", flush=True)
+    for processes in JOBS:
+        subprocess.run([sys.executable, __file__, str(processes)], check=True)
