@@ -10,7 +10,7 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest $(PYTEST_OPTIONS)
 
-test-full: .venv/ready
+test-full: .venv/ready .venv-litgpt/ready
 	$(BIN)/pytest $(PYTEST_OPTIONS) -m 'not (xla or slurm or gpu)'
 
 # torch-xla needs torch 2.9, the oldest that we support, so the core tests run there too.
@@ -31,10 +31,11 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/ready
+benchmark: .venv/ready .venv-litgpt/ready
 	$(BIN)/python benchmarks/failures.py
 	$(BIN)/python benchmarks/check.py
 	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/weights.py
 
 # torch comes first, so that nothing else chooses its version.
 .venv/ready: pyproject.toml
@@ -47,4 +48,12 @@ benchmark: .venv/ready
 	$(PYTHON) -m venv .venv-xla
 	.venv-xla/bin/pip install --quiet torch==2.9.0 torch-xla==2.9.0
 	.venv-xla/bin/pip install --quiet --editable '.[xla,test]'
+	touch $@
+
+# litgpt pins an old huggingface-hub, which needs an old transformers. All else, torch included, comes from `.venv`.
+SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+.venv-litgpt/ready: .venv/ready
+	$(PYTHON) -m venv --clear .venv-litgpt
+	$(BIN)/python $(SITE) > "$$(.venv-litgpt/bin/python $(SITE))/borrowed.pth"
+	.venv-litgpt/bin/pip install --quiet --no-warn-conflicts litgpt==0.5.13 'transformers<5'
 	touch $@

@@ -25,7 +25,7 @@ def command(words, **options):
 def test_there_and_back(tmp_path, src):
     there = command("src [bold]dst --rules mindformers --qkv-concat --workers 2")
     assert (there.exit_code, there.stderr) == (0, "")
-    assert there.stdout == "Wrote 19 tensors (6 fused, 7.0 kB) in 3 shards and 3 other files to [bold]dst\n"
+    assert there.stdout == "Wrote 19 tensors (6 fused, 7.1 kB) in 3 shards and 3 other files to [bold]dst\n"
     assert QKV in tensors_in(tmp_path / "[bold]dst")
     for rules in ("", "--rules mindformers"):
         assert command(f"[bold]dst back --reverse {rules}").stdout.startswith("Wrote 29 tensors (16 from fused ones")

@@ -213,7 +213,19 @@ def test_only_whole_segments_match_and_unknown_keys_pass_with_a_warning(src, dst
 
 @pytest.mark.parametrize(
     "name",
-    ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn_x2", "int64", "int8", "uint16", "bool"],
+    [
+        "float64",
+        "float32",
+        "float16",
+        "bfloat16",
+        "float8_e4m3fn",
+        "float8_e5m2",
+        "float4_e2m1fn_x2",
+        "int64",
+        "int8",
+        "uint16",
+        "bool",
+    ],
 )
 def test_every_dtype_passes_unchanged(src, dst, name):
     dtype = getattr(torch, name)

@@ -1,7 +1,6 @@
 """`load_hf_weights` in one process, and on real ranks. The cases for the ranks are in `programs/weights_cases.py`."""
 
 import copy
-from functools import cache
 
 import pytest
 import torch
@@ -82,6 +81,14 @@ def test_missing_and_unexpected_keys_are_reported(src, converted):
     assert torch.equal(model.get_parameter(QKV), expected[QKV])
 
 
+def test_a_model_of_the_first_layers_loads_strictly(src, converted):
+    expected = {key: each for key, each in tensors_in(converted).items() if ".layers.1." not in key}
+    for folder in (src, converted):
+        model = FusedLlama.from_folder(folder, num_hidden_layers=1)
+        assert load_hf_weights(model, folder, num_hidden_layers=1) == ([], [])
+        assert_same(model.state_dict(), expected)
+
+
 def with_flat_order():
     model, parts = FusedLlama(CONFIG), [f"self_attn.{each}_proj" for each in "qkv"]
     model.weight_rules = WeightRules(fuse=[{"parts": parts, "into": "attention.w_qkv", "order": "flat"}])
@@ -98,7 +105,10 @@ def with_head(weight):
     ("build", "arguments", "message"),
     [
         (lambda: FusedLlama({**CONFIG, "num_hidden_layers": 3}), {}, "Missing: model.layers.2.*strict=False"),
-        (lambda: FusedLlama({**CONFIG, "num_hidden_layers": 1}), {}, "Unexpected: model.layers.1"),
+        (lambda: FusedLlama({**CONFIG, "num_hidden_layers": 1}), {}, "Unexpected: model.layers.1.*num_hidden_layers=N"),
+        (lambda: FusedLlama(CONFIG), {"num_hidden_layers": 1}, "Missing: model.layers.1"),
+        (lambda: FusedLlama(CONFIG), {"num_hidden_layers": 3}, "is 3, but the weights have 2 layers"),
+        (lambda: FusedLlama(CONFIG), {"num_hidden_layers": "1"}, "must be a whole number"),
         (lambda: nn.Linear(1, 1), {"strict": False}, "Pass rules that fit both"),
         (lambda: with_head(torch.ones(5, 12)), {"strict": False}, r"\[5, 12\] in the model and \[11, 12\]"),
         (lambda: with_head(torch.ones(11, 12, dtype=torch.int8)), {}, "torch.int8 in the model"),
@@ -126,9 +136,9 @@ def test_a_model_without_memory_is_refused(src, converted):
     assert_same(model.state_dict(), tensors_in(converted))
 
 
-@cache
-def recipes_and_results(factory):
-    root = factory.mktemp("slices")
+@pytest.fixture(scope="module")
+def recipes_and_results(tmp_path_factory):
+    root = tmp_path_factory.mktemp("slices")
     plan = _jobs.conversion(write_folder(root / "src"), "mindformers", FUSE)
     _jobs.carry_out(plan, root / "dst", 1)
     return [each for each in plan.recipes if len(each.sources) > 1], tensors_in(root / "dst")
@@ -136,8 +146,8 @@ def recipes_and_results(factory):
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(data=st.data())
-def test_any_slice_through_a_fusion_is_that_of_the_fused_tensor(tmp_path_factory, data):
-    recipes, whole = recipes_and_results(tmp_path_factory)
+def test_any_slice_through_a_fusion_is_that_of_the_fused_tensor(recipes_and_results, data):
+    recipes, whole = recipes_and_results
     recipe = data.draw(st.sampled_from(recipes))
     ends = [data.draw(st.sets(st.integers(0, size), min_size=2, max_size=2)) for size in recipe.shape]
     window = tuple(slice(*sorted(each)) for each in ends)
@@ -155,9 +165,10 @@ def test_the_example_works_on_a_slice_of_its_groups(src, rank):
     torch.testing.assert_close(attention(x), whole[..., part])
 
 
-ENGINES = ("ddp", "ddp_sharded", "fsdp", "fsdp_object", "zero1", "zero2", "zero3")
+ENGINES = ("ddp", "ddp_sharded", "fsdp", "fsdp_blocks", "zero1", "zero2", "zero3")
 TRAINED = [f"{each}:trained" for each in ENGINES]
 SLICED = [f"ddp:{each}" for each in ("rows", "columns", "two_axes", "three_axes", "fully_sharded")]
+ON_A_MESH = [f"{rules}:{build}" for rules in ("split", "over_data") for build in ("on_a_mesh", "from_meta")]
 REFUSED = {
     **{f"{each}:misfit": "in the model and" for each in ("fsdp", "zero3")},
     "ddp:partial": "Only Shard and Replicate",
@@ -167,8 +178,16 @@ REFUSED = {
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    cases = [*TRAINED, *SLICED, *REFUSED, "ddp:on_one_rank"]
+    cases = [*TRAINED, *SLICED, *ON_A_MESH, *REFUSED, "ddp:on_one_rank"]
     return run(PROGRAMS / "weights_cases.py", 2, *cases, cwd=tmp_path_factory.mktemp("ranks")).result
+
+
+def assert_sliced(ranks):
+    assert not isinstance(ranks, str), ranks
+    for rank in ranks:
+        assert rank["distance"] == 0
+        assert rank["read"] == rank["held"] < rank["whole"]
+        assert rank.get("after a step", 0) < 1e-5
 
 
 @pytest.mark.slow
@@ -178,12 +197,9 @@ class TestOnTwoRanks:
     def test_training_goes_on_from_the_loaded_weights(self, results, name):
         assert results[name] == pytest.approx([0, 0], abs=1e-5)
 
-    @pytest.mark.parametrize("name", SLICED)
+    @pytest.mark.parametrize("name", [*SLICED, *ON_A_MESH])
     def test_each_rank_reads_its_slice_and_no_more(self, results, name):
-        assert not isinstance(results[name], str), results[name]
-        for rank in results[name]:
-            assert rank["distance"] == 0
-            assert rank["read"] == rank["held"] < rank["whole"]
+        assert_sliced(results[name])
 
     @pytest.mark.parametrize("name", REFUSED)
     def test_every_rank_refuses(self, results, name):
@@ -195,5 +211,7 @@ class TestOnTwoRanks:
 
 @pytest.mark.full
 def test_a_mesh_of_two_by_two(tmp_path):
-    found = run(PROGRAMS / "weights_cases.py", 4, "ddp:two_axes", "ddp:rows", cwd=tmp_path).result
-    assert [(each["distance"], each["read"] - each["held"]) for case in found.values() for each in case] == [(0, 0)] * 8
+    cases = ["ddp:two_axes", "ddp:rows", "ddp:fully_sharded_columns", "split:from_meta", "both:from_meta"]
+    found = run(PROGRAMS / "weights_cases.py", 4, *cases, cwd=tmp_path).result
+    for name in cases:
+        assert_sliced(found[name])

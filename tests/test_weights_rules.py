@@ -50,7 +50,12 @@ def test_the_longest_match_wins_and_nothing_is_renamed_twice():
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
-@given(st.lists(st.sampled_from(["model", "layers", "0", "mlp", "down_proj", "self_attn", "o_proj", "lm_head", "weight"]), min_size=1))
+@given(
+    st.lists(
+        st.sampled_from(["model", "layers", "0", "mlp", "down_proj", "self_attn", "o_proj", "lm_head", "weight"]),
+        min_size=1,
+    )
+)
 def test_renaming_back_undoes_renaming(segments):
     rules, key = WeightRules.from_toml(SAMPLE / "rules.toml"), ".".join(segments)
     assert backwards(rules)(forwards(rules)(key).key).key == key

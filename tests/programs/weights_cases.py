@@ -7,17 +7,21 @@ from unittest import mock
 
 import torch
 from engine_cases import ENGINES, Runner, main
+from lightning.fabric.strategies import FSDPStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
+from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
 from fabric_compat.weights import convert_hf_safetensors_multiprocess, export_hf_safetensors, load_hf_weights
 from fabric_compat.weights._slices import SliceReader
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from hf_folders import CONFIG, EMBEDDING, FUSE, FusedLlama, tensors_in, write_folder
 
-TIED = {**CONFIG, "tie_word_embeddings": True}
+# A mesh keeps heads whole, so there are two KV heads. Nothing else divides by four.
+TIED = {**CONFIG, "tie_word_embeddings": True, "num_key_value_heads": 2, "intermediate_size": 6}
 SOURCE = write_folder(Path(f"source-{os.getpid()}"), config=TIED)
 CONVERTED = convert_hf_safetensors_multiprocess(SOURCE, f"converted-{os.getpid()}", "mindformers", FUSE)
 LOADED = {**tensors_in(CONVERTED), "lm_head.weight": tensors_in(CONVERTED)[EMBEDDING]}
@@ -76,9 +80,9 @@ def measured(model):
         sizes.append((tensor := stock(*arguments)).numel())
         return tensor
 
-    with mock.patch.object(SliceReader, "_read", read), mock.patch.object(model, "state_dict", None):
+    with mock.patch.object(SliceReader, "_read", read), mock.patch.object(torch.nn.Module, "state_dict", None):
         assert load_hf_weights(model, SOURCE) == ([], [])
-    named = model.named_parameters(remove_duplicate=False)
+    named = getattr(model, "module", model).named_parameters(remove_duplicate=False)
     whole = {key: each.full_tensor() if isinstance(each, DTensor) else each for key, each in named}
     return {
         "distance": distance({key: each.detach() for key, each in whole.items()}, LOADED),
@@ -89,7 +93,7 @@ def measured(model):
 
 
 def rows(lite):
-    """Three KV groups, seven pairs and eleven tokens: the cuts go through a group and a pair, and are uneven."""
+    """Eleven tokens are cut unevenly, and four ranks also cut through a KV group and through a pair."""
     return measured(distributed((lite.world_size,), lambda weight: [Shard(0)]))
 
 
@@ -110,6 +114,30 @@ def fully_sharded(lite):
     model = fully_shard(FusedLlama(TIED), mesh=init_device_mesh("cpu", (lite.world_size,)))
     model(TOKENS)
     return measured(model)
+
+
+def fully_sharded_columns(lite):
+    """torch's own way to combine the two, in which both axes cut the rows."""
+    mesh, model = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model")), FusedLlama(TIED)
+    for block in model.model.layers:
+        plan = {name: ColwiseParallel() for name in ("attention.w_qkv", "feed_forward.w_gate_hidden")}
+        parallelize_module(block, mesh["model"], plan)
+    return measured(fully_shard(model, mesh=mesh["data"]))
+
+
+def on_a_mesh(lite, device="cpu"):
+    with torch.device(device):
+        model = FusedLlama(TIED)
+    model, optimizer = lite.setup(model, torch.optim.SGD(model.parameters(), 0.5))
+    if device == "cpu":  # A pass with gradients leaves weights gathered, and those must not come back.
+        model(TOKENS)
+    found = measured(model)
+    step(model, optimizer, lite.backward)
+    return {**found, "after a step": distance(model.state_dict(), STEPPED)}
+
+
+def from_meta(lite):
+    return on_a_mesh(lite, "meta")
 
 
 def error_of(action):
@@ -144,13 +172,33 @@ def on_one_rank(lite):
     return error_of(lambda: load_hf_weights(model, SOURCE)) if lite.is_global_zero else ""
 
 
+def meshed(shape, first, second, embedding):
+    layouts = LayoutMap(DeviceMesh(shape, ["data", "model"]))
+    layouts.update({r"(w_qkv|w_gate_hidden)\.weight": first, r"(wo|w2)\.weight": second, "embedding_weight": embedding})
+    if "model" in first:
+        layouts["(w_qkv|w_gate_hidden)/output"] = ("data", None, "model")
+    return ModelParallel(layout_map=layouts, batch_dim_name="data")
+
+
+def strategy_for(name, devices):
+    if name == "split":
+        return meshed((devices // 2, 2), ("model", None), (None, "model"), ("model", None))
+    if name == "over_data":
+        return meshed((devices, 1), ("data", None), (None, "data"), ("data", None))
+    if name == "both":
+        return meshed((devices // 2, 2), ("model", "data"), ("data", "model"), ("data", None))
+    if name == "fsdp_blocks":
+        return FSDPStrategy(auto_wrap_policy=lambda module, recurse, **_: recurse or hasattr(module, "attention"))
+    return ENGINES[name]() if name in ENGINES else name
+
+
 def outcome(devices, engine, case):
     def on_every_rank(lite):
         values = [None] * lite.world_size
         torch.distributed.all_gather_object(values, globals()[case](lite))
         return values
 
-    return Runner("cpu", ENGINES[engine]() if engine in ENGINES else engine, devices).run(on_every_rank)
+    return Runner("cpu", strategy_for(engine, devices), devices).run(on_every_rank)
 
 
 if __name__ == "__main__":

@@ -65,16 +65,24 @@ def _write(planning: Callable[[], Plan], dst_dir: object, workers: int | None) -
 
 
 def load_hf_weights(
-    model: Module, src: PathLike, rules: object = None, config: object = None, *, strict: bool = True
+    model: Module,
+    src: PathLike,
+    rules: object = None,
+    config: object = None,
+    *,
+    strict: bool = True,
+    num_hidden_layers: int | None = None,
 ) -> LoadedKeys:
     """Fill `model` from a Hugging Face folder, a hub model's name or a converted folder. Call it on every rank.
 
     Hugging Face weights pass through `rules`, or else through the model's `weight_rules` if it has any. Each rank of
     a mesh reads only its slices. Returns `missing_keys` and `unexpected_keys`; with `strict`, either is an error.
+    `num_hidden_layers` passes over the later layers of the checkpoint, for a model that has only its first ones.
     """
     from fabric_compat.weights._loading import load
 
-    return load(model, src, rules, config, strict)
+    layers = None if num_hidden_layers is None else count_of(num_hidden_layers, "num_hidden_layers")
+    return load(model, src, rules, config, strict, layers)
 
 
 def contains_safetensors_files(path: PathLike) -> bool:

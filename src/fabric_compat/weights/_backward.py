@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -34,7 +33,9 @@ def plan_export(folder: Folder, record: Record, tensors: Mapping[str, Stored], c
     settings = record.settings.over(from_config_file(config, str(folder.path / CONFIG)))
     origins = {**record.origins, **_derived(tensors, record, settings)}
     if _LAYERS in changes:
-        origins = _first_layers(origins, count := count_of(changes[_LAYERS], f"{_LAYERS} in config_changes"))
+        count = count_of(changes[_LAYERS], f"{_LAYERS} in config_changes")
+        cut = names.beyond_layers(count, {key: each.parts[0].key for key, each in origins.items()})
+        origins = {key: each for key, each in origins.items() if key not in cut}
         if isinstance(config.get("layer_types"), list):
             config["layer_types"] = config["layer_types"][:count]
         if beyond := [key for key in tensors if key not in origins]:
@@ -79,14 +80,6 @@ def _derived(tensors: Mapping[str, Stored], record: Record, settings: Settings) 
         parts = tuple(Part(old, file, shape) for old, shape in zip(keys, shapes, strict=True))
         origins[key] = Origin(tensor.dtype, parts, groups_for(order, shapes, settings, key))
     return origins
-
-
-def _first_layers(origins: Mapping[str, Origin], count: int) -> dict[str, Origin]:
-    found = {key: re.search(r"(?:^|\.)layers\.(\d+)\.", each.parts[0].key) for key, each in origins.items()}
-    layers = {key: int(match[1]) for key, match in found.items() if match}
-    if count > (most := max(layers.values(), default=-1) + 1):
-        raise ValueError(f"config_changes has {_LAYERS}={count}, but the weights have {most} layers.")
-    return {key: each for key, each in origins.items() if layers.get(key, 0) < count}
 
 
 def _refuse_misfits(origins: Mapping[str, Origin], tensors: Mapping[str, Stored], changes: Mapping[str, Any]) -> None:

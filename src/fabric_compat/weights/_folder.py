@@ -84,7 +84,7 @@ def read_folder(path: Path) -> Folder:
     for key, name in listed.items():
         if key not in tensors or tensors[key].path != path / name:
             raise ValueError(f"The index of {path} puts {key} in {name}, which lacks it. Download both again.")
-    unused = [name for name in weight_files(path) if name not in shards]
+    unused = [name for name in weight_files(path) if name not in shards and not _is_empty(path / name)]
     return Folder(
         path,
         shards,
@@ -94,6 +94,14 @@ def read_folder(path: Path) -> Folder:
         tuple(path / name for name in names if _is_companion(name)),
         (f"Left out, as not part of the model in {path}: {some_of(unused)}.",) * bool(unused),
     )
+
+
+def _is_empty(path: Path) -> bool:
+    """Fusion can take all tensors out of a shard, which no index then lists."""
+    try:
+        return not read_header(path).tensors
+    except ValueError:
+        return False
 
 
 def _is_companion(name: str) -> bool:

@@ -14,7 +14,7 @@ from fabric_compat.engines._roll_call import roll_call
 from fabric_compat.weights._folder import EMBEDDING, HEAD, Folder, read_folder
 from fabric_compat.weights._forward import plan_conversion
 from fabric_compat.weights._hub import source_folder
-from fabric_compat.weights._names import changes_any
+from fabric_compat.weights._names import beyond_layers, changes_any
 from fabric_compat.weights._plan import Recipe, by_key
 from fabric_compat.weights._record import Record, read_record, refuse_other_rules
 from fabric_compat.weights._rules import WeightRules
@@ -34,7 +34,7 @@ class LoadedKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-def load(model: Module, source: object, rules: object, config: object, strict: bool) -> LoadedKeys:
+def load(model: Module, source: object, rules: object, config: object, strict: bool, layers: int | None) -> LoadedKeys:
     if not isinstance(model, Module):
         raise ValueError(f"model must be a torch.nn.Module, not {shown(model)}.")
     asked, given = None if rules is None else rules_of(rules), from_argument(config)
@@ -53,6 +53,8 @@ def load(model: Module, source: object, rules: object, config: object, strict: b
         raise ValueError(f"config has no effect, since the weights of {folder.path} load as they are. Pass rules too.")
     else:
         recipes = _with_head(_as_they_are(folder), (HEAD, EMBEDDING) if folder.omits_tied_head else None, targets)
+    if layers is not None:
+        recipes = _first_layers(recipes, record, layers)
     sources = _sources(targets, recipes)
     keys = LoadedKeys(
         [key for key, target in targets.items() if target.first_name not in sources],
@@ -88,6 +90,13 @@ def _converted(folder: Folder, rules: WeightRules, given: Settings, wanted: Coll
 def _with_head(recipes: dict[str, Recipe], tie: tuple[str, str] | None, wanted: Collection[str]) -> dict[str, Recipe]:
     """A model with a head of its own gets the embedding there, where the checkpoint ties the two."""
     return {tie[0]: recipes[tie[1]], **recipes} if tie and tie[0] in wanted and tie[1] in recipes else recipes
+
+
+def _first_layers(recipes: Mapping[str, Recipe], record: Record | None, count: int) -> dict[str, Recipe]:
+    origins = record.origins if record else {}
+    hf_keys = {key: (origins[key].parts if key in origins else each.sources)[0].key for key, each in recipes.items()}
+    cut = beyond_layers(count, hf_keys)
+    return {key: each for key, each in recipes.items() if key not in cut}
 
 
 def _refuse_other_layout(
@@ -131,6 +140,8 @@ def _sources(targets: Mapping[str, Target], recipes: Mapping[str, Recipe]) -> di
 def _mismatch(keys: LoadedKeys, folder: Folder, has_matches: bool) -> str:
     found = [f"{kind}: {some_of(each)}." for kind, each in zip(("Missing", "Unexpected"), keys, strict=True) if each]
     advice = "Check the rules, or pass strict=False to load the rest." if has_matches else "Pass rules that fit both."
+    if not keys.missing_keys:
+        advice += " For a model with only the first layers, pass num_hidden_layers=N."
     return f"The weights in {folder.path} do not match the model, which is unchanged. {' '.join(found)} {advice}"
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fabric_compat.weights._rules import Fusion, WeightRules
@@ -75,6 +76,15 @@ def _member(key: str, names: Iterable[tuple[Fusion, str]]) -> Member | None:
 
 def renamed_prefix(member: Member, rename: Renamer) -> str:
     return member.before and f"{rename(member.before[:-1]).key}."
+
+
+def beyond_layers(count: int, hf_keys: Mapping[str, str]) -> set[str]:
+    """The keys that a model of only the first `count` layers lacks, judged by the Hugging Face key behind each."""
+    found = {key: re.search(r"(?:^|\.)layers\.(\d+)\.", each) for key, each in hf_keys.items()}
+    layers = {key: int(match[1]) for key, match in found.items() if match}
+    if count > (most := max(layers.values(), default=-1) + 1):
+        raise ValueError(f"num_hidden_layers is {count}, but the weights have {most} layers. Ask for no more.")
+    return {key for key, layer in layers.items() if layer >= count}
 
 
 def changes_any(keys: Iterable[str], rules: WeightRules) -> bool:

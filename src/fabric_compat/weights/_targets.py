@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -117,19 +118,28 @@ def _window(key: str, tensor: Any) -> Window | None:
     from torch.distributed.tensor import Shard
 
     mesh, window = tensor.device_mesh, [slice(0, size) for size in tensor.shape]
-    if not all(each.is_replicate() or type(each) is Shard for each in tensor.placements):
+    cuts = [(axis, each) for axis, each in enumerate(tensor.placements) if not each.is_replicate()]
+    # FSDP2 on top of tensor parallelism cuts last, although its axis comes first. It marks that with a split factor.
+    last = [(axis, each) for axis, each in cuts if getattr(each, "split_factor", 0) == _later_cuts(tensor, axis)]
+    first = [(axis, each) for axis, each in cuts if type(each) is Shard]
+    if len(last) > 1 or len(first) + len(last) != len(cuts):
         raise ValueError(f"{key} is placed as {tensor.placements}. Only Shard and Replicate can be loaded in slices.")
     if (coordinate := mesh.get_coordinate()) is None:
         return None
-    for placement, at, ranks in zip(tensor.placements, coordinate, mesh.shape, strict=True):
-        if type(placement) is Shard:
-            whole = window[placement.dim]
-            # As `torch.chunk` cuts, which leaves the last ranks less or nothing.
-            step = -(-(whole.stop - whole.start) // ranks)
-            window[placement.dim] = slice(*(min(whole.start + step * each, whole.stop) for each in (at, at + 1)))
+    for axis, placement in (*first, *last):
+        whole, at = window[placement.dim], coordinate[axis]
+        # As `torch.chunk` cuts, which leaves the last ranks less or nothing.
+        step = -(-(whole.stop - whole.start) // mesh.shape[axis])
+        window[placement.dim] = slice(*(min(whole.start + step * each, whole.stop) for each in (at, at + 1)))
     if [each.stop - each.start for each in window] != list(tensor.to_local().shape):
         raise ValueError(f"{key} is not cut as `distribute_tensor` cuts. Load the weights before sharding the model.")
     return tuple(window)
+
+
+def _later_cuts(tensor: Any, axis: int) -> int:
+    """Into how many parts the axes after this one cut the dimension that it cuts."""
+    dims = [getattr(each, "dim", None) for each in tensor.placements]
+    return math.prod(tensor.device_mesh.shape[at] for at in range(axis + 1, len(dims)) if dims[at] == dims[axis])
 
 
 @torch.no_grad()
