@@ -123,6 +123,7 @@ DAMAGES = {
     "heads as text": (configured(num_attention_heads="six"), "num_attention_heads in .*config.json must be"),
     "no heads": (lambda src: (src / "config.json").unlink(), "needs the head counts"),
     "bad JSON": (lambda src: (src / "config.json").write_text("{\n'a': 1}"), "config.json is not valid JSON.*line 2"),
+    "a comment": (lambda src: (src / "config.json").write_text("// mine\n{}"), "not valid JSON.*in '// mine'"),
     "a list": (lambda src: (src / "config.json").write_text("[1]"), r"in braces, but holds \[1\]"),
 }
 

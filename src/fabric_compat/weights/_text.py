@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import reprlib
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -53,12 +54,17 @@ def _text_of(path: Path, limit: int) -> str:
 
 def _parsed(path: Path, text: str, parse: Callable[[str], Any], language: str) -> dict[str, Any]:
     too_deep = ValueError(f"{path} is nested more than {MAX_DEPTH} levels deep. Check that it is the right file.")
+    if not text.strip():
+        raise ValueError(f"{path} is empty. Fill it in, or copy it again.")
     try:
         table = parse(text)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise ValueError(f"{path} is not valid {language}: {error}. Correct it, or copy it again.") from None
+        # The line shows what the parser's message does not: a comment, a fence of Markdown, an invisible character.
+        numbers, lines = re.findall(r"line (\d+),? column", str(error)), text.split("\n")
+        line = f", in {shown(lines[int(numbers[-1]) - 1])}" if numbers else ""
+        raise ValueError(f"{path} is not valid {language}: {error}{line}. Correct it, or copy it again.") from None
     if not isinstance(table, dict):
         raise ValueError(f"{path} must hold names and their values, in braces, but holds {shown(table)}.")
     level: list[Any] = [table]
