@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -103,6 +104,14 @@ def private_bytes(pid: int) -> int:
     return total
 
 
+def settle(source: Path) -> None:
+    """The same start for every way. In a virtual machine, memory that has lain idle is many times slower to touch."""
+    os.sync()
+    for each in source.iterdir():
+        shutil.copyfile(each, os.devnull)
+    np.ones(2 * sum(each.stat().st_size for each in source.iterdir()), np.uint8)
+
+
 def measured(way: tuple[object, str, str], source: Path, destination: Path) -> tuple[float, int]:
     """The seconds, and the most bytes by which private memory grew."""
     python, before, timed = way
@@ -112,7 +121,7 @@ def measured(way: tuple[object, str, str], source: Path, destination: Path) -> t
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log) as process,
     ):
         if process.stdout.readline():
-            os.sync()
+            settle(source)
             start = peak = private_bytes(process.pid)
             process.stdin.write(b"\n")
             process.stdin.flush()

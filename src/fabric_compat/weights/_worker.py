@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import pickle
 import sys
@@ -36,7 +37,11 @@ def _bytes_of(recipe: Recipe, read: Reader) -> Bytes:
     if recipe.span is not None:
         rows = sources[0].reshape(recipe.groups, recipe.sources[0].shape[0] // recipe.groups, -1)
         return np.ascontiguousarray(rows[:, slice(*recipe.span)])
-    return sources[0] if len(sources) == 1 else np.hstack([each.reshape(recipe.groups, -1) for each in sources])
+    if len(sources) > 1:
+        return np.hstack([each.reshape(recipe.groups, -1) for each in sources])
+    # Linux writes at less than half the speed from mapped pages that have not been touched.
+    sources[0][:: mmap.PAGESIZE].sum()
+    return sources[0]
 
 
 def _specification(recipe: Recipe, data: Bytes) -> TensorSpec:
