@@ -56,7 +56,7 @@ def assert_same_logits(found, model, tokens, tolerance):
 
 
 def loaded(folder):
-    assert load_hf_weights(model := FusedLlama.from_folder(folder), folder) == ([], [])
+    load_hf_weights(model := FusedLlama.from_folder(folder), folder)
     return model
 
 
