@@ -50,7 +50,12 @@ def test_the_longest_match_wins_and_nothing_is_renamed_twice():
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
-@given(st.lists(st.sampled_from(["model", "layers", "0", "mlp", "down_proj", "self_attn", "o_proj", "lm_head", "weight"]), min_size=1))
+@given(
+    st.lists(
+        st.sampled_from(["model", "layers", "0", "mlp", "down_proj", "self_attn", "o_proj", "lm_head", "weight"]),
+        min_size=1,
+    )
+)
 def test_renaming_back_undoes_renaming(segments):
     rules, key = WeightRules.from_toml(SAMPLE / "rules.toml"), ".".join(segments)
     assert backwards(rules)(forwards(rules)(key).key).key == key
@@ -96,8 +101,10 @@ def test_files_saved_another_way_give_the_same_weights(tmp_path, name):
         ('"model.layers"', '"model.layers.*"', "without patterns"),
         ('"head"', "3", r"rename\['lm_head'\] is 3"),
         ('lm_head = "head"', 'model.norm = "n"', "renamed twice"),
-        ('"head"', "head", "not valid TOML.*line 14"),
-        pytest.param(TEXT, "version = 1", "are empty", id="empty"),
+        ('"head"', "head", "not valid TOML.*line 14.*in 'lm_head = head'"),
+        ("version = 1", "version =\xa01", r"in 'version =\\xa01'"),
+        pytest.param(TEXT, " \n", "is empty", id="blank"),
+        pytest.param(TEXT, "version = 1", "are empty", id="no rules"),
         pytest.param('"head"', "[" * 5000 + "]" * 5000, "nested more than 100", id="deep"),
         pytest.param("lm_head", "a." * 50_000 + "a", "more than 100 dots", id="dotted"),
         pytest.param("# Rules", "#" * 2**20, "larger than 1 MiB", id="large"),
