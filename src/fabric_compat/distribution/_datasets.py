@@ -34,10 +34,13 @@ class StreamPart(IterableDataset[Any]):
 
     def __init__(self, dataset: Any, index: int, count: int) -> None:
         self.dataset, self.index, self.count = dataset, index, count
+        # Of the whole stream, in this pass. Metrics find the repeats by it.
+        self.items_read = 0
 
     def __iter__(self) -> Iterator[Any]:
-        items = iter(self.dataset)
+        items, self.items_read = iter(self.dataset), 0
         while one_round := list(itertools.islice(items, self.count)):
+            self.items_read += len(one_round)
             yield one_round[self.index % len(one_round)]
 
 
