@@ -86,12 +86,13 @@ class _Register:
             while self.rank == 0 and self.store.add("gone", 0) < self.world_size and time.monotonic() < deadline:
                 time.sleep(0.02)
 
-    def call(self, what: str, because: str, advice: str) -> None:
+    def call(self, what: str, because: str, advice: str, gives_way: bool) -> None:
         key = f"{what}/{self.calls[what]}"
         try:
             self._sign(key, 1)
-            absence = self._wait(key)
+            absence = self._wait(key, gives_way)
             if absence is not None:
+                self.store.set(f"waits in/{self.rank}", "0")
                 self._sign(key, -1)
         except dist.DistError:
             absence = "rank 0 has ended"
@@ -106,11 +107,15 @@ class _Register:
                     self.store.delete_key(f"{what}/{self.calls[what] - 1}{suffix}")
         self.calls[what] += 1
 
+    def _waits(self, rank: int, key: str) -> bool:
+        """Whether it is in another roll call than that of `key`."""
+        return self.store.add(f"waits in/{rank}", 0) > self.calls.total() and not self.store.add(f"{key}/{rank}", 0)
+
     def _sign(self, key: str, change: int) -> None:
         self.store.add(f"{key}/{self.rank}", change)
         self.store.add(key, change)
 
-    def _wait(self, key: str) -> str | None:
+    def _wait(self, key: str, gives_way: bool) -> str | None:
         """Return why the others are not here, or `None` once they are."""
         start, timeout = time.monotonic(), seconds_from(TIMEOUT_VARIABLE, _TIMEOUT_SECONDS)
         next_look = min(_BEAT_SECONDS, timeout)
@@ -120,7 +125,8 @@ class _Register:
             if (waited := time.monotonic() - start) > next_look:
                 next_look = min(waited * 1.5, timeout)
                 absent = [rank for rank in range(self.world_size) if not self.store.add(f"{key}/{rank}", 0)]
-                if past := [rank for rank in absent if self._is_past(rank)]:
+                self.store.set(f"waits in/{self.rank}", str(self.calls.total() + 1))
+                if past := [rank for rank in absent if self._is_past(rank) or (gives_way and self._waits(rank, key))]:
                     return f"{name_ranks(past)} went past it"
                 if absent and waited >= timeout:
                     return f"{name_ranks(absent)} did not within {timeout:g} s (set {TIMEOUT_VARIABLE} to wait longer)"
@@ -150,7 +156,12 @@ def sign_off() -> None:
 
 
 def roll_call(
-    what: str, *, because: str = "the state is sharded", advice: str = "; `save` then writes on rank 0 only"
+    what: str,
+    *,
+    because: str = "the state is sharded",
+    advice: str = "; `save` then writes on rank 0 only",
+    gives_way: bool = False,
 ) -> None:
+    """A call that `gives_way` also fails as soon as another rank waits in a different one."""
     if (register := attend()) is not None:
-        register.call(what, because, advice)
+        register.call(what, because, advice, gives_way)
