@@ -50,9 +50,12 @@ class _Tracked(DataLoader[Any]):
         return _Pass(tracker) if tracker and tracker.loader is self else super().__iter__()
 
     def _batches_given(self) -> int | None:
-        """In the pass that was used last, with those before a restore. Metrics find the padding by it."""
-        tracker = vars(self).get(_TRACKER)
-        return tracker.batches_given() if tracker and tracker.loader is self else None
+        """With the first batch after a restore, how many the pass has given. Metrics find the padding by it."""
+        tracker = self.__dict__.get(_TRACKER)
+        if tracker is None or tracker.resumed_at is None:
+            return None
+        skipped, tracker.resumed_at = tracker.resumed_at, None
+        return int(skipped) + 1
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Copies and pickles are of the plain loader."""
@@ -104,6 +107,8 @@ class Tracker:
         self.wrapper: Any = None
         # What was restored, until a pass takes it up.
         self.pending: dict[str, Any] | None = None
+        # How many batches a restored pass has skipped, until the wrapper has asked.
+        self.resumed_at: int | None = None
         # The passes that the program still holds, with the one that it last used at the end.
         self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
         # The generator from which torch drew the workers' seeds, as it was then, and the state of each worker.
@@ -119,9 +124,6 @@ class Tracker:
     def note_use(self, current: _Pass) -> None:
         self._passes.pop(id(current), None)
         self._passes[id(current)] = current
-
-    def batches_given(self) -> int | None:
-        return next((each.draws.position.batches for each in reversed(list(self._passes.values()))), None)
 
     def end_pending_pass(self, state: dict[str, Any]) -> None:
         if self.pending is state:
@@ -230,6 +232,7 @@ class _Pass:
         saved, tracker.pending = tracker.pending or {}, None
         earlier = Position(**saved["position"]) if saved.get("position") else None
         tracker.set_epochs(earlier.epochs if earlier else [])
+        tracker.resumed_at = earlier.batches if earlier else 0 if saved else None
         # Whether this pass had, or would have had, workers from before the checkpoint.
         self._continues = saved.get("seeding") is not None and (earlier is not None or self._persists)
         if self._continues:

@@ -8,6 +8,7 @@ _LOOPS = "It was part of the Trainer's loop API. Write the loop in `run` instead
 _TRAINER = "It was a Trainer feature that Lite never used. Remove the import, or stay on Lightning 1.x for that part."
 _UTILITY = "It was a helper with no successor. Copy what you need of it from your old release."
 _FLAG = "It said whether a library was installed. Ask `importlib.util.find_spec` instead."
+_METRICS = "Only the base class `Metric` is provided. The metrics themselves are in `torchmetrics` now."
 _APPS = "Lightning Apps has no successor. Remove the import and the code that needs it."
 
 # Modules and names, as dotted paths below the Trainer's package.
@@ -53,6 +54,14 @@ _BELOW_TRAINER = {
         utilities.device_parser.parse_tpu_cores utilities.distributed.tpu_distributed utilities.enums.ModelSummaryMode
         utilities.memory.get_memory_profile utilities.parsing.str_to_bool_or_int utilities.parsing.str_to_bool_or_str
     """,
+    _METRICS: " ".join(
+        f"metrics.{name}"
+        for name in """
+            classification compositional functional regression utils AUC AUROC Accuracy AveragePrecision
+            ConfusionMatrix ExplainedVariance F1 FBeta HammingDistance IoU MeanAbsoluteError MeanSquaredError
+            MeanSquaredLogError MetricCollection PSNR Precision PrecisionRecallCurve R2Score ROC Recall SSIM StatScores
+        """.split()  # noqa: SIM905
+    ),
     _FLAG: " ".join(
         f"{module}._{library}_AVAILABLE"
         for module in ("utilities", "utilities.imports")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,9 +11,9 @@ from functools import cache, cached_property
 from numbers import Integral
 from typing import Any
 
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
+from fabric_compat.distribution._datasets import DatasetPart, StreamPart
 from fabric_compat.metrics._passes import Batch, Layout, UnknownPadding
 
 _RECORD = "_fabric_compat_record"
@@ -21,11 +22,19 @@ _DEPTH = 4
 
 @dataclass(frozen=True)
 class _Part:
-    """This rank's samples. All but the first `real` are repeats."""
+    """This rank's samples. All but the first `real` are repeats, and no rank has fewer than `real_on_all`."""
 
     length: int
     real: int
-    any_padded: bool
+    real_on_all: int
+
+    @property
+    def any_padded(self) -> bool:
+        return self.real_on_all < self.length
+
+
+def _dealt(length: int, total: int, index: int, count: int) -> _Part:
+    return _Part(length, len(range(index, total, count)), total // count)
 
 
 @dataclass(frozen=True)
@@ -49,21 +58,41 @@ class _InOrder:
     batch_size: int | None
     drop_last: bool
 
-    @property
+    @cached_property
     def padded_length(self) -> int | None:
-        is_dropped = self.drop_last and self.part.length % (self.batch_size or 1)
-        return self.part.length if self.part.any_padded and not is_dropped else None
+        length = self.part.length - (self.part.length % (self.batch_size or 1) if self.drop_last else 0)
+        return length if length > self.part.real_on_all else None
 
     @property
     def last_step(self) -> int | None:
-        return None if self.padded_length is None else -(-self.part.length // (self.batch_size or 1))
+        return None if self.padded_length is None else -(-self.padded_length // (self.batch_size or 1))
 
     def batch(self, step: int) -> Batch:
         start = (step - 1) * (self.batch_size or 1)
         size = max(1, min(self.batch_size or 1, self.part.length - start))
-        is_padded = step == self.last_step
+        is_padded = self.padded_length is not None and start + size > self.part.real_on_all
         repeats = range(max(0, self.part.real - start), size) if is_padded else ()
         return Batch(self.batch_size and size, tuple(repeats), is_padded, is_dealt=True)
+
+
+@dataclass(frozen=True)
+class _Streamed:
+    """Only the last round of a stream can be short, and it has been read by the time its batch is handed over."""
+
+    stream: StreamPart
+    batch_size: int | None
+    last_step = None
+
+    @property
+    def padded_length(self) -> int | None:
+        return self._so_far().padded_length
+
+    def batch(self, step: int) -> Batch:
+        return self._so_far().batch(step)
+
+    def _so_far(self) -> _InOrder:
+        read, count = self.stream.items_read, self.stream.count
+        return _InOrder(_dealt(-(-read // count), read, self.stream.index, count), self.batch_size, drop_last=False)
 
 
 class _Recorded:
@@ -77,25 +106,25 @@ class _Recorded:
         self._record = vars(source)[_RECORD] = list[Any]()
         self._source, self._find_repeats, self._is_batched = source, find_repeats, is_batched
         self.padded_length = length
-        self._found: dict[int, tuple[int, int]] = {}
+        self._found: list[tuple[int, int, int]] = []
         self._searched = 0
 
     @cached_property
-    def _repeats(self) -> frozenset[int]:
-        return frozenset(self._find_repeats())
+    def _repeats(self) -> Counter[int]:
+        return Counter(self._find_repeats())
 
     def batch(self, step: int) -> Batch:
         if vars(self._source).get(_RECORD) is not self._record or step > len(self._record):
             raise UnknownPadding(f"its loader pads, and the {type(self._source).__name__} is also read elsewhere")
         if step < self._searched:  # A restore has rewound the pass.
-            self._found, self._searched = {}, 0
-        # A weighted sampler may give the repeated index for real as well, so it is left out only once.
+            self._found, self._searched = [], 0
+        # A weighted sampler may give the repeated index for real as well, so it is left out only as often as repeated.
         for earlier in range(self._searched + 1, step + 1):
             for row, index in enumerate(self._indices(earlier)):
-                if index in self._repeats:
-                    self._found.setdefault(index, (earlier, row))
+                if index in self._repeats and self._repeats[index] > sum(each[0] == index for each in self._found):
+                    self._found.append((index, earlier, row))
         self._searched = step
-        rows = tuple(row for found, row in self._found.values() if found == step)
+        rows = tuple(row for _, found, row in self._found if found == step)
         return Batch(len(self._indices(step)) if self._is_batched else None, rows, is_padded=True)
 
     def _indices(self, step: int) -> list[Any]:
@@ -133,60 +162,67 @@ def _noting(batches: Iterator[Any], record: list[Any]) -> Iterator[Any]:
 def layout_of(loader: Any) -> Layout:
     """For the pass that is about to begin."""
     loader = loader if isinstance(loader, DataLoader) else getattr(loader, "_loader", None)  # torch-xla's wrapper
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+    if not isinstance(loader, DataLoader):
         return _Unknown()
     source = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    shards = [
-        each
-        for each in _datasets(loader.dataset)
-        if hasattr(type(each), "any_padded") or "any_padded" in getattr(each, "__dict__", ())
-    ]
     sampler = _distributed_sampler(source)
-    if sampler is not None and not any(each.any_padded for each in shards):
-        return _by_sampler(loader, source, sampler)
-    if shards and shards[0] is loader.dataset and sampler is None:
-        return _by_dataset(loader, source)
-    if any(each.any_padded for each in shards):
-        return _Unknown("a padded shard of `distribute_dataset` is inside another dataset, or is split again", 0)
-    return _Unknown()
+    parts = [each for each in _datasets(loader.dataset) if isinstance(each, (DatasetPart, StreamPart))]
+    if parts and parts[0] is loader.dataset and sampler is None:
+        return _by_stream(loader, parts[0]) if isinstance(parts[0], StreamPart) else _by_dataset(loader, source)
+    if any(isinstance(each, StreamPart) or each.any_padded for each in parts):
+        return _Unknown("a padded part from `distribute_dataset` is inside another dataset, or is split again", 0)
+    return _Unknown() if sampler is None else _by_sampler(loader, source, sampler)
+
+
+def _by_stream(loader: DataLoader[Any], stream: StreamPart) -> Layout:
+    if loader.num_workers:
+        return _Unknown("a stream from `distribute_dataset` may pad, which is seen only with `num_workers=0`", 0)
+    stream.items_read = 0
+    return _Streamed(stream, loader.batch_size)
 
 
 def _by_sampler(loader: DataLoader[Any], source: Any, sampler: Any) -> Layout:
-    if type(sampler).__iter__ not in (DistributedSampler.__iter__, DistributedSamplerWrapper.__iter__):
+    if type(sampler).__iter__ is not DistributedSampler.__iter__ and not _wraps(sampler):
         if not _may_pad(sampler):
             return _Unknown()
         why = "has its own `__iter__` and may pad (if it does not, set its `total_size` to the dataset's length)"
         return _Unknown(f"{type(sampler).__name__} {why}", getattr(sampler, "num_samples", 0))
-    count = min(len(sampler.dataset), sampler.total_size)
-    part = _Part(sampler.num_samples, len(range(sampler.rank, count, sampler.num_replicas)), count < sampler.total_size)
-    is_direct = (source.sampler if _is_plain(source) else source if loader.batch_sampler is None else None) is sampler
+    total = min(len(sampler.dataset), sampler.total_size)
+    part = _dealt(sampler.num_samples, total, sampler.rank, sampler.num_replicas)
+    is_direct = _unbatched(loader, source) is sampler
     if part.any_padded and not is_direct and loader.batch_sampler is None:
         return _Unknown(f"{type(source).__name__} stands between the loader and a sampler that pads", part.length)
     return _layout(loader, source, part, is_direct, lambda: _repeated_indices(sampler, part.real))
 
 
 def _by_dataset(loader: Any, source: Any) -> Layout:
-    length = len(loader.dataset)
-    part = _Part(length, length - loader.dataset.padded_samples, bool(loader.dataset.any_padded))
-    is_direct = type(source.sampler if _is_plain(source) else source) is SequentialSampler
+    length, dataset = len(loader.dataset), loader.dataset
+    part = _Part(length, length - dataset.padded_samples, length - 1 if dataset.any_padded else length)
+    inner = _unbatched(loader, source)
+    is_direct = type(inner) is SequentialSampler and len(inner) == length
     return _layout(loader, source, part, is_direct, lambda: list(range(part.real, length)))
 
 
 def _layout(loader: Any, source: Any, part: _Part, is_direct: bool, repeats: Callable[[], list[int]]) -> Layout:
-    is_batched = loader.batch_sampler is not None
     if loader.num_workers and not loader.in_order:
         return _Unknown("its loader pads, and has `in_order=False`", part.length) if part.any_padded else _Unknown()
     if is_direct:
-        return _InOrder(part, source.batch_size, source.drop_last) if is_batched else _InOrder(part, None, False)
+        return _InOrder(part, source.batch_size, source.drop_last) if _is_plain(source) else _InOrder(part, None, False)
     if not part.any_padded:
         return _Unknown()
     with suppress(TypeError):  # A built-in type, or a class with slots.
-        return _Recorded(source, part.length, repeats, is_batched)
+        return _Recorded(source, part.length, repeats, loader.batch_sampler is not None or _is_plain(source))
     return _Unknown(f"its loader pads, and takes its indices from a {type(source).__name__}", part.length)
 
 
+def _unbatched(loader: DataLoader[Any], source: Any) -> Any:
+    """The sampler whose order the batches keep, if that is known."""
+    return source.sampler if _is_plain(source) else source if loader.batch_sampler is None else None
+
+
 def _is_plain(source: object) -> bool:
-    return isinstance(source, BatchSampler) and type(source).__iter__ is BatchSampler.__iter__
+    own = type(source).__base__ if type(source).__module__ == __name__ else type(source)
+    return getattr(own, "__iter__", None) is BatchSampler.__iter__
 
 
 def _may_pad(sampler: Any) -> bool:
@@ -203,7 +239,10 @@ def _repeated_indices(sampler: Any, real: int) -> list[int]:
 
 
 def _wraps(sampler: object) -> bool:
-    return type(sampler).__iter__ is DistributedSamplerWrapper.__iter__
+    """By name, because Lightning is installed twice."""
+    iterate: Any = type(sampler).__iter__  # type: ignore[attr-defined]
+    name = f"{iterate.__module__}.{iterate.__qualname__}"
+    return name.endswith("fabric.utilities.distributed.DistributedSamplerWrapper.__iter__")
 
 
 def _distributed_sampler(source: object, depth: int = _DEPTH) -> Any:

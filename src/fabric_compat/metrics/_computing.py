@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.nn import Module, ModuleDict, ModuleList
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import Running
 from torchmetrics.wrappers.abstract import WrapperMetric
 
-from fabric_compat.metrics._link import Linked
+from fabric_compat.metrics._link import Linked, children_of
 from fabric_compat.metrics._meeting import Call, meet
 from fabric_compat.metrics._merging import Rules, Share, for_travel, is_default, merged
 from fabric_compat.metrics._peers import Peers
@@ -35,6 +36,10 @@ def holds_states(metric: Any) -> bool:
 
 
 def over_all_ranks(root: Any, compute: Callable[[], Any]) -> Any:
+    if id(root) in _fetched.shares:
+        return compute()
+    if isinstance(root, Metric) and not holds_states(root):
+        root._computed = None  # Only the metrics inside can find out whether another rank has had an update.
     by_peers: dict[Peers, list[Any]] = {}
     for each in {id(each): each for each in _computed_by(root)}.values():
         if id(each) not in _fetched.shares and (peers := each._peers_for_compute()) is not None:
@@ -70,14 +75,15 @@ def _is_stock(module: Module, method: str) -> bool:
 def _computed_by(module: Module) -> Iterator[Any]:
     """`Running`, or a program's own wrapper, may change the metrics inside before it computes them. Those meet then."""
     if holds_states(module):
-        yield from [module] * isinstance(module, Linked)
+        if isinstance(module, Linked):
+            yield module
     elif type(module) in (ModuleList, ModuleDict) or (
         isinstance(module, (Metric, MetricCollection))
         and _is_stock(module, "compute")
         and not isinstance(module, Running)
     ):
-        # Not `children`, because it is `values` that hands a compute group's states to its members.
-        for each in module.values(copy_state=False) if isinstance(module, MetricCollection) else module.children():
+        # It is `values` that hands a compute group's states to its members.
+        for each in module.values(copy_state=False) if isinstance(module, MetricCollection) else children_of(module):
             yield from _computed_by(each)
 
 
@@ -89,6 +95,8 @@ def _fetch(metrics: Sequence[Any], peers: Peers, *, may_cache: bool) -> list[tup
     meeting = meet(peers, call, lambda: _shares(metrics), metrics[0].device)
     if meeting is None:
         return [(id(each), None) for each in metrics]
+    if activity.is_updating and torch.is_grad_enabled():  # With `dist_sync_on_step`, the value may be a loss.
+        meeting.values[peers.index] = _shares(metrics)
     for each in metrics:
         vars(each).update(_ticket=meeting.ticket, _computed=None)
     return [(id(each), [shares[index] for shares in meeting.values]) for index, each in enumerate(metrics)]

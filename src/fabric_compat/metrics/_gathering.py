@@ -1,21 +1,17 @@
-"""`gather_for_metrics`, and the check in front of `all_gather`."""
+"""`gather_for_metrics`."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-import hashlib
 from collections.abc import Mapping, MutableMapping, Sequence
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.fabric.utilities.apply_func import convert_to_tensors
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from fabric_compat.metrics._meeting import Call, exchange, meet
+from fabric_compat.metrics._meeting import Call, meet
 from fabric_compat.metrics._passes import Batch, UnknownPadding, current_batch
 from fabric_compat.metrics._peers import Peers
 from fabric_compat.metrics._rows import dealt_order, joined
@@ -29,19 +25,15 @@ def gather(data: Any, peers: Peers, device: torch.device, as_objects: bool) -> A
     """Every rank gets every rank's data first and judges it then, so that all come to the same end."""
 
     def offer() -> tuple[Any, Batch | None]:
+        if as_objects and not isinstance(data, (list, tuple, *ARRAYS)):
+            raise TypeError(f"`use_gather_object=True` takes a list with one item a sample, not {type(data).__name__}.")
         try:
-            return data, current_batch(data, in_this_thread=peers.is_xla)
+            return data, None if peers.size == 1 else current_batch(data, in_this_thread=peers.is_xla)
         except UnknownPadding as error:
             raise UnknownPadding(f"the padding cannot be left out, because {error}. {_ADVICE}") from None
 
-    if as_objects and not isinstance(data, (list, tuple, *ARRAYS)):
-        raise TypeError(f"`use_gather_object=True` takes a list with one item a sample, not {type(data).__name__}.")
-    if peers.size == 1:
-        offers = [(data, None)]
-    else:
-        meeting = meet(peers, Call("`gather_for_metrics`"), offer, device)
-        assert meeting is not None
-        offers = meeting.values
+    meeting = None if peers.size == 1 else meet(peers, Call("`gather_for_metrics`"), offer, device)
+    offers = [offer()] if meeting is None else meeting.values
     parts, batches = zip(*offers, strict=True)
     try:
         if as_objects:
@@ -137,24 +129,3 @@ def _rows(part: Any, batch: Batch | None, place: str) -> Any:
     else:
         rows = part if isinstance(part, (list, tuple)) else [part]
     return rows[:0] if batch is not None and batch.is_all_padding else rows
-
-
-def refuse_unequal_shapes(data: Any, peers: Peers, device: torch.device) -> None:
-    """While they are equal, this costs one collective of one number."""
-    if peers.size == 1:
-        return
-    own: list[str] = []
-    apply_to_collection(convert_to_tensors(data, device), Tensor, lambda each: own.append(_signature(each)))
-    digest = hashlib.blake2b(repr(own).encode(), digest_size=7).digest()
-    if len(set(peers.numbers(int.from_bytes(digest, "little")))) == 1:
-        return
-    for number, found in enumerate(zip_longest(*exchange(peers, own, device), fillvalue="missing"), 1):
-        if odd := [rank for rank, each in enumerate(found) if each != found[0]]:
-            raise RuntimeError(
-                f"`all_gather` needs equal shapes and dtypes, but tensor {number} is {found[0]} on rank 0 and "
-                f"{found[odd[0]]} on rank {odd[0]}. Use `gather_for_metrics`, which takes uneven sizes."
-            )
-
-
-def _signature(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}"

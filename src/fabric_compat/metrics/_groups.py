@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, SumMetric
 
-from fabric_compat.metrics._link import Linked
+from fabric_compat.metrics._link import Linked, children_of
 
 
 def count_alike(first: Metric, second: Metric) -> bool:
     """Whether they run the same `update` with the same settings."""
-    if type(first).update is not type(second).update or [*first.children(), *second.children()]:
+    if type(first).update is not type(second).update or children_of(first) or children_of(second):
         return False
     ours, theirs = _settings(first), _settings(second)
     return all(_is_same(ours[name], theirs[name]) for name in ours.keys() & theirs.keys())

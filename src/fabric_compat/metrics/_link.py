@@ -17,7 +17,7 @@ class Link:
     is_alone: bool = False
 
     def peers(self, group: Any = None) -> Peers:
-        return Peers() if self.is_alone and group is None else peers_of(None if group else self.strategy, group)
+        return Peers() if self.is_alone and group is None else peers_of(self.strategy if group is None else None, group)
 
     def __deepcopy__(self, memo: object) -> Link:
         return self
@@ -33,7 +33,7 @@ class Linked:
     # `None` until it is set up.
     _link: Link | None = None
     # Of the last meeting since a reset.
-    _ticket: bytes | None = None
+    _ticket: int | None = None
     # How many samples each update had, or -1 if their order is not known. Only metrics with lists need it.
     _rows_by_update: list[int] | None = None
     # Why an update was refused, after which the value would lack a batch.
@@ -41,4 +41,16 @@ class Linked:
 
 
 def metrics_in(root: Module) -> list[Any]:
-    return [each for each in root.modules() if isinstance(each, Metric)]
+    return [each for each in modules_in(root) if isinstance(each, Metric)]
+
+
+def modules_in(root: Module) -> list[Module]:
+    """As `root.modules()`, which hashes each metric, and with it every element of its lists."""
+    found = {id(root): root}
+    for child in children_of(root):
+        found.update((id(each), each) for each in modules_in(child))
+    return list(found.values())
+
+
+def children_of(module: Module) -> list[Module]:
+    return [each for each in module._modules.values() if each is not None]

@@ -45,6 +45,12 @@ class Metric(Synced):
         self.update(*args, **kwargs)
         return None
 
+    def reset(self) -> None:
+        """Put every state back to its default."""
+        # torchmetrics would empty a list in place, although the program may hold it, or have replaced it by a tensor.
+        vars(self).update({name: [] for name, default in self._defaults.items() if isinstance(default, list)})
+        super().reset()
+
     def _has_company(self, peers: Peers, dist_sync_fn: Callable[..., Any] | None) -> bool:
         # A function of the program's own may need no process group, as Horovod's does not.
         is_by_hand = dist_sync_fn is not None and not torch.distributed.is_initialized()

@@ -57,8 +57,10 @@ now = itertools.count().__next__
 
 
 class Pass:
-    def __init__(self, layout: Layout, created: int, position: Callable[[], int | None] | None) -> None:
-        self.layout, self.thread, self._position = layout, get_ident(), position
+    def __init__(self, layout: Layout, created: int, jump: Callable[[], int | None] | None) -> None:
+        self.layout, self.thread = layout, get_ident()
+        # Tells the step of the first batch after a restore.
+        self.jump = jump
         # When it handed over its latest batch, and the one before.
         self.latest = self.previous = created
         self.step, self.is_used = 0, False
@@ -68,7 +70,7 @@ class Pass:
 
     def note(self, batch: T) -> T:
         self.previous, self.latest = self.latest, now()
-        self.step = (self._position and self._position()) or self.step + 1
+        self.step = (self.jump and self.jump()) or self.step + 1
         if self.step == self.marked_step:
             self.marked = [weakref.ref(each) for each in _leaves(batch) if isinstance(each, Tensor)]
         return batch
@@ -94,7 +96,8 @@ def running(loader: object, current: Pass) -> Iterator[None]:
         current.check_end()
     finally:
         _live.remove(current)
-        if current.marked:
+        current.jump = None  # It leads back to the loader, which could then never be freed.
+        if current.layout.padded_length is not None:
             _ended[loader] = current
 
 
@@ -108,7 +111,10 @@ def current_batch(data: object, *, in_this_thread: bool) -> Batch | None:
     batch = None if current is None else _batch_of(current, live)
     for each in (*live, *ended):
         if each.marked and not (each is current and each.step == each.marked_step):
-            _refuse_late_use(each, data, None if each in live else batch or Batch(None))
+            _refuse_late_use(each, data)
+    for each in ended:
+        if current is None or each.latest > current.latest:
+            _refuse_whole_pass(each.layout.padded_length, data, batch)
     return batch
 
 
@@ -125,15 +131,27 @@ def _batch_of(current: Pass, live: list[Pass]) -> Batch | None:
     return None
 
 
-def _refuse_late_use(earlier: Pass, data: object, instead: Batch | None) -> None:
-    """`instead` is the batch that is current now, if the pass has ended."""
-    marked, leaves = {id(each()) for each in earlier.marked} - {id(None)}, list(_leaves(data))
-    if any(id(each) in marked or id(each._base) in marked for each in leaves if isinstance(each, Tensor)):
+def _refuse_late_use(earlier: Pass, data: object) -> None:
+    marked = {id(each()) for each in earlier.marked} - {id(None)}
+    if any(id(each) in marked or id(each._base) in marked for each in _leaves(data) if isinstance(each, Tensor)):
         raise UnknownPadding("it is from a loader that pads, but not from the batch which that loader gave last")
-    length = earlier.layout.padded_length
-    could_be_whole = instead is not None and instead.size != length and not earlier.is_used
-    if could_be_whole and any(isinstance(each, Tensor) and each.shape[:1] == (length,) for each in leaves):
+
+
+def _refuse_whole_pass(length: int | None, data: object, current: Batch | None) -> None:
+    """What a program has collected in a loop, and hands over after it, has the padding in it."""
+    if length and (current is None or current.size != length) and length in _lengths(data):
         raise UnknownPadding(f"it has {length} rows, as many as a padded pass over a loader that has ended")
+
+
+def _lengths(data: Any) -> Iterator[int]:
+    if isinstance(data, (Mapping, tuple)):
+        for each in data.values() if isinstance(data, Mapping) else data:
+            yield from _lengths(each)
+    elif isinstance(data, list):
+        yield len(data)
+        yield from (len(each) for each in data if getattr(each, "ndim", 0))
+    elif getattr(data, "ndim", 0):
+        yield len(data)
 
 
 def _leaves(data: object) -> Iterator[object]:

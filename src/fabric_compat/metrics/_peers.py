@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -31,14 +32,17 @@ class Peers:
             return torch.device("cpu")
         return torch.accelerator.current_accelerator() or torch.device("cpu")
 
-    def numbers(self, own: int) -> list[int]:
-        """Each peer's number, in one collective."""
-        rows = self._equal_rows(torch.tensor([own], device=self.device))
-        return torch.cat(rows).tolist()
+    @property
+    def callers(self) -> Peers:
+        """All who make a call together. On a mesh, these are several groups of peers."""
+        return Peers(dist.get_rank(), dist.get_world_size()) if self.is_whole_job else self
 
-    def buffers(self, own: Tensor) -> list[Tensor]:
-        """Each peer's bytes, with zeros after the shorter ones, in two collectives."""
-        longest = max(self.numbers(len(own)))
+    def numbers(self, own: Sequence[int]) -> list[list[int]]:
+        """Each peer's numbers, of which all have equally many."""
+        return torch.stack(self._equal_rows(torch.tensor(own, dtype=torch.int64, device=self.device))).tolist()
+
+    def buffers(self, own: Tensor, longest: int) -> list[Tensor]:
+        """Each peer's bytes, with zeros after the shorter ones."""
         return self._equal_rows(torch.cat([own, own.new_zeros(longest - len(own))]))
 
     def _equal_rows(self, own: Tensor) -> list[Tensor]:

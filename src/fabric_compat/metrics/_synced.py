@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 from torch.nn import Module, ModuleDict, ModuleList
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import Metric, MetricCollection, NormalizedRootMeanSquaredError
 from torchmetrics.metric import jit_distributed_available
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from fabric_compat.engines._roll_call import attend
 from fabric_compat.metrics._computing import has_own_sync, holds_states, over_all_ranks, synced_states
 from fabric_compat.metrics._groups import count_alike
-from fabric_compat.metrics._link import Link, Linked, metrics_in
+from fabric_compat.metrics._link import Link, Linked, metrics_in, modules_in
 from fabric_compat.metrics._peers import Peers
 from fabric_compat.metrics._updating import activity, without_padding
 
@@ -53,11 +53,12 @@ class Synced(Linked, Metric):
         peers = self._peers(process_group)
         if not (distributed_available() if distributed_available else self._has_company(peers, dist_sync_fn)):
             return None
-        # No copies are needed, because the synced states are new objects.
         own = {name: getattr(self, name) for name in (*self._defaults, *self._reductions)}
+        if has_own_sync(self) or dist_sync_fn or self.dist_sync_fn:  # Unlike ours, these may work in place.
+            own |= self._copy_state_dict()
         group = peers.group if has_own_sync(self) else process_group
         self._sync_dist(dist_sync_fn or gather_all_tensors, process_group=group)
-        self._cache, self._is_synced = self._cache or own, True
+        self._cache, self._is_synced = own, True
         return None
 
     def _sync_dist(self, dist_sync_fn: Function | None = gather_all_tensors, process_group: Any = None) -> None:
@@ -67,7 +68,7 @@ class Synced(Linked, Metric):
         if gather is not None or _is_overridden_below(self):
             if gather is None and peers.is_xla:
                 raise RuntimeError(f"{type(self).__name__} has its own `_sync_dist`. On XLA, pass it a `dist_sync_fn`.")
-            super()._sync_dist(gather or gather_all_tensors, peers.group or process_group)
+            super()._sync_dist(gather or gather_all_tensors, process_group if peers.group is None else peers.group)
         elif holds_states(self):
             for name, value in synced_states(self, peers).items():
                 setattr(self, name, value)
@@ -145,14 +146,24 @@ def set_up(metrics: tuple[Any, ...], strategy: object, device: torch.device) -> 
                 "Pass several as separate arguments, and those of a model one by one."
             )
     link = Link(strategy, is_alone=getattr(strategy, "world_size", 1) == 1)
+    if link.peers().size > 2 and any(_is_wrong_beyond_two(each) for root in metrics for each in metrics_in(root)):
+        raise ValueError(
+            "torchmetrics' NormalizedRootMeanSquaredError is wrong on more than two processes. Do not set it up: give "
+            "it `sync_on_compute=False`, and update it with the result of `gather_for_metrics`."
+        )
     if not link.is_alone:
         attend()
     for each in metrics:
         _attach(each.to(device), link)
 
 
+def _is_wrong_beyond_two(metric: Metric) -> bool:
+    """Its `compute` combines the first rank's states with those of the last only."""
+    return isinstance(metric, NormalizedRootMeanSquaredError) and metric.sync_on_compute
+
+
 def _attach(root: Module, link: Link) -> None:
-    for each in root.modules():
+    for each in modules_in(root):
         if not isinstance(each, (Metric, MetricCollection)):
             continue
         if not isinstance(each, (Synced, SyncedCollection)):

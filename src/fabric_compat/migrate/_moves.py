@@ -18,6 +18,8 @@ from fabric_compat.translate._notes import Note
 _CODES = {"strategies": "FC201", "plugins": "FC202", "accelerators": "FC203"}
 _IN_THE_TRAINER = ("DDPStrategy", "DeepSpeedStrategy", "SingleDeviceStrategy", "XLAStrategy", "MixedPrecision")
 _COPY_IT = "Copy what you need of it from your old release."
+_OUR_METRIC = "fabric_compat.metrics:Metric"
+_STOCK_METRIC = "`torchmetrics.Metric`, which has no `compute_on_step`, and gives the ranks' lists rank by rank"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ def move_of(path: str, use: cst.CSTNode | None, at: Context) -> Move | Stuck | N
     is_for_lite = at.facts.has_lite and not is_for_trainer(use, at)
     if at.target == "lite":
         return _to_lite(path, at) if is_for_lite or _names.provided_target(path) else None
+    if _names.provided_target(path) == _OUR_METRIC:
+        return Stuck(Note("FC500", path, _STOCK_METRIC))
     record = _names.record_class(path)
     if record is not None and (is_for_lite or (_names.provided_target(path) and _names.is_in_fabric(path))):
         return _record_to_fabric(path, record, use, at)
@@ -117,4 +121,4 @@ def _to_lite(path: str, at: Context) -> Move | Stuck | None:
 def needs_install(path: str) -> bool:
     """Whether only `fabric_compat.install()` provides it, because it has no public name in our package."""
     is_public = "._old_classes:" in (target := _names.provided_target(path) or "") or ".legacy:" in target
-    return _is_ours(path) and not is_public and not _names.is_seed_everything(path)
+    return _is_ours(path) and not (is_public or target == _OUR_METRIC) and not _names.is_seed_everything(path)

@@ -1,0 +1,23 @@
+"""Lite's own methods for metrics, which plain Fabric lacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fabric_compat.migrate._calls import last_name, receiver
+from fabric_compat.migrate._rule import Context, Finding, rule
+from fabric_compat.migrate._values import Defined
+
+_INSTEAD = {
+    "setup_metrics": "`.to(device)`, after which the sampler's repeated samples count",
+    "gather_for_metrics": "`all_gather` on equal shapes, and drop the sampler's repeated samples yourself",
+}
+
+
+@rule(cst.Call)
+def metric_methods(call: cst.Call, at: Context) -> Iterator[Finding]:
+    owner, advice = receiver(call), _INSTEAD.get(last_name(call.func) or "")
+    if advice and owner and at.is_lite(owner) and not any(isinstance(each, Defined) for each in at.values(call.func)):
+        yield at.finding(call.func, "FC500", advice)
