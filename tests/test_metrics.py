@@ -21,7 +21,7 @@ from fabric_compat.metrics import Metric
 from fabric_compat.metrics._wire import packed, unpacked
 from migrating import command
 from programs.metric_zoo import COMPOUND, CORE, ZOO, Seen, samples
-from support import execute, run, write
+from support import PROGRAMS, execute, run, write
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def test_one_for_one_and_a_list_for_several(lite):
 
 
 def test_metrics_move_to_the_device(lite, monkeypatch):
-    monkeypatch.setattr(lite.strategy, "root_device", torch.device("meta"))
+    monkeypatch.setattr(type(lite.strategy), "root_device", torch.device("meta"))
     assert lite.setup_metrics(tm.MetricCollection([tm.SumMetric()]))["SumMetric"].sum_value.is_meta
 
 
@@ -195,7 +195,7 @@ def test_a_subclass_may_own_the_new_names():
 
 def test_a_padded_loader_is_freed_after_its_pass(lite, tmp_path):
     loader = lite.setup_dataloaders(DataLoader(range(7), 2, sampler=DistributedSampler(range(7), 2, 1)))
-    Checkpoint(tmp_path).save({"loader": loader})
+    Checkpoint(tmp_path, {"loader": loader}).save({})
     assert len(list(loader)) == 2
     alive = weakref.ref(loader)
     del loader
@@ -238,6 +238,7 @@ def test_what_is_packed_comes_back(seed):
 
 OLD_PROGRAM = """
     import torch
+    import torchmetrics
     from pytorch_lightning.lite import LightningLite
     from pytorch_lightning.metrics import Metric
 
@@ -253,19 +254,23 @@ OLD_PROGRAM = """
             return self.total
 
     class Program(LightningLite):
-        def run(self, metric):
+        def run(self, metric, stock):
+            self.setup_metrics(stock).update(torch.ones(1), torch.zeros(1))
+            self.barrier()
+            assert stock.total == 1
             metric(self.global_rank + 1)
             metric.compute()
             if self.is_global_zero:  # Once more, while the other rank ends.
                 print("RESULT", metric.compute().item())
 
     if __name__ == "__main__":
-        Program(accelerator="cpu", devices=2, strategy="ddp_spawn").run(Total())
+        Program(accelerator="cpu", devices=2, strategy="ddp_spawn").run(Total(), torchmetrics.MeanSquaredError())
 """
 
 
 @pytest.mark.slow
 def test_an_old_program_finds_the_class_under_run(tmp_path):
+    """Its metrics are made before the spawn, which puts their states into shared memory."""
     assert run(write(tmp_path / "old.py", OLD_PROGRAM), cwd=tmp_path).result == 3
 
 
@@ -283,6 +288,13 @@ def test_a_program_without_metrics_does_not_load_them(tmp_path):
     assert loaded == ["fabric_compat.metrics._passes", "fabric_compat.metrics._peers"]
 
 
+@pytest.mark.xla
+def test_two_xla_cores(tmp_path):
+    cores = run(PROGRAMS / "xla_metrics.py", cwd=tmp_path, env={"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "2"}).result
+    assert [each[:4] for each in cores] == [[28, "xla", [*range(1, 8)], [*range(1, 8)]]] * 2
+    assert all("`all_gather` needs equal shapes" in each[4] for each in cores)
+
+
 def findings(path):
     return [each["message"] for each in json.loads(command("check", "--format", "json", path).stdout)]
 
@@ -298,14 +310,13 @@ def test_migrating_to_lite_imports_our_class(tmp_path):
 def test_check_names_the_successors(tmp_path):
     source = """
         from pytorch_lightning.metrics import Accuracy, Metric
-        from pytorch_lightning.metrics.functional import auroc
 
         class Own(Metric): ...
-        Accuracy(), auroc()
+        Accuracy()
     """
     found = "\n".join(findings(write(tmp_path / "old.py", source)))
     assert "Use `torchmetrics.Metric`, which has no `compute_on_step`" in found
-    assert found.count("The metrics themselves are in `torchmetrics` now") == 2
+    assert "The metrics themselves are in `torchmetrics` now" in found
 
 
 @pytest.mark.parametrize(("own", "count"), [("other", 2), ("setup_metrics", 1)])

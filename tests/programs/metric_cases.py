@@ -135,8 +135,8 @@ def tracked_over_epochs(lite):
 def wrong_in_torchmetrics(lite):
     """When its own sync is right on three ranks, the refusal can go."""
     index, count = part_of(lite)
-    rows = torch.arange(1.0, 1 + 4 * count).view(count, 2, 2)
-    stock, alone = (tm.NormalizedRootMeanSquaredError("mean", 2, sync_on_compute=each) for each in (True, False))
+    rows = torch.arange(1.0, 1 + 6 * count).view(count, 2, 3)
+    stock, alone = (tm.NormalizedRootMeanSquaredError("mean", 3, sync_on_compute=each) for each in (True, False))
     alone.update(rows.flatten(0, 1) + 1, rows.flatten(0, 1))
     if count == 2:
         lite.setup_metrics(stock).update(rows[index] + 1, rows[index])
@@ -454,12 +454,15 @@ def each_sample_once(lite, kind):
 def old_releases(lite):
     """They shuffle what was not shuffled, or wrap every sampler."""
     for release in ("1.5", "1.6", "1.7", "1.8", "1.9"):
-        old = Lite("cpu", "ddp", lite.world_size, release=release)
-        old.launch()
-        metric = old.setup_metrics(tm.CatMetric())
-        for batch in loader_of(old, range(7), 2):
-            metric.update(batch)
-        assert_each_once(metric.compute(), 7)
+
+        class Old(Lite, release=release):
+            def run(self):
+                metric = self.setup_metrics(tm.CatMetric())
+                for batch in loader_of(self, range(7), 2):
+                    metric.update(batch)
+                return metric.compute()
+
+        assert_each_once(Old(accelerator="cpu", strategy="ddp", devices=lite.world_size).run(), 7)
 
 
 def dropped_last_batch(lite):
@@ -619,33 +622,34 @@ def resumed(lite, kind):
     def started():
         loader = lite.setup_dataloaders(padding_loaders(lite, 13)[kind]())
         metrics = lite.setup_metrics(tm.MetricCollection([tm.CatMetric(), tm.MeanMetric(), Seen()]))
-        return {"loader": loader, "metrics": metrics}
+        return Checkpoint(f"resumed/{kind}", {"loader": loader}, max_to_keep=None), loader, metrics
 
-    state, checkpoints, paths = started(), Checkpoint(f"resumed/{kind}", max_to_keep=None), []
-    for batch in state["loader"]:
-        state["metrics"].update(batch)
-        paths.append(checkpoints.save(state))
-    expected = state["metrics"].compute()
+    checkpoints, loader, metrics = first = started()
+    paths = []
+    for batch in loader:
+        metrics.update(batch)
+        paths.append(checkpoints.save({"metrics": metrics}))
+    expected = metrics.compute()
     assert_each_once(expected["CatMetric"], 13)
     assert len(paths) > 1
     for path in paths:
-        for target in (started(), state):
-            checkpoints.restore(target, path)
-            for batch in target["loader"]:
-                target["metrics"].update(batch)
-            assert_close(target["metrics"].compute(), expected)
+        for checkpoints, loader, metrics in (started(), first):
+            checkpoints.restore({"metrics": metrics}, path)
+            for batch in loader:
+                metrics.update(batch)
+            assert_close(metrics.compute(), expected)
 
 
 def rewound_in_the_loop(lite):
-    state = {"loader": loader_of(lite, range(13), 2), "metric": lite.setup_metrics(tm.CatMetric())}
-    checkpoints = Checkpoint("rewound")
-    for step, batch in enumerate(state["loader"]):
-        state["metric"].update(batch)
+    loader, metric = loader_of(lite, range(13), 2), lite.setup_metrics(tm.CatMetric())
+    checkpoints = Checkpoint("rewound", {"loader": loader})
+    for step, batch in enumerate(loader):
+        metric.update(batch)
         if step == 0:
-            checkpoints.save(state)
+            checkpoints.save({"metric": metric})
         if step == 2:
-            checkpoints.restore(state)
-    assert state["metric"].compute().tolist() == list(range(13))
+            checkpoints.restore({"metric": metric})
+    assert metric.compute().tolist() == list(range(13))
 
 
 def outcome(lite, case):

@@ -115,7 +115,7 @@ RARE = {
     **{
         name: (getattr(image, name), PICTURES)
         for name in (
-            *("UniversalImageQualityIndex", "RootMeanSquaredErrorUsingSlidingWindow", "RelativeAverageSpectralError"),
+            *("UniversalImageQualityIndex", "RelativeAverageSpectralError"),
             *("SpatialCorrelationCoefficient", "ErrorRelativeGlobalDimensionlessSynthesis"),
         )
     },

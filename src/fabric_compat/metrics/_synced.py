@@ -35,6 +35,10 @@ class Synced(Linked, Metric):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return without_padding(self, super().forward, (args, kwargs), has_value=True)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _unshare(self)
+
     def reset(self) -> None:
         super().reset()
         if not activity.is_updating:  # `forward` resets, and then puts the states back.
@@ -170,7 +174,16 @@ def _attach(root: Module, link: Link) -> None:
             each.__class__ = _synced_class(each.__class__)
             if isinstance(each, Metric):
                 vars(each).update(update=_trimming(each, each.update), compute=_meeting(each, each.compute))
+        if isinstance(each, Metric):
+            _unshare(each)
         vars(each)["_link"] = link
+
+
+def _unshare(metric: Metric) -> None:
+    """A spawn hands all processes the same memory, in which each would count the others' samples too."""
+    for name in metric._defaults:
+        if isinstance(state := vars(metric).get(name), torch.Tensor) and state.is_shared():
+            vars(metric)[name] = state.clone()
 
 
 @cache
