@@ -1,4 +1,4 @@
-"""Lines a second of `fabric-compat check`, beside Python's own parser, and how its time grows. Run `make benchmark`."""
+"""Lines a second of `fabric-compat check`, beside Python's own parser, and how its time grows. Run `make bench`."""
 
 import ast
 import shutil

@@ -1,45 +1,22 @@
-"""Seconds and extra memory of a save, beside its peers. Run `make benchmark`, or this file with sizes in GiB.
+"""Seconds and extra memory of a save, beside its peers. Run `make bench`, or this file with sizes in GiB.
 
 Every figure is the median of five saves of a model's weights to the temporary folder, taken in turns.
 """
 
-import os
-import re
 import shutil
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from _measuring import save_and_sync, seconds_and_growth
 from accelerate import Accelerator
 from lightning.fabric import Fabric
 
 from fabric_compat.checkpoint import Checkpoint
 
 ROUNDS = 5
-
-
-def kilobytes(field: str) -> int:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
-def measured(action: Callable[[], object]) -> tuple[float, int]:
-    """The seconds, and the bytes by which the process grew at most."""
-    os.sync()
-    Path("/proc/self/clear_refs").write_text("5")
-    before, start = kilobytes("VmRSS"), time.perf_counter()
-    action()
-    return time.perf_counter() - start, 1024 * (kilobytes("VmHWM") - before)
-
-
-def save_and_sync(model: torch.nn.Module, path: Path) -> None:
-    with path.open("wb") as file:
-        torch.save(model.state_dict(), file)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def report(gibibytes: int, root: Path) -> None:
@@ -50,7 +27,7 @@ def report(gibibytes: int, root: Path) -> None:
     folder, background = root / "each", Checkpoint(root / "background", max_to_keep=1)
     background.save(state, blocking=False)
     ways = {
-        "`torch.save` and a sync": lambda: save_and_sync(model, folder / "a.pt"),
+        "`torch.save` and a sync": lambda: save_and_sync(model.state_dict(), folder / "a.pt"),
         "`Checkpoint.save`": lambda: Checkpoint(folder).save(state),
         "`Fabric.save`, no sync": lambda: fabric.save(folder / "a.pt", state),
         "Accelerate's `save_state`, no sync": lambda: accelerator.save_state(folder),
@@ -61,7 +38,7 @@ def report(gibibytes: int, root: Path) -> None:
     for name, action in list(ways.items()) * ROUNDS:
         background.wait()
         folder.mkdir()
-        samples[name].append(measured(action))
+        samples[name].append(seconds_and_growth(action))
         background.wait()
         shutil.rmtree(folder)
     medians = [[statistics.median(column) for column in zip(*each, strict=True)] for each in samples.values()]

@@ -1,4 +1,4 @@
-"""Seconds from a fault until every process of the job is gone, beside stock Fabric's. Run `make benchmark`."""
+"""Seconds from a fault until every process of the job is gone, beside stock Fabric's. Run `make bench`."""
 
 import argparse
 import os

@@ -48,7 +48,6 @@ __all__ = [
     "ScriptLauncher",
     "Sharded",
     "WorkerIterator",
-    "backward_guard",
     "default_store",
     "is_sharded_by_fsdp",
     "rebuild_loader",
@@ -158,3 +157,21 @@ def weights_only_globals() -> dict[str, Any]:
     """What torch's weights-only loader admits, by dotted name, the program's own additions included."""
     loader: Any = torch._weights_only_unpickler
     return {**loader._get_allowed_globals(), **loader._get_user_allowed_globals()}
+
+
+# Its "_in_fabric_backward" is what `backward_guard` looks at.
+WRAPPER_GLOBALS = backward_guard.__globals__
+_GUARD = partial(backward_guard, True)
+# A node can share the hooks of any tensor, which costs a fraction of `register_hook`.
+_GUARDED = torch.empty(0, device="cpu")
+_GUARDED._backward_hooks = {0: _GUARD}
+
+
+def guard_backward(tensor: torch.Tensor) -> torch.Tensor:
+    """Have a backward pass through `tensor` fail unless Lite's or Fabric's `backward` has started it."""
+    node: Any = None if torch.compiler.is_compiling() else tensor.grad_fn
+    if node is not None and type(tensor) is torch.Tensor and tensor.output_nr == 0:
+        node._register_hook_dict(_GUARDED)
+    elif tensor.requires_grad:
+        tensor.register_hook(_GUARD)  # type: ignore[no-untyped-call]
+    return tensor

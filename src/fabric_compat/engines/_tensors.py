@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None), range})
+ATOMS = frozenset({int, float, bool, str, bytes, type(None), range})
 # A shallow copy of any other container may share its storage with the original.
 _OWN_THEIR_ITEMS = (dict, list, deque, UserDict, UserList)
 
@@ -27,7 +27,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         return {key: map_tensors(function, item) for key, item in value.items()}
     if kind is list:
         return [map_tensors(function, item) for item in value]
-    if kind in _ATOMS:
+    if kind in ATOMS:
         return value
     return function(value) if isinstance(value, Tensor) else _map_other(function, value)
 

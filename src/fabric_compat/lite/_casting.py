@@ -12,32 +12,46 @@ import torch
 from lightning.fabric.plugins import DoublePrecision, MixedPrecision, Precision
 from torch import Tensor
 
-from fabric_compat.engines._private import backward_guard
-from fabric_compat.engines._tensors import map_tensors
+from fabric_compat.engines._tensors import ATOMS, map_tensors
 from fabric_compat.releases import Release
 
 Convert = Callable[[Any], Any]
+
+
+def cast_floats(dtype: torch.dtype, value: Any) -> Any:
+    """`map_tensors` with a cast, but without a call for each item that needs none."""
+    kind = type(value)
+    if kind is Tensor:
+        return value if value.dtype is dtype or not value.is_floating_point() else value.to(dtype=dtype)
+    if kind is dict:
+        result, items = value.copy(), value.items()
+    elif kind is tuple or kind is list:
+        result, items = list(value), enumerate(value)
+    else:
+        return map_tensors(partial(_cast, dtype), value)
+    for key, item in items:
+        if type(item) is Tensor:
+            if item.dtype is not dtype and item.is_floating_point():
+                result[key] = item.to(dtype=dtype)
+        elif type(item) not in ATOMS:
+            result[key] = cast_floats(dtype, item)
+    return tuple(result) if kind is tuple else result
 
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype is dtype or not tensor.is_floating_point() else tensor.to(dtype)
 
 
-def _to_default_dtype(tensor: Tensor) -> Tensor:
-    return _cast(torch.get_default_dtype(), tensor)
-
-
-def _guard(tensor: Tensor) -> Tensor:
-    if tensor.requires_grad:
-        tensor.register_hook(partial(backward_guard, True))  # type: ignore[no-untyped-call]
-    return tensor
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Casts:
-    inputs: Convert | None
+    """In the order in which they apply. `None` and `False` cost a step nothing."""
+
+    input_dtype: torch.dtype | None
+    convert_inputs: Convert | None
     context: Callable[[], AbstractContextManager[Any]] | None
-    outputs: tuple[Convert, ...]
+    convert_output: Convert | None
+    restores_default_dtype: bool
+    guards_backward: bool
 
 
 def choose_casts(precision: Precision, release: Release) -> Casts:
@@ -46,20 +60,20 @@ def choose_casts(precision: Precision, release: Release) -> Casts:
 
     dtype = _input_dtype(precision, release)
     inputs: Convert | None = None
-    outputs: list[Convert] = []
-    if dtype is not None:
-        inputs = partial(map_tensors, partial(_cast, dtype))
-    elif replaces("convert_input"):
+    if dtype is None and replaces("convert_input"):
         # An old subclass expects one tensor at a time, and a new one copes with that.
         old_style = release.casts_at_full_precision
         inputs = partial(map_tensors, precision.convert_input) if old_style else precision.convert_input
-    if type(precision) not in (DoublePrecision, MixedPrecision) and replaces("convert_output"):
-        outputs.append(precision.convert_output)
-    if dtype is not None or release.casts_at_full_precision:
-        outputs.append(partial(map_tensors, _to_default_dtype))
-    if not release.allows_plain_backward and replaces("pre_backward", "backward", "post_backward"):
-        outputs.append(partial(map_tensors, _guard))
-    return Casts(inputs, precision.forward_context if replaces("forward_context") else None, tuple(outputs))
+    has_own_output = type(precision) not in (DoublePrecision, MixedPrecision) and replaces("convert_output")
+    is_guarded = not release.allows_plain_backward and replaces("pre_backward", "backward", "post_backward")
+    return Casts(
+        input_dtype=dtype,
+        convert_inputs=inputs,
+        context=precision.forward_context if replaces("forward_context") else None,
+        convert_output=precision.convert_output if has_own_output else None,
+        restores_default_dtype=dtype is not None or release.casts_at_full_precision,
+        guards_backward=is_guarded,
+    )
 
 
 def _input_dtype(precision: Precision, release: Release) -> torch.dtype | None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
-from lightning.fabric.plugins import MixedPrecision
+from lightning.fabric.plugins import MixedPrecision, Precision
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.strategies import Strategy
 
@@ -21,6 +22,7 @@ from fabric_compat.engines._sharding import ShardsState
 from fabric_compat.engines._xla import XLAStrategy
 from fabric_compat.engines.watch._script import join_parent
 from fabric_compat.lite._old_privates import PrecisionView
+from fabric_compat.lite._shortcuts import passive_precision
 from fabric_compat.releases import DEFAULT, Release
 from fabric_compat.translate._hardware import device_count
 from fabric_compat.translate._notes import Note
@@ -44,9 +46,13 @@ class Held:
     started: bool = False
     running: bool = False
 
-    @property
+    @cached_property
     def strategy(self) -> Strategy:
         return self.fabric.strategy
+
+    @cached_property
+    def passive_precision(self) -> Precision | None:
+        return passive_precision(self.strategy)
 
     @property
     def hides_ranks(self) -> bool:

@@ -19,7 +19,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from fabric_compat.engines._private import Sharded
+from fabric_compat.engines._private import WRAPPER_GLOBALS, Sharded
 from fabric_compat.engines._seeding import seed_for
 from fabric_compat.lite import _io
 from fabric_compat.lite._errors import errors_of
@@ -29,6 +29,7 @@ from fabric_compat.lite._metrics import check_gather, gather_samples, set_up_met
 from fabric_compat.lite._module import _LiteModule
 from fabric_compat.lite._samplers import distributed_sampler
 from fabric_compat.lite._setup import needs_distributed_sampler, set_up_loaders, set_up_model, set_up_optimizers
+from fabric_compat.lite._shortcuts import adds_nothing
 from fabric_compat.lite._subclassing import (
     offered,
     on_class_or_instance,
@@ -196,7 +197,16 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
 
     def backward(self, tensor: Tensor, *args: Any, model: Any = None, **kwargs: Any) -> None:
         """Use instead of `tensor.backward()`. With DeepSpeed and several models, `model` says whose loss it is."""
-        self.__held.fabric.backward(tensor, *args, model=model, **kwargs)
+        held = self.__held
+        if model is not None or not adds_nothing(held.strategy, held.passive_precision):
+            held.fabric.backward(tensor, *args, model=model, **kwargs)
+            return
+        # The graph may run through the model of another Lite, whose guard reads this.
+        WRAPPER_GLOBALS["_in_fabric_backward"] = True
+        try:
+            tensor.backward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            WRAPPER_GLOBALS["_in_fabric_backward"] = False
 
     def clip_gradients(
         self,

@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from fabric_compat.engines._private import FabricDataLoader, rebuild_loader
 from fabric_compat.engines._seeding import seed_worker
+from fabric_compat.lite._moving import map_plain, other_mover, tensor_mover
 from fabric_compat.lite._padding import layout_of
 from fabric_compat.lite._samplers import has_own_plain_batch_sampler, start_pass
 from fabric_compat.metrics._passes import Pass, now, running
@@ -47,8 +47,9 @@ class _LiteDataLoader(FabricDataLoader):
             if device is None:
                 yield from map(current.note, loader)
             else:
+                on_tensor, on_other = tensor_mover(device), other_mover(device)
                 for batch in loader:
-                    yield current.note(move_data_to_device(batch, device))
+                    yield current.note(map_plain(on_tensor, on_other, batch))
 
 
 def prepared(loader: DataLoader[Any], sampler: Any, release: Release, rank: int) -> DataLoader[Any]:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from types import MethodType
 from typing import Any
 
 import torch
 from lightning.fabric.plugins import DoublePrecision, MixedPrecision, Precision
+from torch import Tensor
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 from fabric_compat._settings import read_overrides
-from fabric_compat.engines._private import STEP_METHODS, DeviceDtypeMixin, FabricModule
+from fabric_compat.engines._private import STEP_METHODS, DeviceDtypeMixin, FabricModule, guard_backward
 from fabric_compat.engines._sharding import CANNOT_COPY, ShardsState
-from fabric_compat.lite._casting import Casts, choose_casts
+from fabric_compat.engines._tensors import map_tensors
+from fabric_compat.lite._casting import Casts, cast_floats, choose_casts
 from fabric_compat.lite._layouts import LAYOUTS, find_prefix, without_prefix
+from fabric_compat.lite._methods import guarded
 from fabric_compat.lite._old_privates import real_precision
 from fabric_compat.releases import DEFAULT, Release, release_named
 from fabric_compat.translate._flags import precision_name
@@ -26,7 +30,7 @@ PICKLE_FORMAT = 1
 _OTHER_LAYOUTS = "the release that wrote the file, or `--lightning default`, which reads every layout"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Setup:
     release: Release
     precision: Precision
@@ -62,9 +66,9 @@ class _LiteModule(FabricModule):
         if child == "_module":
             # Out of `_modules`, where they would show in the keys.
             state.update(_forward_module=self._modules[child], _original_module=original)
-        guarded = release.model_attributes == "guarded"
-        state.setdefault("_forward_methods", set(STEP_METHODS if guarded else ()))
-        state.update(_fabric_module_initialized=guarded)
+        is_guarded = release.model_attributes == "guarded"
+        state.setdefault("_forward_methods", set(STEP_METHODS if is_guarded else ()))
+        state.update(_fabric_module_initialized=is_guarded)
         state.update(_lite=_Setup(release, precision, choose_casts(precision, release), child))
 
     def _lite_follow(self, sharding: ShardsState) -> None:
@@ -82,28 +86,42 @@ class _LiteModule(FabricModule):
         setup = self._lite
         casts = setup.casts
         model: Any = self._modules[setup.child]
-        if casts.inputs is not None:
-            args, kwargs = casts.inputs((args, kwargs))
+        if (dtype := casts.input_dtype) is not None:
+            for each in args:
+                if type(each) is not Tensor or each.dtype is not dtype:
+                    args = cast_floats(dtype, args)
+                    break
+            if kwargs:
+                kwargs = cast_floats(dtype, kwargs)
+        elif casts.convert_inputs is not None:
+            args, kwargs = casts.convert_inputs((args, kwargs))
         if casts.context is None:
             output = model(*args, **kwargs)
         else:
             with casts.context():
                 output = model(*args, **kwargs)
-        for convert in casts.outputs:
-            output = convert(output)
+        if casts.convert_output is not None:
+            output = casts.convert_output(output)
+        if casts.restores_default_dtype:
+            dtype = torch.get_default_dtype()
+            if type(output) is not Tensor or output.dtype is not dtype:
+                output = cast_floats(dtype, output)
+        if casts.guards_backward:
+            output = guard_backward(output) if type(output) is Tensor else map_tensors(guard_backward, output)
         return output
 
     def __getattr__(self, name: str) -> Any:
-        setup = vars(self).get("_lite")
-        if setup is None or name in self._modules:
+        state = self.__dict__
+        if "_lite" not in state or name in (children := state["_modules"]):
             return Module.__getattr__(self, name)
-        if setup.release.model_attributes == "guarded":
-            return super().__getattr__(name)
-        if name in self._forward_methods:
+        mode = state["_lite"].release.model_attributes
+        guards = mode == "guarded" and children["_forward_module"] is not children["_original_module"]
+        if name in state["_forward_methods"] and (guards or mode != "guarded"):
             return self._redirection_through_forward(name)
-        if setup.release.model_attributes == "hidden" or name in self._parameters or name in self._buffers:
+        if mode == "hidden" or name in state["_parameters"] or name in state["_buffers"]:
             return Module.__getattr__(self, name)
-        return getattr(self._modules["_original_module"], name)
+        value = getattr(children["_original_module"], name)
+        return guarded(value, name, children["_original_module"]) if guards and type(value) is MethodType else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if vars(self).get("_fabric_module_initialized"):

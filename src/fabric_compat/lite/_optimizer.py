@@ -9,24 +9,27 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from lightning.fabric.plugins import Precision
 from lightning.fabric.strategies import Strategy
 from torch.optim import Optimizer
 
 from fabric_compat.engines._private import FabricOptimizer, hand_over_unscaled
 from fabric_compat.engines._sharding import ShardsState
 from fabric_compat.engines._zero_grad import leaving_zeros
+from fabric_compat.lite._shortcuts import adds_nothing, passive_precision
 from fabric_compat.releases import Release
 from fabric_compat.translate._notes import Note
 from fabric_compat.translate._warn import warn
 
 
-@dataclass
+@dataclass(slots=True)
 class _Stepping:
     optimizer: Optimizer
     strategy: Strategy
     release: Release
     callbacks: Sequence[object]
     scaler: Any
+    passive_precision: Precision | None
     sharding: ShardsState | None
     zeroes_like_torch: bool
     step: Callable[..., Any]
@@ -61,10 +64,12 @@ class _LiteOptimizer(FabricOptimizer):
         own = self._lite
         if own.scaler is not None:
             output = self._lite_scaled_step(closure, kwargs)
-        elif closure is None:
+        elif closure is not None:
+            output = own.strategy.optimizer_step(own.optimizer, closure=closure, **kwargs)
+        elif kwargs or not adds_nothing(own.strategy, own.passive_precision):
             output = own.strategy.optimizer_step(own.optimizer, **kwargs)
         else:
-            output = own.strategy.optimizer_step(own.optimizer, closure=closure, **kwargs)
+            output = own.optimizer.step()
         for callback in own.callbacks:
             if callable(hook := getattr(callback, "on_after_optimizer_step", None)):
                 hook(strategy=own.strategy, optimizer=own.optimizer)
@@ -136,6 +141,7 @@ def wrap_optimizer(optimizer: Optimizer, strategy: Strategy, release: Release, c
     scaler = getattr(strategy.precision, "scaler", None)
     like_torch = getattr(type(optimizer), "zero_grad", None) is Optimizer.zero_grad
     sharding = strategy if isinstance(strategy, ShardsState) else None
-    stepping = _Stepping(optimizer, strategy, release, callbacks, scaler, sharding, like_torch, wrapper._lite_step)
+    passive, step = passive_precision(strategy), wrapper._lite_step
+    stepping = _Stepping(optimizer, strategy, release, callbacks, scaler, passive, sharding, like_torch, step)
     object.__setattr__(wrapper, "_lite", stepping)
     return wrapper

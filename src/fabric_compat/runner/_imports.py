@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
@@ -80,8 +82,25 @@ class ThenCall:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self.loader
-        self.loader.exec_module(module)
+        with _without_collections():
+            self.loader.exec_module(module)
         self.function(module)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing torch and Lightning makes objects that live for ever, and a tenth of its time goes on tracing them."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # What the program has frozen must stay so.
+            gc.freeze()
+            gc.unfreeze()  # Into the oldest generation, without being traced on the way.
+        gc.enable()
 
 
 class _OldModuleLoader:

@@ -1,0 +1,39 @@
+"""Moving a batch to the device as Fabric does, without its search through abstract classes for the common types."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from torch import Tensor
+
+_LEFT_ALONE = frozenset({int, float, bool, str, type(None)})
+
+
+def map_plain(on_tensor: Callable[[Tensor], Any], on_other: Callable[[Any], Any], value: Any) -> Any:
+    """Go through plain lists, tuples and dicts only. Any other type may have a `to` of its own."""
+    kind = type(value)
+    if kind is Tensor:
+        return on_tensor(value)
+    if kind is dict:
+        result, items = value.copy(), value.items()
+    elif kind is list or kind is tuple:
+        result, items = list(value), enumerate(value)
+    else:
+        return value if kind in _LEFT_ALONE else on_other(value)
+    for key, item in items:
+        result[key] = on_tensor(item) if type(item) is Tensor else map_plain(on_tensor, on_other, item)
+    return tuple(result) if kind is tuple else result
+
+
+def tensor_mover(device: torch.device) -> Callable[[Tensor], Tensor]:
+    if device == torch.device("cpu"):
+        return Tensor.cpu
+    non_blocking = device.type not in ("cpu", "mps")
+    return lambda tensor: tensor.to(device, non_blocking=non_blocking)
+
+
+def other_mover(device: torch.device) -> Callable[[Any], Any]:
+    return lambda value: move_data_to_device(value, device)
