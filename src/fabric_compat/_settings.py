@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 RELEASE_VARIABLE = "FABRIC_COMPAT_LIGHTNING"
 OVERRIDES_VARIABLE = "FABRIC_COMPAT_OVERRIDES"
 TRUST_VARIABLE = "FABRIC_COMPAT_TRUST_CHECKPOINTS"
+SWITCHES_VARIABLE = "FABRIC_COMPAT_SWITCHES"
 # Set by `verify`: for both programs, and for the one that must do without the old import paths.
 PROBE_VARIABLE = "FABRIC_COMPAT_PROBE"
 PLAIN_VARIABLE = "FABRIC_COMPAT_PLAIN"
@@ -48,6 +49,34 @@ def write_overrides(overrides: Overrides) -> None:
         os.environ[OVERRIDES_VARIABLE] = json.dumps(overrides.given())
     else:
         os.environ.pop(OVERRIDES_VARIABLE, None)
+
+
+@dataclass(frozen=True)
+class Switches:
+    """The ways of going faster that a program or its command can turn on."""
+
+    compile: bool = False
+    prefetch: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if not isinstance(value, bool):
+                raise TypeError(f"{name}={value!r} is a switch. Pass True or False.")
+
+
+def with_inherited(switches: Switches) -> Switches:
+    """These switches, and those that `run` or `install` has turned on."""
+    text = os.environ.get(SWITCHES_VARIABLE, "")
+    if not set(text.split()) <= {field.name for field in fields(Switches)}:
+        raise ValueError(
+            f"{SWITCHES_VARIABLE}={text!r} was not written by fabric-compat. Unset it and use the options of `run`."
+        )
+    return Switches(**{name: is_on or name in text.split() for name, is_on in asdict(switches).items()})
+
+
+def write_switches(switches: Switches) -> None:
+    if names := [name for name, is_on in asdict(switches).items() if is_on]:
+        os.environ[SWITCHES_VARIABLE] = " ".join(names)
 
 
 def checkpoints_are_trusted() -> bool:

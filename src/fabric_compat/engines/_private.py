@@ -175,3 +175,20 @@ def guard_backward(tensor: torch.Tensor) -> torch.Tensor:
     elif tensor.requires_grad:
         tensor.register_hook(_GUARD)  # type: ignore[no-untyped-call]
     return tensor
+
+
+def replace_result_queue(iterator: WorkerIterator, wrapper_class: type[Any]) -> Any:
+    """Have a loader's iterator read its workers' results through a wrapper. Return the wrapper, which is made once."""
+    if not isinstance(iterator._data_queue, wrapper_class):
+        iterator._data_queue = wrapper_class(iterator._data_queue)
+    return iterator._data_queue
+
+
+def next_result(iterator: WorkerIterator, unread: dict[int, Any]) -> Any:
+    """The result that is due next, from those that came too early for the iterator or from those it has yet to read."""
+    _, *early = iterator._task_info.get(iterator._rcvd_idx, (None,))
+    return early[0] if early else unread.get(iterator._rcvd_idx)
+
+
+def is_compiled(model: torch.nn.Module) -> bool:
+    return isinstance(model, torch._dynamo.OptimizedModule) or model._compiled_call_impl is not None

@@ -17,12 +17,20 @@ from fabric_compat.releases import Release
 
 Convert = Callable[[Any], Any]
 
+# `to` takes longer to tell its many signatures apart than to convert a small tensor.
+_CASTS: dict[torch.dtype, Convert] = {
+    torch.float16: Tensor.half,
+    torch.bfloat16: Tensor.bfloat16,
+    torch.float32: Tensor.float,
+    torch.float64: Tensor.double,
+}
+
 
 def cast_floats(dtype: torch.dtype, value: Any) -> Any:
     """`map_tensors` with a cast, but without a call for each item that needs none."""
     kind = type(value)
     if kind is Tensor:
-        return value if value.dtype is dtype or not value.is_floating_point() else value.to(dtype=dtype)
+        return value if value.dtype is dtype or not value.is_floating_point() else _CASTS[dtype](value)
     if kind is dict:
         result, items = value.copy(), value.items()
     elif kind is tuple or kind is list:
@@ -32,7 +40,7 @@ def cast_floats(dtype: torch.dtype, value: Any) -> Any:
     for key, item in items:
         if type(item) is Tensor:
             if item.dtype is not dtype and item.is_floating_point():
-                result[key] = item.to(dtype=dtype)
+                result[key] = _CASTS[dtype](item)
         elif type(item) not in ATOMS:
             result[key] = cast_floats(dtype, item)
     return tuple(result) if kind is tuple else result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from lightning.fabric.plugins import MixedPrecision, Precision
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.strategies import Strategy
 
-from fabric_compat._settings import Overrides, read_overrides
+from fabric_compat._settings import Overrides, Switches, read_overrides
 from fabric_compat.distribution import distribution
 from fabric_compat.engines._clusters import detect_cluster
 from fabric_compat.engines._host import ThisHost
@@ -45,6 +45,7 @@ class Held:
     precision_view: Any
     started: bool = False
     running: bool = False
+    switches: Switches = field(default_factory=Switches)
 
     @cached_property
     def strategy(self) -> Strategy:

@@ -19,6 +19,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
+from fabric_compat._settings import Switches, with_inherited
 from fabric_compat.engines._private import WRAPPER_GLOBALS, Sharded
 from fabric_compat.engines._seeding import seed_for
 from fabric_compat.lite import _io
@@ -37,6 +38,7 @@ from fabric_compat.lite._subclassing import (
     refuse_replaced_parts,
     yield_to_later_bases,
 )
+from fabric_compat.lite._switches import check_switches
 from fabric_compat.releases import choose_release, release_named
 from fabric_compat.translate._notes import Note
 from fabric_compat.translate._recipe import code, spell
@@ -52,6 +54,9 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
 
     The arguments are those of the old constructor, in the old order. `class Trainer(Lite, release="1.6")` or the
     `release` keyword chooses whose behaviour the program gets; `"2"` is Fabric's own.
+
+    `compile=True` has `setup` apply `torch.compile`, on one device or under DDP. `prefetch=True` has the loaders from
+    `setup_dataloaders` copy the next batch to the GPU on a side stream.
     """
 
     __release: ClassVar[str | None] = None
@@ -78,7 +83,10 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         callbacks: object = None,
         loggers: object = None,
         release: str | None = None,
+        compile: bool = False,
+        prefetch: bool = False,
     ) -> None:
+        switches = with_inherited(Switches(compile, prefetch))
         cls = type(self)
         chosen = choose_release(cls.__release if release is None else release).release
         if chosen.requires_run and cls.run is Lite.run:
@@ -88,6 +96,8 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
             if chosen.works_before_run:
                 refuse_lost_hooks(cls)
             held, notes = hold(draft, chosen, cls._old_path, callbacks, loggers)
+            check_switches(switches, held.strategy)
+        held.switches = switches
         warn(*notes)
         if chosen.works_before_run:
             old_methods = {"setup_environment": partial(set_up_environment, held), "reduce": held.strategy.all_reduce}

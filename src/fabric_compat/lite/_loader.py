@@ -16,6 +16,7 @@ from fabric_compat.engines._private import FabricDataLoader, rebuild_loader
 from fabric_compat.engines._seeding import seed_worker
 from fabric_compat.lite._moving import map_plain, other_mover, tensor_mover
 from fabric_compat.lite._padding import layout_of
+from fabric_compat.lite._prefetch import prefetched
 from fabric_compat.lite._samplers import has_own_plain_batch_sampler, start_pass
 from fabric_compat.metrics._passes import Pass, now, running
 from fabric_compat.releases import Release
@@ -26,11 +27,18 @@ from fabric_compat.translate._warn import warn
 class _LiteDataLoader(FabricDataLoader):
     """Moves each batch to the device, and shows the attributes of the loader inside."""
 
+    _lite_prefetches = False
+
     def __init__(
-        self, dataloader: DataLoader[Any], device: torch.device | None = None, epoch_samplers: Sequence[Any] = ()
+        self,
+        dataloader: DataLoader[Any],
+        device: torch.device | None = None,
+        epoch_samplers: Sequence[Any] = (),
+        *,
+        prefetch: bool = False,
     ) -> None:
         super().__init__(dataloader, device)
-        self._epoch_samplers = epoch_samplers
+        self._epoch_samplers, self._lite_prefetches = epoch_samplers, prefetch
 
     def __iter__(self) -> Iterator[Any]:
         # `zip` asks for all its iterators before the first batch, and a loop inside another asks after one.
@@ -46,6 +54,8 @@ class _LiteDataLoader(FabricDataLoader):
         with running(self, current):
             if device is None:
                 yield from map(current.note, loader)
+            elif self._lite_prefetches:
+                yield from map(current.note, prefetched(iter(loader), device))
             else:
                 on_tensor, on_other = tensor_mover(device), other_mover(device)
                 for batch in loader:

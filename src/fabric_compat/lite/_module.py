@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any
@@ -37,6 +37,8 @@ class _Setup:
     casts: Casts
     child: str
     sharding: ShardsState | None = None
+    # The child and its compiled form, which stays out of `_modules` and so out of every name and key.
+    compiled: tuple[Module, Callable[..., Any]] | None = None
 
 
 class _LiteModule(FabricModule):
@@ -74,6 +76,10 @@ class _LiteModule(FabricModule):
     def _lite_follow(self, sharding: ShardsState) -> None:
         vars(self)["_lite"] = replace(self._lite, sharding=sharding)
 
+    def _lite_compile(self) -> None:
+        child = self._forward_module
+        vars(self)["_lite"] = replace(self._lite, compiled=(child, torch.compile(child)))
+
     def _lite_weights_owner(self) -> Module:
         sharding = self._lite.sharding
         return self._forward_module if sharding and sharding.wrapper_holds_weights else self._original_module
@@ -86,6 +92,8 @@ class _LiteModule(FabricModule):
         setup = self._lite
         casts = setup.casts
         model: Any = self._modules[setup.child]
+        if setup.compiled is not None and setup.compiled[0] is model:  # A replica has another child.
+            model = setup.compiled[1]
         if (dtype := casts.input_dtype) is not None:
             for each in args:
                 if type(each) is not Tensor or each.dtype is not dtype:

@@ -17,6 +17,7 @@ from fabric_compat.engines._private import (
     FabricDataLoader,
     FabricModule,
     FabricOptimizer,
+    is_compiled,
     unwrap_compiled,
     update_device_properties,
 )
@@ -29,6 +30,7 @@ from fabric_compat.lite._loader import _LiteDataLoader, prepared
 from fabric_compat.lite._module import _LiteModule
 from fabric_compat.lite._optimizer import wrap_optimizer
 from fabric_compat.lite._samplers import sampler_to_split, samplers_with_epochs
+from fabric_compat.lite._switches import can_prefetch
 from fabric_compat.translate._notes import Note
 from fabric_compat.translate._warn import warn
 
@@ -58,6 +60,8 @@ def set_up_model(
     if compiled_with is not None:
         forward = torch.compile(forward, **compiled_with)
     wrapper = _LiteModule(forward, strategy.precision, original, release)
+    if held.switches.compile and not is_compiled(model):
+        wrapper._lite_compile()
     update_device_properties(wrapper, device=lite.device if move else next(wrapper.parameters(), torch.zeros(0)).device)
     wrapped = _wrapped(held, optimizers)
     if isinstance(strategy, ShardsState):
@@ -135,7 +139,10 @@ def set_up_loaders(lite: Lite, held: Held, loaders: Sequence[Any], distribute: b
         # The workers of one data shard have to draw the same random numbers.
         loader = prepared(loader, sampler, held.release, lite.global_rank if mesh_axis is None else mesh_axis.index)
         with_epochs = samplers_with_epochs(loader, held.release)
-        wrapped.append(_LiteDataLoader(held.strategy.process_dataloader(loader), device, with_epochs))
+        prefetch = held.switches.prefetch and can_prefetch(loader, lite.device, move)
+        wrapped.append(
+            _LiteDataLoader(held.strategy.process_dataloader(loader), device, with_epochs, prefetch=prefetch)
+        )
     return wrapped
 
 

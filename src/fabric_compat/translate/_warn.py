@@ -44,6 +44,12 @@ def warn(*notes: Note) -> None:
             warnings.warn(str(note), LiteDeprecationWarning, stacklevel=_depth_of_user_code())
 
 
+def warn_of_switch(message: str) -> None:
+    """Nothing is deprecated here, so a filter for old spellings must not hide it."""
+    if is_rank_zero():
+        warnings.warn(message, UserWarning, stacklevel=_depth_of_user_code())
+
+
 def is_rank_zero() -> bool:
     if any(os.environ.get(name, "0") not in ("", "0") for name in _RANK_VARIABLES):
         return False

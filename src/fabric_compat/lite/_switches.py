@@ -1,0 +1,48 @@
+"""`compile` and `prefetch`: who asked for them, and what is said where they cannot work."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from lightning.fabric.accelerators import CUDAAccelerator, XLAAccelerator
+from lightning.fabric.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, Strategy
+
+from fabric_compat._settings import Switches
+from fabric_compat.distribution._strategy import MeshStrategy
+from fabric_compat.translate._warn import warn_of_switch
+
+_PREFETCH = "`--prefetch` (`prefetch=True`)"
+
+
+def check_switches(switches: Switches, strategy: Strategy) -> None:
+    if switches.compile and not _compiles(strategy):
+        instead = ", or call `model.compile()` before `setup`" if isinstance(strategy, MeshStrategy) else ""
+        raise ValueError(
+            f"`--compile` (`compile=True`) works on one device and under DDP, not with {type(strategy).__name__}. "
+            f"Leave it out{instead}."
+        )
+    if switches.prefetch and not isinstance(strategy.accelerator, CUDAAccelerator):
+        found = type(strategy.accelerator).__name__
+        warn_of_switch(f"{_PREFETCH} has no effect: it copies batches to a CUDA device, and this job uses {found}.")
+
+
+def _compiles(strategy: Strategy) -> bool:
+    """The other engines swap weights in and out around each layer, or trace the model themselves."""
+    is_engine = isinstance(strategy, (DeepSpeedStrategy, MeshStrategy)) or isinstance(
+        strategy.accelerator, XLAAccelerator
+    )
+    return isinstance(strategy, (SingleDeviceStrategy, DDPStrategy)) and not is_engine
+
+
+def can_prefetch(loader: Any, device: torch.device, move: bool) -> bool:
+    if device.type != "cuda":  # The constructor has said so.
+        return False
+    if not move:
+        warn_of_switch(f"{_PREFETCH} has no effect on a loader that is set up with `move_to_device=False`.")
+    elif not (loader.num_workers and loader.pin_memory):
+        warn_of_switch(
+            f"{_PREFETCH} does little for a loader with num_workers={loader.num_workers} and "
+            f"pin_memory={loader.pin_memory}. Only workers load ahead, and only pinned memory is copied without a wait."
+        )
+    return move
