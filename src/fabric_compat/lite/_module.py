@@ -122,9 +122,10 @@ class _LiteModule(FabricModule):
         state = self.__dict__
         if "_lite" not in state or name in (children := state["_modules"]):
             return Module.__getattr__(self, name)
-        mode = state["_lite"].release.model_attributes
+        setup = state["_lite"]
+        mode = setup.release.model_attributes
         guards = mode == "guarded" and children["_forward_module"] is not children["_original_module"]
-        if name in state["_forward_methods"] and (guards or mode != "guarded"):
+        if name in state["_forward_methods"] and (guards or mode != "guarded" or setup.compiled):
             return self._redirection_through_forward(name)
         if mode == "hidden" or name in state["_parameters"] or name in state["_buffers"]:
             return Module.__getattr__(self, name)
