@@ -99,7 +99,9 @@ def main() -> None:
     logging.disable(logging.INFO)
     if is_tiny:
         torch.compiler.set_stance(force_backend="eager")
-    print("Tiny models on the CPU: these figures mean nothing." if is_tiny else torch.cuda.get_device_name(), end="\n\n")
+    print(
+        "Tiny models on the CPU: these figures mean nothing." if is_tiny else torch.cuda.get_device_name(), end="\n\n"
+    )
     heading("Model", "Library", "Step, ms", "Over torch")
     for name in MODELS:
         torch.compiler.reset()

@@ -1,6 +1,7 @@
 """`compile`, and how both switches reach a program."""
 
 import copy
+import inspect
 import os
 import pickle
 import sys
@@ -8,6 +9,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.fabric.wrappers import _capture_compile_kwargs
 from torch import nn
 from torch.testing import assert_close
 
@@ -25,8 +27,11 @@ def graphs(monkeypatch):
     """Each graph that Dynamo captures. A break is an error, and no code is generated."""
     found = []
     torch.compiler.reset()
-    noting = partial(torch.compile, backend=lambda graph, inputs: found.append(graph) or graph, fullgraph=True)
-    monkeypatch.setattr(torch, "compile", noting)
+    # Below Lightning's wrapper, which would leave these options on the model.
+    noting = partial(
+        inspect.unwrap(torch.compile), backend=lambda graph, _: found.append(graph) or graph, fullgraph=True
+    )
+    monkeypatch.setattr(torch, "compile", _capture_compile_kwargs(noting))
     return found
 
 

@@ -2,8 +2,12 @@
 
 import pytest
 import torch
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
+from fabric_compat import Lite
 from support import PROGRAMS, run
+from training import X, network, train, with_optimizer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA card")]
 
@@ -49,6 +53,44 @@ def test_fp16_with_the_programs_own_scaler(found):
 def test_bf16(found):
     assert (found["bf16"]["dtypes"], found["bf16"]["scale"]) == (["torch.bfloat16"], None)
     assert 0 < found["bf16"]["error"] < 2e-2
+
+
+@pytest.mark.filterwarnings("ignore:.*prefetch:UserWarning")
+@pytest.mark.parametrize(("workers", "pinned"), [(0, False), (2, False), (2, True)])
+@pytest.mark.parametrize("step_is_slow", [False, True])
+def test_prefetched_batches_are_whole_and_stay_so(workers, pinned, step_is_slow):
+    """A fast step would read a batch before its copy has ended, and a slow one after a later copy has replaced it."""
+    data = torch.arange(1.0, 17)[:, None].expand(16, 2**22)
+    lite = Lite("cuda", devices=1, prefetch=True)
+    found = []
+    for batch in lite.setup_dataloaders(DataLoader(data, num_workers=workers, pin_memory=pinned)):
+        if step_is_slow:
+            torch.cuda._sleep(10**8)
+        found.append(torch.stack(batch.aminmax()))
+    assert torch.stack(found).tolist() == [[value, value] for value in range(1, 17)]
+
+
+def test_prefetch_moves_no_random_draw():
+    def seen(prefetch):
+        torch.manual_seed(0)
+        loader = DataLoader(X, shuffle=True, num_workers=2, pin_memory=True, persistent_workers=True)
+        loader = Lite("cuda", devices=1, prefetch=prefetch).setup_dataloaders(loader)
+        return [next(iter(loader)), *(torch.dropout(batch, 0.5, True) for batch in loader), torch.rand(1)]
+
+    assert_close(seen(True), seen(False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("32-true", 1e-3), ("bf16-mixed", 2e-2)])
+def test_a_compiled_model_trains_like_plain_torch(precision, limit):
+    lite = Lite("cuda", devices=1, precision=precision, release="2", compile=True)
+    model, optimizer = lite.setup(*with_optimizer(kind=torch.optim.SGD))
+    for _ in range(3):
+        optimizer.zero_grad()
+        lite.backward(model(X.cuda()).square().mean())
+        optimizer.step()
+    assert list(model.state_dict()) == list(network().state_dict())
+    expected = train(*with_optimizer(kind=torch.optim.SGD))
+    assert_close(list(model.parameters()), expected, rtol=0, atol=limit, check_device=False)
 
 
 @pytest.mark.deepspeed

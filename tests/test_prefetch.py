@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import multiprocessing
 import random
+import traceback
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from fabric_compat import Lite
 from fabric_compat.checkpoint import Checkpoint
 from fabric_compat.lite import _prefetch
+from fabric_compat.metrics._passes import current_batch
 from support import wait_until
 from training import on_cpu
 
@@ -163,10 +165,10 @@ def test_a_checkpoint_has_the_position_of_the_step_and_a_restore_drops_what_was_
     assert [batch.item() for batch in batches] == [1, 2, 3]
 
 
-def test_padding_is_left_out_of_the_batch_that_has_it(cuda, fast_workers):
+def test_metrics_learn_of_the_padding_with_the_batch_that_has_it(cuda, fast_workers):
     sampler = DistributedSampler(range(7), 2, 1, shuffle=False)
-    lite, loader = on_cpu("2"), prefetching(DataLoader(range(7), 2, sampler=sampler, num_workers=1))
-    assert [lite.gather_for_metrics(batch).tolist() for batch in loader] == [[1, 3], [5]]
+    loader = prefetching(DataLoader(range(7), 2, sampler=sampler, num_workers=1))
+    assert [current_batch(batch, in_this_thread=True).repeats for batch in loader] == [(), (1,)]
 
 
 class FailsAtTwo(Noisy):
@@ -177,8 +179,9 @@ class FailsAtTwo(Noisy):
 def test_a_workers_error_comes_at_its_own_batch(cuda, fast_workers):
     batches = iter(prefetching(DataLoader(FailsAtTwo(), num_workers=1)))
     assert [next(batches).item(), next(batches).item()] == [1, 2]
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError) as caught:
         next(batches)
+    traceback.clear_frames(caught.tb)  # Left to the garbage collector, the worker takes five seconds to stop.
 
 
 def test_what_is_not_a_plain_tensor_moves_on_the_current_stream(cuda):
