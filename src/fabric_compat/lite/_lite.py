@@ -19,7 +19,8 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from fabric_compat.engines._private import Sharded
+from fabric_compat._settings import Switches, with_inherited
+from fabric_compat.engines._private import WRAPPER_GLOBALS, Sharded
 from fabric_compat.engines._seeding import seed_for
 from fabric_compat.lite import _io
 from fabric_compat.lite._errors import errors_of
@@ -29,6 +30,7 @@ from fabric_compat.lite._metrics import check_gather, gather_samples, set_up_met
 from fabric_compat.lite._module import _LiteModule
 from fabric_compat.lite._samplers import distributed_sampler
 from fabric_compat.lite._setup import needs_distributed_sampler, set_up_loaders, set_up_model, set_up_optimizers
+from fabric_compat.lite._shortcuts import adds_nothing
 from fabric_compat.lite._subclassing import (
     offered,
     on_class_or_instance,
@@ -36,6 +38,7 @@ from fabric_compat.lite._subclassing import (
     refuse_replaced_parts,
     yield_to_later_bases,
 )
+from fabric_compat.lite._switches import check_switches
 from fabric_compat.releases import choose_release, release_named
 from fabric_compat.translate._notes import Note
 from fabric_compat.translate._recipe import code, spell
@@ -51,6 +54,9 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
 
     The arguments are those of the old constructor, in the old order. `class Trainer(Lite, release="1.6")` or the
     `release` keyword chooses whose behaviour the program gets; `"2"` is Fabric's own.
+
+    `compile=True` has `setup` apply `torch.compile`, on one device or under DDP. `prefetch=True` has the loaders from
+    `setup_dataloaders` copy the next batch to the GPU on a side stream.
     """
 
     __release: ClassVar[str | None] = None
@@ -77,7 +83,10 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         callbacks: object = None,
         loggers: object = None,
         release: str | None = None,
+        compile: bool = False,
+        prefetch: bool = False,
     ) -> None:
+        switches = with_inherited(Switches(compile, prefetch))
         cls = type(self)
         chosen = choose_release(cls.__release if release is None else release).release
         if chosen.requires_run and cls.run is Lite.run:
@@ -87,6 +96,8 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
             if chosen.works_before_run:
                 refuse_lost_hooks(cls)
             held, notes = hold(draft, chosen, cls._old_path, callbacks, loggers)
+            check_switches(switches, held.strategy)
+        held.switches = switches
         warn(*notes)
         if chosen.works_before_run:
             old_methods = {"setup_environment": partial(set_up_environment, held), "reduce": held.strategy.all_reduce}
@@ -196,7 +207,16 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
 
     def backward(self, tensor: Tensor, *args: Any, model: Any = None, **kwargs: Any) -> None:
         """Use instead of `tensor.backward()`. With DeepSpeed and several models, `model` says whose loss it is."""
-        self.__held.fabric.backward(tensor, *args, model=model, **kwargs)
+        held = self.__held
+        if model is not None or not adds_nothing(held.strategy, held.passive_precision):
+            held.fabric.backward(tensor, *args, model=model, **kwargs)
+            return
+        # The graph may run through the model of another Lite, whose guard reads this.
+        WRAPPER_GLOBALS["_in_fabric_backward"] = True
+        try:
+            tensor.backward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            WRAPPER_GLOBALS["_in_fabric_backward"] = False
 
     def clip_gradients(
         self,
