@@ -67,6 +67,7 @@ class Benchmark(Lite, release="2"):
 
 if __name__ == "__main__":
     os.environ.update(OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1")
-    print("| Ranks | Collectives, stock | Set up | ms, stock | Set up | One process | `compute` | Sync |\n" + "|---" * 8 + "|")
+    print("| Ranks | Collectives: stock | Set up | Milliseconds: stock | Set up | One process | `compute` | Sync |")
+    print("|---" * 8 + "|", flush=True)
     for ranks in map(int, sys.argv[1:] or (2, 4)):
         Benchmark("cpu", "ddp_spawn", ranks).run()

@@ -16,7 +16,7 @@ LOADERS = (
 )
 GUESSES = (
     *("flattened", "mean", "number", "two loaders", "after the loop", "kept batches", "opaque sampler"),
-    *("part of a part", "stream in workers"),
+    *("copied sampler", "part of a part", "stream in workers"),
 )
 
 

@@ -4,6 +4,7 @@ RANKS is a number, or `2x2` for a mesh. A case that returns has passed.
 """
 
 import dataclasses
+import itertools
 import json
 import pickle
 import random
@@ -107,7 +108,7 @@ def random_splits(lite):
         data = samples(draw.randint(1, 30), seed)
         takers = draw.sample(range(count), draw.randint(1, count))
         cuts = sorted({0, len(data), *draw.choices(range(len(data)), k=draw.randint(0, 6))})
-        batches = [(draw.choice(takers), data[start:end]) for start, end in zip(cuts, cuts[1:], strict=False)]
+        batches = [(draw.choice(takers), data[start:end]) for start, end in itertools.pairwise(cuts)]
         empty_ranks += count - len({taker for taker, _ in batches})
         for name, (make, columns) in CORE.items():
             metric = lite.setup_metrics(make())
@@ -495,26 +496,35 @@ def the_model_still_sees_the_padding(lite):
 
 def never_guessed(lite, kind):
     data = torch.arange(21.0).view(7, 3)
+    halves, (index, count) = loader_of(lite, data, 2), part_of(lite)
 
     def in_the_loop(change, loader=None):
         return lambda use: [use(change(batch)) for batch in loader or loader_of(lite, data)]
 
     def after_the_loop(use):
-        loader = loader_of(lite, data, 2)
-        use(torch.cat([batch * 2 for batch in loader]))
+        use(torch.cat([batch * 2 for batch in halves]))
 
     class Opaque(DistributedSampler):
         def __iter__(self):
             return iter(sorted(super().__iter__()))
 
+    class Copied(Backwards):
+        """As a program's copy of `DistributedSampler` looks."""
+
+        def __init__(self):
+            super().__init__(-(-len(data) // count))
+            self.dataset, self.num_replicas, self.total_size = data, count, count * len(self)
+
+    copied = lite.setup_dataloaders(DataLoader(data, sampler=Copied()), use_distributed_sampler=False)
     program = {
+        "copied sampler": in_the_loop(abs, copied),
         "flattened": in_the_loop(torch.flatten),
         "mean": in_the_loop(torch.mean),
         "number": in_the_loop(lambda batch: batch.sum().item()),
         "two loaders": lambda use: [use(a) for a, _ in zip(loader_of(lite, data), loader_of(lite, data), strict=True)],
         "after the loop": after_the_loop,
-        "kept batches": lambda use, loader=loader_of(lite, data, 2): [use(batch) for batch in list(loader)],
-        "opaque sampler": in_the_loop(abs, loader_of(lite, data, sampler=Opaque(data, *part_of(lite)[::-1]))),
+        "kept batches": lambda use: [use(batch) for batch in list(halves)],
+        "opaque sampler": in_the_loop(abs, loader_of(lite, data, sampler=Opaque(data, count, index))),
         "part of a part": in_the_loop(abs, loader_of(lite, Subset(distributed(lite, data), [0, 1]))),
         "stream in workers": lambda use: [use(x) for x in loader_of(lite, distributed(lite, Stream(7)), num_workers=1)],
     }[kind]
@@ -526,7 +536,7 @@ def never_guessed(lite, kind):
     with refused("`gather_for_metrics`", "padding"):
         program(lite.gather_for_metrics)
     metric.reset(), metric.update(1)
-    assert metric.compute() == part_of(lite)[1]
+    assert metric.compute() == count
 
 
 def anything_goes_without_padding(lite):

@@ -1,5 +1,7 @@
 """Samples, and metrics with the columns of a batch that each takes."""
 
+from functools import cache
+
 import torch
 import torchmetrics as tm
 from torchmetrics import classification as cls
@@ -11,6 +13,7 @@ from fabric_compat.metrics import Metric
 WORDS = ("a", "cat", "sat", "on", "the", "mat")
 
 
+@cache
 def samples(count, seed=0):
     random = torch.Generator().manual_seed(seed)
 

@@ -182,7 +182,7 @@ def _by_stream(loader: DataLoader[Any], stream: StreamPart) -> Layout:
 
 
 def _by_sampler(loader: DataLoader[Any], source: Any, sampler: Any) -> Layout:
-    if type(sampler).__iter__ is not DistributedSampler.__iter__ and not _wraps(sampler):
+    if getattr(type(sampler), "__iter__", None) is not DistributedSampler.__iter__ and not _wraps(sampler):
         if not _may_pad(sampler):
             return _Unknown()
         why = "has its own `__iter__` and may pad (if it does not, set its `total_size` to the dataset's length)"
@@ -240,15 +240,17 @@ def _repeated_indices(sampler: Any, real: int) -> list[int]:
 
 def _wraps(sampler: object) -> bool:
     """By name, because Lightning is installed twice."""
-    iterate: Any = type(sampler).__iter__  # type: ignore[attr-defined]
-    name = f"{iterate.__module__}.{iterate.__qualname__}"
+    iterate = getattr(type(sampler), "__iter__", None)
+    name = f"{getattr(iterate, '__module__', '')}.{getattr(iterate, '__qualname__', '')}"
     return name.endswith("fabric.utilities.distributed.DistributedSamplerWrapper.__iter__")
 
 
 def _distributed_sampler(source: object, depth: int = _DEPTH) -> Any:
-    if isinstance(source, DistributedSampler):
+    """Programs often copy torch's class instead of subclassing it, and then keep its attributes."""
+    fields = getattr(source, "__dict__", {})
+    if isinstance(source, DistributedSampler) or ("num_replicas" in fields and "total_size" in fields):
         return source
-    held = getattr(source, "__dict__", {}).values() if depth else ()
+    held = fields.values() if depth else ()
     inner = (_distributed_sampler(each, depth - 1) for each in held if hasattr(type(each), "__iter__"))
     return next((each for each in inner if each is not None), None)
 

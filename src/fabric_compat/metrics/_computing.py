@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ def synced_states(metric: Any, peers: Peers) -> dict[str, Any]:
     shares = _fetched.shares.get(id(metric)) or dict(_fetch([metric], peers, may_cache=False))[id(metric)]
     assert shares is not None
     # Detection metrics keep one element for each image.
-    is_stock = _is_stock(metric, "compute") and ".detection." not in _owner(metric, "compute").__module__
+    is_stock = _is_stock(metric, "compute") and ".detection." not in _home(metric.__class__, "compute")
     rules = Rules(type(metric).__name__, metric._reductions, metric._defaults, metric._is_element_first, is_stock)
     return merged(shares, rules)
 
@@ -62,14 +63,15 @@ def has_own_sync(metric: Any) -> bool:
     return not _is_stock(metric, "_sync_dist")
 
 
-def _owner(module: Module, method: str) -> type:
-    """The class whose method it would be without ours."""
-    classes = (each for each in type(module).__mro__ if method in vars(each))
-    return next(each for each in classes if not each.__module__.startswith("fabric_compat."))
+@cache
+def _home(cls: Any, method: str) -> str:
+    """The module of the class whose method it would be without ours."""
+    homes = (each.__module__ for each in cls.__mro__ if method in vars(each))
+    return str(next(each for each in homes if not each.startswith("fabric_compat.")))
 
 
-def _is_stock(module: Module, method: str) -> bool:
-    return _owner(module, method).__module__.startswith("torchmetrics.")
+def _is_stock(module: Any, method: str) -> bool:
+    return _home(module.__class__, method).startswith("torchmetrics.")
 
 
 def _computed_by(module: Module) -> Iterator[Any]:

@@ -125,7 +125,7 @@ def _rows(part: Any, batch: Batch | None, place: str) -> Any:
     if batch is not None and batch.is_padded and batch.size is not None:
         return kept_rows(part, batch, place)
     if isinstance(part, ARRAYS):
-        rows = part if part.ndim else part.reshape(1)
+        rows: Any = part if part.ndim else part.reshape(1)
     else:
         rows = part if isinstance(part, (list, tuple)) else [part]
     return rows[:0] if batch is not None and batch.is_all_padding else rows

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, partial, wraps
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn import Module, ModuleDict, ModuleList
@@ -69,7 +69,7 @@ class Synced(Linked, Metric):
         """Replace each state in `_reductions` by its reduction over the ranks."""
         peers = self._peers(process_group)
         gather = self.dist_sync_fn if dist_sync_fn in (None, gather_all_tensors) else dist_sync_fn
-        if gather is not None or _is_overridden_below(self):
+        if gather is not None or _has_own_sync_below(cast(Any, type(self))):
             if gather is None and peers.is_xla:
                 raise RuntimeError(f"{type(self).__name__} has its own `_sync_dist`. On XLA, pass it a `dist_sync_fn`.")
             super()._sync_dist(gather or gather_all_tensors, process_group if peers.group is None else peers.group)
@@ -117,9 +117,10 @@ class SyncedCollection(MetricCollection):
         return count_alike(first, second) and super()._equal_metric_states(first, second)
 
 
-def _is_overridden_below(metric: Synced) -> bool:
-    classes = type(metric).__mro__
-    owner = next(each for each in classes[classes.index(Synced) + 1 :] if "_sync_dist" in vars(each))
+@cache
+def _has_own_sync_below(cls: Any) -> bool:
+    """Whether a class that was set up brings a `_sync_dist` of the program's own."""
+    owner = next(each for each in cls.__mro__[cls.__mro__.index(Synced) + 1 :] if "_sync_dist" in vars(each))
     return not owner.__module__.startswith("torchmetrics.")
 
 
@@ -171,7 +172,7 @@ def _attach(root: Module, link: Link) -> None:
         if not isinstance(each, (Metric, MetricCollection)):
             continue
         if not isinstance(each, (Synced, SyncedCollection)):
-            each.__class__ = _synced_class(each.__class__)
+            each.__class__ = _synced_class(cast(Any, type(each)))
             if isinstance(each, Metric):
                 vars(each).update(update=_trimming(each, each.update), compute=_meeting(each, each.compute))
         if isinstance(each, Metric):
@@ -182,7 +183,7 @@ def _attach(root: Module, link: Link) -> None:
 def _unshare(metric: Metric) -> None:
     """A spawn hands all processes the same memory, in which each would count the others' samples too."""
     for name in metric._defaults:
-        if isinstance(state := vars(metric).get(name), torch.Tensor) and state.is_shared():
+        if isinstance(state := vars(metric).get(name), torch.Tensor) and state.is_shared():  # type: ignore[no-untyped-call]
             vars(metric)[name] = state.clone()
 
 

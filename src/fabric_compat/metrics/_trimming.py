@@ -47,7 +47,7 @@ def _trim(value: Any, batch: Batch, place: str) -> Any:
     is_sequence = isinstance(value, (list, tuple)) and len(value) > 0
     if not (is_sequence and all(isinstance(each, ARRAYS) and _length(each) == batch.size for each in value)):
         return kept_rows(value, batch, place)
-    if len(value) == batch.size > 1 and not hasattr(value, "_fields"):
+    if 1 < len(value) == batch.size and not hasattr(value, "_fields"):
         raise UnknownPadding(f"the batch of {batch.size} is padded, and {place} has that length in two dimensions")
     return like(value, [kept_rows(each, batch, place) for each in value])
 
