@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 PYTEST_OPTIONS ?= -n 2 -q
 
-.PHONY: demo test test-full test-xla test-slurm test-gpu lint benchmark
+.PHONY: demo test test-full test-xla test-slurm test-gpu lint docs bench bench-gpu
 
 demo: .venv/ready
 	$(BIN)/fabric-compat run examples/train.py
@@ -31,17 +31,22 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/ready .venv-litgpt/ready
-	$(BIN)/python benchmarks/failures.py
-	$(BIN)/python benchmarks/check.py
-	$(BIN)/python benchmarks/checkpoints.py
-	$(BIN)/python benchmarks/weights.py
+# The manual and the API reference, in build/docs. A warning or a dead link is an error.
+docs: .venv/ready
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/docs
+
+BENCHMARKS ?= $(filter-out benchmarks/gpu.py,$(wildcard benchmarks/[a-z]*.py))
+bench: .venv/ready .venv-litgpt/ready
+	@set -e; for each in $(BENCHMARKS); do printf '\n## %s\n\n' $$each; $(BIN)/python $$each; done
+
+bench-gpu: .venv/ready
+	$(BIN)/python benchmarks/gpu.py
 
 # torch comes first, so that nothing else chooses its version.
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[deepspeed,test,test-full,lint]'
+	$(BIN)/pip install --quiet --editable '.[deepspeed,test,test-full,docs,lint]'
 	touch $@
 
 .venv-xla/ready: pyproject.toml

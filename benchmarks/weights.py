@@ -1,4 +1,4 @@
-"""Seconds and peak private memory of a conversion, beside its peers. Run `make benchmark`, or this file with GiB.
+"""Seconds and peak private memory of a conversion, beside its peers. Run `make bench`, or this file with GiB.
 
 The source is a Llama of TinyLlama's width in bfloat16, in shards of at most 128 MiB, and is in the page cache. The ways
 take turns, each in a fresh process, and are measured from the end of their imports. None waits for the disk.

@@ -25,11 +25,12 @@ def loss_of(model, windows):
 @pytest.fixture(scope="module")
 def uninterrupted():
     """The weights before and after, and the perplexity."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from tokenizers import Tokenizer
+    from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(SOURCE, num_hidden_layers=LAYERS, dtype=torch.float32)
     before = {name: each.clone() for name, each in model.state_dict().items()}
-    windows = torch.tensor(AutoTokenizer.from_pretrained(SOURCE).encode(TEXT.read_text())).unfold(0, 33, 33)
+    windows = torch.tensor(Tokenizer.from_pretrained(SOURCE).encode(TEXT.read_text()).ids).unfold(0, 33, 33)
     training = windows[7:][: (len(windows) - 7) // 8 * 8]
     loader = DataLoader(training, 8, sampler=DistributedSampler(training, 1, 0))
     assert len(loader) < STEPS
@@ -48,18 +49,8 @@ def uninterrupted():
 def test_a_killed_run_ends_as_one_uninterrupted_process(tmp_path, uninterrupted, mesh):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    command = [
-        sys.executable,
-        EXAMPLE,
-        TEXT,
-        tmp_path,
-        "--mesh",
-        *mesh.split("x"),
-        "--layers",
-        LAYERS,
-        "--steps",
-        STEPS,
-    ]
+    options = ["--mesh", *mesh.split("x"), "--layers", LAYERS, "--steps", STEPS]
+    command = [sys.executable, EXAMPLE, TEXT, tmp_path, *options]
     with Job(command, tmp_path) as job:  # Leaving the block kills every rank.
         job.wait_for(lambda: "step 4:" in job.stdout, timeout=280)
     resumed = execute(command, tmp_path)

@@ -158,7 +158,7 @@ class _SplitConv1D(nn.Module):
 
 
 @cache
-def _sharded_class(own: type, kind: str | None) -> type:
+def _sharded_class(own: type, kind: str | None) -> Any:
     """Our `forward` goes below that of a subclass, where its `super()` call arrives."""
     bases: tuple[type, ...] = (own,)
     if kind == "conv1d":
@@ -168,7 +168,7 @@ def _sharded_class(own: type, kind: str | None) -> type:
         bases = (ours,) if own is ours.__base__ else (own, ours)
     # Libraries look modules up by the names of their classes.
     names = {"__module__": own.__module__, "__qualname__": own.__qualname__}
-    return type(own)(own.__name__, (_Gathering, *bases), names)  # type: ignore[no-any-return, misc]
+    return type(own)(own.__name__, (_Gathering, *bases), names)
 
 
 def split_of(layer: nn.Module, path: str, axes: Axes, grid: Grid) -> Split | None:
@@ -186,7 +186,8 @@ def split_of(layer: nn.Module, path: str, axes: Axes, grid: Grid) -> Split | Non
 
 def compute_with_shards(layer: nn.Module, split: Split | None, activity: Activity) -> None:
     vars(layer).update(_mesh_split=split, _mesh_activity=activity)
-    layer.__class__ = _sharded_class(type(layer), None if split is None else split.features.kind)
+    own: type = type(layer)
+    layer.__class__ = _sharded_class(own, None if split is None else split.features.kind)
 
 
 def is_ours(layer: nn.Module) -> bool:

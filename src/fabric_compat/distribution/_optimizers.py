@@ -33,7 +33,7 @@ def follow_weights(successors: Mapping[Tensor, Tensor], grid: Grid) -> None:
     """`successors` has each parameter as it was before sharding, and as it is now."""
     replaced = {old: new for old, new in successors.items() if old is not new}
     _SUCCESSORS.update(replaced)
-    ours = {BY_NORM: partial(_clip_by_norm, grid), BY_VALUE: _clip_by_value}
+    ours: dict[str, Any] = {BY_NORM: partial(_clip_by_norm, grid), BY_VALUE: _clip_by_value}
     stand_in([*replaced, *(each for each in replaced.values() if isinstance(each, DTensor))], ours, lambda: None)
     _checked.clear()
     _watch_all_optimizers()

@@ -167,7 +167,7 @@ class _Placing:
             module,
             mesh=self.grid.mesh[data],
             shard_placement_fn=lambda weight: Shard(dims[id(weight)]),
-            ignored_params=ignored,  # type: ignore[arg-type]
+            ignored_params=ignored,
         )
         self.units.append(module)
 

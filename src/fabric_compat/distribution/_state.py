@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -36,7 +36,7 @@ class _GatherWeights:
 
 
 def _whole(value: Any) -> Any:
-    return value.detach().full_tensor().cpu() if isinstance(value, DTensor) else value
+    return cast(DTensor, value.detach()).full_tensor().cpu() if isinstance(value, DTensor) else value
 
 
 def _fitted(value: Any, weight: Tensor | None) -> Any:

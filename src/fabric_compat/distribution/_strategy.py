@@ -130,7 +130,8 @@ class MeshStrategy(ShardsState, _OfDistribution):
         rebind(optimizer)
         scaler: Any = getattr(self.precision, "scaler", None)
         if isinstance(scaler, torch.amp.GradScaler) and not isinstance(scaler, MeshScaler):
-            scaler.__class__ = MeshScaler if type(scaler) is torch.amp.GradScaler else joined(MeshScaler, type(scaler))
+            own: type = type(scaler)
+            scaler.__class__ = MeshScaler if own is torch.amp.GradScaler else joined(MeshScaler, own)
         return optimizer
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
