@@ -4,10 +4,13 @@ A `python` block is a whole program. A `console` block is run beside a copy of `
 command must be in that command's output. `sh` and `text` blocks are not run.
 """
 
+import ast
+import inspect
 import os
 import re
 import shutil
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -57,3 +60,29 @@ def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         headings = re.findall(r"^#+ (.*)", (page.parent / name if name else page).read_text("utf-8"), re.MULTILINE)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def source_texts():
+    """Every string of the source, with the parts of one that spans lines joined."""
+    trees = (ast.parse(file.read_text(encoding="utf-8")) for file in ROOT.glob("src/**/*.py"))
+    return [node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+
+
+def test_the_messages_to_search_for_exist():
+    quoted = re.findall(r'^\| "(.*?)" \|', (ROOT / "docs/troubleshooting.md").read_text("utf-8"), re.MULTILINE)
+    texts = "\n".join(map(str, source_texts()))
+    assert quoted
+    assert [message for message in quoted if message not in texts] == []
+
+
+def test_the_architecture_guide_quotes_the_source():
+    quoted = re.findall(r"^```text\n(.*?)^```$", (ROOT / "docs/architecture.md").read_text("utf-8"), re.S | re.M)
+    source = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("src/**/*.py"))
+    assert quoted
+    assert [code for code in quoted if code not in source] == []
+
+
+@pytest.mark.parametrize("package", re.findall(r"automodule:: (\S+)", (ROOT / "docs/api.rst").read_text("utf-8")))
+def test_the_api_reference_has_a_docstring_for_each_name(package):
+    module = import_module(package)
+    assert [name for name in module.__all__ if not inspect.getdoc(getattr(module, name))] == []

@@ -1,0 +1,13 @@
+"""Sphinx's settings. The source folder is the project's root, so that the pages' links also work on a git host."""
+
+project = "fabric-compat"
+root_doc = "docs/index"
+include_patterns = ["README.md", "docs/**", "tests/conformance/README.md"]
+extensions = ["myst_parser", "sphinx.ext.autodoc"]
+default_role = "code"
+myst_heading_anchors = 3
+autodoc_default_options = {"members": True}
+autodoc_inherit_docstrings = False
+autodoc_member_order = "bysource"
+html_show_copyright = False
+html_theme_options = {"page_width": "1200px"}
