@@ -36,7 +36,9 @@ def on_ranks(outcomes, case):
         *cases("2x2:trains:encoder:ce", "2x2:trains:qwen3:ce", "2x2:trains:llama:mse:data"),
         *(f"2x2:with_rules:{name}" for name in ("none", "split_output", "fsdp", "whole_bias")),
         *("2x2t:with_rules:fsdp", "1x2x2:with_rules:two_model_axes", "4:with_rules:data_axis_only"),
-        *(f"2x2:with_optimizer:{name}" for name in ("foreach", "fused", "momentum", "adagrad")),
+        *(f"2x2:with_optimizer:{name}" for name in ("foreach", "fused", "momentum", "adagrad", "adafactor")),
+        *("2x2:idiom:penalty", "1x4:idiom:penalty", "2x2:idiom:own_clipping", "2x2:statistics", "1x4:statistics"),
+        *("2x2:resumes_factors:file", "2x2:resumes_factors:checkpoint"),
         *("2x2:unclipped", "2x2:old_release:1.6", "2x2:old_release:default", "2x2:in_plain_fabric", "2x2:own_layout"),
         *("4:data_parallel:mesh", "2x2:data_parallel:mesh", "4:data_parallel:any"),
         *(f"2x2:idiom:{name}" for name in ("accumulation", "no_sync", "thawing", "weight_in_loss", "plain_backward")),
@@ -121,7 +123,8 @@ def test_replicas_do_not_drift_apart(on_ranks):
         ("2x2:refused:twice", "already sharded"),
         ("2x2:refused:assign", "assign=True"),
         ("2x2:refused:bad_id", "index out of range"),
-        ("2x2:state_dict_alone", "went past it"),
+        ("2x2:alone:state_dict", "went past it"),
+        ("2x2:alone:norm", "went past it"),
     ],
 )
 def test_a_mistake_is_an_error_on_every_rank(on_ranks, message):

@@ -104,6 +104,7 @@ def with_optimizer(mesh, name):
         "foreach": partial(adam, foreach=True),
         "fused": partial(adam, fused=True),
         "momentum": lambda model: torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.1, foreach=True),
+        "adafactor": lambda model: torch.optim.Adafactor(model.parameters()),
         "adagrad": lambda model: torch.optim.Adagrad(model.parameters(), 0.1, initial_accumulator_value=0.1),
     }[name]
     return compared(started(mesh, SPLIT_FSDP), "mlp", optimizer=optimizer)
@@ -170,11 +171,17 @@ def loop_with(name):
                 with lite.no_backward_sync(model) if is_local else nullcontext():
                     loss = loss_of(model, x[half::halves], y[half::halves])
                     loss = loss + model.head.bias.square().sum() if name == "weight_in_loss" else loss
+                    if name == "penalty":
+                        loss = loss + sum(each.square().sum() + each.abs().mean() for each in model.parameters()) / 10
                     loss.backward() if name == "plain_backward" else lite.backward(loss)
             if name == "clip_by_value":
                 nn.utils.clip_grad_value_(model.parameters(), 0.05)
             if name.startswith("norm"):
                 nn.utils.clip_grad_norm_(model.parameters(), 0.05, float(name[4:]))
+            if name == "own_clipping":
+                norm = sum(each.grad.norm().item() ** 2 for each in model.parameters()) ** 0.5
+                for each in model.parameters():
+                    each.grad.mul_(0.05 / norm / (each.grad.norm() + 0.5))
             if name == "forward_without_backward":
                 model(x)
             optimizer.step()
@@ -190,6 +197,40 @@ def loop_with(name):
 
 def idiom(mesh, name):
     return compared(started(mesh, {**SPLIT_FSDP, "up_proj/output": ROWS}), "mlp", loop=loop_with(name))
+
+
+def statistics(mesh):
+    """The largest relative error of what programs log about their weights."""
+
+    def of(model):
+        weights = list(model.parameters())
+        total = torch.zeros(())
+        for each in weights:
+            total += each.abs().sum() + 1
+        found = [total.item(), torch.nn.utils.get_total_norm(weights).item()]
+        for each in weights:
+            found += [float(f"{each.mean():.9f}"), float(each.norm() * -2), each.max().item(), each.min().item()]
+            found += [(each > 0).sum().item(), bool((each < each.max()).all()), bool((each == each.min()).any())]
+            found += [(each.norm(dim=0) + 1).sum().item()]
+        return torch.tensor(found)
+
+    with torch.no_grad():
+        actual, expected = of(started(mesh, SPLIT_FSDP).setup(build("mlp"))), of(build("mlp"))
+    return ((actual - expected).abs() / expected.abs().clamp(min=1)).max().item()
+
+
+def resumes_factors(mesh, source):
+    def loop(lite, model, optimizer, kind):
+        train(lite, model, optimizer, kind, steps=range(2))
+        if lite is not PLAIN:
+            state, ckpt = {"model": model, "optimizer": optimizer}, Checkpoint("factors", {})
+            saved = optimizer.state_dict() if source == "file" else ckpt.save(state)
+            optimizer.state.clear()
+            optimizer.load_state_dict(saved) if source == "file" else ckpt.restore(state)
+        return train(lite, model, optimizer, kind, steps=range(2, STEPS))
+
+    lite = started(mesh, SPLIT_FSDP)
+    return compared(lite, "mlp", optimizer=lambda model: torch.optim.Adafactor(model.parameters()), loop=loop)
 
 
 class Recomputed(MLP):
@@ -425,11 +466,12 @@ def refused(mesh, what):
     return refusal(actions[what])
 
 
-def state_dict_alone(mesh):
+def alone(mesh, call):
     lite = started(mesh, RULES["mlp"])
     model = lite.setup(MLP())
     model(x := torch.ones(2, 7))
-    message = refusal(model.state_dict) if lite.global_rank == 0 else None
+    calls = {"state_dict": model.state_dict, "norm": model.up_proj.weight.norm}
+    message = refusal(calls[call]) if lite.global_rank == 0 else None
     model(x)
     return lite.broadcast(message)
 

@@ -108,6 +108,29 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+class _UnevenPart(torch.autograd.Function):
+    """torch 2.9's `to_local` gives such a gradient the wrong strides, and autograd then makes it whole."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: DTensor) -> Tensor:
+        ctx.layout = weight.device_mesh, weight.placements, weight.shape, weight.stride()
+        return (part := weight.to_local()).view_as(part)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> DTensor:
+        mesh, placements, shape, stride = ctx.layout
+        return DTensor.from_local(gradient.contiguous(), mesh, placements, shape=shape, stride=stride)
+
+
+def trainable_local(weight: Tensor) -> Tensor:
+    """`local`, for a weight whose gradient has to come back split as it is."""
+    if not isinstance(weight, DTensor):
+        return weight
+    pairs = zip(weight.device_mesh.shape, weight.placements, strict=True)
+    is_uneven = any(isinstance(each, Shard) and weight.shape[each.dim] % count for count, each in pairs)
+    return _UnevenPart.apply(weight) if is_uneven else weight.to_local()  # type: ignore[no-untyped-call]
+
+
 def splits_of(tensor: Tensor) -> dict[str, int]:
     """The dimension that each axis splits."""
     if not isinstance(tensor, DTensor):

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from fabric_compat.distribution._collectives import averaging, cut, gathered, shared, summed
-from fabric_compat.distribution._grid import Axis, Grid, local, splits_of
+from fabric_compat.distribution._grid import Axis, Grid, splits_of, trainable_local
 from fabric_compat.distribution._kinds import Features, features_of
 from fabric_compat.distribution._mesh import Axes
 from fabric_compat.distribution._whole_inputs import sum_gradients_of_whole_inputs
@@ -65,7 +65,7 @@ class Split:
 
 def part_of(weight: Tensor, wanted: Mapping[str, int], grid: Grid) -> Tensor:
     """An ordinary tensor that is split exactly as `wanted`, and passes its gradient on to `weight`."""
-    part, splits = local(weight), splits_of(weight)
+    part, splits = trainable_local(weight), splits_of(weight)
     if splits == wanted:
         return part
     for name, dim in splits.items():

@@ -20,6 +20,7 @@ from fabric_compat.distribution._optimizers import follow_weights, was_replaced
 from fabric_compat.distribution._placing import Placed, place_model
 from fabric_compat.distribution._plan import Plan
 from fabric_compat.distribution._randomness import Agreement, share_generators
+from fabric_compat.distribution._reductions import combine_reductions
 from fabric_compat.distribution._state import hook_model_state
 from fabric_compat.distribution._trial import try_split_outputs
 from fabric_compat.engines._lone_forward import begin_pass, end_pass
@@ -71,6 +72,7 @@ def shard_model(model: nn.Module, plan: Plan, grid: Grid) -> Calls:
         if split is not None and split.outputs is not None:
             split.may_stay_split = split.path in plan.split_outputs
     hook_model_state(model)
+    combine_reductions(grid.axes)
     share_generators(grid)
     return Calls(model, placed, {layer: split for layer, split in splits.items() if split}, activity)
 

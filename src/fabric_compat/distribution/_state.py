@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from fabric_compat.distribution._grid import sharded_like
+from fabric_compat.distribution._grid import sharded, sharded_like
 from fabric_compat.engines._roll_call import roll_call
 from fabric_compat.engines._sharding import MODEL_STATE, OPTIMIZER_STATE, keeps_shards
 
@@ -66,7 +66,14 @@ def hook_model_state(model: nn.Module) -> None:
 
 
 def cut_optimizer_state(values: dict[str, Any], weight: Tensor | None) -> dict[str, Any]:
-    return {name: _fitted(value, weight) for name, value in values.items()}
+    return {name: _replicated(_fitted(value, weight), weight) for name, value in values.items()}
+
+
+def _replicated(value: Any, weight: Tensor | None) -> Any:
+    """Adafactor's factors, one value for each row or column, are whole. It updates them in place with DTensors."""
+    if type(value) is not Tensor or not isinstance(weight, DTensor) or value.ndim != weight.ndim:
+        return value
+    return sharded(value, weight.device_mesh, [Replicate()] * weight.device_mesh.ndim, weight.device)
 
 
 def _gather_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

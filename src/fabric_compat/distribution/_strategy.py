@@ -9,7 +9,6 @@ from weakref import WeakSet
 
 import torch
 from lightning.fabric.strategies import DDPStrategy
-from torch.distributed.tensor.experimental import implicit_replication
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -20,6 +19,7 @@ from fabric_compat.distribution._model import Calls, MeshModel, refuse_second_se
 from fabric_compat.distribution._optimizers import MeshScaler, rebind
 from fabric_compat.distribution._plan import plan_for
 from fabric_compat.distribution._randomness import share_generators
+from fabric_compat.distribution._reductions import stepping_together
 from fabric_compat.engines._copies import joined
 from fabric_compat.engines._data_axis import DataAxis, follow_mesh
 from fabric_compat.engines._private import IS_INTERACTIVE, BackwardSyncControl, collective_timeout
@@ -134,11 +134,14 @@ class MeshStrategy(ShardsState, _OfDistribution):
             scaler.__class__ = MeshScaler if own is torch.amp.GradScaler else joined(MeshScaler, own)
         return optimizer
 
+    def backward(self, tensor: torch.Tensor, module: Module | None, *args: Any, **kwargs: Any) -> None:
+        with stepping_together():
+            super().backward(tensor, module, *args, **kwargs)
+
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         for model in self._models:
             model.reshard()
-        # On a GPU one operation updates sharded and whole weights together.
-        with implicit_replication():
+        with stepping_together():
             return super().optimizer_step(optimizer, **kwargs)
 
     def get_module_state_dict(self, module: Module) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
+from operator import attrgetter
 from subprocess import Popen
 from typing import Any
 
@@ -134,6 +135,20 @@ def intercept(clipping_function: Any, interceptor: Callable[..., Any]) -> None:
     """Have `interceptor(original, ...)` answer for one of torch's, also where a program has imported it by name."""
     (cell,) = clipping_function.__closure__
     cell.cell_contents = partial(interceptor, cell.cell_contents)
+
+
+def intercept_sharded(dtensor_class: Any, name: str, interceptor: Callable[..., Any]) -> None:
+    """Have `interceptor(name, operator, ...)` answer for an ATen operator on DTensors. It may call that operator."""
+
+    def handle(operator: Any, args: Any, kwargs: Any) -> Any:
+        handlers = dtensor_class._op_dispatcher._custom_op_handlers
+        del handlers[operator]
+        try:
+            return interceptor(name, operator, *args, **kwargs)
+        finally:
+            handlers[operator] = handle
+
+    dtensor_class._op_dispatcher._custom_op_handlers[attrgetter(name)(torch.ops.aten)] = handle
 
 
 def set_default_backend(strategy: Strategy, backend: str) -> bool:
