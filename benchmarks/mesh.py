@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from fabric_compat import Lite
 from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
 
-ROUNDS = 20
+ROUNDS = 60
 TARGET = 1.1
 # Data by model ranks, and whether the weights are also split over the data axis.
 JOBS = {2: [((1, 2), False), ((2, 1), True)], 4: [((2, 2), False), ((2, 2), True)]}

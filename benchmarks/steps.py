@@ -94,7 +94,7 @@ def judged(case: Case, result: Result) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=400, help="a quarter as many on two processes")
+    parser.add_argument("--rounds", type=int, default=1600, help="a quarter as many on two processes")
     parser.add_argument("--only", metavar="TEXT", default="", help="the steps whose names contain this")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the default release's overheads")
     options = parser.parse_args()

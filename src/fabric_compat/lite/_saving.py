@@ -6,8 +6,6 @@ import errno
 import glob
 import os
 import posixpath
-import secrets
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +13,7 @@ from typing import IO, Any
 import fsspec
 import torch
 
-from fabric_compat._disk import sync_folder
+from fabric_compat._disk import replacing, temporary_name
 
 
 def local_path(target: str | os.PathLike[str]) -> Path | None:
@@ -39,29 +37,14 @@ def save_file(content: object, target: str | os.PathLike[str]) -> None:
         raise OSError(error.errno, f"Cannot save a checkpoint: {error.strerror}", os.fspath(target)) from None
 
 
-def _temporary_name() -> str:
-    # Hidden and without the target's suffix, so that a program's search for its latest checkpoint never finds it.
-    return f".fabric-compat-{secrets.token_hex(8)}.tmp"
-
-
 def _save_local(content: object, path: Path) -> None:
     if path.exists() and not path.is_file():  # /dev/null or a pipe must not be replaced, and a folder fails here.
         with path.open("wb") as file:
             _stream(content, file)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(_temporary_name())
-    try:
-        with temporary.open("xb") as file:
-            with suppress(OSError):
-                shutil.copymode(path, temporary)
-            _stream(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    sync_folder(path.parent)
+    with replacing(path) as file:
+        _stream(content, file)
 
 
 def refuse_folder(files: Any, path: str, url: str) -> None:
@@ -75,7 +58,7 @@ def _save_remote(content: object, url: str) -> None:
     files, path = fsspec.core.url_to_fs(url)
     refuse_folder(files, path, url)
     folder = posixpath.dirname(path)
-    temporary = posixpath.join(folder, _temporary_name())
+    temporary = posixpath.join(folder, temporary_name())
     files.makedirs(folder, exist_ok=True)
     try:
         with files.open(temporary, "wb") as file:

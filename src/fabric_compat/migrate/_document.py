@@ -5,11 +5,10 @@ from __future__ import annotations
 import codecs
 import os
 import re
-import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from fabric_compat._disk import replacing
 from fabric_compat.migrate._notebook import Notebook
 
 MAX_FILE_BYTES = 500 * 2**20
@@ -51,18 +50,8 @@ class Document:
         target = self.path.resolve()
         if not os.access(target, os.W_OK):
             raise PermissionError(13, "Permission denied")
-        data = self.mark + text.encode(self.encoding)
-        handle, draft = tempfile.mkstemp(prefix=".fabric-compat-", suffix=".tmp", dir=target.parent)
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(handle)
-            shutil.copymode(target, draft)
-            os.replace(draft, target)
-        except BaseException:
-            os.unlink(draft)
-            raise
+        with replacing(target) as file:
+            file.write(self.mark + text.encode(self.encoding))
 
 
 def read_document(path: Path) -> Document:
