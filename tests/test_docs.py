@@ -43,7 +43,7 @@ def test_a_command_prints_what_is_shown(tmp_path, session):
     for step in re.split(r"^\$ ", session, flags=re.MULTILINE)[1:]:
         command, *shown = step.splitlines()
         finished = execute(["sh", "-c", command], tmp_path, env={"PATH": path})
-        output = finished.stdout + finished.stderr
+        output = (finished.stdout + finished.stderr).replace(f"{tmp_path}/", "")
         assert "Traceback" not in output
         assert finished.code == 0 or shown, output
         assert [line for line in shown if line not in output.splitlines()] == [], output

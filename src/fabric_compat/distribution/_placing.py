@@ -149,7 +149,8 @@ class _Placing:
             return
         # FSDP adds the data axis to a mesh that lacks it. Then all DTensors are on one mesh, as optimizers need.
         names = tuple(axis.name for axis in grid.model_axes) if grid.data.name in slot.axes else tuple(grid.axes)
-        if names:
+        # With one rank in a data shard, FSDP can give the model ordinary tensors, which are cheaper.
+        if len(grid.partners) > 1:
             mesh = grid.mesh if len(names) == grid.mesh.ndim else grid.mesh[names]
             sent = sharded(sent, mesh, placements_for(slot.axes, mesh), grid.device)
         slot.put(nn.Parameter(sent, tensor.requires_grad))
