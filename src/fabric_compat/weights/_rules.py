@@ -32,7 +32,7 @@ class WeightRules:
     """How Hugging Face's names and tensors become those of your model.
 
     A name in a rule matches whole dotted segments anywhere in a key. Keys are read from the left, the longest match
-    wins, and no segment is renamed twice. A fusion that is `optional` happens only with `qkv_concat`.
+    wins, and no segment is renamed twice. A fusion that is `optional` happens only with `qkv_concat`. For example::
 
         WeightRules(
             rename={"model.layers": "blocks", "self_attn.o_proj": "attention.out"},
