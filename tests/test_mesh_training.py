@@ -6,6 +6,7 @@ from support import PROGRAMS, run
 
 slow, full = pytest.mark.slow, pytest.mark.full
 MESHES = ("4x1", "1x4", "2x2")
+TERMS = ("sum", "square", "largest", "rows", "spread", "distance")
 
 
 def cases(*names, marks=slow):
@@ -45,6 +46,7 @@ def on_ranks(outcomes, case):
         ),
         *(f"2x2:with_optimizer:{name}" for name in ("foreach", "fused", "momentum", "adagrad", "adafactor")),
         *("2x2:idiom:penalty", "1x4:idiom:penalty", "2x2:idiom:own_clipping", "2x2:statistics", "1x4:statistics"),
+        *(f"{mesh}:penalised:{term}" for mesh in ("2x2", "1x4") for term in TERMS),
         *("2x2:resumes_factors:file", "2x2:resumes_factors:checkpoint"),
         *("2x2:unclipped", "2x2:old_release:1.6", "2x2:old_release:default", "2x2:in_plain_fabric", "2x2:own_layout"),
         *("4:data_parallel:mesh", "2x2:data_parallel:mesh", "4:data_parallel:any"),

@@ -143,7 +143,14 @@ def test_padding_that_cannot_be_found_is_refused_on_every_rank(failures):
 
 
 @cases(
-    *("gathered_structures", "gathered_objects", "gathered_uneven", "gathered_mismatches"),
+    *(
+        "gathered_structures",
+        "gathered_objects",
+        "gathered_strings",
+        "kept_outputs",
+        "gathered_uneven",
+        "gathered_mismatches",
+    ),
     *("all_gather_as_before", "all_gather_of_unequal_shapes"),
 )
 def test_gathering(failures):

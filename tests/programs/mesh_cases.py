@@ -16,7 +16,7 @@ from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from mesh_models import COLUMNS, MLP, ROWS, RULES, adam, batch, build, loss_of, shard_of, train
 from oracle import STEPS, PlainTorch, distance
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils.checkpoint import checkpoint
@@ -217,6 +217,31 @@ def statistics(mesh):
     with torch.no_grad():
         actual, expected = of(started(mesh, SPLIT_FSDP).setup(build("mlp"))), of(build("mlp"))
     return ((actual - expected).abs() / expected.abs().clamp(min=1)).max().item()
+
+
+TERMS = {
+    "sum": Tensor.sum,
+    "square": lambda weight: weight.square().sum(),
+    "largest": lambda weight: weight.abs().amax() + weight.abs().max(),
+    "rows": lambda weight: weight.mean(0).square().sum(),
+    "spread": lambda weight: weight.var() + weight.std(),
+    "distance": lambda weight: nn.functional.mse_loss(weight, torch.ones_like(weight)),
+}
+
+
+def penalised(mesh, term):
+    """Over four ranks, the 3 rows of `head` leave one with an empty part."""
+
+    def loop(lite, model, optimizer, kind):
+        for step in range(2):
+            optimizer.zero_grad()
+            loss = loss_of(model, *batch(kind, step, shard_of(lite)))
+            lite.backward(loss + sum(map(TERMS[term], model.parameters())) / 10)
+            optimizer.step()
+        return model.state_dict()
+
+    rules = {**SPLIT_FSDP, r"up_proj\.weight": ROWS, r"head\.weight": COLUMNS}
+    return compared(started(mesh, rules), "mlp", loop=loop)
 
 
 def resumes_factors(mesh, source):

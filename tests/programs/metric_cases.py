@@ -576,6 +576,31 @@ def gathered_objects(lite):
     assert records == [{"id": each} for each in range(7)]
 
 
+def gathered_strings(lite):
+    pairs = [(f"q{each}", f"a{each}") for each in range(7)]
+    found = []
+    for batch in loader_of(lite, pairs, 2):
+        with refused("list of samples or of columns"):
+            lite.gather_for_metrics(batch)
+        found += zip(*lite.gather_for_metrics(tuple(batch)), strict=True)
+    assert found == pairs
+
+
+def kept_outputs(lite):
+    for size in (1, 2, 3):
+        loader, metric = loader_of(lite, range(13), size), lite.setup_metrics(tm.SumMetric())
+        for use in (metric.update, lite.gather_for_metrics):
+            outputs = [2 * batch for batch in loader]
+            with refused("padded pass over a loader that has ended"):
+                for each in outputs:
+                    use(each)
+    # What has nothing to do with that pass is counted.
+    metric.reset()
+    for _ in range(9):
+        metric.update(torch.ones(4))
+    assert metric.compute() == 36 * part_of(lite)[1]
+
+
 def gathered_uneven(lite):
     index, count = part_of(lite)
     rows = [torch.full((each, 2), each) for each in range(count)]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -124,11 +124,19 @@ class _UnevenPart(torch.autograd.Function):
 
 def trainable_local(weight: Tensor) -> Tensor:
     """`local`, for a weight whose gradient has to come back split as it is."""
-    if not isinstance(weight, DTensor):
-        return weight
-    pairs = zip(weight.device_mesh.shape, weight.placements, strict=True)
-    is_uneven = any(isinstance(each, Shard) and weight.shape[each.dim] % count for count, each in pairs)
-    return _UnevenPart.apply(weight) if is_uneven else weight.to_local()  # type: ignore[no-untyped-call]
+    return _UnevenPart.apply(weight) if is_uneven(weight) else local(weight)  # type: ignore[no-untyped-call]
+
+
+def is_uneven(value: object) -> bool:
+    if not isinstance(value, DTensor):
+        return False
+    pairs = zip(value.device_mesh.shape, value.placements, strict=True)
+    return any(isinstance(each, Shard) and value.shape[each.dim] % count for count, each in pairs)
+
+
+def whole(value: Any) -> Any:
+    """A DTensor gathered, without its history. Anything else as it is."""
+    return cast(DTensor, value.detach()).full_tensor() if isinstance(value, DTensor) else value
 
 
 def splits_of(tensor: Tensor) -> dict[str, int]:

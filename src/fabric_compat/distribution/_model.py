@@ -20,7 +20,7 @@ from fabric_compat.distribution._optimizers import follow_weights, was_replaced
 from fabric_compat.distribution._placing import Placed, place_model
 from fabric_compat.distribution._plan import Plan
 from fabric_compat.distribution._randomness import Agreement, share_generators
-from fabric_compat.distribution._reductions import combine_reductions
+from fabric_compat.distribution._reductions import combine_reductions, keep_gradient_split
 from fabric_compat.distribution._state import hook_model_state
 from fabric_compat.distribution._trial import try_split_outputs
 from fabric_compat.engines._lone_forward import begin_pass, end_pass
@@ -73,6 +73,9 @@ def shard_model(model: nn.Module, plan: Plan, grid: Grid) -> Calls:
             split.may_stay_split = split.path in plan.split_outputs
     hook_model_state(model)
     combine_reductions(grid.axes)
+    for weight in model.parameters():
+        if isinstance(weight, DTensor):
+            keep_gradient_split(weight)
     share_generators(grid)
     return Calls(model, placed, {layer: split for layer, split in splits.items() if split}, activity)
 

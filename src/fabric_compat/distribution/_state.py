@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from fabric_compat.distribution._grid import sharded, sharded_like
+from fabric_compat.distribution._grid import sharded, sharded_like, whole
 from fabric_compat.engines._roll_call import roll_call
 from fabric_compat.engines._sharding import MODEL_STATE, OPTIMIZER_STATE, keeps_shards
 
@@ -36,7 +36,7 @@ class _GatherWeights:
 
 
 def _whole(value: Any) -> Any:
-    return cast(DTensor, value.detach()).full_tensor().cpu() if isinstance(value, DTensor) else value
+    return whole(value).cpu() if isinstance(value, DTensor) else value
 
 
 def _fitted(value: Any, weight: Tensor | None) -> Any:

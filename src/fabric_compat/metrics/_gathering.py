@@ -58,6 +58,11 @@ def _merged(parts: Sequence[Any], batches: Batches, place: str) -> Any:
             f"`gather_for_metrics` needs one structure on all ranks, but {place} has "
             f"{' and '.join(dict.fromkeys(found))}. For a list of samples, pass `use_gather_object=True`."
         )
+    if fields[0] is None and all(map(_may_be_columns, parts, batches)):
+        raise RuntimeError(
+            f"`gather_for_metrics` cannot tell whether {place} is a list of samples or of columns, such as those of a "
+            "batch of strings. Pass columns as a tuple, or samples with `use_gather_object=True`."
+        )
     if fields[0] is None:
         return _samples(parts, batches, place)
     columns = {key: [each[key] for each in fields if each is not None] for key in fields[0]}
@@ -66,6 +71,12 @@ def _merged(parts: Sequence[Any], batches: Batches, place: str) -> Any:
 
 def _is_nothing(part: object) -> bool:
     return part is None or (isinstance(part, (list, tuple, Mapping)) and not part)
+
+
+def _may_be_columns(part: object, batch: Batch | None) -> bool:
+    if batch is None or not isinstance(part, list) or len(part) < 2:
+        return False
+    return all(isinstance(each, (list, tuple)) and len(each) == batch.size for each in part)
 
 
 def _form(part: object) -> str:

@@ -67,6 +67,8 @@ class Pass:
         # One batch is remembered, so as to recognise it if it turns up at another time.
         self.marked_step = None if layout.padded_length is None else layout.last_step or 1
         self.marked: list[weakref.ref[Tensor]] = []
+        # How many rows have come in batches of its size since it ended, or `None` once another pass has begun.
+        self.late_rows: int | None = None
 
     def note(self, batch: T) -> T:
         self.previous, self.latest = self.latest, now()
@@ -91,6 +93,8 @@ _ended: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
 def running(loader: object, current: Pass) -> Iterator[None]:
     _ended.pop(loader, None)
     _live.append(current)
+    for each in list(_ended.values()):
+        each.late_rows = None
     try:
         yield
         current.check_end()
@@ -98,7 +102,7 @@ def running(loader: object, current: Pass) -> Iterator[None]:
         _live.remove(current)
         current.jump = None  # It leads back to the loader, which could then never be freed.
         if current.layout.padded_length is not None:
-            _ended[loader] = current
+            _ended[loader], current.late_rows = current, 0
 
 
 def current_batch(data: object, *, in_this_thread: bool) -> Batch | None:
@@ -115,6 +119,7 @@ def current_batch(data: object, *, in_this_thread: bool) -> Batch | None:
     for each in ended:
         if current is None or each.latest > current.latest:
             _refuse_whole_pass(each.layout.padded_length, data, batch)
+            _refuse_kept_batches(each, data)
     return batch
 
 
@@ -141,6 +146,20 @@ def _refuse_whole_pass(length: int | None, data: object, current: Batch | None) 
     """What a program has collected in a loop, and hands over after it, has the padding in it."""
     if length and (current is None or current.size != length) and length in _lengths(data):
         raise UnknownPadding(f"it has {length} rows, as many as a padded pass over a loader that has ended")
+
+
+def _refuse_kept_batches(ended: Pass, data: object) -> None:
+    """Outputs that a program has kept come in the sizes of the pass, and the last of them has the padding."""
+    layout = ended.layout
+    if ended.late_rows is None or layout.last_step != ended.step:
+        return
+    first, last, lengths = layout.batch(1), layout.batch(ended.step), set(_lengths(data))
+    if not (first and first.size and last and last.size and layout.padded_length):
+        return
+    if last.size in lengths and ended.late_rows + last.size >= layout.padded_length:
+        ended.late_rows = 0
+        raise UnknownPadding("its batches have the sizes of a padded pass over a loader that has ended")
+    ended.late_rows += first.size * (first.size in lengths)
 
 
 def _lengths(data: Any) -> Iterator[int]:
