@@ -6,8 +6,8 @@ import json
 import pytest
 import torch
 
+from fabric_compat.weights import WeightRules, export_hf_safetensors, load_hf_weights
 from fabric_compat.weights import convert_hf_safetensors_multiprocess as convert
-from fabric_compat.weights import export_hf_safetensors, load_hf_weights
 from hf_folders import FUSE, INDEX, FusedLlama, assert_same, contents, read_json, tensors_in, without_record
 from support import PROGRAMS, ROOT, execute, run
 
@@ -95,6 +95,9 @@ def test_a_model_of_transformers_loads_without_rules(tmp_path):
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source))
     assert load_hf_weights(model, source) == ([], [])
     assert_same(model.state_dict(), pretrained(source).state_dict())
+    torch.nn.init.ones_(model.model.embed_tokens.weight)
+    export_hf_safetensors(source, tmp_path / "back", weights=model.state_dict(), rules=WeightRules())
+    assert_same(model.state_dict(), pretrained(tmp_path / "back").state_dict())
 
 
 @pytest.fixture(scope="module")
