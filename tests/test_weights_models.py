@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from fabric_compat.weights import WeightRules, export_hf_safetensors, load_hf_weights
+from fabric_compat.weights import export_hf_safetensors, load_hf_weights
 from fabric_compat.weights import convert_hf_safetensors_multiprocess as convert
 from hf_folders import FUSE, INDEX, FusedLlama, assert_same, contents, read_json, tensors_in, without_record
 from support import PROGRAMS, ROOT, execute, run
@@ -96,7 +96,7 @@ def test_a_model_of_transformers_loads_without_rules(tmp_path):
     assert load_hf_weights(model, source) == ([], [])
     assert_same(model.state_dict(), pretrained(source).state_dict())
     torch.nn.init.ones_(model.model.embed_tokens.weight)
-    export_hf_safetensors(source, tmp_path / "back", weights=model.state_dict(), rules=WeightRules())
+    export_hf_safetensors(source, tmp_path / "back", weights=model.state_dict())
     assert_same(model.state_dict(), pretrained(tmp_path / "back").state_dict())
 
 

@@ -24,6 +24,15 @@ def plan_conversion(folder: Folder, rules: WeightRules, given: Settings, wanted:
             f"{folder.path} holds no Hugging Face weights that the rules ({rules.name}) would change. "
             f"Its keys are {some_of(folder.tensors) or 'none'}. Check the folder and the rules."
         )
+    return _planned(folder, rules, given, wanted)
+
+
+def plan_unchanged(folder: Folder) -> Plan:
+    """For a model that has Hugging Face's own keys. Rules cannot be empty, so these rename a key to itself."""
+    return _planned(folder, WeightRules({HEAD: HEAD}, name="unchanged"), Settings(), ())
+
+
+def _planned(folder: Folder, rules: WeightRules, given: Settings, wanted: Collection[str]) -> Plan:
     in_file = from_config_file(folder.config, str(folder.path / CONFIG))
     settings = given.over(in_file)
     fusions = _chosen(rules, settings.qkv_concat, wanted)

@@ -10,8 +10,8 @@ from typing import Any
 
 from fabric_compat.weights._backward import blank_record, plan_export
 from fabric_compat.weights._destination import check_destination, staging
-from fabric_compat.weights._folder import RECORD, Folder, read_folder
-from fabric_compat.weights._forward import plan_conversion
+from fabric_compat.weights._folder import HEAD, RECORD, Folder, read_folder
+from fabric_compat.weights._forward import plan_conversion, plan_unchanged
 from fabric_compat.weights._hub import source_folder
 from fabric_compat.weights._names import changes_any
 from fabric_compat.weights._plan import Plan
@@ -52,15 +52,20 @@ def _way_back(folder: Folder, rules: WeightRules | None, tuned: Mapping[str, Sto
     if (record := read_record(folder.path)) is not None:
         refuse_other_rules(record, rules or record.rules, folder.path)
         return record
+    if rules is None and tuned is not None and not (folder.tensors.keys() - {HEAD}).isdisjoint(tuned):
+        return _record_of(plan_unchanged(folder))
     if rules is None:
         raise ValueError(f"{folder.path} has no {RECORD} from a conversion. Pass a converted folder, or the rules.")
     if not changes_any(folder.tensors, rules):
         return blank_record(folder, rules)
     if tuned is None:
         raise ValueError(f"{folder.path} is in Hugging Face's layout already. Pass the weights to export with it.")
-    record = plan_conversion(folder, rules, Settings(), tuned).record
-    assert record is not None
-    return record
+    return _record_of(plan_conversion(folder, rules, Settings(), tuned))
+
+
+def _record_of(plan: Plan) -> Record:
+    assert plan.record is not None
+    return plan.record
 
 
 def carry_out(
