@@ -6,8 +6,8 @@ import json
 import pytest
 import torch
 
-from fabric_compat.weights import export_hf_safetensors, load_hf_weights
 from fabric_compat.weights import convert_hf_safetensors_multiprocess as convert
+from fabric_compat.weights import export_hf_safetensors, load_hf_weights
 from hf_folders import FUSE, INDEX, FusedLlama, assert_same, contents, read_json, tensors_in, without_record
 from support import PROGRAMS, ROOT, execute, run
 
