@@ -125,7 +125,7 @@ def test_padding_is_left_out_with_every_loader(failures):
 
 
 @cases(
-    "validation_inside_training",
+    *("validation_inside_training", "many_metrics_after_validation"),
     *("the_model_still_sees_the_padding", "anything_goes_without_padding"),
 )
 def test_padding_in_usual_loops(failures):

@@ -168,7 +168,7 @@ def test_a_checkpoint_has_the_position_of_the_step_and_a_restore_drops_what_was_
 def test_metrics_learn_of_the_padding_with_the_batch_that_has_it(cuda, fast_workers):
     sampler = DistributedSampler(range(7), 2, 1, shuffle=False)
     loader = prefetching(DataLoader(range(7), 2, sampler=sampler, num_workers=1))
-    assert [current_batch(batch, in_this_thread=True).repeats for batch in loader] == [(), (1,)]
+    assert [current_batch(batch, None, in_this_thread=True).repeats for batch in loader] == [(), (1,)]
 
 
 class FailsAtTwo(Noisy):

@@ -489,6 +489,17 @@ def validation_inside_training(lite):
     assert_each_once(train.compute(), 7)
 
 
+def many_metrics_after_validation(lite):
+    metrics = lite.setup_metrics(*(tm.CatMetric() for _ in range(4)))
+    inner = loader_of(lite, range(4 * part_of(lite)[1] - 1), 2)
+    for batch in loader_of(lite, range(7), 2):
+        assert len(list(inner)) == 2
+        for each in metrics:
+            each.update(batch)
+    for each in metrics:
+        assert_each_once(each.compute(), 7)
+
+
 def the_model_still_sees_the_padding(lite):
     sizes = [len(batch) for batch in loader_of(lite, range(7), 2)]
     assert sum(sizes) == -(-7 // part_of(lite)[1])

@@ -28,7 +28,7 @@ def gather(data: Any, peers: Peers, device: torch.device, as_objects: bool) -> A
         if as_objects and not isinstance(data, (list, tuple, *ARRAYS)):
             raise TypeError(f"`use_gather_object=True` takes a list with one item a sample, not {type(data).__name__}.")
         try:
-            return data, None if peers.size == 1 else current_batch(data, in_this_thread=peers.is_xla)
+            return data, None if peers.size == 1 else current_batch(data, gather, in_this_thread=peers.is_xla)
         except UnknownPadding as error:
             raise UnknownPadding(f"the padding cannot be left out, because {error}. {_ADVICE}") from None
 

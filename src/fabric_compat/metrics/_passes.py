@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -67,8 +68,8 @@ class Pass:
         # One batch is remembered, so as to recognise it if it turns up at another time.
         self.marked_step = None if layout.padded_length is None else layout.last_step or 1
         self.marked: list[weakref.ref[Tensor]] = []
-        # How many rows have come in batches of its size since it ended, or `None` once another pass has begun.
-        self.late_rows: int | None = None
+        # By reader, the rows that came in batches of its size since it ended. `None` once another pass has begun.
+        self.late_rows: Counter[int] | None = None
 
     def note(self, batch: T) -> T:
         self.previous, self.latest = self.latest, now()
@@ -102,11 +103,11 @@ def running(loader: object, current: Pass) -> Iterator[None]:
         _live.remove(current)
         current.jump = None  # It leads back to the loader, which could then never be freed.
         if current.layout.padded_length is not None:
-            _ended[loader], current.late_rows = current, 0
+            _ended[loader], current.late_rows = current, Counter()
 
 
-def current_batch(data: object, *, in_this_thread: bool) -> Batch | None:
-    """The batch from which `data` was computed, if there is one and anything is known of it."""
+def current_batch(data: object, reader: object, *, in_this_thread: bool) -> Batch | None:
+    """The batch from which the `data` of a metric or a gather was computed, if anything is known of one."""
     live, ended = (
         [each for each in passes if each.step and (each.thread == get_ident() or not in_this_thread)]
         for passes in (list(_live), list(_ended.values()))
@@ -119,7 +120,7 @@ def current_batch(data: object, *, in_this_thread: bool) -> Batch | None:
     for each in ended:
         if current is None or each.latest > current.latest:
             _refuse_whole_pass(each.layout.padded_length, data, batch)
-            _refuse_kept_batches(each, data)
+            _refuse_kept_batches(each, data, batch, id(reader))
     return batch
 
 
@@ -148,7 +149,7 @@ def _refuse_whole_pass(length: int | None, data: object, current: Batch | None) 
         raise UnknownPadding(f"it has {length} rows, as many as a padded pass over a loader that has ended")
 
 
-def _refuse_kept_batches(ended: Pass, data: object) -> None:
+def _refuse_kept_batches(ended: Pass, data: object, current: Batch | None, reader: int) -> None:
     """Outputs that a program has kept come in the sizes of the pass, and the last of them has the padding."""
     layout = ended.layout
     if ended.late_rows is None or layout.last_step != ended.step:
@@ -156,10 +157,12 @@ def _refuse_kept_batches(ended: Pass, data: object) -> None:
     first, last, lengths = layout.batch(1), layout.batch(ended.step), set(_lengths(data))
     if not (first and first.size and last and last.size and layout.padded_length):
         return
-    if last.size in lengths and ended.late_rows + last.size >= layout.padded_length:
-        ended.late_rows = 0
+    if ended.step == 1 and current is not None and current.size == last.size:
+        return  # One call for each reader is also what the batch of a loop around that pass gets.
+    if last.size in lengths and ended.late_rows[reader] + last.size >= layout.padded_length:
+        ended.late_rows[reader] = 0
         raise UnknownPadding("its batches have the sizes of a padded pass over a loader that has ended")
-    ended.late_rows += first.size * (first.size in lengths)
+    ended.late_rows[reader] += first.size * (first.size in lengths)
 
 
 def _lengths(data: Any) -> Iterator[int]:

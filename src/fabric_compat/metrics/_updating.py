@@ -32,7 +32,7 @@ def without_padding(root: Any, method: Callable[..., Any], arguments: Arguments,
             return method(*args, **kwargs)
     metrics = metrics_in(root)
     try:
-        batch = current_batch(arguments, in_this_thread=peers.is_xla)
+        batch = current_batch(arguments, root, in_this_thread=peers.is_xla)
         if batch is not None and batch.is_padded and batch.size is not None:
             args, kwargs = trimmed(args, kwargs, batch)
     except UnknownPadding as error:
