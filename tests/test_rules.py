@@ -49,5 +49,6 @@ def test_every_rule_is_on_the_page():
 
 def test_the_wrappers_own_methods_are_listed():
     own = {name for name in dir(_FabricModule) if callable(getattr(_FabricModule, name))}
+    own.discard("smart_apply")  # transformers adds it to every module, once another test has built a model.
     assert {name for name in own if not name.startswith(("_", "register_"))} <= WRAPPER_METHODS
     assert set(dir(torch.nn.Module)) >= WRAPPER_METHODS - {"mark_forward_method", "module"}
