@@ -10,8 +10,9 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest $(PYTEST_OPTIONS)
 
-test-full: .venv/ready .venv-litgpt/ready
+test-full: .venv/ready .venv-litgpt/ready .venv-xla/ready
 	$(BIN)/pytest $(PYTEST_OPTIONS) -m 'not (xla or slurm or gpu)'
+	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) tests/test_conformance.py
 
 # torch-xla needs torch 2.9, the oldest that we support, so the core tests run there too.
 test-xla: .venv-xla/ready

@@ -103,7 +103,7 @@ def uninterrupted(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "seed", [each if each < 2 else pytest.param(each, marks=pytest.mark.full) for each in range(50)]
+    "seed", [each if each < 1 else pytest.param(each, marks=pytest.mark.full) for each in range(50)]
 )
 def test_a_killed_job_ends_with_the_same_weights(tmp_path, uninterrupted, seed):
     victim = int(seed % 3 == 1)

@@ -34,6 +34,7 @@ def together(folder, launches):
         pytest.param(1, "deepspeed_stage_2", marks=[pytest.mark.full, pytest.mark.deepspeed]),
     ],
 )
+@pytest.mark.slow
 def test_two_nodes_under_torchrun(tmp_path, devices, strategy):
     options = ["--nnodes=2", f"--nproc-per-node={devices}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     program = ["-m", "fabric_compat", "run", PROGRAM, devices, 2, strategy]

@@ -7,9 +7,14 @@ import pytest
 from support import COMMAND, ROOT, execute
 
 FOLDER = ROOT / "tests" / "conformance"
+CASES = sorted(path.stem for path in FOLDER.glob("cases/*.py"))
+# `make test-full` runs the others on the oldest torch too.
+QUICK_ON_OLDEST_TORCH = CASES[1::8]
 
 
-@pytest.mark.parametrize("case", sorted(path.stem for path in FOLDER.glob("cases/*.py")))
+@pytest.mark.parametrize(
+    "case", [each if each in QUICK_ON_OLDEST_TORCH else pytest.param(each, marks=pytest.mark.slow) for each in CASES]
+)
 def test_old_program_prints_its_recorded_result(case):
     check = [sys.executable, FOLDER / "check.py", "--only", case]
     finished = execute([*check, "--", *COMMAND, "run", "--lightning", "{release}"], ROOT)

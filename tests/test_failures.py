@@ -23,12 +23,12 @@ FURTHER_EVENTS = ("exit 0", "exit 1", "int", "kill-parent")
 
 
 def matrix():
-    """The quick run has every launch method with every event, and the peers in turn."""
+    """The quick run has every event with two of the launch methods, and the peers in turn."""
     for (row, strategy), (column, event) in itertools.product(
         enumerate(STRATEGIES), enumerate(EVENTS + FURTHER_EVENTS)
     ):
         for index, peer in enumerate(PEERS):
-            is_quick = event in EVENTS and (row + column) % 2 == index
+            is_quick = event in EVENTS and (row + column) % 3 == index
             yield pytest.param(strategy, event, peer, marks=pytest.mark.slow if is_quick else pytest.mark.full)
 
 
@@ -57,8 +57,7 @@ def test_a_killed_rank_leaves_no_process_of_its_own(tmp_path, monkeypatch):
 
 
 def handler_cases():
-    quick = {("ddp", "top", "all"), ("ddp", "inside", "parent"), ("ddp_spawn", "top", "parent")}
-    quick.add(("ddp_fork", "inside", "parent"))
+    quick = {("ddp", "top", "all"), ("ddp_fork", "inside", "parent")}
     for case in itertools.product(STRATEGIES, ("top", "inside"), ("parent", "all")):
         yield pytest.param(*case, marks=pytest.mark.slow if case in quick else pytest.mark.full)
 
@@ -161,7 +160,7 @@ def test_a_rank_that_fails_before_it_meets_the_others_is_named(tmp_path):
     assert finished.stderr.endswith("the job ended because rank 1 exited with code 1\n")
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
+@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.slow), "ddp_fork"])
 @pytest.mark.parametrize("waiting", [0, 1])
 def test_a_rank_that_the_other_has_left_in_a_collective_does_not_hang(tmp_path, strategy, waiting):
     source = f"""

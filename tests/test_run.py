@@ -286,7 +286,10 @@ def run_reporting(project, main, *words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("words", ["ddp train.py", "ddp -m train", "ddp_spawn train.py", "ddp_fork train.py"])
+@pytest.mark.parametrize(
+    "words",
+    [pytest.param("ddp train.py", marks=pytest.mark.full), "ddp -m train", "ddp_spawn train.py", "ddp_fork train.py"],
+)
 def test_paths_and_settings_reach_every_rank(project, words):
     main = """
         import os

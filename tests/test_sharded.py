@@ -61,6 +61,7 @@ def test_state_that_was_consolidated_needs_no_other_rank(outcome):
 
 
 @pytest.mark.parametrize("engine", ["ddp_sharded_spawn", pytest.param("sharded_spawn_object", marks=pytest.mark.full)])
+@pytest.mark.slow
 def test_the_spawn_form_trains_and_shards(tmp_path, engine):
     plain, share = run(
         PROGRAMS / "engine_cases.py", 2, *cases([engine], "plain", "share_of_state"), cwd=tmp_path

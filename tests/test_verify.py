@@ -67,7 +67,14 @@ def test_a_good_migration_of_two_checkouts_on_two_ranks(tmp_path):
     ("fault", "stride", "step", "cause"),
     [
         pytest.param(("shuffle=True", "shuffle=False"), 1, 1, "sample order", id="sample order"),
-        pytest.param(("devices=2", 'devices=2, precision="bf16-mixed"'), 1, 1, "precision", id="precision"),
+        pytest.param(
+            ("devices=2", 'devices=2, precision="bf16-mixed"'),
+            1,
+            1,
+            "precision",
+            marks=pytest.mark.full,
+            id="precision",
+        ),
         # Fabric overwrites the program's epochs 0, 3, 6 with its count of passes.
         pytest.param(("", ""), 3, 5, "set_epoch: the sampler's epoch is 3 in the old program and 1", id="set_epoch"),
         pytest.param(("momentum=0.9", "momentum=0.8"), 1, 2, "the update", marks=pytest.mark.full, id="update"),
