@@ -15,6 +15,7 @@ test-full: .venv/ready .venv-litgpt/ready .venv-xla/ready
 	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) tests/test_conformance.py
 
 # torch-xla needs torch 2.9, the oldest that we support, so the core tests run there too.
+# So do the bridges of torchvision, which does not load beside a CPU build of torch 2.13.
 test-xla: .venv-xla/ready
 	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) -m 'not (full or slow or deepspeed or slurm or gpu)'
 
@@ -52,7 +53,7 @@ bench-gpu: .venv/ready
 
 .venv-xla/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-xla
-	.venv-xla/bin/pip install --quiet torch==2.9.0 torch-xla==2.9.0
+	.venv-xla/bin/pip install --quiet torch==2.9.0 torch-xla==2.9.0 torchvision==0.24.0
 	.venv-xla/bin/pip install --quiet --editable '.[xla,test]'
 	touch $@
 

@@ -26,6 +26,8 @@ class Release:
     """One row of the table. The defaults are Fabric 2's behaviour."""
 
     name: str
+    # Whether `run` and `install` bring back what torch, NumPy and other libraries have removed since.
+    has_bridges: bool = False
 
     # The constructor
     default_accelerator: Literal["cpu", "auto"] = "auto"
@@ -103,6 +105,7 @@ class Release:
 _V2 = Release("2")
 _V19 = Release(
     "1.9",
+    has_bridges=True,
     default_accelerator="cpu",
     counts_tpu_cores_from_one=True,
     detects_kubeflow=True,

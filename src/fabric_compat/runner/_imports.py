@@ -6,12 +6,15 @@ import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 from fabric_compat import _settings
+from fabric_compat.bridges.patching import apply_bridges, apply_to_imported_modules, find_removed_module
+from fabric_compat.bridges.table import list_bridges_of
 from fabric_compat.legacy._paths import old_modules, successor_of
 from fabric_compat.legacy._removed import REMOVED, refusal
 from fabric_compat.runner._modules import LIGHTNING_PACKAGES, add_old_names
@@ -24,8 +27,10 @@ _PACKAGES = {*LIGHTNING_PACKAGES, "lightning_lite", "lightning_app"}
 def provide_old_paths() -> None:
     _settings.paths_are_provided = True
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        stay_on_cpu_when_told()  # The overrides may be new.
+        stay_on_cpu_when_told()  # The overrides and the release may be new.
+        apply_to_imported_modules()
         return
+    apply_to_imported_modules()
     sys.meta_path.insert(0, _Finder())
     for name, module in list(sys.modules.items()):
         if _is_ours(name) and getattr(module, "__name__", None) == name:
@@ -34,6 +39,12 @@ def provide_old_paths() -> None:
 
 def _is_ours(name: str) -> bool:
     return name == "torch" or name.partition(".")[0] in _PACKAGES
+
+
+def _adjust_and_bridge(name: str, module: ModuleType) -> None:
+    if _is_ours(name):
+        _adjust(module)
+    apply_bridges(name)
 
 
 def _adjust(module: ModuleType) -> None:
@@ -48,13 +59,15 @@ def _adjust(module: ModuleType) -> None:
 
 class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not _is_ours(name):
+        if not _is_ours(name) and not list_bridges_of(name):
             return None
         others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and spec.loader is not None:
-            spec.loader = ThenCall(spec.loader, _adjust)  # type: ignore[assignment]
+            spec.loader = ThenCall(spec.loader, partial(_adjust_and_bridge, name))  # type: ignore[assignment]
             return spec
+        if spec is None and (bridged := find_removed_module(name, sys._getframe(1))):
+            return bridged
         if name in old_modules() or _has_successor(name):
             return ModuleSpec(name, _OldModuleLoader(), is_package=True)  # type: ignore[arg-type]
         # A program that only asks whether the module exists gets its answer rather than an error.

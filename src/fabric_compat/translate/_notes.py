@@ -81,6 +81,22 @@ MESSAGES = {
     "FC570": "`{old}` pins Lightning 1.x. Use {new}.",
     "FC580": "`{old}` needs its release to give the old numbers. Use {new}.",
 }
+# The codes of bridges. The tens name the library, and the last digit says what has changed.
+_BRIDGED = (
+    *("its library", "torch", "torchvision", "torchmetrics", "NumPy", "Pillow", "matplotlib", "PyYAML"),
+    *("transformers", "the standard library"),
+)
+_CHANGES = (
+    "`{old}` was removed from LIBRARY. Use {new}.",
+    "`{old}` is no longer accepted by LIBRARY. Use {new}.",
+    "`{old}` has another result in LIBRARY today, and is given the old one. Use {new}.",
+    "`{old}` has another result in LIBRARY today, and the old one is not restored. Use {new}.",
+)
+MESSAGES |= {
+    f"FC6{tens}{digit}": change.replace("LIBRARY", library)
+    for tens, library in enumerate(_BRIDGED)
+    for digit, change in enumerate(_CHANGES)
+}
 # Changed defaults: `explain` prints them, but a program that relies on one has spelled nothing wrongly.
 ADVICE = frozenset({"FC110", "FC111", "FC112"})
 

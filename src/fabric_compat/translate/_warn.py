@@ -44,6 +44,14 @@ def warn(*notes: Note) -> None:
             warnings.warn(str(note), LiteDeprecationWarning, stacklevel=_depth_of_user_code())
 
 
+def warn_at(frame: FrameType, note: Note) -> None:
+    """Show a note as a warning about the line that `frame` is running."""
+    _show_by_default()
+    module, registry = frame.f_globals.get("__name__"), frame.f_globals.setdefault("__warningregistry__", {})
+    file = frame.f_code.co_filename
+    warnings.warn_explicit(str(note), LiteDeprecationWarning, file, frame.f_lineno, str(module), registry)
+
+
 def warn_of_switch(message: str) -> None:
     """Nothing is deprecated here, so a filter for old spellings must not hide it."""
     if is_rank_zero():

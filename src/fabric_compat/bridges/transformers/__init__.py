@@ -1,0 +1,1 @@
+"""The bridges for transformers."""
