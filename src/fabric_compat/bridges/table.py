@@ -37,6 +37,7 @@ LIBRARIES = {
     "numpy": Library("NumPy", "numpy", 640),
     "PIL": Library("Pillow", "pillow", 650),
     "matplotlib": Library("matplotlib", "matplotlib", 660),
+    "mpl_toolkits": Library("matplotlib", "matplotlib", 660),
     "yaml": Library("PyYAML", "pyyaml", 670),
     "transformers": Library("transformers", "transformers", 680),
 }
@@ -208,7 +209,8 @@ def _find_library(module: str) -> Library:
 
 def list_bridges_of(module: str) -> list[Bridge]:
     """Return the bridges that act in a module. Only the table of the module's own library is loaded."""
-    _load_library(_find_library(module))
+    if not module.startswith(f"{__package__}."):  # The import hook also asks about the table's own files.
+        _load_library(_find_library(module))
     return _ROWS_BY_MODULE.get(module, [])
 
 
