@@ -7,10 +7,10 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from functools import cache, wraps
+from functools import cache, update_wrapper, wraps
 from importlib import import_module
 from importlib.machinery import ModuleSpec
-from types import FrameType, ModuleType, SimpleNamespace
+from types import FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from fabric_compat._settings import RELEASE_VARIABLE
@@ -18,6 +18,7 @@ from fabric_compat.bridges import table
 from fabric_compat.bridges.callers import find_importer, is_program, may_read
 from fabric_compat.bridges.reporting import warn_once
 from fabric_compat.bridges.table import Bridge, list_bridges_of
+from fabric_compat.bridges.versions import never
 from fabric_compat.releases import choose_release
 
 # The attribute in which a replaced function lists the bridges that it applies.
@@ -56,7 +57,7 @@ def apply_bridges(name: str) -> None:
         owner: Any = module
         for cls in classes:
             owner = getattr(owner, cls, None)
-        if owner is None:  # The installed version of the library has no such class.
+        if owner is None or bridge.when is never:  # The installed version has no such class, or needs no bridge.
             continue
         if bridge.kind not in ("name", "module"):
             _replace_function(owner, attribute, bridge)
@@ -65,6 +66,8 @@ def apply_bridges(name: str) -> None:
                 _extend_getattr(module)
         elif not any(attribute in vars(base) for base in owner.__mro__):
             setattr(owner, attribute, _RemovedMember(bridge, attribute))
+            if name.startswith("transformers.") and "__getattr__" in vars(owner):
+                _hide_removed_members(owner)
 
 
 def _report(bridge: Bridge, frame: FrameType) -> None:
@@ -139,6 +142,20 @@ class _RemovedMember:
         return value.__get__(instance, cls) if hasattr(type(value), "__get__") else value
 
 
+def _hide_removed_members(cls: Any) -> None:
+    """Keep a tokenizer's `__getattr__`, which searches its classes, from returning a member that was just refused."""
+    today = cls.__getattr__
+
+    def __getattr__(self: object, name: str) -> Any:
+        if isinstance(vars(cls).get(name), _RemovedMember):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return today(self, name)
+
+    if not hasattr(today, _APPLIED):
+        setattr(__getattr__, _APPLIED, ())
+        cls.__getattr__ = __getattr__
+
+
 def _replace_function(owner: Any, name: str, bridge: Bridge) -> None:
     """Replace a function or a method by one that hands its old calls to the bridge."""
     member = vars(owner).get(name)
@@ -155,9 +172,40 @@ def _replace_function(owner: Any, name: str, bridge: Bridge) -> None:
     replacement: Any = _wrap(today, bridge)
     if isinstance(owner, type) and (is_class_method or is_static):
         replacement = classmethod(replacement) if is_class_method else staticmethod(replacement)
+    elif bridge.module == "numpy" and not isinstance(today, FunctionType):
+        replacement = _NumpyFunction(today, replacement)
     setattr(owner, name, replacement)
     if isinstance(owner, ModuleType):
         _replace_in_parents(owner.__name__, name, today, replacement)
+    elif isinstance(bound := vars(sys.modules[bridge.module]).get(name), MethodType) and bound.__func__ is today:
+        # `random.sample` is the method of a hidden instance, and was bound before the method was replaced.
+        setattr(sys.modules[bridge.module], name, MethodType(replacement, bound.__self__))
+
+
+class _NumpyFunction:
+    """A replacement that compares equal to NumPy's own function, and does not bind as a method either.
+
+    NumPy passes its own function to `__array_function__`, where array libraries look it up in tables of `numpy.NAME`.
+    """
+
+    def __init__(self, today: Any, replacement: Callable[..., Any]) -> None:
+        update_wrapper(self, replacement)
+        self._today, self._replacement = today, replacement
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._replacement(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._today, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self._today == other)
+
+    def __hash__(self) -> int:
+        return hash(self._today)
+
+    def __reduce__(self) -> str:
+        return str(self.__name__)
 
 
 def _call_inherited(cls: Any, name: str, is_static: bool) -> Callable[..., Any]:
