@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fabric_compat.bridges.table import bridge_name
+from fabric_compat.bridges.table import bridge_alias, bridge_name
 
 
 def get_cmap(name: Any = None, lut: int | None = None) -> Any:
@@ -24,3 +24,15 @@ def register_cmap(name: str | None = None, cmap: Any = None, *, override_builtin
 bridge_name("matplotlib.cm:get_cmap", use="`matplotlib.pyplot.get_cmap`")(lambda: get_cmap)
 for _module in ("cm", "pyplot"):
     bridge_name(f"matplotlib.{_module}:register_cmap", use="`matplotlib.colormaps.register`")(lambda: register_cmap)
+
+
+def unregister_cmap(name: str) -> Any:
+    import matplotlib
+
+    colormap = matplotlib.colormaps.get(name)
+    matplotlib.colormaps.unregister(name)
+    return colormap
+
+
+bridge_name("matplotlib.cm:unregister_cmap", use="`matplotlib.colormaps.unregister`")(lambda: unregister_cmap)
+bridge_alias("matplotlib.cm:cmap_d", "matplotlib:colormaps")

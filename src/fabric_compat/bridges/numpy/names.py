@@ -1,6 +1,124 @@
-"""The names that NumPy has removed."""
+"""The names and modules that NumPy has removed."""
 
-from fabric_compat.bridges.table import bridge_alias
+from __future__ import annotations
 
-for _name in ("float", "int", "complex", "object", "str"):
-    bridge_alias(f"numpy:{_name}", f"builtins:{_name}")
+import math
+import warnings
+from importlib import import_module
+from typing import Any
+
+from fabric_compat.bridges.table import bridge_alias, bridge_module, bridge_name
+
+# The old names, by the module that has their successors.
+_RENAMED = {
+    "builtins": {**{name: name for name in ("float", "int", "complex", "object", "str")}, "unicode": "str"},
+    "numpy": {
+        **dict.fromkeys(("Inf", "Infinity", "infty", "PINF"), "inf"),
+        **dict.fromkeys(("NaN", "NAN"), "nan"),
+        "float_": "float64",
+        "longfloat": "longdouble",
+        "complex_": "complex128",
+        "cfloat": "complex128",
+        "singlecomplex": "complex64",
+        "string_": "bytes_",
+        "unicode_": "str_",
+        "bool8": "bool_",
+        "int0": "intp",
+        "uint0": "uintp",
+        "object0": "object_",
+        "typeDict": "sctypeDict",
+        "product": "prod",
+        "cumproduct": "cumprod",
+        "alltrue": "all",
+        "sometrue": "any",
+        "round_": "round",
+        "trapz": "trapezoid",
+        "mat": "asmatrix",
+    },
+    "numpy.exceptions": {
+        name: name for name in ("AxisError", "ComplexWarning", "RankWarning", "VisibleDeprecationWarning")
+    },
+}
+for _module, _names in _RENAMED.items():
+    for _old, _new in _names.items():
+        bridge_alias(f"numpy:{_old}", f"{_module}:{_new}")
+bridge_alias("numpy.lib:pad", "numpy:pad")
+
+# NumPy 2 has these two again, as scalar types of its own, so `check` does not report them.
+bridge_name("numpy:bool", use="`bool`", checked=False)(lambda: bool)
+bridge_name("numpy:long", use="`int`", checked=False)(lambda: int)
+
+bridge_name("numpy:NINF", use="`-numpy.inf`")(lambda: -math.inf)
+bridge_name("numpy:PZERO", use="`0.0`")(lambda: 0.0)
+bridge_name("numpy:NZERO", use="`-0.0`")(lambda: -0.0)
+
+bridge_name("numpy:math", use="`import math`")(lambda: math)
+bridge_name("numpy:warnings", use="`import warnings`")(lambda: warnings)
+
+
+def asscalar(a: Any) -> Any:
+    return a.item()
+
+
+def asfarray(a: Any, dtype: Any = float) -> Any:
+    import numpy
+
+    return numpy.asarray(a, dtype if numpy.issubdtype(dtype, numpy.inexact) else float)
+
+
+def alen(a: Any) -> int:
+    return len(a) if hasattr(a, "__len__") and getattr(a, "ndim", 1) else 1
+
+
+def in1d(ar1: Any, ar2: Any, assume_unique: bool = False, invert: bool = False) -> Any:
+    import numpy
+
+    return numpy.isin(ar1, ar2, assume_unique, invert).ravel()
+
+
+def msort(a: Any) -> Any:
+    import numpy
+
+    return numpy.sort(a, axis=0)
+
+
+bridge_name("numpy:asscalar", use="`a.item()`")(lambda: asscalar)
+bridge_name("numpy:asfarray", use="`numpy.asarray(a, dtype=float)`")(lambda: asfarray)
+bridge_name("numpy:alen", use="`len(a)`")(lambda: alen)
+bridge_name("numpy:in1d", use="`numpy.isin(a, b).ravel()`")(lambda: in1d)
+bridge_name("numpy:msort", use="`numpy.sort(a, axis=0)`")(lambda: msort)
+
+
+@bridge_name("numpy:sctypes", use="a list of the types, such as `[numpy.float16, numpy.float32, numpy.float64]`")
+def list_scalar_types() -> dict[str, list[type]]:
+    import numpy
+
+    def list_types(*names: str) -> list[type]:
+        return [getattr(numpy, name) for name in names if hasattr(numpy, name)]
+
+    return {
+        "int": list_types("int8", "int16", "int32", "int64"),
+        "uint": list_types("uint8", "uint16", "uint32", "uint64"),
+        "float": list_types("float16", "float32", "float64", "float128"),
+        "complex": list_types("complex64", "complex128", "complex256"),
+        "others": [bool, object, bytes, str, numpy.void],
+    }
+
+
+@bridge_name("numpy:cast", use="`numpy.asarray(a).astype(dtype)`")
+def build_casts() -> Any:
+    import numpy
+
+    class Casts:
+        def __getitem__(self, dtype: Any) -> Any:
+            return lambda a: numpy.asarray(a).astype(dtype)
+
+    return Casts()
+
+
+# These modules became private. Their public functions are all in `numpy` itself.
+for _name in (
+    *("arraypad", "arraysetops", "function_base", "histograms", "index_tricks", "nanfunctions", "polynomial"),
+    *("shape_base", "twodim_base", "type_check", "ufunclike", "utils"),
+):
+    bridge_module(f"numpy.lib.{_name}", use="the same names from `numpy`")(lambda: import_module("numpy"))

@@ -1,0 +1,27 @@
+"""The default loader that PyYAML had before version 6."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fabric_compat.bridges.table import bridge_call
+
+
+def _has_no_loader(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if "Loader" in kwargs:
+        return kwargs["Loader"] is None
+    return len(args) + len(kwargs) == 1 or (len(args) == 2 and args[1] is None)
+
+
+def load_with_full_loader(today: Callable[..., Any], stream: Any, Loader: None = None) -> Any:
+    """Load as PyYAML 5.4 did. `FullLoader` builds tuples and looks up names, but imports and calls nothing."""
+    import yaml
+
+    return today(stream, yaml.FullLoader)
+
+
+for _name in ("load", "load_all"):
+    bridge_call(f"yaml:{_name}", old=f"yaml.{_name}(stream)", use=f"`yaml.full_{_name}(stream)`", when=_has_no_loader)(
+        load_with_full_loader
+    )

@@ -1,0 +1,60 @@
+"""The names and modules that Python has removed since 3.7.
+
+Every process under `run` loads this file, so it imports nothing that is not imported already.
+"""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from fabric_compat.bridges.table import bridge_alias, bridge_module, bridge_name, import_target
+
+for _name in (
+    *("Callable", "Collection", "Container", "Generator", "Hashable", "ItemsView", "Iterable", "Iterator", "KeysView"),
+    *("Mapping", "MutableMapping", "MutableSequence", "MutableSet", "Reversible", "Sequence", "Set", "Sized"),
+    "ValuesView",
+):
+    bridge_alias(f"collections:{_name}", f"collections.abc:{_name}")
+
+bridge_alias("base64:encodestring", "base64:encodebytes")
+bridge_alias("base64:decodestring", "base64:decodebytes")
+bridge_alias("configparser:SafeConfigParser", "configparser:ConfigParser")
+bridge_alias("threading:Thread.isAlive", "threading:Thread.is_alive")
+
+
+@bridge_name("time:clock", use="`time.process_time`, or `time.perf_counter` on Windows")
+def choose_clock() -> Any:
+    return import_target("time:perf_counter" if sys.platform == "win32" else "time:process_time")
+
+
+def readfp(parser: Any, fp: Any, filename: str | None = None) -> None:
+    parser.read_file(fp, source=filename)
+
+
+bridge_name("configparser:RawConfigParser.readfp", use="`read_file`")(lambda: readfp)
+
+
+def gcd(a: Any, b: Any) -> Any:
+    """Return the greatest common divisor. Unlike `math.gcd`, this takes any numbers and keeps the sign of `b`."""
+    while b:
+        a, b = b, a % b
+    return a
+
+
+bridge_name("fractions:gcd", use="`math.gcd`, which is never negative")(lambda: gcd)
+bridge_name("inspect:getargspec", use="`inspect.getfullargspec`")(
+    lambda: import_target(f"{__package__}._functions:getargspec")
+)
+
+
+@bridge_module("imp", use="`importlib`")
+def build_imp() -> dict[str, Any]:
+    load_source = import_target(f"{__package__}._functions:load_source")
+    return {"load_source": load_source, "new_module": ModuleType, "reload": import_target("importlib:reload")}
+
+
+@bridge_module("pipes", use="`shlex.quote`")
+def build_pipes() -> dict[str, Any]:
+    return {"quote": import_target("shlex:quote")}
