@@ -11,6 +11,7 @@ import torch
 from lightning.fabric.strategies import DDPStrategy, SingleDeviceStrategy
 
 from fabric_compat.engines import _private
+from fabric_compat.internals import torch as internals
 from fabric_compat.translate._recipe import STRATEGY_ATTRIBUTES
 from support import ROOT
 
@@ -24,9 +25,9 @@ def private_imports(path):
             yield from (name for name in names if "._" in name)
 
 
-def test_one_file_imports_them_all():
+def test_two_files_import_them_all():
     importers = [path.relative_to(SOURCE).as_posix() for path in SOURCE.rglob("*.py") if any(private_imports(path))]
-    assert importers == ["engines/_private.py"]
+    assert sorted(importers) == ["engines/_private.py", "internals/torch.py"]
 
 
 def test_fabric_keeps_its_state_where_we_look():
@@ -79,7 +80,11 @@ def test_a_scaler_notes_what_it_has_unscaled():
 
 def test_the_weights_only_allow_list():
     with torch.serialization.safe_globals([timedelta]):
-        assert _private.weights_only_globals().keys() >= {"torch.Size", "datetime.timedelta"}
+        assert internals.weights_only_globals().keys() >= {"torch.Size", "datetime.timedelta"}
+
+
+def test_the_tensor_factories():
+    assert {"zeros", "tensor", "randn"} <= set(internals.list_tensor_factories())
 
 
 def test_a_hook_knows_that_it_is_in_a_backward_pass_and_can_wait_for_its_end():

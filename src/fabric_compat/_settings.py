@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -11,6 +12,7 @@ RELEASE_VARIABLE = "FABRIC_COMPAT_LIGHTNING"
 OVERRIDES_VARIABLE = "FABRIC_COMPAT_OVERRIDES"
 TRUST_VARIABLE = "FABRIC_COMPAT_TRUST_CHECKPOINTS"
 SWITCHES_VARIABLE = "FABRIC_COMPAT_SWITCHES"
+BRIDGES_VARIABLE = "FABRIC_COMPAT_BRIDGES"
 # Set by `verify`: for both programs, and for the one that must do without the old import paths.
 PROBE_VARIABLE = "FABRIC_COMPAT_PROBE"
 PLAIN_VARIABLE = "FABRIC_COMPAT_PLAIN"
@@ -77,6 +79,17 @@ def with_inherited(switches: Switches) -> Switches:
 def write_switches(switches: Switches) -> None:
     if names := [name for name, is_on in asdict(switches).items() if is_on]:
         os.environ[SWITCHES_VARIABLE] = " ".join(names)
+
+
+def read_bridge_files() -> list[str]:
+    """Return the files that `run --bridges` was given."""
+    files: list[str] = json.loads(os.environ.get(BRIDGES_VARIABLE) or "[]")
+    return files
+
+
+def add_bridge_files(files: Sequence[str]) -> None:
+    if files:
+        os.environ[BRIDGES_VARIABLE] = json.dumps([*read_bridge_files(), *files])
 
 
 def checkpoints_are_trusted() -> bool:

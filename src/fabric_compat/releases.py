@@ -28,6 +28,8 @@ class Release:
     name: str
     # Whether `run` and `install` bring back what torch, NumPy and other libraries have removed since.
     has_bridges: bool = False
+    # Whether a `Trainer` program expects a Trainer of 1.x. Under the default it may be written for today's.
+    has_old_trainer: bool = False
 
     # The constructor
     default_accelerator: Literal["cpu", "auto"] = "auto"
@@ -106,6 +108,7 @@ _V2 = Release("2")
 _V19 = Release(
     "1.9",
     has_bridges=True,
+    has_old_trainer=True,
     default_accelerator="cpu",
     counts_tpu_cores_from_one=True,
     detects_kubeflow=True,
@@ -191,6 +194,7 @@ _V15 = replace(
 DEFAULT = replace(
     _V18,
     name="default",
+    has_old_trainer=False,
     requires_run=False,
     errors="both",
     drops_plain_batch_sampler=False,

@@ -1,4 +1,4 @@
-"""Tell the user's program from the installed packages, so that bridges never change what libraries do for each other."""
+"""Tell the user's program from installed packages, so that bridges never change what libraries do for each other."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from types import FrameType
 from fabric_compat.bridges.table import LIBRARIES
 
 # These count as installed wherever their files are, as after `pip install --editable` or `--target`.
-_LIBRARY_PACKAGES = {*LIBRARIES, "fabric_compat", "lightning", "lightning_fabric", "pytorch_lightning"}
+_LIBRARY_PACKAGES = {*LIBRARIES, "deepspeed", "fabric_compat", "lightning", "lightning_fabric", "pytorch_lightning"}
 # These look up names that the program gave them in a configuration, a pickle or its source.
 _NAME_LOADERS = ("hydra.", "jsonargparse.", "pickle", "torch.serialization", "torch._dynamo.variables.", "torch.jit.")
 _OUR_LOADER = "fabric_compat.lite._unpickling"
@@ -22,13 +22,18 @@ _CATCHING = {"AttributeError", "ImportError", "ModuleNotFoundError", "Exception"
 
 def is_program(frame: FrameType) -> bool:
     """Return whether the frame runs the user's own code, and not an installed package or the standard library."""
-    package = get_module_name(frame).partition(".")[0]
-    if package in _LIBRARY_PACKAGES:
+    if is_library(frame):
         return False
+    package = get_module_name(frame).partition(".")[0]
     if package == "__main__" or not _is_installed(frame.f_code.co_filename):
         return True
     # The package of `run -m package.train` is the program, even if it is installed.
     return package == str(getattr(sys.modules.get("__main__"), "__package__", "")).partition(".")[0]
+
+
+def is_library(frame: FrameType) -> bool:
+    """Return whether the frame belongs to Lightning, to an engine or to a library that has bridges."""
+    return get_module_name(frame).partition(".")[0] in _LIBRARY_PACKAGES
 
 
 @cache

@@ -217,3 +217,16 @@ def list_bridges() -> list[Bridge]:
     for library in (*LIBRARIES.values(), STANDARD_LIBRARY):
         _load_library(library)
     return sorted(_ROWS, key=lambda bridge: (bridge.format_code(), bridge.old.lower()))
+
+
+def count_bridges() -> int:
+    """Return the number of rows so far. The table only ever grows."""
+    return len(_ROWS)
+
+
+@cache
+def load_users_bridges(path: str) -> None:
+    """Run a Python file that registers bridges."""
+    import runpy
+
+    runpy.run_path(path)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from fabric_compat._suggest import did_you_mean
+from fabric_compat.cli._bridges import bridges_option
 from fabric_compat.cli._common import announce, lightning_option, requested, short_errors
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def source_options(command: F) -> F:
     options = (
         click.argument("paths", metavar="PATH...", nargs=-1, required=True),
         lightning_option,
+        bridges_option,
         click.option(
             "--to",
             type=click.Choice(["fabric", "lite"]),
@@ -41,9 +43,14 @@ def source_options(command: F) -> F:
 
 
 def planned(
-    paths: tuple[str, ...], lightning: str | None, to: Any, select: tuple[str, ...], ignore: tuple[str, ...]
+    paths: tuple[str, ...],
+    lightning: str | None,
+    to: Any,
+    select: tuple[str, ...],
+    ignore: tuple[str, ...],
+    bridges: object,
 ) -> tuple[Plan, list[Line]]:
-    """The plan for the source files, and the findings in the project's pins."""
+    """The plan for the source files, and the findings in the project's pins. `bridges` are in the table already."""
     from fabric_compat.migrate._config import Selection, codes, forget
     from fabric_compat.migrate._plan import plan
     from fabric_compat.migrate._report import shown, stale_pins

@@ -9,8 +9,9 @@ from typing import Any
 
 import click
 
-from fabric_compat._settings import Overrides, Switches
+from fabric_compat._settings import Overrides, Switches, add_bridge_files
 from fabric_compat._suggest import did_you_mean
+from fabric_compat.cli._bridges import bridges_option
 from fabric_compat.cli._common import PassesArguments, announce, lightning_option, requested, short_errors
 from fabric_compat.releases import choose_release
 
@@ -27,6 +28,7 @@ from fabric_compat.releases import choose_release
 @click.option("--precision", metavar="NAME", help="Replace the script's: 32, 64, 16, bf16, bf16-true, ...")
 @click.option("--num-nodes", "--num_nodes", metavar="COUNT", help="Replace the script's number of machines.")
 @click.option("--trust-checkpoints", is_flag=True, help="Let `load` and `torch.load` unpickle anything.")
+@bridges_option
 @click.option("--compile", is_flag=True, help="Apply torch.compile to each model in `setup`.")
 @click.option("--prefetch", is_flag=True, help="Copy the next batch to the GPU on a side stream.")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as for `python -m`.")
@@ -43,6 +45,7 @@ def run(
     with short_errors():
         folders = [Path.cwd()] if is_module or script == "-" else [_folder_of(script), Path.cwd()]
         choice = requested(lightning) or choose_release(folders=folders, read_pins=True)
+        add_bridge_files(flags.pop("bridges"))
         switches = Switches(flags.pop("compile"), flags.pop("prefetch"))
         publish(choice.release, Overrides(**flags), switches, trust_checkpoints=trust_checkpoints)
     if is_rank_zero():

@@ -9,7 +9,7 @@ from operator import attrgetter
 from subprocess import Popen
 from typing import Any
 
-import torch._weights_only_unpickler
+import torch
 from lightning.fabric.fabric import Fabric
 from lightning.fabric.strategies import Strategy
 from lightning.fabric.strategies.deepspeed import _validate_device_index_selection as refuse_skipped_devices
@@ -166,12 +166,6 @@ def hand_over_unscaled(scaler: Any, source: object, target: object) -> bool:
         return False
     states[id(target)] = states.pop(id(source))
     return True
-
-
-def weights_only_globals() -> dict[str, Any]:
-    """What torch's weights-only loader admits, by dotted name, the program's own additions included."""
-    loader: Any = torch._weights_only_unpickler
-    return {**loader._get_allowed_globals(), **loader._get_user_allowed_globals()}
 
 
 # Its "_in_fabric_backward" is what `backward_guard` looks at.

@@ -28,7 +28,7 @@ from fabric_compat.translate._hardware import device_count
 from fabric_compat.translate._notes import Note
 from fabric_compat.translate._recipe import Recipe, code, fabric_lineage
 from fabric_compat.translate._result import Draft, FabricArguments
-from fabric_compat.translate._steps import translate_draft
+from fabric_compat.translate._steps import translate_overridden
 from fabric_compat.translate._warn import warn
 
 _BACKEND_VARIABLE = "PL_TORCH_DISTRIBUTED_BACKEND"
@@ -72,8 +72,7 @@ def hold(draft: Draft, release: Release, old_path: str | None, callbacks: Any, l
     overrides, host = read_overrides(), ThisHost(release)
     if draft.strategy in (None, "auto") and distribution() is not None:
         draft = draft.change(strategy=distribution())
-    translation = translate_draft(draft, release, overrides, host)
-    arguments = translation.arguments
+    arguments, as_written = translate_overridden(draft, release, overrides, host)
     keywords = arguments.build()
     plugins = keywords["plugins"] = list(keywords.get("plugins", ()))
     given = [*plugins, getattr(keywords.get("strategy"), "cluster_environment", None)]
@@ -97,7 +96,8 @@ def hold(draft: Draft, release: Release, old_path: str | None, callbacks: Any, l
         torch.use_deterministic_algorithms(False)
     if release.works_before_run:
         fabric.mark_launched()
-    notes = [*_old_path_note(old_path, release, arguments), *translation.notes, *_backend_note(fabric, release)]
+    notes = [*_old_path_note(old_path, release, as_written.arguments), *as_written.notes]
+    notes += _backend_note(fabric, release)
     # A program that hard-codes fp16 on a GPU may use the scaler, which an override can take away.
     lost_its_scaler = (
         bool(overrides.given()) and str(draft.precision) == "16" and not getattr(precision, "scaler", None)

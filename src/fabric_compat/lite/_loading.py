@@ -18,7 +18,8 @@ from torch.serialization import MAGIC_NUMBER
 
 from fabric_compat._settings import checkpoints_are_trusted
 from fabric_compat.lite._saving import local_path, refuse_folder
-from fabric_compat.lite._unpickling import RefusedGlobal, pickle_module, refusal
+from fabric_compat.lite._unpickling import pickle_module, refusal
+from fabric_compat.serialization.plain import RefusedGlobal
 
 
 class CorruptCheckpoint(pickle.UnpicklingError, RuntimeError, EOFError):

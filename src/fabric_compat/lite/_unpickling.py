@@ -10,7 +10,7 @@ import pickle
 import sys
 from collections.abc import Mapping
 from types import ModuleType
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -18,10 +18,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler
 
 from fabric_compat.engines._plain_data import plain_data
-from fabric_compat.engines._private import weights_only_globals
+from fabric_compat.internals.torch import weights_only_globals
 from fabric_compat.legacy._paths import locate, resolve
 from fabric_compat.legacy._record import Record
 from fabric_compat.lite._module import SavedDDP, _LiteModule
+from fabric_compat.serialization.plain import RefusedGlobal, as_pickle_module, rename_python_2
 from fabric_compat.translate._recipe import class_key
 
 ACTIVATIONS = (
@@ -30,9 +31,6 @@ ACTIVATIONS = (
     "tanh",
 )
 _TORCH_FUNCTIONS: Any = vars(torch._C)["_VariableFunctionsClass"]
-# Protocol 2, which torch writes, uses Python 2's names.
-_OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
-_OLD_BUILTINS = {"long": "int", "unicode": "str", "xrange": "range"}
 _STAND_INS = {
     "torch.nn.parallel.distributed.DistributedDataParallel": SavedDDP,
     "lightning_fabric.wrappers._FabricModule": _LiteModule,
@@ -53,10 +51,6 @@ _ADMITTED_BASE_NAMES = frozenset(
         "torch.nn.utils.weight_norm.WeightNorm",
     }
 )
-
-
-class RefusedGlobal(pickle.UnpicklingError):
-    pass
 
 
 def refusal(name: str, reason: str) -> RefusedGlobal:
@@ -133,8 +127,7 @@ class RestrictedUnpickler(TrustingUnpickler):
         self.listed = _listed_globals()
 
     def find_class(self, module: str, name: str) -> Any:
-        if module in _OLD_MODULES:
-            module, name = _OLD_MODULES[module], _OLD_BUILTINS.get(name, name)
+        module, name = rename_python_2(module, name)
         dotted = f"{module}.{name}"
         if dotted in self.listed:
             return self.listed[dotted]
@@ -163,12 +156,4 @@ class RestrictedUnpickler(TrustingUnpickler):
 
 
 def pickle_module(*, trusted: bool) -> ModuleType:
-    """What `torch.load` takes as `pickle_module`. Its oldest format calls `load` for the header."""
-    unpickler = TrustingUnpickler if trusted else RestrictedUnpickler
-
-    def load(file: IO[bytes], **options: Any) -> Any:
-        return unpickler(file, **options).load()
-
-    module = ModuleType("fabric_compat_pickle")
-    vars(module).update(Unpickler=unpickler, load=load)
-    return module
+    return as_pickle_module(TrustingUnpickler if trusted else RestrictedUnpickler)

@@ -14,12 +14,13 @@ from typing import Any
 
 from fabric_compat import _settings
 from fabric_compat.bridges.patching import apply_bridges, apply_to_imported_modules, find_removed_module
-from fabric_compat.bridges.table import list_bridges_of
+from fabric_compat.bridges.table import list_bridges_of, load_users_bridges
 from fabric_compat.legacy._paths import old_modules, successor_of
 from fabric_compat.legacy._removed import REMOVED, refusal
 from fabric_compat.runner._modules import LIGHTNING_PACKAGES, add_old_names
 from fabric_compat.runner._old_signatures import accept_old_spellings
-from fabric_compat.runner._torch import CUDA_METHODS, allow_plain_data, stay_on_cpu_when_told
+from fabric_compat.runner._torch import DEVICE_MIXIN_MODULES, allow_plain_data, stay_on_cpu_when_told
+from fabric_compat.runner._trainer import TRAINER_MODULES, warn_when_trainer_is_built
 
 _PACKAGES = {*LIGHTNING_PACKAGES, "lightning_lite", "lightning_app"}
 
@@ -35,6 +36,8 @@ def provide_old_paths() -> None:
     for name, module in list(sys.modules.items()):
         if _is_ours(name) and getattr(module, "__name__", None) == name:
             _adjust(module)
+    for path in _settings.read_bridge_files():
+        load_users_bridges(path)
 
 
 def _is_ours(name: str) -> bool:
@@ -48,8 +51,10 @@ def _adjust_and_bridge(name: str, module: ModuleType) -> None:
 
 
 def _adjust(module: ModuleType) -> None:
-    if module.__name__ in CUDA_METHODS:
+    if module.__name__ in ("torch", *DEVICE_MIXIN_MODULES):
         stay_on_cpu_when_told()
+    if module.__name__ in TRAINER_MODULES:
+        warn_when_trainer_is_built(module)
     if module.__name__ == "torch":
         allow_plain_data()
     else:

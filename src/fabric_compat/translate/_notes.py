@@ -31,6 +31,9 @@ MESSAGES = {
     "FC303": "`{old}` gives every process the samples of rank 0, as it always did. Use {new}.",
     "FC304": "`{old}` is discarded when the loader is rebuilt, as it always was. Use {new}.",
     "FC305": "`{old}` loads nothing, as it always did: the keys are in another release's layout. Use {new}.",
+    "FC320": "`{old}` runs in 32 bits, because `--accelerator cpu` has moved it off the GPU. Use {new}.",
+    "FC321": "`{old}` is Lightning 2's: fabric-compat gives the old behaviour to Lite alone, so hooks, modes and "
+    "numbers may differ. Use {new}.",
     "FC401": "`{old}` now applies beside a strategy object; 1.8 and 1.9 dropped it. For their numbers use {new}.",
     "FC402": "`{old}` now keeps `devices`; 1.8 and 1.9 dropped it. For their numbers use {new}.",
     "FC403": "`{old}` now reaches the optimizer that steps; old releases lost the state. Nothing to change: {new}.",

@@ -9,6 +9,7 @@ from fabric_compat._settings import Overrides
 from fabric_compat.translate._accelerators import hardware_of
 from fabric_compat.translate._flags import accelerator_name, node_count, parse_devices, precision_name, strategy_name
 from fabric_compat.translate._hardware import as_process_count, strategy_hardware
+from fabric_compat.translate._notes import Note
 from fabric_compat.translate._recipe import Recipe, spell
 from fabric_compat.translate._result import Devices, Draft
 
@@ -39,7 +40,13 @@ def apply_overrides(draft: Draft, overrides: Overrides) -> Draft:
     if overrides.strategy is not None:
         draft = _without_strategy(draft).change(strategy=overrides.strategy)
     if overrides.accelerator is not None:
-        draft = _moved(draft, accelerator_name(overrides.accelerator))
+        accelerator = accelerator_name(overrides.accelerator)
+        leaves_gpu = accelerator == "cpu" and _may_use_gpu(draft)
+        draft = _moved(draft, accelerator)
+        if leaves_gpu and overrides.precision is None and str(draft.precision).strip() in ("16", "16-mixed"):
+            # The CPU's autocast covers other operations than CUDA's, so code that relies on the latter can fail.
+            note = Note("FC320", spell(precision=draft.precision), "`--precision bf16` to rehearse mixed precision")
+            draft = draft.change(note, precision=32)
     if overrides.devices is not None:
         draft = _without_fixed_devices(draft).change(devices=parse_devices("devices", overrides.devices))
     if overrides.accelerator is not None and draft.accelerator == "cpu" and draft.devices is not None:
@@ -47,6 +54,11 @@ def apply_overrides(draft: Draft, overrides: Overrides) -> Draft:
     if overrides.precision is not None:
         draft = _without_precision_plugin(draft).change(precision=overrides.precision)
     return draft if overrides.num_nodes is None else draft.change(num_nodes=overrides.num_nodes)
+
+
+def _may_use_gpu(draft: Draft) -> bool:
+    hardware = strategy_hardware(draft) or hardware_of(draft.accelerator)
+    return hardware not in ("cpu", "tpu") and (hardware or draft.accelerator) is not None
 
 
 def _without_strategy(draft: Draft) -> Draft:

@@ -21,9 +21,28 @@ def translate_draft(
     draft: Draft, release: Release, overrides: Overrides | None = None, host: Host | None = None
 ) -> Translation:
     """Without a `host`, choices that depend on the machine are left to Fabric."""
-    overrides = overrides or Overrides()
+    arguments, as_written = translate_overridden(draft, release, overrides or Overrides(), host)
+    return Translation(arguments, as_written.notes)
+
+
+def translate_overridden(
+    draft: Draft, release: Release, overrides: Overrides, host: Host | None
+) -> tuple[FabricArguments, Translation]:
+    """Return the arguments to run with, and the translation of the program as it is written, for the advice."""
     draft = fold_device_flags(translate_objects(draft), release)
-    draft = apply_overrides(draft, overrides)
+    as_run = _settle(apply_overrides(draft, overrides), release, overrides, host)
+    if not overrides.given():
+        return as_run.arguments, as_run
+    try:
+        # The program was written for another machine, so this one says nothing about it.
+        as_written = _settle(draft, release, Overrides(), None)
+    except (TypeError, ValueError, RuntimeError):  # An override has replaced a value that is not valid.
+        return as_run.arguments, as_run
+    of_overrides = [note for note in as_run.notes if note.code == "FC320"]
+    return as_run.arguments, Translation(as_written.arguments, (*as_written.notes, *of_overrides))
+
+
+def _settle(draft: Draft, release: Release, overrides: Overrides, host: Host | None) -> Translation:
     if overrides.accelerator is not None and draft.devices is None:
         draft = draft.change(devices="auto")
     draft = _rename_strategy(draft.change(num_nodes=node_count(draft.num_nodes)), release)

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
+from fabric_compat.bridges.table import LIBRARIES
 from fabric_compat.migrate._calls import arguments, is_starred, keyword, last_name
 from fabric_compat.migrate._editor import Editor
 from fabric_compat.migrate._moves import needs_install
 from fabric_compat.migrate._names import is_lite_class, is_seed_everything
 from fabric_compat.migrate._rule import Context, Finding, changing, rewriting, rule
+from fabric_compat.migrate.rules._bridges import find_bridged_uses
 from fabric_compat.migrate.rules._imports import imports_lightning_by_name
 from fabric_compat.migrate.rules._names import is_old_environment_method
 
@@ -75,11 +77,16 @@ def install_for_the_rest(module: cst.Module, at: Context) -> Iterator[Finding]:
     if at.facts.has_lite:
         sites += [each for each in source.all(cst.Call) if _differs_without_install(each, at)]
         sites += [each for each in source.all(cst.FunctionDef) if is_old_environment_method(each, at)]
+    bridged = [finding.place for finding in find_bridged_uses(at)] if at.facts.has_lite else []
+    sites += bridged
     if not sites or any(_INSTALL in at.paths(each.func) for each in source.all(cst.Call)):
         return
     imports = [
         each.site for group in source.bindings.values() for each in group if "lightning" in (each.imported or "")
     ]
+    if bridged:  # A function that is imported before the call would not have its bridge.
+        bindings = (binding for group in source.bindings.values() for binding in group)
+        imports += [binding.site for binding in bindings if (binding.imported or "").partition(".")[0] in LIBRARIES]
     first = source.top_level(min([*sites, *imports], key=source.order.__getitem__))
     call = f'{_INSTALL}(release="{at.release.name}")'
 

@@ -1,0 +1,24 @@
+"""Private names of torch that the import hook needs. `tests/test_private_names.py` pins them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch._weights_only_unpickler import _get_allowed_globals, _get_user_allowed_globals
+from torch.jit._builtins import _register_builtin
+from torch.utils._device import _device_constructors
+
+
+def weights_only_globals() -> dict[str, Any]:
+    """Return the classes and functions that `torch.load(weights_only=True)` admits, by their pickled names."""
+    return {**_get_allowed_globals(), **_get_user_allowed_globals()}  # type: ignore[no-untyped-call]
+
+
+def list_tensor_factories() -> list[str]:
+    """Return the names of the functions that `with torch.device(...)` applies to. torch caches them at this call."""
+    return [factory.__name__ for factory in _device_constructors()]
+
+
+def script_as_builtin(function: object, name: str) -> None:
+    """Make TorchScript take a Python function for torch's operator of this name, instead of compiling it."""
+    _register_builtin(function, f"aten::{name}")

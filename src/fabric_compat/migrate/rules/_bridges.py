@@ -1,0 +1,148 @@
+"""Uses of what the libraries around Lightning have removed. The table is the one that `run` applies."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+
+import libcst as cst
+
+from fabric_compat.bridges.table import Bridge, count_bridges, list_bridges
+from fabric_compat.migrate._calls import NOT_LITERAL, is_starred, last_name, literal
+from fabric_compat.migrate._rule import Context, Finding, rule
+from fabric_compat.migrate._source import module_of
+from fabric_compat.migrate._values import Defined, Instance, Made
+from fabric_compat.releases import DEFAULT
+
+_CONSTRUCTORS = (".__init__", ".__new__")
+
+
+def _find_bridges(name: str | None, at: Context) -> list[Bridge]:
+    """Return the bridges whose function, class or module has this last name."""
+    bridges = _index_bridges(count_bridges()).get(name or "", []) if at.release.has_bridges else []
+    # A call that still works is only a finding in code that is known to be old.
+    is_old = bool(bridges) and (at.facts.has_lite or at.release is not DEFAULT)
+    return [bridge for bridge in bridges if is_old or bridge.kind not in ("result", "difference")]
+
+
+@lru_cache(maxsize=1)
+def _index_bridges(count: int) -> dict[str, list[Bridge]]:
+    """Index the table by last name. `count` makes the cached index stale when a bridge is added."""
+    index = defaultdict(list)
+    for bridge in list_bridges():
+        if bridge.checked:
+            index[_get_spelled_path(bridge).rpartition(".")[2]].append(bridge)
+    return index
+
+
+def _get_spelled_path(bridge: Bridge) -> str:
+    """Return the path that a program writes, which for a constructor is that of its class."""
+    return bridge.path.rpartition(".")[0] if bridge.path.endswith(_CONSTRUCTORS) else bridge.path
+
+
+def _report(node: cst.CSTNode, bridge: Bridge, at: Context) -> Finding:
+    return at.finding(node, bridge.format_code(), bridge.use, old=bridge.old)
+
+
+def _report_removed(node: cst.CSTNode, path: str, at: Context) -> Iterator[Finding]:
+    for bridge in _find_bridges(path.rpartition(".")[2], at):
+        if bridge.kind in ("name", "module") and bridge.path == path:
+            yield _report(node, bridge, at)
+
+
+@rule(cst.ImportAlias, needs_lite=False)
+def removed_imports(alias: cst.ImportAlias, at: Context) -> Iterator[Finding]:
+    statement = at.source.parents[alias]
+    prefix = f"{module_of(statement)}." if isinstance(statement, cst.ImportFrom) else ""
+    if not _is_guarded(statement, at):
+        yield from _report_removed(alias, prefix + alias.evaluated_name, at)
+
+
+@rule(cst.ImportFrom, needs_lite=False)
+def imports_from_removed_modules(statement: cst.ImportFrom, at: Context) -> Iterator[Finding]:
+    if not _is_guarded(statement, at):
+        yield from _report_removed(statement, module_of(statement), at)
+
+
+def _is_guarded(node: cst.CSTNode, at: Context) -> bool:
+    """Return whether the program has a fallback for a missing name, in a `try` around the node's statement."""
+    block = at.source.parents[at.source.statement_of(node)]
+    attempt = at.source.parents.get(block)
+    if not isinstance(attempt, cst.Try) or block is not attempt.body:
+        return False
+    caught = " ".join(at.source.code(handler.type) if handler.type else "ImportError" for handler in attempt.handlers)
+    return any(error in caught for error in ("ImportError", "ModuleNotFoundError", "AttributeError"))
+
+
+@rule(cst.Attribute, needs_lite=False)
+def removed_attributes(attribute: cst.Attribute, at: Context) -> Iterator[Finding]:
+    bridges = [bridge for bridge in _find_bridges(attribute.attr.value, at) if bridge.kind in ("name", "module")]
+    is_imported = any(isinstance(node, (cst.Import, cst.ImportFrom)) for node in at.source.ancestors(attribute))
+    if not bridges or is_imported or _is_guarded(attribute, at):
+        return
+    is_own = any(isinstance(value, Defined) for value in at.values(attribute))
+    for bridge in bridges:
+        # The class of an object is rarely visible in the source, so a removed method is known by its name alone.
+        is_method = "." in bridge.attribute and not is_own
+        if is_method or bridge.path in at.paths(attribute):
+            yield _report(attribute, bridge, at)
+            return
+
+
+@rule(cst.Call, needs_lite=False)
+def old_calls(call: cst.Call, at: Context) -> Iterator[Finding]:
+    reported = set()
+    for path, has_self in _list_callees(call, at):
+        for bridge in _find_bridges(path.rpartition(".")[2], at):
+            is_call = bridge.kind not in ("name", "module") and _is_exported_as(bridge, path)
+            if is_call and bridge.old not in reported and _is_old_call(bridge, call, has_self):
+                reported.add(bridge.old)
+                yield _report(call, bridge, at)
+
+
+def _list_callees(call: cst.Call, at: Context) -> Iterator[tuple[str, bool]]:
+    """Yield the path of each library function that the call may reach, and whether the call spells out `self`."""
+    is_constructor = last_name(call.func) == "__init__"
+    for path in at.paths(call.func):
+        yield path.removesuffix(".__init__"), is_constructor
+    if isinstance(call.func, cst.Attribute):
+        for owner in at.values(call.func.value):
+            if isinstance(owner, Made):
+                yield f"{owner.path}.{call.func.attr.value}", False
+            elif isinstance(owner, Instance) and owner.is_super and is_constructor:
+                yield from ((base, False) for base in at.program.classes.outside_bases(owner.cls))
+
+
+def _is_exported_as(bridge: Bridge, path: str) -> bool:
+    """Return whether the path names the bridge's target, in its own module or in a package above that."""
+    name = _get_spelled_path(bridge).removeprefix(f"{bridge.module}.")
+    package = path.removesuffix(f".{name}")
+    return package != path and f"{bridge.module}.".startswith(f"{package}.")
+
+
+def _is_old_call(bridge: Bridge, call: cst.Call, has_self: bool) -> bool:
+    """Ask the bridge's own predicate, with a placeholder for each argument that is not a literal."""
+    if bridge.when is None:
+        return True
+    receiver = (NOT_LITERAL,) * ("." in bridge.attribute and not has_self)
+    visible = [argument for argument in call.args if not argument.star]
+    args = tuple(literal(argument.value) for argument in visible if argument.keyword is None)
+    kwargs = {argument.keyword.value: literal(argument.value) for argument in visible if argument.keyword}
+    try:
+        # An argument that seems to be missing may be among the starred ones.
+        return bridge.when((*receiver, *args), kwargs) and not (is_starred(call) and bridge.when(receiver, {}))
+    except (AttributeError, LookupError, TypeError, ValueError):  # The predicate needs the real value.
+        return False
+
+
+def find_bridged_uses(at: Context) -> Iterator[Finding]:
+    """Yield what all the rules above find in the file."""
+    for alias in at.source.all(cst.ImportAlias):
+        yield from removed_imports(alias, at)
+    for statement in at.source.all(cst.ImportFrom):
+        yield from imports_from_removed_modules(statement, at)
+    for attribute in at.source.all(cst.Attribute):
+        yield from removed_attributes(attribute, at)
+    for call in at.source.all(cst.Call):
+        yield from old_calls(call, at)
