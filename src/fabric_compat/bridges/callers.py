@@ -63,6 +63,8 @@ def may_read(frame: FrameType, name: str) -> bool:
         return True
     if get_instruction(frame) in _DIRECT_READS:
         return frame.f_lineno not in _find_guarded_lines(frame.f_code.co_filename)
+    if frame.f_code.co_name == "get_np_to_tnp_map":  # torch.compile probes NumPy for all the names that it ever had.
+        return False
     return get_module_name(frame).startswith((*_NAME_LOADERS, _OUR_LOADER)) and name not in frame.f_code.co_consts
 
 
