@@ -44,3 +44,20 @@ def test_replaced_functions_work_as_before_for_array_libraries(tmp_path):
     finished = run("--lightning", "1.7", write(tmp_path / "arrays.py", program), cwd=tmp_path)
     assert finished.result == ["stack", "percentile", "reshape"]
     assert "FC6" not in finished.stderr
+
+
+@pytest.mark.full
+def test_compiled_numpy_code_has_no_graph_break_and_no_warning(tmp_path):
+    program = """
+        import json, random
+        import numpy as np, torch
+
+        @torch.compile(backend="eager", fullgraph=True)
+        def double(x):
+            return torch.from_numpy(np.reshape(np.stack([x.numpy()] * 2), -1)) + random.randint(0, 0)
+
+        print("RESULT", json.dumps(double(torch.arange(2)).tolist()))
+    """
+    finished = run("--lightning", "1.7", write(tmp_path / "compiled.py", program), cwd=tmp_path)
+    assert finished.result == [0, 1, 0, 1]
+    assert "FC6" not in finished.stderr

@@ -67,7 +67,7 @@ def asfarray(a: Any, dtype: Any = float) -> Any:
 
 
 def alen(a: Any) -> int:
-    return len(a) if hasattr(a, "__len__") and getattr(a, "ndim", 1) else 1
+    return len(a) if hasattr(a, "__len__") and getattr(a, "ndim", None) != 0 else 1
 
 
 def in1d(ar1: Any, ar2: Any, assume_unique: bool = False, invert: bool = False) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from fabric_compat.bridges.table import bridge_call
+from fabric_compat.bridges.table import bridge_call, import_target
 
 
 def _has_no_loader(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -16,9 +16,7 @@ def _has_no_loader(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def load_with_full_loader(today: Callable[..., Any], stream: Any, Loader: None = None) -> Any:
     """Load as PyYAML 5.4 did. `FullLoader` builds tuples and looks up names, but imports and calls nothing."""
-    import yaml
-
-    return today(stream, yaml.FullLoader)
+    return today(stream, import_target("yaml:FullLoader"))
 
 
 for _name in ("load", "load_all"):

@@ -18,7 +18,7 @@ from fabric_compat.bridges.versions import limit_to_python
 
 def _has_set(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     population = args[1] if len(args) > 1 else kwargs.get("population")
-    return isinstance(population, Set) and not isinstance(population, Sequence)
+    return type(population) is not list and isinstance(population, Set) and not isinstance(population, Sequence)
 
 
 @bridge_call(
@@ -65,10 +65,9 @@ def seed_with_hash(today: Callable[..., None], self: Any, a: object, version: in
 
 
 def _has_float(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    for bound in (*args[1:], *kwargs.values()) if kwargs else args[1:]:
-        if type(bound) is not int and bound is not None and not hasattr(bound, "__index__"):
-            return True
-    return False
+    if len(args) == 3 and type(args[1]) is type(args[2]) is int and not kwargs:  # This is the usual `randint`.
+        return False
+    return any(bound is not None and not hasattr(bound, "__index__") for bound in (*args[1:], *kwargs.values()))
 
 
 # `randint` calls this method.

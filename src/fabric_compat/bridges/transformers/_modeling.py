@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -66,11 +67,9 @@ def torch_int_div(tensor1: Tensor, tensor2: Tensor | int) -> Tensor:
 def top_k_top_p_filtering(
     logits: Any, top_k: int = 0, top_p: float = 1.0, filter_value: float = -math.inf, min_tokens_to_keep: int = 1
 ) -> Any:
-    import transformers
-
-    no_input_ids: Any = None
+    transformers = import_module("transformers")
     if top_k > 0:
-        logits = transformers.TopKLogitsWarper(top_k, filter_value, min_tokens_to_keep)(no_input_ids, logits)
+        logits = transformers.TopKLogitsWarper(top_k, filter_value, min_tokens_to_keep)(None, logits)
     if 0 <= top_p <= 1:
-        logits = transformers.TopPLogitsWarper(top_p, filter_value, min_tokens_to_keep)(no_input_ids, logits)
+        logits = transformers.TopPLogitsWarper(top_p, filter_value, min_tokens_to_keep)(None, logits)
     return logits
