@@ -54,7 +54,7 @@ def test_compiled_numpy_code_has_no_graph_break_and_no_warning(tmp_path):
 
         @torch.compile(backend="eager", fullgraph=True)
         def double(x):
-            return torch.from_numpy(np.reshape(np.stack([x.numpy()] * 2), -1)) + random.randint(0, 0)
+            return torch.from_numpy(np.reshape(np.stack([x.numpy()] * 2), (-1,))) + random.randint(0, 0)
 
         print("RESULT", json.dumps(double(torch.arange(2)).tolist()))
     """
