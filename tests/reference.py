@@ -2,6 +2,7 @@
 
 import re
 
+from fabric_compat.bridges.table import list_bridges
 from fabric_compat.translate._flags import OLD_PRECISIONS, OLD_STRATEGIES, REFUSED_STRATEGIES
 from fabric_compat.translate._notes import ADVICE, MESSAGES
 from fabric_compat.translate._registry import PRECISION_REGISTRY, STRATEGY_REGISTRY
@@ -46,8 +47,18 @@ def codes():
     rows = [
         (code + " (no warning)" * (code in ADVICE), text.format(old="OLD", new="NEW"))
         for code, text in MESSAGES.items()
+        if not code.startswith("FC6")
     ]
-    return table(["Code", "Message"], rows)
+    return table(["Code", "Message"], [*rows, ("FC600 and above", "These belong to [bridges](bridges.md#codes).")])
+
+
+def bridges():
+    """One table for each library."""
+    rows = {}
+    for bridge in list_bridges():
+        heading = f"\n## {bridge.library.title}\n\n"
+        rows.setdefault(heading, {})[bridge.format_code(), f"`{bridge.old}`", bridge.use.replace("|", "\\|")] = None
+    return "".join(heading + table(["Code", "Old", "Use"], listed) for heading, listed in rows.items()) + "\n"
 
 
 PARTS = {
@@ -56,6 +67,7 @@ PARTS = {
     "precisions": lambda: classes(PRECISION_REGISTRY),
     "ignored": lambda: table(["Argument", "Use instead"], [(f"`{name}`", new) for name, new in NO_TARGET.items()]),
     "codes": codes,
+    "bridges": bridges,
 }
 
 

@@ -235,10 +235,10 @@ WRITTEN_FOR_GPUS = """
 def test_accelerator_cpu_moves_a_program_written_for_gpus(project):
     finished = run("--accelerator", "cpu", write(project / "train.py", WRITTEN_FOR_GPUS), cwd=project)
     assert finished.result == {
-        "list": [["cpu"] * 3, "popen", "bf16-mixed", 1],
+        "list": [["cpu"] * 3, "popen", "32-true", 1],
         "gpus": [["cpu"] * 2, "spawn", "32-true", 1],
         "all": [["cpu"], None, "32-true", 1],
-        "objects": [["cpu"], "popen", "bf16-mixed", 1],
+        "objects": [["cpu"], "popen", "32-true", 1],
         "cuda": ["cpu", "cpu"],
     }
     assert "train.py:8: LiteDeprecationWarning: FC302 `.cuda()` stays on the CPU" in finished.stderr
@@ -347,19 +347,24 @@ def test_install_on_the_first_line_does_the_same(project):
 
 
 LOADING = """
-    import argparse, collections, datetime, json, pathlib, pickle, numpy, torch
+    import argparse, collections, datetime, io, json, pathlib, pickle, numpy, torch
     from fabric_compat import Lite
 
     class Custom:
         def __repr__(self):
             return "Custom()"
 
-    def loads(value, load):
-        torch.save(value, "saved.pt")
+    def loads(value, load, **options):
+        torch.save(value, "saved.pt", **options)
         try:
             return repr(load("saved.pt")) == repr(value)
-        except pickle.UnpicklingError:
-            return "refused"
+        except pickle.UnpicklingError as error:
+            return "refused, with the switch" if "--trust-checkpoints" in str(error) else "refused"
+
+    def load_from_the_middle(path):
+        stream = io.BytesIO(b"header" + pathlib.Path(path).read_bytes())
+        stream.read(6)
+        return torch.load(stream)
 
     plain = [
         argparse.Namespace(lr=0.1, out=pathlib.Path("runs")), numpy.arange(3.0), numpy.float32(2), numpy.array(["a"]),
@@ -367,7 +372,12 @@ LOADING = """
         collections.OrderedDict(weight=torch.ones(2)),
     ]
     print("RESULT", json.dumps({
-        "not loaded": [repr(value) for value in plain if loads(value, torch.load) is not True],
+        "not loaded": [
+            repr(value) for value in plain for protocol in (1, 2, 3, 4, 5)
+            if protocol > 1 or isinstance(value, dict) if loads(value, torch.load, pickle_protocol=protocol) is not True
+        ],
+        "stream": loads(plain, load_from_the_middle, pickle_protocol=4, _use_new_zipfile_serialization=False),
+        "protocol 4": loads(Custom(), torch.load, pickle_protocol=4),
         "torch.load": loads(Custom(), torch.load),
         "Lite.load": loads(Custom(), Lite().load),
         "weights_only": loads(Custom(), lambda path: torch.load(path, weights_only=True)),
@@ -375,10 +385,33 @@ LOADING = """
 """
 
 
-@pytest.mark.parametrize(("options", "custom"), [([], "refused"), (["--trust-checkpoints"], True)])
+@pytest.mark.parametrize(("options", "custom"), [([], "refused, with the switch"), (["--trust-checkpoints"], True)])
 def test_plain_data_loads_and_anything_else_needs_trust(project, options, custom):
     result = run(*options, write(project / "train.py", LOADING), cwd=project).result
-    assert result == {"not loaded": [], "torch.load": custom, "Lite.load": custom, "weights_only": "refused"}
+    assert result == {
+        "not loaded": [],
+        "stream": True,
+        "protocol 4": custom,
+        "torch.load": custom,
+        "Lite.load": custom,
+        "weights_only": "refused",
+    }
+
+
+def test_a_trainer_is_told_that_an_old_release_does_not_apply_to_it(project):
+    source = """\
+        import fabric_compat, sys
+        import pytorch_lightning as pl
+
+        for release in ("2", "default", "1.5"):
+            fabric_compat.install(release)
+            print(release, file=sys.stderr)
+            pl.Trainer(accelerator="cpu", logger=False, gpus=0) if release == "1.5" else pl.Trainer(accelerator="cpu")
+    """
+    before, _, after = run(write(project / "train.py", source), cwd=project).stderr.partition("\n1.5\n")
+    assert "FC321" not in before
+    assert "train.py:7: LiteDeprecationWarning: FC321 `Trainer` is Lightning 2's" in after
+    assert "unexpected keyword argument 'gpus'" in after.splitlines()[-1]
 
 
 def test_the_example_prints_what_it_printed_on_lightning_1_6(project):

@@ -123,6 +123,8 @@ def bridge_call(
         def drop_n_jobs(today, self, *args, n_jobs, **kwargs):
             today(self, *args, **kwargs)
     """
+    if not callable(when):
+        raise TypeError(f"The bridge for {target!r} has when={when!r}. Pass a function of `args` and `kwargs`.")
     return _register("call", target, use, old, when, checked)
 
 
@@ -175,8 +177,6 @@ def _register(
     pattern = _DOTTED if kind == "module" else f"{_DOTTED}:{_DOTTED}"
     if not (isinstance(target, str) and re.fullmatch(pattern, target)):
         raise ValueError(f'A bridge needs a target such as "numpy:float" or "package.module:Class.method": {target!r}.')
-    if when is not None and not callable(when):
-        raise TypeError(f"The bridge for {target!r} has when={when!r}. Pass a function of `args` and `kwargs`.")
     module, _, attribute = target.partition(":")
     spelling = old or re.sub(r"\.__(init|new)__$", "(...)", target.replace(":", "."))
 
