@@ -11,7 +11,11 @@ from fabric_compat.translate._notes import MESSAGES
 from support import COMMAND, execute, run, write
 
 LIBRARY = """
+    import warnings
+
     def __getattr__(name):
+        if name == "deprecated":
+            return warnings.warn("of the library", stacklevel=2)
         if name == "lazy":
             return "today's"
         raise AttributeError(name)
@@ -113,6 +117,10 @@ def test_what_works_today_is_unchanged_and_silent(project):
         assert "PI" not in dir(shapes) and not hasattr(shapes, "TAU")
     """
     assert list_warnings(run_program(project, source)) == []
+
+
+def test_a_library_s_own_warning_still_names_its_caller(project):
+    assert "train.py:2: UserWarning: of the library" in run_program(project, "import shapes\nshapes.deprecated").stderr
 
 
 def test_bridged_methods_reach_subclasses(project):
@@ -235,8 +243,8 @@ def test_check_reads_a_user_s_bridges(project):
     write(project / "train.py", "import pytorch_lightning, shapes\nshapes.area(side=shapes.PI)\nshapes.area(1, 2)")
     finished = execute([*COMMAND, "check", "--bridges", "my_bridges.py", "train.py"], project)
     assert [line.split(" `")[0] for line in finished.stdout.splitlines()] == [
-        "train.py:2:1: FC601",
-        "train.py:2:18: FC600",
+        "train.py:2:1 FC601",
+        "train.py:2:18 FC600",
     ]
 
 

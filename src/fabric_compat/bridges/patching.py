@@ -7,7 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from functools import cache, update_wrapper, wraps
+from functools import cache, partial, update_wrapper, wraps
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -84,29 +84,42 @@ def _extend_getattr(module: ModuleType) -> None:
 
     The names stay out of the module's dictionary, where every library would see them.
     """
-    cls = type(module)
-    # A lazy module, as in transformers, has the method on its class, and may be replaced by a new instance.
-    owner: Any = cls if hasattr(cls, "__getattr__") else module
-    today = getattr(cls, "__getattr__", None) or vars(module).get("__getattr__")
-    if hasattr(today, _APPLIED):
-        return
-    removed: dict[tuple[str, str], Bridge | None] = {}
+    cls: Any = type(module)
+    today = getattr(cls, "__getattr__", None)
+    if today is None:
+        if not isinstance(own := vars(module).get("__getattr__"), _ModuleGetattr):
+            vars(module)["__getattr__"] = _build_getattr(module, own)
+    elif not isinstance(today, property):
+        # A lazy module, as in transformers, has the method on its class, and may be replaced by a new instance.
+        cls.__getattr__ = property(cache(lambda instance: _build_getattr(instance, MethodType(today, instance))))
 
-    def __getattr__(*args: Any) -> Any:
-        name, module_name = args[-1], (args[0] if owner is cls else module).__name__
-        bridge = _find_name(module_name, name)
-        if bridge is not None and are_bridges_on() and may_read(sys._getframe(1), name):
-            if (module_name, name) not in removed:
-                removed[module_name, name] = None if today and _provides(today, args) else bridge
-            if removed[module_name, name]:
-                _report(bridge, sys._getframe(1))
-                return import_module(bridge.module) if bridge.kind == "module" else _build_value(bridge)
-        if today is None:
-            raise AttributeError(f"module {module_name!r} has no attribute {name!r}", name=name, obj=module)
-        return today(*args)
 
-    setattr(__getattr__, _APPLIED, ())
-    owner.__getattr__ = __getattr__
+class _ModuleGetattr(partial[Any]):
+    """The `__getattr__` of a module that has bridges."""
+
+
+def _build_getattr(module: ModuleType, today: Callable[[str], Any] | None) -> _ModuleGetattr:
+    """Return a function that looks a name up among the bridges, and then asks the module's own `__getattr__`.
+
+    Python itself takes the second step, from `__getattribute__` to `__getattr__`. A frame of ours in between would make
+    the library attribute its warnings to us, and its filters would miss them.
+    """
+    is_removed = cache(lambda name: today is None or not _provides(today, name))
+
+    def refuse(name: str) -> Any:
+        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}", name=name, obj=module)
+
+    class Lookup:
+        def __getattribute__(self, name: str) -> Any:
+            bridge = _find_name(module.__name__, name)
+            if not (bridge and are_bridges_on() and may_read(sys._getframe(1), name) and is_removed(name)):
+                raise AttributeError(name)
+            _report(bridge, sys._getframe(1))
+            return import_module(bridge.module) if bridge.kind == "module" else _build_value(bridge)
+
+        __getattr__ = staticmethod(today or refuse)
+
+    return _ModuleGetattr(getattr, Lookup())
 
 
 def _find_name(module: str, name: str) -> Bridge | None:
@@ -117,12 +130,12 @@ def _find_name(module: str, name: str) -> Bridge | None:
     return None
 
 
-def _provides(module_getattr: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+def _provides(module_getattr: Callable[[str], Any], name: str) -> bool:
     """Return whether the installed version of the library still has a name, which it makes on demand."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # NumPy warns before it refuses some of its old names.
         try:
-            module_getattr(*args)
+            module_getattr(name)
         except (AttributeError, ImportError):
             return False
     return True
