@@ -8,34 +8,39 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fabric_compat._suggest import way_out
+
+if TYPE_CHECKING:
+    from packaging.specifiers import SpecifierSet
 
 MAX_FILE_BYTES = 10 * 2**20
 MAX_INCLUDE_DEPTH = 20
 TABLE_KEYS = ("lightning", "select", "ignore", "exclude")
 
-_PIN_FILES = re.compile(
+PIN_FILES = re.compile(
     r"([\w.-]*(requirement|constraint)[\w.-]*|reqs?)\.(txt|in)|([\w.-]*[-_.])?(env|conda)[\w.-]*\.ya?ml"
     r"|pyproject\.toml|setup\.(cfg|py)",
     re.IGNORECASE,
 )
-_PACKAGE = r"(?:pytorch[-_.]lightning|lightning(?:[-_.](?:lite|fabric))?)"
+LIGHTNING_NAME = r"(?:pytorch[-_.]lightning|lightning(?:[-_.](?:lite|fabric))?)"
 _CLAUSE = r"(?:===|==|~=|!=|<=|>=|<|>|=|\^|~) ?v?\d[\w.*]*"
-_CLAUSES = rf"{_CLAUSE}(?:(?: ?, ?| ){_CLAUSE})*"
+CLAUSES = rf"{_CLAUSE}(?:(?: ?, ?| ){_CLAUSE})*"
 _VERSION = r"\d[\w.*]*"
 # Each is matched against one line, whose comment is gone and whose runs of white space are single spaces.
 _SPELLINGS = (
     # pip and conda: `name[extra]>=1.6,<1.7`, also in quotes, in a list, after a channel or after a setup.cfg key.
-    rf"(?:^-?|[\"'=;,\[]|::) ?{_PACKAGE} ?(?:\[[\w, -]*\] ?)?(?:\( ?)?(?P<spec>{_CLAUSES})",
+    rf"(?:^-?|[\"'=;,\[]|::) ?{LIGHTNING_NAME} ?(?:\[[\w, -]*\] ?)?(?:\( ?)?(?P<spec>{CLAUSES})",
     # conda, and the output of `pip list` or `conda list`: `name 1.6.5`, perhaps with a build and a channel.
-    rf"^(?:- )?[\"']?(?:[\w/-]+::)?{_PACKAGE} (?P<spec>\d\.[\w.*]+)(?:[\"']|(?: [\w*-]+){{0,2}})$",
+    rf"^(?:- )?[\"']?(?:[\w/-]+::)?{LIGHTNING_NAME} (?P<spec>\d\.[\w.*]+)(?:[\"']|(?: [\w*-]+){{0,2}})$",
     # Poetry: `name = "^1.6"` or `name = {version = "1.6.5", ...}`.
-    rf"^[\"']?{_PACKAGE}[\"']? ?= ?(?:\{{.*\b(?:version|tag) ?= ?)?[\"'] ?(?P<spec>{_CLAUSES}|{_VERSION}) ?[\"']",
+    rf"^[\"']?{LIGHTNING_NAME}[\"']? ?= ?(?:\{{.*\b(?:version|tag) ?= ?)?[\"'] ?(?P<spec>{CLAUSES}|{_VERSION}) ?[\"']",
     # A git tag or release branch, its archive, and a wheel or source archive.
     r"/(?:pytorch-)?lightning(?:(?:\.git)?@|/archive/(?:refs/\w+/)?)(?:release/)?v?(?P<spec>\d\.\d+)",
-    rf"(?:^|[/\\ ]){_PACKAGE}-(?P<spec>\d\.\d+)[\w.-]*\.(?:whl|tar\.gz)",
+    rf"(?:^|[/\\ ]){LIGHTNING_NAME}-(?P<spec>\d\.\d+)[\w.-]*\.(?:whl|tar\.gz)",
 )
 _INCLUDE = r"(?:- )?(?:-[rc]|--requirement|--constraint)[ =]*(?:file:)?[\"']?(?P<path>[^\"']+)[\"']?"
 
@@ -49,25 +54,33 @@ class Pin:
     line: int
 
     def __str__(self) -> str:
-        return f"{self.specifier} in {_shown(self.path)}:{self.line}"
+        return f"{escape(self.specifier)} in {format_path(self.path)}:{self.line}"
 
     def admits(self, version: str) -> bool:
+        return self._clauses.contains(version, prereleases=True)
+
+    @cached_property
+    def _clauses(self) -> SpecifierSet:
         from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
         written = re.findall(f"{_CLAUSE}|{_VERSION}", self.specifier, re.IGNORECASE)
         try:
-            clauses = SpecifierSet(",".join(map(_standard, written)))
+            return SpecifierSet(",".join(map(_standard, written)))
         except InvalidSpecifier:
             raise ValueError(f"Cannot read the Lightning version {self}. Fix it, or pass --lightning.") from None
-        return clauses.contains(version, prereleases=True)
 
 
-def _shown(path: Path) -> Path:
-    """The shorter of the path and the way to it from the current folder."""
+def escape(text: object) -> str:
+    """Return the text with newlines and other control characters spelled out, so that it prints as one line."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def format_path(path: Path) -> str:
+    """Return the shorter of the path and the way to it from the current folder, ready to be printed."""
     try:
-        return Path(min(os.path.relpath(path), str(path), key=len))
+        return escape(min(os.path.relpath(path), str(path), key=len))
     except (OSError, ValueError):  # The current folder is gone, or on another drive.
-        return path
+        return escape(path)
 
 
 def _standard(clause: str) -> str:
@@ -89,9 +102,11 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror}. Fix that, or pass --lightning.") from None
+        raise ValueError(f"Cannot read {escape(path)}: {error.strerror}. Fix that, or pass --lightning.") from None
     if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB. Pass --lightning to skip reading it.")
+        raise ValueError(
+            f"{escape(path)} is larger than {MAX_FILE_BYTES // 2**20} MiB. Pass --lightning to skip reading it."
+        )
     # PowerShell's `pip freeze > requirements.txt` writes UTF-16. What we look for is ASCII in any other encoding.
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     return "\n".join(data.decode(encoding, errors="replace").splitlines())
@@ -106,9 +121,9 @@ def project_folders(start: Path) -> Iterator[Path]:
             return
 
 
-def configured_release(start: Path) -> tuple[object, Path] | None:
+def configured_release(start: Path) -> tuple[object, str] | None:
     found = configured("lightning", start)
-    return found and (found[0], _shown(found[1]))
+    return found and (found[0], format_path(found[1]))
 
 
 def configured(key: str, start: Path) -> tuple[object, Path] | None:
@@ -132,16 +147,16 @@ def _our_table(path: Path) -> dict[str, object]:
     try:
         tools = tomllib.loads(text).get("tool", {})
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid TOML: {error}.") from None
+        raise ValueError(f"{escape(path)} is not valid TOML: {error}.") from None
     if not isinstance(tools, dict):
         return {}
     ours = [table for name, table in tools.items() if name.lower().replace("_", "-") == "fabric-compat"]
     if ours and not isinstance(ours[0], dict):
-        raise ValueError(f'{path}: tool.fabric-compat must be a table, with a line such as lightning = "1.6".')
+        raise ValueError(f'{escape(path)}: tool.fabric-compat must be a table, with a line such as lightning = "1.6".')
     table: dict[str, object] = ours[0] if ours else {}
     for key in table:
         if key not in TABLE_KEYS:
-            raise ValueError(f"{path}: [tool.fabric-compat] has no setting {key!r}. {way_out(key, TABLE_KEYS)}")
+            raise ValueError(f"{escape(path)}: [tool.fabric-compat] has no setting {key!r}. {way_out(key, TABLE_KEYS)}")
     return table
 
 
@@ -151,7 +166,7 @@ def nearest_pins(start: Path) -> Sequence[Pin]:
         seen: set[Path] = set()
         pins: dict[str, Pin] = {}
         for path in _pin_files(folder):
-            for pin in _pins_in(path, seen, depth=0):
+            for pin in _pins_in(path, seen):
                 pins.setdefault(pin.specifier, pin)
         if pins:
             return list(pins.values())
@@ -160,29 +175,35 @@ def nearest_pins(start: Path) -> Sequence[Pin]:
 
 def _pin_files(folder: Path) -> list[Path]:
     try:
-        paths = [path for path in sorted(folder.iterdir()) if _PIN_FILES.fullmatch(path.name)]
+        paths = [folder / name for name in sorted(filter(PIN_FILES.fullmatch, os.listdir(folder)))]
         paths += [path for path in sorted(folder.glob("requirements/*")) if path.suffix in (".txt", ".in")]
         return list(filter(os.path.isfile, paths))
     except OSError:  # A parent that may be crossed but not listed is not part of the project.
         return []
 
 
-def _pins_in(path: Path, seen: set[Path], depth: int) -> Iterator[Pin]:
+def _pins_in(path: Path, seen: set[Path]) -> Iterator[Pin]:
+    for source, number, line in read_lines(path, seen):
+        for spelling in _SPELLINGS if "lightning" in line.lower() else ():
+            yield from (Pin(match["spec"], source, number) for match in re.finditer(spelling, line, re.IGNORECASE))
+
+
+def read_lines(path: Path, seen: set[Path], depth: int = 0) -> Iterator[tuple[Path, int, str]]:
+    """Yield the numbered lines of a requirements file and of the files that it includes, except those in `seen`."""
     if path.resolve() in seen:
         return
     if depth > MAX_INCLUDE_DEPTH:
-        raise ValueError(f"{path} is included through more than {MAX_INCLUDE_DEPTH} files. Pass --lightning.")
+        raise ValueError(f"{escape(path)} is included through more than {MAX_INCLUDE_DEPTH} files. Pass --lightning.")
     seen.add(path.resolve())
-    for number, line in _lines(read_text(path)):
+    for number, line in split_lines(read_text(path)):
         include = re.fullmatch(_INCLUDE, line)
         if include and os.path.isfile(included := path.parent / include["path"].replace("\\", "/")):
-            yield from _pins_in(included, seen, depth + 1)
-        elif "lightning" in line.lower():
-            for spelling in _SPELLINGS:
-                yield from (Pin(match["spec"], path, number) for match in re.finditer(spelling, line, re.IGNORECASE))
+            yield from read_lines(included, seen, depth + 1)
+        else:
+            yield path, number, line
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
+def split_lines(text: str) -> Iterator[tuple[int, str]]:
     """Number the lines, drop their comments, and join those that end in a backslash."""
     words: list[str] = []
     first = 1

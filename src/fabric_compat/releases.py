@@ -8,12 +8,12 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from fabric_compat._project import Pin, configured_release, nearest_pins
+from fabric_compat._project import configured_release
 from fabric_compat._settings import RELEASE_VARIABLE
 
 __all__: list[str] = []
@@ -196,7 +196,6 @@ DEFAULT = replace(
 )
 
 RELEASES = {release.name: release for release in (_V15, _V16, _V17, _V18, _V19, _V2, DEFAULT)}
-_OLD_NAMES = [name for name in RELEASES if name.startswith("1.")]
 
 
 @dataclass(frozen=True)
@@ -215,8 +214,18 @@ def release_named(value: object, place: str = "release") -> Release:
     return RELEASES[name]
 
 
-def choose_release(given: object = None, *, folders: Sequence[Path] | None = None, read_pins: bool = False) -> Choice:
-    """Take the first of: `given`, the variable, `pyproject.toml`, the project's pin, the default."""
+def choose_release(
+    given: object = None,
+    *,
+    folders: Sequence[Path] | None = None,
+    read_pins: bool = False,
+    scripts: Sequence[Path] = (),
+    sources: Mapping[Path, str] | None = None,
+) -> Choice:
+    """Take the first of: `given`, the variable, `pyproject.toml`, the project's pins and spellings, the default.
+
+    Spellings are looked for in `scripts` and the modules that they import, and in `sources`, which are already read.
+    """
     if given is not None:
         return Choice(release_named(given), "as requested")
     if value := os.environ.get(RELEASE_VARIABLE, "").strip():
@@ -226,27 +235,16 @@ def choose_release(given: object = None, *, folders: Sequence[Path] | None = Non
         if configured := configured_release(folder):
             place = f"[tool.fabric-compat] in {configured[1]}"
             return Choice(release_named(configured[0], place), f"from {place}")
-    for folder in folders if read_pins else ():
-        if pins := nearest_pins(folder):
-            return _pinned(pins)
-    return Choice(DEFAULT, "no release is named or pinned")
+    if not read_pins:
+        return Choice(DEFAULT, "no release is named or pinned")
+    # Every process of a job imports this module, and only the commands come this far.
+    from fabric_compat.config.evidence import infer_release
+    from fabric_compat.config.sources import read_program
+
+    name, reason = infer_release(folders, lambda: {**read_program(scripts), **(sources or {})})
+    return Choice(RELEASES[name], reason)
 
 
 def _program_folders() -> list[Path]:
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     return [Path(script).resolve().parent, Path.cwd()] if script else [Path.cwd()]
-
-
-def _pinned(pins: Sequence[Pin]) -> Choice:
-    """Choose the release that pip would have installed: the newest that every pin admits."""
-
-    def admitted(series: str) -> bool:
-        return any(all(pin.admits(f"{series}.{patch}") for pin in pins) for patch in range(12))
-
-    listed = ", ".join(map(str, pins))
-    if any(admitted(f"2.{minor}") for minor in range(20)):
-        return Choice(DEFAULT, f"{listed} is not a 1.x pin")
-    for name in reversed(_OLD_NAMES):
-        if admitted(name):
-            return Choice(RELEASES[name], f"pinned by {listed}")
-    raise ValueError(f"No release from 1.5 to 1.9 satisfies {listed}. Choose one with --lightning.")

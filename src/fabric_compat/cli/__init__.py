@@ -4,6 +4,7 @@ import click
 
 from fabric_compat.cli._check import check
 from fabric_compat.cli._convert import convert
+from fabric_compat.cli._doctor import doctor
 from fabric_compat.cli._explain import explain
 from fabric_compat.cli._migrate import migrate
 from fabric_compat.cli._run import run
@@ -13,7 +14,8 @@ __all__: list[str] = []
 
 
 @click.group(
-    commands=[run, explain, check, migrate, verify, convert], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[run, doctor, explain, check, migrate, verify, convert],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="fabric-compat")
 def main() -> None:

@@ -43,5 +43,9 @@ def requested(lightning: str | None) -> Choice | None:
 
 def announce(choice: Choice) -> None:
     """Say which release was chosen and why, on stderr so that the program's own output stays as it is."""
+    click.echo(f"fabric-compat: {describe_choice(choice)}", err=True)
+
+
+def describe_choice(choice: Choice) -> str:
     whose = "default" if choice.release is DEFAULT else f"Lightning {choice.release.name}"
-    click.echo(f"fabric-compat: {whose} behaviour ({choice.reason})", err=True)
+    return f"{whose} behaviour ({choice.reason})"

@@ -36,13 +36,15 @@ def run(
     lightning: str | None, trust_checkpoints: bool, is_module: bool, script: str, args: tuple[str, ...], **flags: Any
 ) -> None:
     """Run SCRIPT as `python` would, with the old import paths."""
+    from fabric_compat.config.sources import find_script
     from fabric_compat.runner._install import publish
     from fabric_compat.runner._script import become_python
     from fabric_compat.translate._warn import is_rank_zero
 
     with short_errors():
         folders = [Path.cwd()] if is_module or script == "-" else [_folder_of(script), Path.cwd()]
-        choice = requested(lightning) or choose_release(folders=folders, read_pins=True)
+        scripts = find_script(script, is_module)
+        choice = requested(lightning) or choose_release(folders=folders, read_pins=True, scripts=scripts)
         switches = Switches(flags.pop("compile"), flags.pop("prefetch"))
         publish(choice.release, Overrides(**flags), switches, trust_checkpoints=trust_checkpoints)
     if is_rank_zero():

@@ -55,6 +55,7 @@ def verify(
     Give two scripts, with their arguments after `--`. Or give two checkouts, with the script and its arguments after
     `--`. Exits with 0 if they train alike, 1 if they do not, and 2 if that cannot be told.
     """
+    from fabric_compat.config.sources import find_script
     from fabric_compat.verify._running import Launch, trace
 
     with short_errors():
@@ -62,7 +63,10 @@ def verify(
         if old.is_dir() != new.is_dir():
             raise ValueError(f"Give two scripts or two folders, not {old} and {new}.")
         script = old_folder / old_words[0]
-        choice = requested(lightning) or choose_release(folders=[script.resolve().parent, old_folder], read_pins=True)
+        folders = [script.resolve().parent, old_folder]
+        is_module = old_words[0] == "-m"
+        scripts = find_script("".join(old_words[1:2]) if is_module else old_words[0], is_module, old_folder)
+        choice = requested(lightning) or choose_release(folders=folders, read_pins=True, scripts=scripts)
         announce(choice)
         # So that the programs are ended too.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fabric_compat._project import configured
+from fabric_compat._project import configured, escape
 from fabric_compat._suggest import way_out
 from fabric_compat.migrate._files import Ignore
 from fabric_compat.releases import Choice, choose_release, release_named
@@ -47,21 +47,23 @@ class Selection:
         patterns = _excluded(path.parent)
         return patterns is not None and bool(patterns.verdict(path, False))
 
-    def release_for(self, path: Path, program: Sequence[str]) -> Choice:
-        for found in filter(None, (_RELEASE_IN_CODE.search(code) for code in program if "fabric_compat" in code)):
-            return Choice(release_named(found[1], str(path)), "named in the code")
-        return self.release or _release(path.parent)
+    def release_for(self, path: Path, program: Mapping[Path, str]) -> Choice:
+        """Choose the release as `run` would for `path`. `program` has the code of the files that are read with it."""
+        ours = (code for code in program.values() if "fabric_compat" in code)
+        for found in filter(None, map(_RELEASE_IN_CODE.search, ours)):
+            return Choice(release_named(found[1], escape(path)), "named in the code")
+        return self.release or _release(path, tuple(program.items()))
 
 
 @cache
-def _release(folder: Path) -> Choice:
-    return choose_release(folders=[folder], read_pins=True)
+def _release(path: Path, program: tuple[tuple[Path, str], ...]) -> Choice:
+    return choose_release(folders=[path.parent], read_pins=True, scripts=[path], sources=dict(program))
 
 
 @cache
 def _codes(key: str, folder: Path) -> tuple[str, ...]:
     found = configured(key, folder)
-    return () if found is None else codes(found[0], f"{key} in {found[1]}")
+    return () if found is None else codes(found[0], f"{key} in {escape(found[1])}")
 
 
 @cache
@@ -70,7 +72,7 @@ def _excluded(folder: Path) -> Ignore | None:
         return None
     patterns, path = found
     if not isinstance(patterns, list) or not all(isinstance(each, str) for each in patterns):
-        raise ValueError(f'exclude in {path} must be a list of patterns, such as ["old/"], not {patterns!r}.')
+        raise ValueError(f'exclude in {escape(path)} must be a list of patterns, such as ["old/"], not {patterns!r}.')
     return Ignore.of(path.parent, patterns)
 
 

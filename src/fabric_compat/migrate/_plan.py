@@ -47,7 +47,7 @@ def plan(paths: Sequence[Path], target: Literal["fabric", "lite"], selection: Se
     for files in _programs(relevant, documents, modules, selection):
         if wanted := sorted(files & asked.keys()):
             first = next((each for each in wanted if each in relevant), wanted[0])
-            choice = selection.release_for(first, [documents[each].code for each in sorted(files)])
+            choice = selection.release_for(first, {each: documents[each].code for each in sorted(files)})
             result.choices += [choice] * (choice not in result.choices)
             members = [documents[each] for each in sorted(files)]
             result.outcomes += outcomes_of(members, wanted, modules, choice.release, target, selection, result.errors)
@@ -86,7 +86,7 @@ def _programs(
     relevant: Sequence[Path], documents: Mapping[Path, Document], modules: Modules, selection: Selection
 ) -> list[set[Path]]:
     """A file that uses Lite is read with those that it shares objects with. Any other stands alone."""
-    seeds = [each for each in relevant if _uses_lite(documents[each].code, selection.release_for(each, []).release)]
+    seeds = [each for each in relevant if _uses_lite(documents[each].code, selection.release_for(each, {}).release)]
     imports = {path: set(modules.imported_by(path, each.code)) for path, each in documents.items()} if seeds else {}
     found = programs(seeds, imports)
     grouped = set().union(*found)

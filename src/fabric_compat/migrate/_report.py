@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fabric_compat._project import Pin, configured, nearest_pins
+from fabric_compat._project import Pin, configured, escape, nearest_pins
+from fabric_compat.config.files import LOCK_FILES, REQUIREMENT_FILES, find_lightning_pins
 from fabric_compat.translate._notes import Note
 
 _TODO_LINE = re.compile(r'[\s"]*#( TODO\(FC|   )')
@@ -28,8 +29,7 @@ class Line:
 
 def shown(path: Path) -> str:
     relative = os.path.relpath(path)
-    text = str(path) if relative.startswith("..") else relative
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return escape(path if relative.startswith("..") else relative)
 
 
 def as_text(lines: Sequence[Line]) -> Iterator[str]:
@@ -95,9 +95,15 @@ def renumbered(lines: Sequence[Line], old: str, new: str) -> list[Line]:
 
 def stale_pins(folders: Sequence[Path]) -> list[Line]:
     """The pins that would install Lightning 1.x again."""
-    pins = {pin for folder in folders for pin in nearest_pins(folder) if _keeps_out_2(pin) and not _is_our_setting(pin)}
+    found = {(pin.path, pin.line): pin for folder in folders for pin in _find_pins(folder)}
+    pins = [pin for pin in found.values() if _keeps_out_2(pin) and not _is_our_setting(pin)]
     notes = {pin: Note("FC570", pin.specifier, "`lightning>=2.6` once the code is migrated") for pin in pins}
     return sorted(Line(pin.path, pin.line, 1, note.code, note.message, False) for pin, note in notes.items())
+
+
+def _find_pins(folder: Path) -> list[Pin]:
+    others = (pin for kind in (LOCK_FILES, REQUIREMENT_FILES) for pin in find_lightning_pins(kind, [folder]))
+    return [*others, *nearest_pins(folder)]
 
 
 def _is_our_setting(pin: Pin) -> bool:

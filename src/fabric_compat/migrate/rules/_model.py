@@ -59,6 +59,16 @@ def module_is_ddp(node: cst.Attribute, at: Context) -> Iterator[Finding]:
 
 
 @rule(cst.Attribute)
+def module_of_module(node: cst.Attribute, at: Context) -> Iterator[Finding]:
+    """After 1.6, `.module.module` fails unless the model has a `module` of its own, so it is left to the user."""
+    inner = node.value
+    if at.release.module_is_ddp_wrapper or not isinstance(inner, cst.Attribute):
+        return
+    if node.attr.value == inner.attr.value == "module" and at.wrapped(inner.value, "model"):
+        yield at.finding(node, "FC520", "`.module` unless your model has a `module` of its own, or select 1.6")
+
+
+@rule(cst.Attribute)
 def other_methods(function: cst.Attribute, at: Context) -> Iterator[Finding]:
     """`mark_forward_method` would add casts, gradient averaging and a collective, none of which the old call had."""
     name, models = function.attr.value, _models(function.value, at)

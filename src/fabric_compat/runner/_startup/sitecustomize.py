@@ -17,12 +17,14 @@ finally:
     if sys.version_info >= (3, 10):  # noqa: UP036
         try:
             from fabric_compat._settings import PLAIN_VARIABLE, PROBE_VARIABLE
+            from fabric_compat.runner._failure_advice import advise_at_exit
             from fabric_compat.runner._imports import provide_old_paths
         except ImportError:
             pass
         else:
             if not os.environ.get(PLAIN_VARIABLE):
                 provide_old_paths()
+                advise_at_exit()
             if os.environ.get(PROBE_VARIABLE):
                 from fabric_compat.verify._probe import watch
 

@@ -1,0 +1,1 @@
+"""Comparing the packages that a project asks for with those that are installed."""

@@ -1,0 +1,124 @@
+"""Prints one line of advice after a program has ended in an import error, or in compiling a CUDA kernel.
+
+Python keeps an uncaught error in `sys.last_value`, whichever `sys.excepthook` printed it. An exit handler reads it
+there, so the traceback, the exit code and the program's own hook stay as they are.
+"""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+
+from fabric_compat._project import escape
+
+# No pin mends an error in these: their old names are provided here, or refused with a message of their own.
+_LIGHTNING = {"fabric_compat", "lightning", "lightning_app", "lightning_fabric", "lightning_lite", "pytorch_lightning"}
+_CUDA_KERNEL = (
+    "the program failed while compiling a CUDA kernel with torch.utils.cpp_extension. That needs an NVIDIA GPU, a CUDA "
+    "build of torch, nvcc and ninja, and `--accelerator cpu` cannot stand in for them."
+)
+
+
+def advise_at_exit() -> None:
+    """Register the handler. The first to be registered runs last, after those of the program."""
+    atexit.register(_print_advice)
+
+
+def _print_advice() -> None:
+    error = getattr(sys, "last_value", None)
+    # A prompt and pytest also leave errors there, which did not end the process.
+    if not isinstance(error, Exception) or hasattr(sys, "ps1") or sys.stderr is None:
+        return
+    with suppress(Exception):  # A second traceback would hide the program's own.
+        if _list_frames(error)[0].f_back is None and (advice := write_advice(error)):
+            print(f"fabric-compat: {escape(advice)}", file=sys.stderr, flush=True)
+
+
+def write_advice(error: BaseException) -> str | None:
+    """Return the advice for an error or for its direct cause, or None if it is of another kind."""
+    for cause in filter(None, (error, error.__cause__)):
+        frames = _list_frames(cause)
+        if any(map(_compiles_cuda, frames)):
+            return _CUDA_KERNEL
+        if module := _find_failed_package(cause, frames):
+            return _describe_package(module, _list_frames(error))
+    return None
+
+
+def _list_frames(error: BaseException) -> list[FrameType]:
+    from traceback import walk_tb
+
+    return [frame for frame, _ in walk_tb(error.__traceback__)]
+
+
+def _compiles_cuda(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch.utils.cpp_extension" and bool(
+        frame.f_locals.get("with_cuda") or frame.f_locals.get("cuda_sources") or "_cuda_" in frame.f_code.co_name
+    )
+
+
+def _find_failed_package(error: BaseException, frames: list[FrameType]) -> str | None:
+    """Return the top-level module of the third-party package that is missing or could not be imported."""
+    installed = [
+        (name, frame.f_code.co_name)
+        for frame in frames
+        if _is_installed(name := str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_filename)
+    ]
+    importing = [name for name, function in installed if function == "<module>"]
+    if importing:  # torchmetrics imports whichever optional packages it finds, and is not to blame for them.
+        return next((name for name in importing if name != "torchmetrics"), importing[0])
+    if not isinstance(error, ImportError):
+        return None
+    if not error.name:
+        return installed[-1][0] if installed and "fabric_compat" not in str(error) else None
+    name = error.name.partition(".")[0]
+    if name in _LIGHTNING or name in sys.stdlib_module_names:
+        return None
+    is_missing = isinstance(error, ModuleNotFoundError) and error.name == name
+    return name if is_missing or _is_installed(name, getattr(sys.modules.get(name), "__file__", None) or "") else None
+
+
+def _is_installed(name: str, file: str) -> bool:
+    """Whether the file of a top-level module or package lies where pip installs, and not in the user's project."""
+    path = Path(file)
+    roots = [part.parent for part in (path, *path.parents) if name in (part.name, part.stem)]
+    return name not in _LIGHTNING and any(
+        root.name in ("site-packages", "dist-packages") or any(root.glob("*.dist-info")) for root in roots
+    )
+
+
+def _describe_package(module: str, frames: list[FrameType]) -> str:
+    import shlex
+    from importlib import metadata
+
+    from fabric_compat._project import format_path
+    from fabric_compat.config.packages import collect_requirements, guess_package
+    from fabric_compat.config.requirements import normalize_name
+
+    scripts = [Path(frame.f_code.co_filename) for frame in frames if frame.f_globals.get("__name__") == "__main__"]
+    scripts = [script.resolve() for script in scripts[:1] if script.is_file()]
+    requirements, _ = collect_requirements([*(script.parent for script in scripts), Path.cwd()])
+    names = [guess_package(module), *map(normalize_name, metadata.packages_distributions().get(module, []))]
+    versions = [(name, found.version) for name in names for found in metadata.distributions(name=name)]
+    if versions:
+        problem = f"importing from {' '.join(versions[0])} failed"
+    else:
+        problem = f"importing {module} failed" if _can_find(module) else f"{names[0]} is not installed"
+    requirement = next((requirements[name] for name in names if name in requirements), None)
+    if requirement is None:
+        wanted = "The project's files do not list it"
+    elif requirement.pin.specifier:
+        wanted = f"The project pins {requirement.pin}"
+    else:
+        wanted = f"The project lists it without a version in {format_path(requirement.pin.path)}:{requirement.pin.line}"
+    command = shlex.join(["fabric-compat", "doctor", *map(format_path, scripts)])
+    return f"{problem}. {wanted}. Run `{command}` to see what to install."
+
+
+def _can_find(module: str) -> bool:
+    from importlib.util import find_spec
+
+    return module in sys.modules or find_spec(module) is not None
