@@ -24,10 +24,11 @@ _OPTIONS_WITH_VALUE = (
     r"-[rcfinpt]|--(?:requirement|constraint|find-links|(?:extra-)?index-url|channel|name|prefix|file)"
 )
 _OPTIONS_WITH_VALUE += r"|--(?:target|trusted-host|no-binary|only-binary|group|timeout|cache-dir|upgrade-strategy)"
-# "PyTorch Lightning 1.6.5", "pytorch-lightning (v1.6)", a table row or a link. "1.6+" and "1.6 or later" are no pins.
+# "PyTorch Lightning 1.6.5", "pytorch-lightning (v1.6)", a table row or a link. "1.6+" and "1.5 to 1.9" are no pins.
 _LIGHTNING_IN_PROSE = (
     rf"(?<![\w./-])(?:pytorch lightning|{LIGHTNING_NAME})(?:\]\([^)]*\))?[ *`:|(]*(?:version:? )?"
-    rf"(?P<spec>{CLAUSES}|(?<=[ (`])v?\d\.\d[\w.*]*)(?![\w.*]*[ *`)]*(?:\+|(?:or|and) (?:later|newer|higher|above|up)))"
+    rf"(?P<spec>{CLAUSES}|(?<=[ (`])v?\d\.\d[\w.*]*)"
+    r"(?![\w.*]*[ *`)]*(?:\+|(?:to|through|or|and|[-/,\N{EN DASH}]) ?(?:v?\d|later|newer|higher|above|up)))"
 )
 _DOUBT = (
     r"\b(?:not|no|never|avoid|bugs?|br[eo]aks?|broken?|incompatible|from|before|since|until|older|previously)\b|n't"

@@ -17,11 +17,11 @@ from fabric_compat.doctor.environment import InstalledPackage, find_needed
 BRIDGED = ("torch", "torchvision", "torchmetrics", "NumPy", "Pillow", "matplotlib", "PyYAML", "transformers")
 _REQUIRED = ("torch", "lightning", "pytorch-lightning", "torchmetrics", "numpy")
 # The command names the installed versions of these, so that pip cannot replace them or break what they depend on.
-HELD = ("torch", "torchvision", "torchaudio", *_REQUIRED[1:], "fabric-compat")
+HELD = (*_REQUIRED, "torchvision", "torchaudio", "fabric-compat")
 
 # Packages that never go into the command, by a pattern of their names.
 _LEFT_OUT = {
-    r"nvidia-.*-cu\d+|cudatoolkit.*|cudnn|cuda(-.*)?|pytorch-(cuda|mutex)|cpuonly|(pytorch-|torch)?triton|functorch": (
+    r"nvidia-.*-cu\d+|cudatoolkit.*|cudnn|cuda(-.*)?|pytorch-(cuda|mutex)|cpuonly|(pytorch-)?triton|functorch": (
         "torch brings what it needs"
     ),
     r"python|pip|setuptools|wheel|pkg-resources|install|enum34|futures": "the program does not need this pin",

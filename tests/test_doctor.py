@@ -1,0 +1,218 @@
+"""`fabric-compat doctor`, and the line that points to it when a program ends in an import error."""
+
+import shlex
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from fabric_compat.cli import main
+from fabric_compat.doctor import environment, report
+from fabric_compat.doctor.environment import InstalledPackage
+from support import COMMAND, execute, run, write
+
+INSTALLED = {
+    "fabric-compat": InstalledPackage("0.1.0", ("torch>=2.9", "lightning>=2.6", "click")),
+    "torch": InstalledPackage("2.13.0+cpu", ("fsspec[http]", 'optree; extra == "optree"')),
+    "fsspec": InstalledPackage("2026.1", ('aiohttp; extra == "http"',)),
+    **dict.fromkeys(("lightning", "pytorch-lightning"), InstalledPackage("2.6.6")),
+    "torchmetrics": InstalledPackage("1.9.0"),
+    "numpy": InstalledPackage("2.4.6"),
+    **dict.fromkeys(("aiohttp", "click", "optree", "pandas", "transformers"), InstalledPackage("5.0")),
+}
+HELD = ["torch==2.13.0+cpu", "lightning==2.6.6", "pytorch-lightning==2.6.6", "torchmetrics==1.9.0", "numpy==2.4.6"]
+HELD += ["fabric-compat==0.1.0"]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    folder = tmp_path.resolve() / "project"
+    (folder / ".git").mkdir(parents=True)
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture
+def doctor(project, monkeypatch):
+    def doctor(files, installed=INSTALLED):
+        monkeypatch.setattr(report, "list_installed", lambda: installed)
+        monkeypatch.setattr(report, "describe_hardware", lambda: "a laptop")
+        for name, text in files.items():
+            write(project / name, text)
+        result = CliRunner().invoke(main, ["doctor"], catch_exceptions=False)
+        assert result.exit_code == 0
+        return [" ".join(line.split()) for line in result.output.splitlines()]
+
+    return doctor
+
+
+def list_wanted(lines):
+    """The packages in the last line, which must hold torch and Lightning."""
+    if lines[-1] == "There is nothing for pip to install.":
+        return []
+    words = shlex.split(lines[-1])
+    assert (words[:4], words[-len(HELD) :]) == ([sys.executable, "-m", "pip", "install"], HELD)
+    return words[4 : -len(HELD)]
+
+
+def test_the_report_has_the_release_and_each_package_that_is_missing_or_has_moved_on(doctor):
+    lines = doctor({"requirements.txt": "pytorch-lightning==1.6.5\ntimm>=0.4,<0.7\noptree==0.9\npandas"})
+    assert {"torch 2.13.0+cpu", "torchvision not installed", "Hardware a laptop"} <= set(lines)
+    assert "Release Lightning 1.6 behaviour (pinned by ==1.6.5 in requirements.txt:1)" in lines
+    assert [line for line in lines if " requirements.txt:" in line][1:] == [
+        "optree ==0.9 requirements.txt:3 5.0 install",
+        "pytorch-lightning ==1.6.5 requirements.txt:1 2.6.6 kept: `run` gives the program the old behaviour",
+        "timm >=0.4,<0.7 requirements.txt:2 missing install",
+    ]
+    assert lines[-1].endswith(f"install optree==0.9 'timm>=0.4,<0.7' {' '.join(HELD)}")
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("torch==1.13.1\nnumpy==1.21\nclick<5\naiohttp==3.8\nlightning-lite==1.8.6", []),
+        ("nvidia-cublas-cu11==11.10\ntriton==2.0\ntorchtext==0.14\npytorch3d\ndataclasses==0.6\n-e .", []),
+        (
+            "torch==1.12.0+cu113 torchvision==0.13.0+cu113 --extra-index-url https://example.org",
+            ["torchvision==0.28.*"],
+        ),
+        ("torchaudio==0.12.0", ["torchaudio"]),
+        ("pandas==1.5.3\nscipy<1.10\nh5py>=2\nnumba==0.61", ["h5py>=2", "numba==0.61", "scipy>=1.13"]),
+        ("transformers==4.24.0", ["transformers==4.24.0"]),
+        ("Image_IO[ffmpeg] == 2.9 \\\n  --hash=sha256:00  # video", ["image-io[ffmpeg]==2.9"]),
+        ("old==1; python_version < '3'\nnew==1; python_version > '3'", ["new==1"]),
+        ("timm @ file:///build/timm\nodd==1.six", ["odd", "timm"]),
+        ("-e git+https://example.org/a/CLIP.git@main#egg=clip", ["git+https://example.org/a/CLIP.git@main#egg=clip"]),
+        ("git+https://example.org/Lightning-AI/lightning.git@1.8.0", []),
+        ("Package Version\n------- -------\ntimm    0.6.5", ["timm==0.6.5"]),
+    ],
+)
+def test_what_the_command_installs(doctor, text, wanted):
+    assert list_wanted(doctor({"requirements.txt": text})) == wanted
+
+
+@pytest.mark.parametrize(
+    ("files", "wanted"),
+    [
+        (
+            {
+                "environment.yml": """
+                    channels:
+                      - defaults
+                    dependencies:
+                      - python=3.8
+                      - pytorch=1.11
+                      - libgcc-ng=9.1.0=hdf63c60_0
+                      - pip:
+                          - einops==0.3.0
+                      - ffmpeg
+                      - kornia=0.6.4=pyhd8ed1ab_0
+                      - timm=0.6
+                """,
+                "train.py": "import timm",
+            },
+            ["einops==0.3.0", "kornia==0.6.4", "timm==0.6.*"],
+        ),
+        (
+            {
+                "pyproject.toml": '[tool.poetry.dependencies]\npython = "^3.8"\ntimm = "^0.6.5"\neinops = "*"',
+                "poetry.lock": "".join(
+                    f'[[package]]\nname = "{name}"\nversion = "0.4"\n' for name in ("einops", "six")
+                ),
+            },
+            ["einops==0.4", "timm>=0.6.5,==0.6.*"],
+        ),
+        ({"pyproject.toml": '[project]\ndependencies = [\n "a[b]<2",\n "c",\n]\nkeywords = ["d"]'}, ["a[b]<2", "c"]),
+        ({"setup.py": "setup(name='me', install_requires=['a==1'], packages=['b'])"}, ["a==1"]),
+        ({"setup.cfg": "[options]\ninstall_requires =\n  a==1\n  b\npackages =\n  c"}, ["a==1", "b"]),
+        ({"Pipfile": '[packages]\na = "==1"\n[dev-packages]\nb = "*"', "requirements-dev.txt": "c"}, ["a==1"]),
+        (
+            {
+                "README.md": "`pip install -r more.txt a==1 b==1`\nSo pip install c and enjoy",
+                "requirements.txt": "b==2",
+            },
+            ["a==1", "b==2"],
+        ),
+    ],
+)
+def test_kinds_of_project(doctor, files, wanted):
+    assert list_wanted(doctor(files)) == wanted
+
+
+@pytest.mark.parametrize("torch", [{}, {"torch": InstalledPackage("1.13.1")}])
+def test_a_torch_that_is_missing_or_too_old_is_not_held(doctor, torch):
+    installed = {name: package for name, package in INSTALLED.items() if name != "torch"} | torch
+    lines = doctor({"requirements.txt": "torch==1.12.0"}, installed)
+    assert shlex.split(lines[-1])[4:] == ["torch", *HELD[1:]]
+
+
+def test_pins_that_stop_run_do_not_stop_the_report(doctor):
+    lines = doctor({"requirements.txt": "lightning==1.2\ntimm"})
+    assert any(line.startswith("Release none, so `run` would stop: No release from 1.5") for line in lines)
+    assert list_wanted(lines) == ["timm"]
+
+
+def test_a_broken_torch_is_reported(project, tmp_path):
+    write(tmp_path / "site" / "torch.py", "raise OSError('libcudnn.so is missing')")
+    write(project / "requirements.txt", "no-such-package==1.0")
+    finished = execute([*COMMAND, "doctor", project], tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
+    assert (finished.code, finished.stderr) == (0, "")
+    assert "torch failed: OSError: libcudnn.so is missing" in finished.stdout
+    assert " -m pip install no-such-package==1.0 torch==2." in finished.stdout.splitlines()[-1]
+
+
+@pytest.mark.full
+def test_the_real_torch_describes_the_hardware(project):
+    write(project / "torch.py", "raise SystemExit('the project was run')")
+    assert "; torch is built with " in environment.describe_hardware()
+
+
+@pytest.fixture
+def fail(project, tmp_path):
+    site = tmp_path / "site"
+    write(site / "old_models" / "__init__.py", "import collections\ncollections.Iterable")
+    write(site / "Old.Models-1.0.dist-info" / "METADATA", "Name: Old.Models\nVersion: 1.0")
+    write(site / "moved.py", "def fail():\n    raise ValueError")
+    write(project / "requirements.txt", "old-models==0.4\nabsent")
+    write(project / "mine.py", "")
+
+    def fail(code, *, compare=False):
+        write(project / "train.py", code)
+        finished = run("train.py", cwd=project, env={"PYTHONPATH": str(site)})
+        lines = finished.stderr.splitlines()[1:]
+        advice = lines.pop() if lines[-1].startswith("fabric-compat: ") else None
+        if compare:
+            plain = execute([sys.executable, "train.py"], project, env={"PYTHONPATH": str(site)})
+            assert (finished.code, lines) == (plain.code, plain.stderr.splitlines())
+        return advice and advice.removeprefix("fabric-compat: ")
+
+    return fail
+
+
+def test_an_error_while_importing_a_package_names_its_pin_after_the_traceback(fail):
+    assert fail("import old_models", compare=True) == (
+        "importing from old-models 1.0 failed. The project pins ==0.4 in requirements.txt:1. "
+        "Run `fabric-compat doctor train.py` to see what to install."
+    )
+
+
+def test_the_advice_follows_the_program_s_own_hook(fail):
+    code = "import sys\nsys.excepthook = lambda *error: print('oh', file=sys.stderr)\nimport absent"
+    expected = "absent is not installed. The project lists it without a version in requirements.txt:2."
+    assert fail(code, compare=True).startswith(expected)
+
+
+def test_a_name_that_a_package_has_lost_gets_the_advice(fail):
+    assert fail("from moved import gone").startswith("importing moved failed. The project's files do not list it.")
+
+
+@pytest.mark.parametrize("code", ["from mine import typo", "import moved\nmoved.fail()"])
+def test_other_errors_get_no_advice(fail, code):
+    assert fail(code) is None
+
+
+@pytest.mark.slow
+def test_a_cuda_kernel_that_does_not_compile_is_named(fail, project):
+    write(project / "kernel.cu", "not a kernel")
+    code = "from torch.utils.cpp_extension import load\nload('kernel', ['kernel.cu'], build_directory='.')"
+    assert "compiling a CUDA kernel with torch.utils.cpp_extension. That needs an NVIDIA GPU" in fail(code)
