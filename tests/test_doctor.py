@@ -123,6 +123,7 @@ def test_what_the_command_installs(doctor, text, wanted):
             ["einops==0.4", "timm>=0.6.5,==0.6.*"],
         ),
         ({"pyproject.toml": '[project]\ndependencies = [\n "a[b]<2",\n "c",\n]\nkeywords = ["d"]'}, ["a[b]<2", "c"]),
+        ({"envs/labels.txt": "cat", "envs/requirements.txt": "a", "requirements/gpu.txt": "b"}, ["a", "b"]),
         ({"setup.py": "setup(name='me', install_requires=['a==1'], packages=['b'])"}, ["a==1"]),
         ({"setup.cfg": "[options]\ninstall_requires =\n  a==1\n  b\npackages =\n  c"}, ["a==1", "b"]),
         ({"Pipfile": '[packages]\na = "==1"\n[dev-packages]\nb = "*"', "requirements-dev.txt": "c"}, ["a==1"]),

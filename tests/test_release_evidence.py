@@ -156,6 +156,8 @@ def test_a_lock_file_above_yields_only_to_nearer_pins_that_contradict_it(choose)
         ("README.md", "PyTorch Lightning 1.6+", "default"),
         ("README.md", "PyTorch Lightning 1.6.5 or later", "default"),
         ("README.md", "Works with Lightning 1.5 to 1.9. Tested on Lightning 1.6 and 2.0", "default"),
+        ("README.md", "Lightning 1.8 introduced a new package", "default"),
+        ("README.md", "Python 3.8, PyTorch Lightning 1.6.5", "1.6"),
         ("README.md", "pytorch-lightning>=1.6", "default"),
         ("README.md", "This does not work with pytorch-lightning 1.6.5", "default"),
         ("README.md", "We moved from Lightning 1.6", "default"),

@@ -24,7 +24,7 @@ class FileKind:
 
     names: str
     subfolders: str
-    names_in_subfolders: str
+    paths_in_subfolders: str
     read: Callable[[Path], Iterator[Requirement]]
     max_bytes: int = 10 * 2**20
 
@@ -32,7 +32,8 @@ class FileKind:
         names = list_folder(folder)
         paths = _select(folder, names, self.names)
         for subfolder in _select(folder, names, self.subfolders):
-            paths += _select(subfolder, list_folder(subfolder), self.names_in_subfolders)
+            inner = [f"{subfolder.name}/{name}" for name in list_folder(subfolder)]
+            paths += _select(folder, inner, self.paths_in_subfolders)
         files = (path for path in paths if os.path.isfile(path) and os.path.getsize(path) <= self.max_bytes)
         return list(islice(files, MAX_FILES_OF_A_KIND))
 
@@ -49,16 +50,18 @@ _INSTRUCTIONS = (
 LOCK_FILES = FileKind(
     rf"(poetry|uv|pdm|pipfile)\.lock|pylock\.(\w+\.)?toml|{_CONDA_LOCKS}",
     _ENVIRONMENT_FOLDERS,
-    _CONDA_LOCKS,
+    rf".*/({_CONDA_LOCKS})",
     read_requirements,
 )
 REQUIREMENT_FILES = FileKind(
     rf"(?!.*conda-lock)({PIN_FILES.pattern}|pipfile|{_SPEC_FILES})",
     _ENVIRONMENT_FOLDERS,
-    r"(?!.*conda-lock|readme|license).*\.(ya?ml|txt|in)",
+    rf"(?!.*conda-lock)(.*\.ya?ml|.*/({_SPEC_FILES})|.*requirement(?!.*(readme|license)).*\.(txt|in))",
     read_requirements,
 )
-INSTRUCTION_FILES = FileKind(_INSTRUCTIONS, r"docs?|docker|\.devcontainer", _INSTRUCTIONS, read_instructions, 2**20)
+INSTRUCTION_FILES = FileKind(
+    _INSTRUCTIONS, r"docs?|docker|\.devcontainer", rf".*/({_INSTRUCTIONS})", read_instructions, 2**20
+)
 
 
 def list_folder(folder: Path) -> list[str]:

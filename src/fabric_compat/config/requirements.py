@@ -30,6 +30,11 @@ _LIGHTNING_IN_PROSE = (
     rf"(?P<spec>{CLAUSES}|(?<=[ (`])v?\d\.\d[\w.*]*)"
     r"(?![\w.*]*[ *`)]*(?:\+|(?:to|through|or|and|[-/,\N{EN DASH}]) ?(?:v?\d|later|newer|higher|above|up)))"
 )
+# A bare version counts after one of these words, after another package's version, or at the start of a list item.
+_STATES_A_NEED = (
+    r"\b(?:tested|requires?|requirements?|needs?|use[sd]?|using|built|based|developed|implemented|depend\w+)\b"
+    r"|\b(?:python|torch|pytorch)\W{1,4}\d|^(?:[-*+|]|\d+\.)\W*$"
+)
 _DOUBT = (
     r"\b(?:not|no|never|avoid|bugs?|br[eo]aks?|broken?|incompatible|from|before|since|until|older|previously)\b|n't"
 )
@@ -94,7 +99,9 @@ def _read_instruction(text: str, place: Pin) -> Iterator[Requirement]:
             yield from (item for item in found if item.pin.specifier or not is_sentence)
     elif "lightning" in text.lower():
         for mention in re.finditer(_LIGHTNING_IN_PROSE, text, re.IGNORECASE):
-            yield Requirement("pytorch-lightning", replace(place, specifier=mention["spec"].rstrip(".*")))
+            has_operator = not mention["spec"].lower().lstrip("v")[0].isdigit()
+            if has_operator or re.search(_STATES_A_NEED, text[: mention.start()], re.IGNORECASE):
+                yield Requirement("pytorch-lightning", replace(place, specifier=mention["spec"].rstrip(".*")))
 
 
 def _parse_pip(text: str, place: Pin) -> Iterator[Requirement]:
@@ -199,13 +206,15 @@ def _find_entries(path: Path, pattern: str) -> Iterator[tuple[re.Match[str], Pin
 
 
 def _read_toml_lock(path: Path) -> Iterator[Requirement]:
-    pattern = r"\n[ \t]*name\s*=\s*[\"'](?P<name>[\w.-]+)[\"'].*\n(?:(?!\s*(?:\[|name\b)).*\n){0,8}?"
+    pattern = r"\n[ \t]*name\s*=\s*[\"'](?P<name>\w[\w.-]*)[\"'].*\n(?:(?!\s*(?:\[|name\b)).*\n){0,8}?"
     for found, pin in _find_entries(path, pattern + r"[ \t]*version\s*=\s*[\"'](?P<spec>[^\"'\n]+)"):
         yield Requirement(normalize_name(found["name"]), pin)
 
 
 def _read_pipfile_lock(path: Path) -> Iterator[Requirement]:
-    for found, pin in _find_entries(path, r'"(?P<name>[\w.-]+)"\s*:\s*\{[^{}]*?"version"\s*:\s*"==(?P<spec>[^"\n]+)"'):
+    for found, pin in _find_entries(
+        path, r'"(?P<name>\w[\w.-]*)"\s*:\s*\{[^{}]*?"version"\s*:\s*"==(?P<spec>[^"\n]+)"'
+    ):
         yield Requirement(normalize_name(found["name"]), pin)
 
 
@@ -221,7 +230,7 @@ def _read_conda_lock(path: Path) -> Iterator[Requirement]:
             if field.start(3) == indent:
                 entries[-1][field[3]] = field[4], number
     for entry in entries:
-        if "name" in entry and "version" in entry:
+        if re.fullmatch(_NAME, entry.get("name", ("",))[0]) and "version" in entry:
             archive = re.fullmatch(_CONDA_ARCHIVE, entry.get("url", ("",))[0])
             pin = Pin(f"=={entry['version'][0]}", path, entry["version"][1])
             yield Requirement(normalize_name(entry["name"][0]), pin, conda_build=archive["build"] if archive else None)

@@ -85,7 +85,7 @@ def find_spellings(sources: Mapping[Path, str]) -> list[Spelling]:
     found = [spelling for module in modules for spelling in module.find_spellings(uses_fabric)]
     unwrapping = [spelling for module in modules if uses_lite for spelling in module.find_double_unwrapping()]
     if unwrapping and not any(re.search(_OWN_MODULE, code) for code in sources.values()):
-        found += unwrapping
+        found += sorted(unwrapping, key=lambda spelling: spelling.line)
     return found
 
 

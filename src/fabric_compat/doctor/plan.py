@@ -21,12 +21,12 @@ HELD = (*_REQUIRED, "torchvision", "torchaudio", "fabric-compat")
 
 # Packages that never go into the command, by a pattern of their names.
 _LEFT_OUT = {
-    r"nvidia-.*-cu\d+|cudatoolkit.*|cudnn|cuda(-.*)?|pytorch-(cuda|mutex)|cpuonly|(pytorch-)?triton|functorch": (
+    r"nvidia-.*-cu\d+|cuda(toolkit.*|-.*)?|cudnn|pytorch-(cuda|mutex|triton)|cpuonly|triton|functorch": (
         "torch brings what it needs"
     ),
     r"python|pip|setuptools|wheel|pkg-resources|install|enum34|futures": "the program does not need this pin",
     "torchtext": "its last release needs torch 2.3, so the code that uses it has to be replaced",
-    r"pytorch3d|torch-(scatter|sparse|cluster|spline-conv|xla)|flash-attn|apex|detectron2|mmcv-full|kaolin|tinycudann": (
+    r"pytorch3d|torch-(scatter|sparse|cluster|spline-conv|xla)|flash-attn|apex|detectron2|mmcv-full|kaolin": (
         "it is compiled for one version of torch, so follow its own instructions to build it for this one"
     ),
     r"(pytorch-)?lightning-bolts|lightning-flash": "it asks for Lightning 1.x, so install it with --no-deps",
