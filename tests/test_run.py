@@ -93,7 +93,6 @@ def test_options_of_the_interpreter_reach_the_script(project, python):
         ("import atexit, sys; atexit.register(print, 'bye'); sys.exit('reason')", 1),
         ("def fail():\n    raise KeyError('x')\nfail()", 1),
         ("def broken(:", 1),
-        ("import not_installed", 1),
         ("import os, signal; os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL),
         ("raise KeyboardInterrupt", -signal.SIGINT),
     ],

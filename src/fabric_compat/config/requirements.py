@@ -35,8 +35,10 @@ _STATES_A_NEED = (
     r"\b(?:tested|requires?|requirements?|needs?|use[sd]?|using|built|based|developed|implemented|depend\w+)\b"
     r"|\b(?:python|torch|pytorch)\W{1,4}\d|^(?:[-*+|]|\d+\.)\W*$"
 )
+# What follows one of these words in a sentence is not what the project runs on.
 _DOUBT = (
-    r"\b(?:not|no|never|avoid|bugs?|br[eo]aks?|broken?|incompatible|from|before|since|until|older|previously)\b|n't"
+    r"\b(?:not|no|never|avoid|bugs?|br[eo]aks?|broken?|incompatible|from|before|since|until|older|previously"
+    r"|if|unless|for (?:example|instance)|such as|e\.g)\b|n't"
 )
 
 
@@ -81,14 +83,14 @@ def read_instructions(path: Path) -> Iterator[Requirement]:
         elif image := re.match(r"FROM \S*/pytorch_lightning:(\d\.\d+)", line):
             yield Requirement("pytorch-lightning", Pin(image[1], path, number))
         else:
-            for part in re.split(r"&&|;|\.\s", line):
+            for part in re.split(r"&&|;|(?<!e\.g)\.\s", line):
                 yield from _read_instruction(part, Pin("", path, number))
 
 
 def _read_instruction(text: str, place: Pin) -> Iterator[Requirement]:
-    doubt = re.search(_DOUBT, text, re.IGNORECASE)
-    text = text[: doubt.start()] if doubt and not re.search(_INSTALL_COMMAND, text[: doubt.start()]) else text
     if command := re.search(_INSTALL_COMMAND, text):
+        if re.search(r"(?i)(?:\bnot|n't|\bnever|\bavoid)\W+(?:\w+\W+)?$", text[: command.start()][-40:]):
+            return
         words = re.split(r"[`|]|</| >|\.$", command["words"])[0]
         words = re.sub(rf"(?:^| )(?:{_OPTIONS_WITH_VALUE})[ =]\S+", " ", words)
         is_conda = command["tool"] in ("conda", "mamba", "micromamba")
@@ -98,7 +100,8 @@ def _read_instruction(text: str, place: Pin) -> Iterator[Requirement]:
             found = (_parse_conda if is_conda else _parse_pip)(word.strip("\"',"), place)
             yield from (item for item in found if item.pin.specifier or not is_sentence)
     elif "lightning" in text.lower():
-        for mention in re.finditer(_LIGHTNING_IN_PROSE, text, re.IGNORECASE):
+        doubt = re.search(_DOUBT, text, re.IGNORECASE)
+        for mention in re.finditer(_LIGHTNING_IN_PROSE, text[: doubt.start()] if doubt else text, re.IGNORECASE):
             has_operator = not mention["spec"].lower().lstrip("v")[0].isdigit()
             if has_operator or re.search(_STATES_A_NEED, text[: mention.start()], re.IGNORECASE):
                 yield Requirement("pytorch-lightning", replace(place, specifier=mention["spec"].rstrip(".*")))
@@ -118,7 +121,7 @@ def _parse_pip(text: str, place: Pin) -> Iterator[Requirement]:
 
 
 def _build_url_requirement(name: str, url: str, place: Pin) -> Requirement:
-    tag = re.search(r"@(?:release/)?v?(\d+\.\d+(?:\.\d+)?)", url)
+    tag = re.search(r"@v?(\d+\.\d+(?:\.\d+)?)(?!\.x)", url)
     # `pip freeze` in a conda environment writes paths of the machine that built the package.
     url = url if re.match(r"git\+(?!file)|https?://", url) else ""
     return Requirement(normalize_name(name), replace(place, specifier=tag[1] if tag else ""), url=url)
