@@ -11,10 +11,11 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from fabric_compat._project import LIGHTNING_NAME
+from fabric_compat.bridges.table import LIBRARIES
 from fabric_compat.config.requirements import Requirement, normalize_name
 from fabric_compat.doctor.environment import InstalledPackage, find_needed
 
-BRIDGED = ("torch", "torchvision", "torchmetrics", "NumPy", "Pillow", "matplotlib", "PyYAML", "transformers")
+BRIDGED = tuple(dict.fromkeys(library.title for library in LIBRARIES.values()))
 _REQUIRED = ("torch", "lightning", "pytorch-lightning", "torchmetrics", "numpy")
 # The command names the installed versions of these, so that pip cannot replace them or break what they depend on.
 HELD = (*_REQUIRED, "torchvision", "torchaudio", "fabric-compat")

@@ -20,6 +20,7 @@ _CUDA_KERNEL = (
     "the program failed while compiling a CUDA kernel with torch.utils.cpp_extension. That needs an NVIDIA GPU, a CUDA "
     "build of torch, nvcc and ninja, and `--accelerator cpu` cannot stand in for them."
 )
+_PKG_RESOURCES = "setuptools no longer has pkg_resources. Run `pip install 'setuptools<81'` to get it back."
 
 
 def advise_at_exit() -> None:
@@ -43,6 +44,8 @@ def write_advice(error: BaseException) -> str | None:
         frames = _list_frames(cause)
         if any(map(_compiles_cuda, frames)):
             return _CUDA_KERNEL
+        if isinstance(cause, ModuleNotFoundError) and cause.name == "pkg_resources":
+            return _PKG_RESOURCES
         if module := _find_failed_package(cause, frames):
             return _describe_package(module, _list_frames(error))
     return None
