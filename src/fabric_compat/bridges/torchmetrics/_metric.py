@@ -1,0 +1,74 @@
+"""The base of the old classification metrics, and the way in which a call of today's class arrives at one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
+
+from fabric_compat.bridges.torchmetrics._inputs import InputKind
+
+
+class OldMetric(Metric):
+    """A metric without `task`. Its subclasses also derive from today's class of their name, for `isinstance`."""
+
+    is_differentiable: bool | None = False
+    higher_is_better: bool | None = True
+    full_state_update: bool | None = False
+    _kind: InputKind | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return object.__new__(cls)  # Today's `__new__` asks for the task.
+
+    def __init__(self, *args: Any, task: None = None, **kwargs: Any) -> None:
+        if task is not None:
+            raise TypeError(f"{type(self).__name__} has the arguments of torchmetrics 0.10. Remove `task={task!r}`.")
+        super().__init__(*args, **kwargs)
+
+    def _remember_kind(self, kind: InputKind) -> None:
+        if self._kind not in (None, kind):
+            raise ValueError(
+                f"{type(self).__name__} got a {kind.describe()} batch after {InputKind(self._kind or 0).describe()} "
+                "ones. Use a separate metric for each kind of input."
+            )
+        self._kind = kind
+
+    def _concatenate(self, state: Tensor | list[Tensor]) -> Tensor:
+        """Return a list state as one tensor. After a sync, it is one already."""
+        if not len(state):
+            raise RuntimeError(f"{type(self).__name__} has no samples. Call `update` before `compute`.")
+        return torch.cat(state) if isinstance(state, list) else state
+
+    def sync(self, dist_sync_fn: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> None:
+        if dist_sync_fn is None and any(isinstance(default, list) for default in self._defaults.values()):
+            dist_sync_fn = _gather_from_idle_ranks_too
+        super().sync(dist_sync_fn, *args, **kwargs)
+
+
+def _gather_from_idle_ranks_too(tensor: Tensor, group: Any = None) -> list[Tensor]:
+    """Gather a state. A rank without a batch offers an empty float vector, which must first match the others."""
+    layouts: list[Any] = [None] * torch.distributed.get_world_size(group)
+    torch.distributed.all_gather_object(layouts, (tensor.shape[1:], tensor.dtype) if tensor.numel() else None, group)
+    layout = next(filter(None, layouts), None)
+    if layout is None:
+        return [tensor]
+    if not tensor.numel():
+        tensor = tensor.new_empty((0, *layout[0]), dtype=layout[1])
+    return gather_all_tensors(tensor, group)
+
+
+def create_instance(cls: type, today: type, old: type) -> Any:
+    """Return a blank instance of the old metric for a call of `cls`, which is today's class or a subclass of it.
+
+    A subclass gets the old metric as its base, so that its `super().__init__`, `update` and `compute` are the old ones.
+    """
+    if cls is today:
+        return object.__new__(old)
+    for subclass in cls.__mro__:
+        if today in subclass.__bases__:
+            subclass.__bases__ = tuple(old if base is today else base for base in subclass.__bases__)
+    return object.__new__(cls)
