@@ -36,6 +36,11 @@ _STAND_INS = {
     "lightning_fabric.wrappers._FabricModule": _LiteModule,
     "lightning.fabric.wrappers._FabricModule": _LiteModule,
 }
+# The functions that every torchmetrics metric holds.
+_METRIC_FUNCTIONS = {
+    "torchmetrics.metric.jit_distributed_available",
+    *(f"torchmetrics.utilities.data.dim_zero_{name}" for name in ("cat", "max", "mean", "min", "sum")),
+}
 _ADMITTED_BASES = (Module, Optimizer, LRScheduler, enum.Enum, Record, torch.amp.GradScaler)
 # By name, because they are private, come in two copies or are from packages that may be absent.
 _ADMITTED_BASE_NAMES = frozenset(
@@ -132,16 +137,16 @@ class RestrictedUnpickler(TrustingUnpickler):
         if dotted in self.listed:
             return self.listed[dotted]
         found = super().find_class(module, name)
-        if not _is_admitted_class(found):
+        if not (_is_admitted_class(found) or dotted in _METRIC_FUNCTIONS):
             raise refusal(dotted, "which is neither plain data nor a model, optimizer or scheduler class")
         return found
 
     def find_current(self, module: str, name: str) -> Any:
-        # Importing a module runs it, so only Lightning's own precision classes are worth one.
+        # Importing a module runs it, so only Lightning's own precision classes and our old metrics are worth one.
         is_precision = module.startswith(
             ("pytorch_lightning.plugins.precision.", "lightning_fabric.plugins.precision.")
         )
-        if is_precision and "." not in name:
+        if (is_precision or module.startswith("fabric_compat.bridges.torchmetrics._")) and "." not in name:
             return super().find_current(module, name)
         found: object = sys.modules.get(module)
         if found is None:

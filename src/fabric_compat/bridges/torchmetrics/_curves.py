@@ -24,6 +24,7 @@ Weights = Sequence[float] | Tensor | None
 
 def flatten_samples(preds: Tensor, target: Tensor, num_classes: int | None) -> tuple[Tensor, Tensor]:
     """Return one score for each sample, or a row of them if there are several classes."""
+    check_batch(preds.dtype != torch.bool, preds, target, "Pass `preds` as scores.")
     if preds.ndim == target.ndim and num_classes in (None, 1):
         flat_preds, flat_target = preds.flatten(), target.flatten()
     else:
@@ -56,6 +57,10 @@ def _sweep_thresholds(scores: Tensor, is_positive: Tensor, sample_weights: Weigh
     ends = repeats.cumsum(0) - 1
     outcomes = torch.stack([~is_positive, is_positive])
     if sample_weights is not None:
+        if len(sample_weights) != len(scores):
+            raise ValueError(
+                f"There are {len(sample_weights)} `sample_weights`. Pass {len(scores)}, one for each score."
+            )
         is_tensor = isinstance(sample_weights, Tensor)
         outcomes = outcomes * torch.as_tensor(sample_weights, dtype=None if is_tensor else torch.float32).to(
             order.device

@@ -152,7 +152,7 @@ class InputFormat:
             predicted = encode_one_hot(labels, max(2, num_classes))
         actual = encode_one_hot(target, predicted.shape[1])
         if self.multiclass is False:
-            return predicted[:, 1:].flatten(1), actual[:, 1:].flatten(1)
+            return predicted[:, 1:2].flatten(1), actual[:, 1:2].flatten(1)
         return (predicted.flatten(2), actual.flatten(2)) if target.ndim > 1 else (predicted, actual)
 
 

@@ -1,4 +1,4 @@
-"""The base of the old classification metrics, and the way in which a call of today's class arrives at one."""
+"""The base of the old classification metrics."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from fabric_compat.bridges.torchmetrics._inputs import InputKind
+from fabric_compat.bridges.torchmetrics._subclasses import OldBase
 
 
-class OldMetric(Metric):
+class OldMetric(OldBase):
     """A metric without `task`. Its subclasses also derive from today's class of their name, for `isinstance`."""
 
     is_differentiable: bool | None = False
@@ -59,16 +59,3 @@ def _gather_from_idle_ranks_too(tensor: Tensor, group: Any = None) -> list[Tenso
     if not tensor.numel():
         tensor = tensor.new_empty((0, *layout[0]), dtype=layout[1])
     return gather_all_tensors(tensor, group)
-
-
-def create_instance(cls: type, today: type, old: type) -> Any:
-    """Return a blank instance of the old metric for a call of `cls`, which is today's class or a subclass of it.
-
-    A subclass gets the old metric as its base, so that its `super().__init__`, `update` and `compute` are the old ones.
-    """
-    if cls is today:
-        return object.__new__(old)
-    for subclass in cls.__mro__:
-        if today in subclass.__bases__:
-            subclass.__bases__ = tuple(old if base is today else base for base in subclass.__bases__)
-    return object.__new__(cls)

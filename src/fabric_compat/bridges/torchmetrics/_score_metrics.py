@@ -15,7 +15,7 @@ from fabric_compat.bridges.torchmetrics._inputs import check_batch, check_choice
 from fabric_compat.bridges.torchmetrics._metric import OldMetric
 
 
-class _StoringMetric(OldMetric):
+class StoringMetric(OldMetric):
     """A metric that keeps two tensors from every batch, in the states that `_stored` names."""
 
     _stored = ("preds", "target")
@@ -34,7 +34,7 @@ class _StoringMetric(OldMetric):
         return first, second
 
 
-class _CurveMetric(_StoringMetric):
+class _CurveMetric(StoringMetric):
     higher_is_better: bool | None = None
 
     def __init__(self, num_classes: int | None = None, pos_label: int | None = None, *args: Any, **kwargs: Any) -> None:
@@ -98,7 +98,7 @@ class AUROC(_CurveMetric, today.AUROC):
         return _curves.compute_auroc(*self._read_stored(), self.num_classes, self.pos_label, self.average, self.max_fpr)
 
 
-class AUC(_StoringMetric):
+class AUC(StoringMetric):
     higher_is_better = None
     _stored = ("x", "y")
 
@@ -161,7 +161,7 @@ class BinnedAveragePrecision(BinnedPrecisionRecallCurve):
         return areas if self.num_classes > 1 else areas[0]
 
 
-class CalibrationError(_StoringMetric, today.CalibrationError):
+class CalibrationError(StoringMetric, today.CalibrationError):
     higher_is_better = False
     _stored = ("confidences", "accuracies")
 

@@ -63,9 +63,10 @@ def _bridge_class(module: str, name: str, our_module: str) -> None:
         when=_is_old_class_call,
     )
     def create_old_metric(today: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        from fabric_compat.bridges.torchmetrics._metric import create_instance
+        from fabric_compat.bridges.torchmetrics._subclasses import choose_class
 
-        return create_instance(cls, import_target(target), import_target(f"{__package__}.{our_module}:{name}"))
+        old = import_target(f"{__package__}.{our_module}:{name}")
+        return object.__new__(choose_class(cls, old, import_target(target)))
 
 
 def _bridge_function(module: str, name: str) -> None:

@@ -1,0 +1,52 @@
+"""Give a program's subclass of today's metric the old metric as its base, also in a process that unpickles it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+# The new bases of each subclass that has been changed.
+_NEW_BASES: dict[type, tuple[type, ...]] = {}
+
+
+def choose_class(cls: type, old: type, *today: type) -> type:
+    """Return the class for an old call of `cls`, which is one of today's classes or a subclass of one.
+
+    A subclass gets the old metric as its base, so that its `super().__init__`, `update` and `compute` are the old ones.
+    """
+    if cls in today:
+        return old
+    for subclass in cls.__mro__:
+        if not subclass.__module__.startswith(("torchmetrics.", f"{__package__}.")):
+            _set_bases(subclass, tuple(old if base in today else base for base in subclass.__bases__))
+    return cls
+
+
+def _set_bases(subclass: type, bases: tuple[type, ...]) -> None:
+    if subclass.__bases__ != bases:
+        subclass.__bases__ = _NEW_BASES[subclass] = bases
+
+
+class _PickledBases(torch.nn.Module):
+    """Sets the bases of classes when it is unpickled. It is a module so that `Lite.load` admits it."""
+
+    def __init__(self, bases: dict[type, tuple[type, ...]]) -> None:
+        super().__init__()
+        self.bases = bases
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for subclass, bases in state["bases"].items():
+            _set_bases(subclass, bases)
+
+
+class OldBase(Metric):
+    """The base of every old metric that `choose_class` can put below a subclass."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        bases = {cls: _NEW_BASES[cls] for cls in type(self).__mro__ if cls in _NEW_BASES}
+        return super().__getstate__() | ({"_pickled_bases": _PickledBases(bases)} if bases else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name != "_pickled_bases"})
