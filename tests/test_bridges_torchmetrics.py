@@ -58,6 +58,7 @@ def test_todays_calls_are_left_alone_and_hydra_gets_the_old_metric(tmp_path):
             metrics = [tm.Accuracy("binary"), tm.F1Score(task="multiclass", num_classes=3), Mine(task="binary")]
             metrics.append(copy.deepcopy(tm.image.PeakSignalNoiseRatio(1.0)))
             value = tm.functional.accuracy(preds, target, "binary").item()
+            torch.jit.script(tm.MeanSquaredError())
             with pytest.raises(ValueError, match="binray"):
                 tm.Accuracy("binray")
         assert "fabric_compat.bridges.torchmetrics._subclasses" not in sys.modules

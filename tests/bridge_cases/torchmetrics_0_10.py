@@ -216,6 +216,15 @@ def r2_num_outputs():
 
 
 @case
+def tracker_maximizes():
+    tracker = tm.MetricTracker(tm.MeanSquaredError())
+    for error in (1.0, 3.0, 2.0):
+        tracker.increment()
+        tracker.update(torch.tensor([error]), torch.zeros(1))
+    return float(tracker.best_metric(return_step=True)[0]), describe(tracker.compute_all())
+
+
+@case
 def differences_are_only_reported():
     images = [images.repeat(1, 1, 4, 4) for images in IMAGES[0]]
     ranked = torch.tensor([-1.0, 1.0]), torch.tensor([1, 0])

@@ -50,7 +50,7 @@ class Score(LightningLite):
                         self.setup_metrics(metric)
                     for seed in seeds_by_rank[self.global_rank]:
                         metric(*make_batch(kind, seed))
-                    for seed in sum(seeds_by_rank, []):
+                    for seed in seeds_by_rank[0] + seeds_by_rank[1]:
                         alone.update(*make_batch(kind, seed))
                     for module in alone.modules():
                         module._to_sync = False

@@ -95,7 +95,7 @@ class Counter:
         return counts
 
     def count_for_accuracy(self, preds: Tensor, target: Tensor, kind: InputKind) -> Counts:
-        """Return the counts of a batch. Only accuracy took a negative `ignore_index` as the label of samples to skip."""
+        """Return the counts of a batch. Only accuracy skipped the samples with a negative `ignore_index`."""
         self._check_top_k_of_accuracy(preds, target, kind)
         if self.ignore_index is None or self.ignore_index >= 0:
             return self.count(preds, target)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fabric_compat.bridges.torchmetrics import _confusion, _curves, _samples
 from fabric_compat.bridges.torchmetrics._counts import Counter, Scorer, choose_reduce
 from fabric_compat.bridges.torchmetrics._curves import Weights
-from fabric_compat.bridges.torchmetrics._inputs import InputFormat, InputKind, squeeze_batch
+from fabric_compat.bridges.torchmetrics._inputs import InputFormat, InputKind, check_batch, squeeze_batch
 
 
 def stat_scores(
@@ -127,8 +127,9 @@ def dice_score(
     if no_fg_score == 0 and reduction == "elementwise_mean" and nan_score == int(nan_score):
         return dice(preds, target, nan_score, "macro", num_classes=num_classes, ignore_index=None if bg else 0)
     labels = preds.argmax(1) if preds.ndim > target.ndim else preds
+    check_batch(labels.shape == target.shape, preds, target, "Pass one target for each prediction.")
     classes = torch.arange(0 if bg else 1, num_classes, device=preds.device)
-    predicted, actual = (values.reshape(-1, 1) == classes for values in torch.broadcast_tensors(labels, target))
+    predicted, actual = (values.reshape(-1, 1) == classes for values in (labels, target))
     scores = (2 * (predicted & actual).sum(0)).float() / (predicted.sum(0) + actual.sum(0))
     scores = scores.masked_fill(~actual.any(0), no_fg_score)
     return _confusion.reduce_scores(scores, _confusion.translate_reduction(reduction))

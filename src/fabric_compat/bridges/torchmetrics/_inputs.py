@@ -51,7 +51,7 @@ def encode_one_hot(labels: Tensor, num_classes: int) -> Tensor:
     """Return booleans with the classes in dimension 1."""
     if labels.numel() and not 0 <= int(labels.min()) <= int(labels.max()) < num_classes:
         raise ValueError(
-            f"The labels range from {int(labels.min())} to {int(labels.max())}. Pass labels from 0 to {num_classes - 1}."
+            f"The labels range from {int(labels.min())} to {int(labels.max())}. Keep them in [0, {num_classes - 1}]."
         )
     classes = torch.arange(num_classes, device=labels.device)
     return labels.unsqueeze(1) == classes.view(-1, *[1] * (labels.ndim - 1))

@@ -23,11 +23,11 @@ class SNR(audio.SignalNoiseRatio):
     pass
 
 
-class SI_SDR(audio.ScaleInvariantSignalDistortionRatio):  # noqa: N801
+class SI_SDR(audio.ScaleInvariantSignalDistortionRatio):
     pass
 
 
-class SI_SNR(audio.ScaleInvariantSignalNoiseRatio):  # noqa: N801
+class SI_SNR(audio.ScaleInvariantSignalNoiseRatio):
     pass
 
 

@@ -62,8 +62,8 @@ def compute_calibration_error(confidences: Tensor, outcomes: Tensor, n_bins: int
     bins = torch.bucketize(confidences, torch.linspace(0, 1, n_bins + 1, dtype=torch.float32, device=outcomes.device))
     columns = torch.stack([torch.ones_like(outcomes), confidences.detach(), outcomes])
     sizes, confidence_sums, outcome_sums = columns.new_zeros(3, n_bins + 1).index_add(1, bins, columns)[:, 1:]
-    gaps = (outcome_sums / sizes - confidence_sums / sizes).abs().nan_to_num(0)
-    shares = sizes / len(outcomes)
+    gaps: Tensor = (outcome_sums / sizes - confidence_sums / sizes).abs().nan_to_num(0)
+    shares: Tensor = sizes / len(outcomes)
     if norm == "max":
         return gaps.max()
     return (gaps * shares).sum() if norm == "l1" else (gaps.square() * shares).sum().sqrt()

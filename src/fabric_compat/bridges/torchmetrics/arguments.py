@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from fabric_compat.bridges.table import bridge_call, bridge_difference, has_keyword
+from fabric_compat.bridges.table import bridge_call, bridge_difference, bridge_result, has_keyword
 
 _OLD_POSITIONS = ("compute_on_step", "dist_sync_on_step", "process_group", "dist_sync_fn")
 _ONLY_UPDATES = "_only_updates_on_step"
@@ -49,12 +49,22 @@ def drop_num_outputs(today: Callable[..., None], self: Any, /, *args: Any, num_o
     today(self, *args, **kwargs)
 
 
+@bridge_result(
+    "torchmetrics.wrappers.tracker:MetricTracker.__init__",
+    old="torchmetrics.MetricTracker() without maximize",
+    use="`maximize=True`",
+    when=lambda args, kwargs: len(args) < 3 and "maximize" not in kwargs,
+)
+def maximize_by_default(today: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any) -> None:
+    today(self, *args, maximize=True, **kwargs)
+
+
 def rename_k(today: Callable[..., Any], /, *args: Any, k: int | None, **kwargs: Any) -> Any:
     return today(*args, top_k=k, **kwargs)
 
 
 def _has_score_below_zero(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    preds = args[0] if args else kwargs.get("preds")
+    preds: Any = args[0] if args else kwargs.get("preds")
     return hasattr(preds, "le") and bool(preds.le(0).any())
 
 
