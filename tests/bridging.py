@@ -46,4 +46,5 @@ def list_unused_bridges(folder, *replays):
     """Return the old spelling of each bridge in `bridges/<folder>` that gave no warning in these runs."""
     warnings = "\n".join(replay.warnings for replay in replays)
     bridges = [bridge for bridge in list_bridges() if bridge.library and bridge.library.folder == folder]
-    return [bridge.old for bridge in bridges if f"{bridge.format_code()} `{bridge.old}`" not in warnings]
+    warning = [bridge for bridge in bridges if not bridge.quiet]
+    return [bridge.old for bridge in warning if f"{bridge.format_code()} `{bridge.old}`" not in warnings]

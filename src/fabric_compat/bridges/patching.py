@@ -15,7 +15,7 @@ from typing import Any
 
 from fabric_compat._settings import RELEASE_VARIABLE
 from fabric_compat.bridges import table
-from fabric_compat.bridges.callers import find_importer, is_program, may_read
+from fabric_compat.bridges.callers import find_importer, get_module_name, is_program, may_read
 from fabric_compat.bridges.reporting import warn_once
 from fabric_compat.bridges.table import Bridge, list_bridges_of
 from fabric_compat.releases import choose_release
@@ -177,20 +177,26 @@ def _call_inherited(cls: Any, name: str, is_static: bool) -> Callable[..., Any]:
 
 def _wrap(today: Callable[..., Any], bridge: Bridge) -> Callable[..., Any]:
     when, kind = bridge.when, bridge.kind
+    passing_on = (f"{__package__}.", *bridge.through)  # Another bridge may stand between the caller and this one.
 
     @wraps(today)
     def call(*args: Any, **kwargs: Any) -> Any:
         if (when is not None and not when(args, kwargs)) or not are_bridges_on():
             return today(*args, **kwargs)
         frame = sys._getframe(1)
-        while frame.f_globals is globals() and frame.f_back:  # Another bridge of the same function.
+        while frame.f_back and get_module_name(frame).startswith(passing_on) and not is_program(frame):
             frame = frame.f_back
         if kind == "result" and not is_program(frame):
-            warn_once(bridge.format_code("difference"), bridge.old, "that library's old release for its numbers", frame)
+            if not bridge.quiet:
+                advice = "that library's old release for its numbers"
+                warn_once(bridge.format_code("difference"), bridge.old, advice, frame)
             return today(*args, **kwargs)
-        _report(bridge, frame)
+        if not bridge.quiet:
+            _report(bridge, frame)
         return bridge.function(today, *args, **kwargs)
 
+    if inspect.isbuiltin(today):  # Pickle would follow the built-in function's own qualified name, and find that one.
+        call.__qualname__ = bridge.attribute
     # TorchScript compiles what `__prepare_scriptable__` returns, and cannot compile this wrapper.
     vars(call).setdefault("__prepare_scriptable__", lambda: today)
     setattr(call, _APPLIED, (*getattr(today, _APPLIED, ()), bridge))

@@ -64,6 +64,8 @@ class Bridge:
     library: Library | None
     when: Predicate | None = None
     checked: bool = True
+    through: tuple[str, ...] = ()
+    quiet: bool = False
 
     @property
     def path(self) -> str:
@@ -132,14 +134,25 @@ def bridge_module(module: str, *, use: str) -> Callable[[F], F]:
 
 
 def bridge_result(
-    target: str, *, use: str, when: Predicate | None = None, old: str | None = None, checked: bool = True
+    target: str,
+    *,
+    use: str,
+    when: Predicate | None = None,
+    old: str | None = None,
+    checked: bool = True,
+    through: tuple[str, ...] = (),
+    quiet: bool = False,
 ) -> Callable[[F], F]:
     """Decorate a function that gives the old result of a call which still works, but gives another result today.
 
     It is called as for `bridge_call`, but only by the program's own code. A library that makes the call gets today's
     result, and the user is warned of the difference.
+
+    Args:
+        through: The prefixes of modules that only pass a call on, as `nn.Dropout` does. Their caller counts instead.
+        quiet: Whether to give no warning, because the call does not show yet that any result will differ.
     """
-    return _register("result", target, use, old, when, checked)
+    return _register("result", target, use, old, when, checked, through, quiet)
 
 
 def bridge_difference(
@@ -170,7 +183,14 @@ def has_keyword(*names: str) -> Predicate:
 
 
 def _register(
-    kind: Kind, target: str, use: str, old: str | None = None, when: Predicate | None = None, checked: bool = True
+    kind: Kind,
+    target: str,
+    use: str,
+    old: str | None = None,
+    when: Predicate | None = None,
+    checked: bool = True,
+    through: tuple[str, ...] = (),
+    quiet: bool = False,
 ) -> Callable[[F], F]:
     pattern = _DOTTED if kind == "module" else f"{_DOTTED}:{_DOTTED}"
     if not (isinstance(target, str) and re.fullmatch(pattern, target)):
@@ -183,7 +203,7 @@ def _register(
     def add(function: F) -> F:
         is_ours = str(getattr(getattr(function, "func", function), "__module__", "")).startswith(f"{__package__}.")
         library = _find_library(module) if is_ours else None
-        bridge = Bridge(kind, module, attribute, spelling, use, function, library, when, checked)
+        bridge = Bridge(kind, module, attribute, spelling, use, function, library, when, checked, through, quiet)
         _ROWS.append(bridge)
         for name in (module, module.rpartition(".")[0]) if kind == "module" else (module,):
             _ROWS_BY_MODULE.setdefault(name, []).append(bridge)
