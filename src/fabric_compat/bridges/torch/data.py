@@ -1,11 +1,11 @@
-"""The old signatures of `torch.utils.data`."""
+"""The old signatures and methods of `torch.utils.data`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-from fabric_compat.bridges.table import bridge_call
+from fabric_compat.bridges.table import bridge_call, bridge_name
 
 
 @bridge_call(
@@ -16,3 +16,57 @@ from fabric_compat.bridges.table import bridge_call
 )
 def drop_data_source(today: Callable[..., None], self: object, data_source: Any) -> None:
     today(self)
+
+
+def _prefetches_without_workers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    workers = args[6] if len(args) > 6 else kwargs.get("num_workers", 0)
+    return kwargs.get("prefetch_factor") == 2 and workers == 0
+
+
+@bridge_call(
+    "torch.utils.data.dataloader:DataLoader.__init__",
+    old="DataLoader(prefetch_factor=2, num_workers=0)",
+    use="`prefetch_factor=None` when there are no workers",
+    when=_prefetches_without_workers,
+)
+def drop_prefetch_factor(today: Callable[..., None], *args: Any, prefetch_factor: int, **kwargs: Any) -> None:
+    today(*args, **kwargs)
+
+
+@bridge_name("torch.utils.data.dataloader:_BaseDataLoaderIter.next", use="`next(iterator)`", checked=False)
+def build_next() -> Callable[[Any], Any]:
+    return lambda iterator: next(iterator)
+
+
+def _overrides_only_getitem(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether a loader would take batches from a subclass of `Subset` without calling its `__getitem__`."""
+    for cls in type(args[0]).__mro__ if args else ():
+        if "__getitems__" in vars(cls):
+            return False
+        if "__getitem__" in vars(cls):
+            return True
+    return False
+
+
+def _get_items_one_by_one(dataset: Any, indices: list[int]) -> list[Any]:
+    return [dataset[index] for index in indices]
+
+
+_SUBSET: dict[str, Any] = {
+    "old": "Subset.__getitem__ overridden alone",
+    "use": "a `__getitems__` that returns `[self[index] for index in indices]`",
+    "when": _overrides_only_getitem,
+    "checked": False,
+}
+
+
+@bridge_call("torch.utils.data.dataset:Subset.__init__", **_SUBSET)
+def add_getitems(today: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    type(self).__getitems__ = _get_items_one_by_one
+    today(self, *args, **kwargs)
+
+
+@bridge_call("torch.utils.data.dataset:Subset.__getitems__", **_SUBSET)
+def call_getitem(today: Callable[..., Any], self: Any, indices: list[int]) -> list[Any]:
+    """Serve a subset that never ran `Subset.__init__` in this process, such as one that a spawned worker unpickled."""
+    return _get_items_one_by_one(self, indices)

@@ -20,6 +20,7 @@ def samples_by_rejection() -> bool:
     "torch.nn.init:trunc_normal_",
     use="`timm.layers.trunc_normal_`, which still draws these values, or accept other initial weights",
     when=lambda args, kwargs: samples_by_rejection(),
+    through=("torchvision.models.",),
 )
 def invert_truncated_normal(
     today: Callable[..., Any],

@@ -2,14 +2,69 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from fabric_compat.bridges.table import bridge_module
+from fabric_compat.bridges.table import bridge_alias, bridge_module, bridge_name
+
+bridge_alias("torch:set_deterministic", "torch:use_deterministic_algorithms")
+bridge_alias("torch:is_deterministic", "torch:are_deterministic_algorithms_enabled")
+bridge_alias("torch._utils:_accumulate", "itertools:accumulate")
+bridge_alias("torch.nn.modules.linear:_LinearWithBias", "torch.nn:Linear")
+bridge_alias("torch.optim.adamw:Optimizer", "torch.optim:Optimizer")
+bridge_alias("torch.optim.sgd:required", "torch.optim.optimizer:required")
+bridge_alias("torch.testing:rand_like", "torch:rand_like")
+bridge_alias("torch.testing:randn_like", "torch:randn_like")
 
 
-@bridge_module("torch._six", use="`math.inf`, `math.nan`, `str` and `collections.abc`")
-def six() -> dict[str, Any]:
+@bridge_module("torch._six", use="`math.inf`, `math.nan`, `str`, `int` and `collections.abc`")
+def build_six() -> dict[str, Any]:
     import collections.abc
     import math
+    import queue
 
-    return {"inf": math.inf, "nan": math.nan, "string_classes": (str, bytes), "container_abcs": collections.abc}
+    return {
+        "inf": math.inf,
+        "nan": math.nan,
+        "string_classes": (str, bytes),
+        "int_classes": int,
+        "container_abcs": collections.abc,
+        "queue": queue,
+        "FileNotFoundError": FileNotFoundError,
+        "PY37": True,
+    }
+
+
+@bridge_name("torch.optim:_multi_tensor", use="the optimizers of `torch.optim` with `foreach=True`")
+def import_multi_tensor() -> Any:
+    from importlib import import_module
+
+    return import_module("torch.optim._multi_tensor")
+
+
+@bridge_name("torch.utils.data.dataloader:T_co", use='`typing.TypeVar("T_co", covariant=True)`')
+@bridge_name("torch.utils.data.dataset:T_co", use='`typing.TypeVar("T_co", covariant=True)`')
+@bridge_name("torch.utils.data.distributed:T_co", use='`typing.TypeVar("T_co", covariant=True)`')
+@bridge_name("torch.utils.data.sampler:T_co", use='`typing.TypeVar("T_co", covariant=True)`')
+def build_type_variable() -> Any:
+    from typing import TypeVar
+
+    T_co = TypeVar("T_co", covariant=True)
+    return T_co
+
+
+@bridge_name("torch.autograd.gradcheck:zero_gradients", use="`tensor.grad = None`")
+def build_zero_gradients() -> Callable[[Any], None]:
+    from collections.abc import Iterable
+
+    import torch
+
+    def zero_gradients(x: Any) -> None:
+        if isinstance(x, torch.Tensor):
+            if x.grad is not None:
+                x.grad.detach_().zero_()
+        elif isinstance(x, Iterable):
+            for item in x:
+                zero_gradients(item)
+
+    return zero_gradients

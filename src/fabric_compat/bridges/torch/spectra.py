@@ -1,0 +1,44 @@
+"""Short-time Fourier transforms with spectra as real tensors, whose last dimension holds the two parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fabric_compat.bridges.table import bridge_call
+
+
+def _omits_return_complex(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if len(args) > 9 or kwargs.get("return_complex") is not None:
+        return False
+    return not any(getattr(getattr(value, "dtype", None), "is_complex", False) for value in (*args, *kwargs.values()))
+
+
+@bridge_call(
+    "torch.functional:stft",
+    old="torch.stft without return_complex",
+    use="`torch.view_as_real(torch.stft(..., return_complex=True))`",
+    when=_omits_return_complex,
+)
+def return_real_spectrum(today: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    return torch.view_as_real(today(*args, **{**kwargs, "return_complex": True}))
+
+
+def _takes_real_spectrum(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    spectrum = args[0] if args else kwargs.get("input")
+    return getattr(getattr(spectrum, "dtype", None), "is_floating_point", False) is True
+
+
+@bridge_call(
+    "torch:istft",
+    old="torch.istft of a real tensor",
+    use="`torch.istft(torch.view_as_complex(spectrum), ...)`",
+    when=_takes_real_spectrum,
+    checked=False,
+)
+def accept_real_spectrum(today: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    return today(torch.complex(*input.unbind(-1)), *args, **kwargs)
