@@ -65,7 +65,8 @@ add_seeded_cases(
     },
 )
 
-BUILDERS = "resnet18 squeezenet1_1 mobilenet_v2 mobilenet_v3_small shufflenet_v2_x0_5 mnasnet0_5 efficientnet_b0 regnet_y_400mf"
+BUILDERS = "resnet18 squeezenet1_1 mobilenet_v2 mobilenet_v3_small shufflenet_v2_x0_5 mnasnet0_5"
+BUILDERS += " efficientnet_b0 regnet_y_400mf"
 add_seeded_cases("model", {name: partial(getattr(models, name), num_classes=2) for name in BUILDERS.split()})
 add_seeded_cases(
     "model",

@@ -158,6 +158,7 @@ def _replace_function(owner: Any, name: str, bridge: Bridge) -> None:
     setattr(owner, name, replacement)
     if isinstance(owner, ModuleType):
         _replace_in_parents(owner.__name__, name, today, replacement)
+        _keep_script_operator(today, replacement)
 
 
 def _call_inherited(cls: Any, name: str, is_static: bool) -> Callable[..., Any]:
@@ -201,6 +202,13 @@ def _wrap(today: Callable[..., Any], bridge: Bridge) -> Callable[..., Any]:
     vars(call).setdefault("__prepare_scriptable__", lambda: today)
     setattr(call, _APPLIED, (*getattr(today, _APPLIED, ()), bridge))
     return call
+
+
+def _keep_script_operator(today: object, replacement: object) -> None:
+    """Let TorchScript, which knows its operators by the identity of their functions, know the replacement too."""
+    operators = getattr(sys.modules.get("torch.jit._builtins"), "_builtin_table", None)
+    if operators and id(today) in operators:
+        operators[id(replacement)] = operators[id(today)]
 
 
 def _replace_in_parents(module: str, name: str, today: object, replacement: object) -> None:

@@ -49,8 +49,7 @@ def import_multi_tensor() -> Any:
 def build_type_variable() -> Any:
     from typing import TypeVar
 
-    T_co = TypeVar("T_co", covariant=True)
-    return T_co
+    return TypeVar("T_co", covariant=True)
 
 
 @bridge_name("torch.autograd.gradcheck:zero_gradients", use="`tensor.grad = None`")
