@@ -3,6 +3,7 @@
 import pytest
 
 from bridging import Replay, list_unused_bridges, read_recording
+from fabric_compat.bridges.torchvision.transforms import divides_by_width
 from support import run
 
 pytest.importorskip("torchvision")
@@ -23,8 +24,9 @@ def test_a_case_gives_the_old_result(replays, program, name):
     replays[program].check(name, 1e-4)
 
 
-def test_every_bridge_is_used(replays):
-    assert list_unused_bridges("torchvision", *replays.values()) == []
+def test_every_bridge_is_used_unless_the_installed_torchvision_does_not_need_it(replays):
+    unneeded = [] if divides_by_width() else ["ElasticTransform of an image that is not square"]
+    assert list_unused_bridges("torchvision", *replays.values()) == unneeded
 
 
 UNCHANGED_PROGRAM = """

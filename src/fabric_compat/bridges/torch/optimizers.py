@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-from fabric_compat.bridges.table import bridge_call, bridge_difference, bridge_result
+from fabric_compat.bridges.table import Predicate, bridge_call, bridge_difference, bridge_result
 
 _HOOKS = [
     f"_optimizer_{method}_{time}_hooks"
@@ -28,7 +28,7 @@ def _skips_base_constructor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
     for cls in type(args[0]).__mro__:
         if cls.__module__.startswith("torch."):
             break
-        code = getattr(inspect.unwrap(cls.__init__), "__code__", None) if "__init__" in vars(cls) else None
+        code = getattr(inspect.unwrap(vars(cls)["__init__"]), "__code__", None) if "__init__" in vars(cls) else None
         if code is not None and {"__init__", _HOOKS[0]}.isdisjoint(code.co_names):
             return True
     return False
@@ -47,12 +47,13 @@ def add_missing_attributes(today: Callable[..., Any], self: Any, *args: Any, **k
     return today(self, *args, **kwargs)
 
 
-for _method, _when in {
+_NEEDS_ATTRIBUTES: dict[str, Predicate] = {
     "zero_grad": partial(_lacks, "_optimizer_step_pre_hooks"),
     "state_dict": partial(_lacks, "_optimizer_state_dict_pre_hooks"),
     "load_state_dict": partial(_lacks, "_optimizer_load_state_dict_pre_hooks"),
     "__setstate__": _skips_base_constructor,
-}.items():
+}
+for _method, _when in _NEEDS_ATTRIBUTES.items():
     bridge_call(
         f"torch.optim.optimizer:Optimizer.{_method}",
         old="an optimizer that skips Optimizer.__init__",

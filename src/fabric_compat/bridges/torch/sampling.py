@@ -16,7 +16,7 @@ def _is_plain_cpu_tensor(value: Any) -> bool:
 
 
 def _drops_from_permuted_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    tensor = args[0] if args else kwargs.get("input")
+    tensor: Any = args[0] if args else kwargs.get("input")
     if not _is_plain_cpu_tensor(tensor) or tensor.is_contiguous():
         return False
     p = args[1] if len(args) > 1 else kwargs.get("p", 0.5)

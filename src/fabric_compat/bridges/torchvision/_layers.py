@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from torch import nn
 
+from fabric_compat.bridges.table import import_target
+
 
 class ConvBNActivation(nn.Sequential):
     """The convolution, normalization and activation of MobileNetV2, with the arguments of torchvision 0.9."""
@@ -21,10 +23,7 @@ class ConvBNActivation(nn.Sequential):
         activation_layer: Callable[..., nn.Module] | None = None,
         dilation: int = 1,
     ) -> None:
-        from torchvision.ops import Conv2dNormActivation
-
+        build = import_target("torchvision.ops:Conv2dNormActivation")
         norm, activation = norm_layer or nn.BatchNorm2d, activation_layer or nn.ReLU6
-        super().__init__(
-            *Conv2dNormActivation(in_planes, out_planes, kernel_size, stride, None, groups, norm, activation, dilation)
-        )
+        super().__init__(*build(in_planes, out_planes, kernel_size, stride, None, groups, norm, activation, dilation))
         self.out_channels = out_planes

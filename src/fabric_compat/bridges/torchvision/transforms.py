@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-from fabric_compat.bridges.table import bridge_call, bridge_result, has_keyword
+from fabric_compat.bridges.table import bridge_call, bridge_result, has_keyword, import_target
 
 _CLASSES, _FUNCTIONS = "torchvision.transforms.transforms", "torchvision.transforms.functional"
 _NEW_KEYWORDS = {"resample": "interpolation", "fillcolor": "fill", "range": "value_range"}
@@ -70,16 +70,28 @@ def resize_tensor(today: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return today(*args, **kwargs)
 
 
-def _is_oblong(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+@cache
+def divides_by_width() -> bool:
+    """Return whether the installed `ElasticTransform` divides the horizontal displacement by the image's width."""
+    import inspect
+
+    import torch
+
+    get_params = inspect.unwrap(import_target(f"{_CLASSES}:ElasticTransform.get_params"))
+    with torch.random.fork_rng(devices=[]):
+        return bool(get_params([1.0, 1.0], [0.0, 0.0], [1, 100])[..., 0].abs().max() < 0.02)
+
+
+def _displaces_differently(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     size = args[2] if len(args) > 2 else kwargs.get("size")
-    return isinstance(size, (list, tuple)) and len(size) == 2 and size[0] != size[1]
+    return isinstance(size, (list, tuple)) and len(size) == 2 and size[0] != size[1] and divides_by_width()
 
 
 @bridge_result(
     f"{_CLASSES}:ElasticTransform.get_params",
     old="ElasticTransform of an image that is not square",
     use="`alpha=[alpha * width / height, alpha * height / width]`",
-    when=_is_oblong,
+    when=_displaces_differently,
     checked=False,
     through=("torch.", "torchvision."),
 )
