@@ -44,10 +44,18 @@ class Release:
     requires_run: bool = False
     has_old_fabric: bool = False
     errors: Literal["misconfiguration", "builtin", "both"] = "builtin"
+    keeps_old_error_types: bool = False
+
+    # The strategy's methods
+    has_old_strategy_methods: bool = False
+    all_reduce_leaves_sum: bool = False
+    strategy_setup_returns_pair: bool = False
+    always_sets_up_jointly: bool = False
 
     # Launching
     ranks_known_before_run: bool = True
     works_before_run: bool = False
+    has_run_model_command: bool = False
     reseeds_on_start: tuple[Start, ...] = ()
     spawn_carries_generators: bool = True
     launch_draws_from_numpy: bool = False
@@ -58,6 +66,7 @@ class Release:
     picks_random_seed: bool = False
     seeds_workers_by_seed_sequence: bool = False
     rebuilds_every_loader: bool = False
+    stores_loader_arguments: bool = False
     drops_plain_batch_sampler: bool = False
     shuffles_unshuffled_loaders: bool = False
     splits_sampler_output: Literal["never", "always", "if custom"] = "if custom"
@@ -108,6 +117,11 @@ _V19 = Release(
     detects_kubeflow=True,
     accepts_sharded=False,
     has_old_fabric=True,
+    keeps_old_error_types=True,
+    has_old_strategy_methods=True,
+    all_reduce_leaves_sum=True,
+    strategy_setup_returns_pair=True,
+    has_run_model_command=True,
     ranks_known_before_run=False,
     works_before_run=True,
     run_is_in_sharded_context=True,
@@ -140,6 +154,9 @@ _V18 = replace(
     accepts_sharded=True,
     requires_run=True,
     has_old_fabric=False,
+    all_reduce_leaves_sum=False,
+    always_sets_up_jointly=True,
+    has_run_model_command=False,
     reseeds_on_start=("popen",),
     launch_draws_from_numpy=True,
     requires_a_loader=False,
@@ -171,6 +188,7 @@ _V16 = replace(
     gpu_includes_mps=False,
     reseeds_on_start=("popen", "spawn"),
     spawn_carries_generators=False,
+    stores_loader_arguments=True,
     splits_sampler_output="never",
     module_is_ddp_wrapper=True,
     state_dict_prefix="_module.",
@@ -190,6 +208,7 @@ DEFAULT = replace(
     name="default",
     requires_run=False,
     errors="both",
+    strategy_setup_returns_pair=False,
     drops_plain_batch_sampler=False,
     set_epoch="until called",
     reads_every_key_layout=True,

@@ -39,12 +39,21 @@ def joined(*bases: type) -> type:
     """A subclass of all `bases`, whose instances can be pickled although no module holds it."""
 
     def reduce(self: object, protocol: int) -> tuple[Any, ...]:
-        return (_blank, bases, *object.__reduce_ex__(self, 2)[2:])
+        return (_blank, tuple(map(_describe, bases)), *object.__reduce_ex__(self, 2)[2:])
 
     metaclass: Any = type(bases[0])
     cls: type = metaclass(bases[0].__name__, bases, {"__reduce_ex__": reduce, "__module__": __name__})
     return cls
 
 
-def _blank(*bases: type) -> object:
-    return object.__new__(joined(*bases))
+def _describe(cls: type) -> Any:
+    """Return the class, or the tuple of its bases if `joined` made it, because pickle cannot find that by name."""
+    return tuple(map(_describe, cls.__bases__)) if cls.__module__ == __name__ else cls
+
+
+def _rebuild(description: Any) -> Any:
+    return joined(*map(_rebuild, description)) if isinstance(description, tuple) else description
+
+
+def _blank(*bases: Any) -> object:
+    return object.__new__(_rebuild(bases))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from operator import methodcaller
 from typing import Any
 
+from fabric_compat.engines._old_subclasses import complete_subclasses
+
 _RENAMED = {"master_address": "main_address", "master_port": "main_port"}
 
 
@@ -27,9 +29,4 @@ def offer_old_methods(stock: Any) -> None:
 
 def accept_old_subclasses(base: Any) -> None:
     """Let subclasses of `base` be written the old way."""
-
-    def init_subclass(cls: type, /, **kwargs: object) -> None:
-        super(base, cls).__init_subclass__(**kwargs)
-        honour_old_methods(cls)
-
-    base.__init_subclass__ = classmethod(init_subclass)
+    complete_subclasses(base, honour_old_methods)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -88,6 +90,20 @@ class HeldFabric(Fabric):
 
     def require_separate_optimizer_setup(self, optimizers: Any) -> None:
         self._validate_setup_optimizers(optimizers)
+
+
+def update_standalone_properties(root: torch.nn.Module, **properties: Any) -> None:
+    """Set `device` or `dtype` on the modules from `pytorch_lightning`, whose base class `lightning` does not know."""
+    if (mixins := sys.modules.get("lightning_fabric.utilities.device_dtype_mixin")) is not None:
+        mixins._update_properties(root, **properties)
+
+
+def add_missing_hook_tables(optimizer: object) -> None:
+    """Add what `Optimizer.__init__` has created since torch 2, to an optimizer that never calls it."""
+    for event in ("step", "state_dict", "load_state_dict"):
+        for name in (f"_optimizer_{event}_pre_hooks", f"_optimizer_{event}_post_hooks"):
+            if isinstance(optimizer, torch.optim.Optimizer) and not hasattr(optimizer, name):
+                vars(optimizer)[name] = OrderedDict()
 
 
 def start_method(strategy: Strategy) -> str | None:

@@ -10,8 +10,13 @@ from importlib import import_module
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from fabric_compat.releases import Release
+from fabric_compat.translate._errors import get_old_type
 
 _BUILTINS = (ValueError, TypeError, RuntimeError, ModuleNotFoundError, ImportError)
+
+
+class UnsupportedStrategyError(TypeError, NotImplementedError):
+    """A strategy object has no translation. 1.8 and 1.9 raised `NotImplementedError` for it."""
 
 
 @contextmanager
@@ -20,9 +25,15 @@ def errors_of(release: Release) -> Iterator[None]:
         yield
     except (*_BUILTINS, MisconfigurationException) as error:
         builtin = next((kind for kind in _BUILTINS if isinstance(error, kind)), None)
-        if builtin is not None and release.errors == "builtin":
-            raise
-        kind = (builtin or ValueError) if release.errors == "both" else None
+        old_type = get_old_type(error) if release.keeps_old_error_types else None
+        if old_type == "NotImplementedError":
+            builtin = UnsupportedStrategyError
+        if builtin is not None and release.errors == "builtin" and old_type != "MisconfigurationException":
+            if old_type is None:
+                raise
+            raise builtin(str(error)).with_traceback(error.__traceback__) from None
+        kind = None if release.errors == "misconfiguration" else builtin
+        kind = kind or (ValueError if release.errors == "both" else None)
         raise _misconfiguration(kind, str(error)).with_traceback(error.__traceback__) from None
 
 

@@ -45,6 +45,8 @@ class Held:
     precision_view: Any
     started: bool = False
     running: bool = False
+    # Whether the script was written for `lightning run model`, and so leaves it to us to start the ranks.
+    never_launches: bool = False
     switches: Switches = field(default_factory=Switches)
 
     @cached_property
@@ -59,7 +61,7 @@ class Held:
     def hides_ranks(self) -> bool:
         """Whether this process has yet to learn its rank, as in 1.8 and 1.9 before `run`."""
         launches_itself = isinstance(getattr(self.strategy, "cluster_environment", None), LightningEnvironment)
-        return launches_itself and not (self.started or self.release.ranks_known_before_run)
+        return launches_itself and not (self.started or self.never_launches or self.release.ranks_known_before_run)
 
     @property
     def hook_callbacks(self) -> list[Any]:

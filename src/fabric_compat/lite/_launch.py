@@ -21,7 +21,7 @@ from fabric_compat import _settings
 from fabric_compat.engines._clusters import check_task_counts
 from fabric_compat.engines._data_axis import follow_mesh
 from fabric_compat.engines._launchers import call_in_new_processes, start_other_scripts
-from fabric_compat.engines._private import Sharded, recording_arguments, start_method
+from fabric_compat.engines._private import recording_arguments, start_method
 from fabric_compat.engines._rendezvous import meeting
 from fabric_compat.engines._roll_call import sign_off
 from fabric_compat.engines._seeding import Generators, capture_generators, restore_generators
@@ -30,6 +30,8 @@ from fabric_compat.engines.watch._leaving import pause_at_exit
 from fabric_compat.engines.watch._script import noting_failures
 from fabric_compat.lite._errors import errors_of
 from fabric_compat.lite._held import Held
+from fabric_compat.lite._loader_arguments import store_loader_arguments
+from fabric_compat.lite._old_command import was_started_by_command
 from fabric_compat.lite._sharing import first_module_in, unshare_weights
 from fabric_compat.translate._notes import Note
 from fabric_compat.translate._warn import Filter, adopt_filters, our_filters, warn
@@ -89,6 +91,22 @@ def set_up_environment(held: Held) -> None:
         work_outside_run(held)
 
 
+def start_as_commanded(held: Held) -> None:
+    """Start the ranks from the constructor, as 1.9's command did, if a command has said what job to run.
+
+    A script that names its own devices may only want to look at the object, so its ranks start when it needs them.
+    """
+    is_external = getattr(getattr(held.strategy, "cluster_environment", None), "creates_processes_externally", False)
+    has_options = not held.overrides.given().keys().isdisjoint(("devices", "num_nodes", "strategy"))
+    if is_external or has_options or was_started_by_command():
+        start_if_never_launched(held)
+
+
+def start_if_never_launched(held: Held) -> None:
+    if held.never_launches and not held.started and held.strategy.launcher is not None:
+        set_up_environment(held)
+
+
 def work_outside_run(held: Held) -> None:
     if held.old_path is not None and held.release.zero_grad_leaves_zeros and not held.running:
         leave_zeros()
@@ -96,8 +114,10 @@ def work_outside_run(held: Held) -> None:
 
 def _enter(held: Held, function: Callable[[], Any]) -> Any:
     with ExitStack() as stack:
-        if held.release.run_is_in_sharded_context and isinstance(held.strategy, Sharded):
-            stack.enter_context(held.strategy.module_sharded_context())
+        if held.release.run_is_in_sharded_context:
+            stack.enter_context(held.strategy.module_sharded_context())  # type: ignore[attr-defined]
+        if held.release.stores_loader_arguments:
+            stack.enter_context(store_loader_arguments())
         if held.release.zero_grad_leaves_zeros:
             stack.enter_context(leaving_zeros())
         for recording in (recording_arguments(DataLoader, "dataset"), recording_arguments(BatchSampler)):

@@ -25,12 +25,22 @@ from fabric_compat.engines._seeding import seed_for
 from fabric_compat.lite import _io
 from fabric_compat.lite._errors import errors_of
 from fabric_compat.lite._held import Held, hold
-from fabric_compat.lite._launch import launch, set_up_environment, spawns, work_outside_run
+from fabric_compat.lite._launch import (
+    launch,
+    set_up_environment,
+    spawns,
+    start_as_commanded,
+    start_if_never_launched,
+    work_outside_run,
+)
 from fabric_compat.lite._metrics import check_gather, gather_samples, set_up_metrics
 from fabric_compat.lite._module import _LiteModule
+from fabric_compat.lite._old_command import follow_old_command
+from fabric_compat.lite._reducing import all_reduce
 from fabric_compat.lite._samplers import distributed_sampler
 from fabric_compat.lite._setup import needs_distributed_sampler, set_up_loaders, set_up_model, set_up_optimizers
 from fabric_compat.lite._shortcuts import adds_nothing
+from fabric_compat.lite._strategy_methods import add_old_methods
 from fabric_compat.lite._subclassing import (
     offered,
     on_class_or_instance,
@@ -95,18 +105,26 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         with errors_of(chosen):
             if chosen.works_before_run:
                 refuse_lost_hooks(cls)
-            held, notes = hold(draft, chosen, cls._old_path, callbacks, loggers)
+            with follow_old_command(draft, chosen, has_run=cls.run is not Lite.run) as (draft, never_launches):
+                held, notes = hold(draft, chosen, cls._old_path, callbacks, loggers)
             check_switches(switches, held.strategy)
         held.switches = switches
+        held.never_launches = never_launches and not spawns(held)
         warn(*notes)
+        add_old_methods(held.strategy, chosen)
         if chosen.works_before_run:
-            old_methods = {"setup_environment": partial(set_up_environment, held), "reduce": held.strategy.all_reduce}
-            vars(held.strategy).update(old_methods, precision_plugin=held.precision_view)
+            old_names = {
+                "setup_environment": partial(set_up_environment, held),
+                "precision_plugin": held.precision_view,
+            }
+            vars(held.strategy).update(old_names)
+            held.fabric.connector.is_distributed = getattr(held.strategy, "is_distributed", False)
         # As the old constructor did, replace whatever a subclass had put under these names.
         for name in ("_strategy", "_accelerator"):
             vars(self).pop(name, None)
         self.__held: Held = held
         self.run = partial(_run, self)  # type: ignore[method-assign]
+        start_as_commanded(held)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:  # noqa: B027
         """Your program. Calling it starts the processes, runs it in each and returns rank 0's value."""
@@ -267,20 +285,24 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
 
     def barrier(self, name: str | None = None) -> None:
         """Wait until every process has got here."""
+        start_if_never_launched(self.__held)
         self.__held.fabric.barrier(name)
 
     def rank_zero_first(self, local: bool = False) -> AbstractContextManager[None]:
         """Run the block on rank 0 (of each machine, if `local`) before the others."""
+        start_if_never_launched(self.__held)
         return self.__held.fabric.rank_zero_first(local)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         """Return rank `src`'s object on every process."""
+        start_if_never_launched(self.__held)
         return self.__held.fabric.broadcast(obj, src)
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Stack each tensor or number in `data` over the processes. On a single device no axis is added."""
         if isinstance(self.__held.strategy, XLAStrategy) and self.__held.release.concatenated_gathers_on_tpu:
             warn(Note("FC407", "all_gather(tensor)", "`all_gather(tensor).flatten(0, 1)` if the tensor has an axis"))
+        start_if_never_launched(self.__held)
         check_gather(self.__held, data, group)
         return self.__held.fabric.all_gather(data, group, sync_grads)
 
@@ -293,12 +315,19 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         return gather_samples(self.__held, data, use_gather_object)
 
     def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """Reduce each tensor or number in `data` over the processes, in place."""
-        return self.__held.fabric.all_reduce(data, group, reduce_op)
+        """Reduce each tensor or number in `data` over the processes, in place.
+
+        The mean of integers is returned as floats, except under release `"2"`, where Fabric cuts it to integers.
+        """
+        held = self.__held
+        if not held.release.has_old_strategy_methods:
+            return held.fabric.all_reduce(data, group, reduce_op)
+        start_if_never_launched(held)
+        return all_reduce(held.strategy, data, group, reduce_op)
 
     def save(self, content: Any, filepath: PathOrUrl) -> None:
         """Write any picklable content, on global rank 0 only. It waits for no other process."""
-        _io.save(self.__held.strategy, content, filepath)
+        _io.save(self.__held.strategy, self.__held.release, content, filepath)
 
     def load(self, filepath: PathOrUrl, *, weights_only: bool | None = None, trusted: bool = False) -> Any:
         """Read a checkpoint onto the CPU. It waits for no other process.

@@ -14,13 +14,20 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 from fabric_compat._settings import read_overrides
-from fabric_compat.engines._private import STEP_METHODS, DeviceDtypeMixin, FabricModule, guard_backward
+from fabric_compat.engines._private import (
+    STEP_METHODS,
+    DeviceDtypeMixin,
+    FabricModule,
+    guard_backward,
+    update_standalone_properties,
+)
 from fabric_compat.engines._sharding import CANNOT_COPY, ShardsState
 from fabric_compat.engines._tensors import map_tensors
 from fabric_compat.lite._casting import Casts, cast_floats, choose_casts
 from fabric_compat.lite._layouts import LAYOUTS, find_prefix, without_prefix
 from fabric_compat.lite._methods import guarded
 from fabric_compat.lite._old_privates import real_precision
+from fabric_compat.lite._unsynced import UnsyncedGradientCheck
 from fabric_compat.releases import DEFAULT, Release, release_named
 from fabric_compat.translate._flags import precision_name
 from fabric_compat.translate._notes import Note
@@ -36,6 +43,7 @@ class _Setup:
     precision: Precision
     casts: Casts
     child: str
+    unsynced_check: UnsyncedGradientCheck | None
     sharding: ShardsState | None = None
     # The child and its compiled form, which stays out of `_modules` and so out of every name and key.
     compiled: tuple[Module, Callable[..., Any]] | None = None
@@ -71,7 +79,9 @@ class _LiteModule(FabricModule):
         is_guarded = release.model_attributes == "guarded"
         state.setdefault("_forward_methods", set(STEP_METHODS if is_guarded else ()))
         state.update(_fabric_module_initialized=is_guarded)
-        state.update(_lite=_Setup(release, precision, choose_casts(precision, release), child))
+        ddp = self._modules[child]
+        check = UnsyncedGradientCheck(ddp) if isinstance(ddp, DistributedDataParallel) and not is_guarded else None
+        state.update(_lite=_Setup(release, precision, choose_casts(precision, release), child, check))
 
     def _lite_follow(self, sharding: ShardsState) -> None:
         vars(self)["_lite"] = replace(self._lite, sharding=sharding)
@@ -130,9 +140,15 @@ class _LiteModule(FabricModule):
         if mode == "hidden" or name in state["_parameters"] or name in state["_buffers"]:
             return Module.__getattr__(self, name)
         value = getattr(children["_original_module"], name)
-        return guarded(value, name, children["_original_module"]) if guards and type(value) is MethodType else value
+        if type(value) is not MethodType:
+            return value
+        if guards:
+            return guarded(value, name, children["_original_module"])
+        return value if setup.unsynced_check is None else setup.unsynced_check.watch(name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("_device", "_dtype"):  # Lightning sets these for `setup`, `to`, `half` and the like.
+            update_standalone_properties(self, **{name[1:]: value})
         if vars(self).get("_fabric_module_initialized"):
             super().__setattr__(name, value)
         else:

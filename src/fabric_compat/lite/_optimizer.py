@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import copyreg
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +14,7 @@ from lightning.fabric.plugins import Precision
 from lightning.fabric.strategies import Strategy
 from torch.optim import Optimizer
 
-from fabric_compat.engines._private import FabricOptimizer, hand_over_unscaled
+from fabric_compat.engines._private import FabricOptimizer, add_missing_hook_tables, hand_over_unscaled
 from fabric_compat.engines._sharding import ShardsState
 from fabric_compat.engines._zero_grad import leaving_zeros
 from fabric_compat.lite._shortcuts import adds_nothing, passive_precision
@@ -33,6 +34,8 @@ class _Stepping:
     sharding: ShardsState | None
     zeroes_like_torch: bool
     step: Callable[..., Any]
+    # Some of Apex's optimizers call the keyword `set_grads_to_None`.
+    renames_set_to_none: bool = False
     warned_of_unscaling: bool = False
 
 
@@ -90,6 +93,8 @@ class _LiteOptimizer(FabricOptimizer):
         own = self._lite
         if own.sharding is not None and own.sharding.zero_gradients(own.optimizer):
             return
+        if own.renames_set_to_none and "set_to_none" in kwargs:
+            kwargs["set_grads_to_None"] = kwargs.pop("set_to_none")
         if args or kwargs or not own.release.zero_grad_leaves_zeros:
             own.optimizer.zero_grad(*args, **kwargs)
         elif own.zeroes_like_torch:
@@ -135,6 +140,7 @@ def _wrapper_class(prefix: str, optimizer_class: type) -> type[_LiteOptimizer]:
 
 
 def wrap_optimizer(optimizer: Optimizer, strategy: Strategy, release: Release, callbacks: Sequence[object]) -> Any:
+    add_missing_hook_tables(optimizer)
     own_class: type = type(optimizer)
     wrapper = object.__new__(_wrapper_class(release.optimizer_class_prefix, own_class))
     object.__setattr__(wrapper, "__dict__", optimizer.__dict__)
@@ -143,5 +149,7 @@ def wrap_optimizer(optimizer: Optimizer, strategy: Strategy, release: Release, c
     sharding = strategy if isinstance(strategy, ShardsState) else None
     passive, step = passive_precision(strategy), wrapper._lite_step
     stepping = _Stepping(optimizer, strategy, release, callbacks, scaler, passive, sharding, like_torch, step)
+    if not like_torch and inspect.ismethod(zero_grad := getattr(optimizer, "zero_grad", None)):
+        stepping.renames_set_to_none = "set_grads_to_None" in inspect.signature(zero_grad).parameters
     object.__setattr__(wrapper, "_lite", stepping)
     return wrapper

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from fabric_compat.distribution._datasets import DatasetPart, check_sampler
+from fabric_compat.engines._overriding import is_overridden
 from fabric_compat.engines._private import (
     FabricDataLoader,
     FabricModule,
@@ -30,6 +31,7 @@ from fabric_compat.lite._loader import _LiteDataLoader, prepared
 from fabric_compat.lite._module import _LiteModule
 from fabric_compat.lite._optimizer import wrap_optimizer
 from fabric_compat.lite._samplers import sampler_to_split, samplers_with_epochs
+from fabric_compat.lite._strategy_methods import set_up_with_strategy
 from fabric_compat.lite._switches import can_prefetch
 from fabric_compat.translate._notes import Note
 from fabric_compat.translate._warn import warn
@@ -53,10 +55,7 @@ def set_up_model(
         forward = strategy.precision.convert_module(forward)
     if move and not (isinstance(strategy, ShardsState) and strategy.moves_models):
         forward = lite.to_device(forward)
-    if optimizers:
-        forward, optimizers, scheduler = strategy.setup_module_and_optimizers(forward, list(optimizers), scheduler)
-    else:
-        forward = strategy.setup_module(forward)
+    forward, optimizers, scheduler = set_up_with_strategy(strategy, release, forward, list(optimizers), scheduler)
     if compiled_with is not None:
         forward = torch.compile(forward, **compiled_with)
     wrapper = _LiteModule(forward, strategy.precision, original, release)
@@ -169,6 +168,9 @@ def _sampler(lite: Lite, held: Held, loader: DataLoader[Any]) -> Any:
         return None
     shard = dict(held.strategy.distributed_sampler_kwargs)  # type: ignore[attr-defined]
     if shard["num_replicas"] > 1 and (held.hides_ranks or (spawns(held) and not held.started)):
-        warn(Note("FC303", "setup_dataloaders(...) before run()", "`setup_dataloaders` inside `run`"))
+        if is_overridden(type(lite), "run"):
+            warn(Note("FC303", "setup_dataloaders(...) before run()", "`setup_dataloaders` inside `run`"))
+        else:
+            warn(Note("FC303", "setup_dataloaders(...) before launch()", "`launch` before `setup_dataloaders`"))
         shard["rank"] = lite.global_rank
     return lite._get_distributed_sampler(loader, **shard)

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import sys
+from abc import ABCMeta
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
 from fabric_compat import legacy
+from fabric_compat.engines import _copies
 from fabric_compat.engines._old_environments import accept_old_subclasses, offer_old_methods
+from fabric_compat.engines._old_subclasses import (
+    complete_accelerator,
+    complete_strategy,
+    complete_subclasses,
+    restore_autocast_hook,
+)
+from fabric_compat.engines._overriding import is_stock
 from fabric_compat.legacy._accelerators import ACCELERATOR_PARTS
 from fabric_compat.releases import choose_release
 
@@ -25,7 +35,10 @@ def accept_old_spellings(module: ModuleType) -> None:
     name = module.__name__.replace("pytorch_lightning", "lightning.pytorch").replace(
         "lightning_fabric", "lightning.fabric"
     )
-    for cls, adjust in _ADJUSTMENTS.get(name, {}).items():
+    for table in (_ADJUSTMENTS, _FOR_SUBCLASSES):
+        for cls, adjust in table.get(name, {}).items():
+            adjust(vars(module)[cls])
+    for cls, adjust in _IN_STANDALONE_FABRIC.get(module.__name__, {}).items():
         adjust(vars(module)[cls])
 
 
@@ -89,9 +102,30 @@ def _count_as_instances(cls: Any, record: type | None = None) -> None:
     cls.__subclasshook__ = classmethod(subclass_hook)
 
 
+def _count_namesakes_as_instances(base: Any, record: type | None = None) -> None:
+    """Keep `isinstance` true for `base` and its stock subclasses, given their namesakes from `lightning.fabric`."""
+
+    def subclass_hook(asked: type, candidate: type) -> Any:
+        held = {cls.__name__ for cls in candidate.__mro__ if cls.__module__.startswith("lightning.fabric.")}
+        is_namesake = (
+            is_stock(asked) and asked.__module__ != _copies.__name__ and asked.__name__.removesuffix("Plugin") in held
+        )
+        return True if is_namesake or (asked is base and record in candidate.__mro__) else NotImplemented
+
+    base.__subclasshook__ = classmethod(subclass_hook)
+
+
+def _standalone_precision(cls: Any) -> None:
+    """Replace the class, before any derives from it, by a subclass whose `ABCMeta` can answer `isinstance`."""
+    if not cls.__subclasses__():
+        abstract = ABCMeta(cls.__name__, (cls,), {"__module__": cls.__module__, "__doc__": cls.__doc__})
+        _count_namesakes_as_instances(abstract)
+        setattr(sys.modules[cls.__module__], cls.__name__, abstract)
+
+
 def _trainer_accelerator(cls: Any) -> None:
     _initialised_by(_accelerator)(cls)
-    _count_as_instances(cls, legacy.Accelerator)
+    _count_namesakes_as_instances(cls, legacy.Accelerator)
 
 
 _STRATEGIES = {
@@ -121,4 +155,21 @@ _ADJUSTMENTS: Mapping[str, Adjustments] = {
     "lightning.fabric.strategies.fsdp": {"FSDPStrategy": _initialised_by(_fsdp_strategy)},
     "lightning.fabric.plugins.environments.cluster_environment": {"ClusterEnvironment": accept_old_subclasses},
     "lightning.fabric.plugins.environments": {f"{name}Environment": offer_old_methods for name in _ENVIRONMENTS},
+}
+_FOR_SUBCLASSES: Mapping[str, Adjustments] = {
+    "lightning.fabric.accelerators.accelerator": {
+        "Accelerator": partial(complete_subclasses, complete=complete_accelerator)
+    },
+    "lightning.fabric.strategies.strategy": {"Strategy": partial(complete_subclasses, complete=complete_strategy)},
+    "lightning.fabric.plugins.precision.amp": {"MixedPrecision": restore_autocast_hook},
+}
+# A `Lite` holds objects from `lightning.fabric`, and programs test them against the classes of this other copy.
+_IN_STANDALONE_FABRIC: Mapping[str, Adjustments] = {
+    "lightning_fabric.accelerators.accelerator": {"Accelerator": _count_namesakes_as_instances},
+    "lightning_fabric.plugins.environments.cluster_environment": {"ClusterEnvironment": _count_namesakes_as_instances},
+    "lightning_fabric.plugins.io.checkpoint_io": {"CheckpointIO": _count_namesakes_as_instances},
+    "lightning_fabric.plugins.precision.precision": {"Precision": _standalone_precision},
+    "lightning_fabric.strategies.dp": {"DataParallelStrategy": _count_as_instances},
+    "lightning_fabric.strategies.fsdp": {"FSDPStrategy": _count_as_instances},
+    "lightning_fabric.strategies.xla": {"XLAStrategy": _count_as_instances},
 }

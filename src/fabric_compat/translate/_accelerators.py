@@ -39,7 +39,7 @@ def accelerator_recipe(old: object, *, unpacked: bool = False) -> Recipe:
         return Recipe(
             "accelerators", name, notes=(Note("FC203", source_of(old), code(accelerator=FABRIC_NAMES[name])),)
         )
-    lost = [name for name in names if not hasattr(base, name)]
+    lost = [name for name in names if not hasattr(base, name) or "Accelerator" not in fabric_lineage(old)]
     if lost or "Accelerator" not in fabric_lineage(old):
         problem = f"overrides {', '.join(lost)}, which Fabric never calls" if lost else "names no hardware"
         raise TypeError(f"{type(old).__name__} {problem}. Subclass a class from `lightning.fabric.accelerators`.")

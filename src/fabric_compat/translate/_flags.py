@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fabric_compat._suggest import way_out
+from fabric_compat.translate._errors import mark_old_type
 from fabric_compat.translate._recipe import spell
 from fabric_compat.translate._result import Devices
 
@@ -88,13 +89,13 @@ def parse_devices(flag: str, value: Any) -> Devices:
         parsed = _from_text(value) if isinstance(value, str) else _from_numbers(value)
     except (TypeError, ValueError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
-        raise kind(
-            f'{spell(**{flag: value})} is not a count (2), a list of indices ([0, 1] or "0,1") or "auto".'
-        ) from None
+        message = f'{spell(**{flag: value})} is not a count (2), a list of indices ([0, 1] or "0,1") or "auto".'
+        raise mark_old_type(kind(message), "MisconfigurationException") from None
     if isinstance(parsed, int) and parsed < -1:
         raise ValueError(f"{spell(**{flag: value})} is negative. Pass a count, or -1 for all devices.")
     if isinstance(parsed, list) and (len(set(parsed)) < len(parsed) or min(parsed, default=0) < 0):
-        raise ValueError(f"{spell(**{flag: value})} must list each index once, and none below 0.")
+        message = f"{spell(**{flag: value})} must list each index once, and none below 0."
+        raise mark_old_type(ValueError(message), "MisconfigurationException")
     return parsed
 
 

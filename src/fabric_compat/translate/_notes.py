@@ -31,6 +31,8 @@ MESSAGES = {
     "FC303": "`{old}` gives every process the samples of rank 0, as it always did. Use {new}.",
     "FC304": "`{old}` is discarded when the loader is rebuilt, as it always was. Use {new}.",
     "FC305": "`{old}` loads nothing, as it always did: the keys are in another release's layout. Use {new}.",
+    "FC306": "`{old}` bypasses DDP, as it always did: each rank keeps its own gradients, and the models drift apart "
+    "unless the program averages them itself. Use {new}.",
     "FC401": "`{old}` now applies beside a strategy object; 1.8 and 1.9 dropped it. For their numbers use {new}.",
     "FC402": "`{old}` now keeps `devices`; 1.8 and 1.9 dropped it. For their numbers use {new}.",
     "FC403": "`{old}` now reaches the optimizer that steps; old releases lost the state. Nothing to change: {new}.",
@@ -40,6 +42,7 @@ MESSAGES = {
     "FC406": "`{old}` now keeps its batches; old releases dropped it and gave single samples. On Fabric use {new}.",
     "FC407": "`{old}` now stacks on a TPU as elsewhere; old releases concatenated there. For their shape use {new}.",
     "FC408": "`{old}` now reaches sharded gradients; old releases missed all or part of them. Use {new}.",
+    "FC409": "`{old}` now joins torchrun's processes into one job; in 1.9 each trained alone. Use {new}.",
     # Only `check` and `migrate` report the rest.
     "FC500": "`{old}` is not where plain Fabric code finds it. Use {new}.",
     "FC501": "`{old}` has no successor that can be imported. {new}",

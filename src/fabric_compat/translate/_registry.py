@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from fabric_compat.legacy._methods import OLD_METHODS
+from fabric_compat.translate._errors import mark_old_type
 from fabric_compat.translate._recipe import class_key
 
 Translator = Callable[[Any], Any]
@@ -33,11 +34,12 @@ class Registry:
         for cls in type(old).__mro__:
             if translator := self.translators.get(cls) or self.translators.get(class_key(cls)):
                 if names := overridden(old, cls):
-                    raise TypeError(
+                    error = TypeError(
                         f"{type(old).__name__} overrides {', '.join(names)} of {cls.__name__}, which a translation "
                         f"would lose. Subclass Fabric's own {self.kind} class instead, or add a translation with "
                         f"`@fabric_compat.translate.register_{self.kind}({type(old).__name__})`."
                     )
+                    raise mark_old_type(error, "NotImplementedError") if self.kind == "strategy" else error
                 return translator
         return None
 

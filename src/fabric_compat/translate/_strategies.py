@@ -10,6 +10,7 @@ from typing import Any
 from fabric_compat import legacy
 from fabric_compat.legacy._strategies import DEEPSPEED_OPTIONS, HOOKS, TrainerOnlyStrategy
 from fabric_compat.translate._accelerators import accelerator_recipe
+from fabric_compat.translate._errors import mark_old_type
 from fabric_compat.translate._flags import tpu_index
 from fabric_compat.translate._notes import Note
 from fabric_compat.translate._precisions import precision_recipe
@@ -198,7 +199,8 @@ def deepspeed(old: Any) -> Recipe:
 )
 def trainer_only(old: Any) -> Recipe:
     """refused"""
-    raise TypeError(
+    error = TypeError(
         f"{type(old).__name__} is a Trainer feature with no translation. Use a class from "
         "`lightning.fabric.strategies`: `FSDPStrategy` shards a model, and `DDPStrategy` replicates it."
     )
+    raise mark_old_type(error, "NotImplementedError")

@@ -1,0 +1,37 @@
+"""In 1.5 and 1.6, the arguments of a `DataLoader` subclass that was constructed inside `run` became its attributes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+from lightning_utilities.core.inheritance import get_all_subclasses
+from torch.utils.data import DataLoader
+
+
+@contextmanager
+def store_loader_arguments() -> Iterator[None]:
+    with ExitStack() as stack:
+        for cls, init in [(cls, inspect.getattr_static(cls, "__init__")) for cls in get_all_subclasses(DataLoader)]:
+            if "__init__" in vars(cls):
+                stack.callback(setattr, cls, "__init__", init)
+            else:
+                stack.callback(delattr, cls, "__init__")
+            cls.__init__ = _store_arguments_of(init)  # type: ignore[misc]
+        yield
+
+
+def _store_arguments_of(init: Callable[..., None]) -> Callable[..., None]:
+    names = list(inspect.signature(init).parameters.values())[1:]
+    positional = [parameter.name for parameter in names if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+
+    @wraps(init)
+    def store_and_init(self: object, /, *args: Any, **kwargs: Any) -> None:
+        # Straight into the dictionary, or Lightning would repeat each assignment on the loader that it rebuilds.
+        vars(self).update(zip(positional, args, strict=False), **kwargs)
+        init(self, *args, **kwargs)
+
+    return store_and_init

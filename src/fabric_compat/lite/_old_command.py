@@ -1,0 +1,115 @@
+"""Scripts written for 1.9's `lightning run model`. That command started the ranks, so they never call `launch`."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from lightning.fabric.plugins.environments import TorchElasticEnvironment
+
+from fabric_compat._settings import Overrides, read_overrides
+from fabric_compat.releases import Release
+from fabric_compat.translate._flags import OLD_PRECISIONS
+from fabric_compat.translate._notes import Note
+from fabric_compat.translate._recipe import code, spell
+from fabric_compat.translate._result import Draft
+
+_COMMAND_VARIABLE = "LT_CLI_USED"
+# The arguments that the command passed in variables, each with the value that a script has if it passes none.
+_DEFAULTS = {"accelerator": "auto", "strategy": "auto", "devices": "auto", "num_nodes": "1", "precision": "32-true"}
+_SYNONYMS = {**OLD_PRECISIONS, "gpu": "cuda"}
+_STARTING_CALLS = ("launch", "setup_environment", "init_process_group")
+
+
+def was_started_by_command() -> bool:
+    return os.environ.get(_COMMAND_VARIABLE, "0") not in ("", "0")
+
+
+@contextmanager
+def follow_old_command(draft: Draft, release: Release, *, has_run: bool) -> Iterator[tuple[Draft, bool]]:
+    """Yield the arguments to build the Fabric from inside the block, and whether the script never launches."""
+    if not release.has_run_model_command:
+        yield draft, False
+        return
+    overrides = read_overrides()
+    draft = _apply_command_variables(draft, overrides)
+    never_launches = not has_run and (was_started_by_command() or _script_never_launches())
+    if never_launches:
+        draft = _take_devices_from_torchrun(draft, overrides)
+    with _hide_command_variables():
+        yield draft, never_launches
+
+
+def _apply_command_variables(draft: Draft, overrides: Overrides) -> Draft:
+    """Put `LT_DEVICES` and the other variables in place of the script's arguments."""
+    for name, default in _DEFAULTS.items():
+        variable, own = f"LT_{name.upper()}", getattr(draft, name)
+        if variable not in os.environ or name in overrides.given():
+            continue
+        value = os.environ[variable]
+        agrees = own is None or _SYNONYMS.get(str(own), str(own)) in (default, _SYNONYMS.get(value, value))
+        if was_started_by_command() and not agrees:
+            raise ValueError(
+                f"The script passes {spell(**{name: own})}, which conflicts with {variable}={value} from the command "
+                "that started it. Remove one of the two."
+            )
+        draft = draft.change(**{name: value})
+    return draft
+
+
+@contextmanager
+def _hide_command_variables() -> Iterator[None]:
+    """Keep Fabric from reading the variables again, which would undo their translation and start the ranks early."""
+    names = (_COMMAND_VARIABLE, *(f"LT_{name.upper()}" for name in _DEFAULTS))
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def _take_devices_from_torchrun(draft: Draft, overrides: Overrides) -> Draft:
+    """Make torchrun's CPU processes one job, where each would otherwise train alone on all the samples."""
+    is_unspecified = all(value is None for value in (draft.devices, draft.gpus, draft.tpu_cores, overrides.devices))
+    is_on_cpu = (overrides.accelerator or draft.accelerator) in (None, "cpu")
+    if not (is_unspecified and is_on_cpu and draft.strategy in (None, "ddp") and TorchElasticEnvironment.detect()):
+        return draft
+    devices, world_size = (int(os.environ.get(name, 1)) for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE"))
+    if world_size == 1:
+        return draft
+    shape = {"devices": devices, "num_nodes": world_size // devices}
+    return draft.change(Note("FC409", "devices=None", code(**shape)), **shape)
+
+
+def _script_never_launches() -> bool:
+    """Return whether the source of the main script and of the callers in its package has no call that starts ranks."""
+    frames = [frame for frame in _list_frames() if _package_of(frame) != "fabric_compat"]
+    packages = {"__main__", *map(_package_of, frames[:1])}
+    files = {frame.f_code.co_filename: frame.f_globals for frame in frames if _package_of(frame) in packages}
+    return not any(_may_launch("".join(linecache.getlines(path, names))) for path, names in files.items())
+
+
+def _list_frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__package__") or frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _may_launch(source: str) -> bool:
+    if not any(name in source for name in _STARTING_CALLS):
+        return not source  # Nothing is known of a script without source.
+    try:
+        nodes = ast.walk(ast.parse(source))
+    except SyntaxError:
+        return True
+    return any(getattr(node, "attr", getattr(node, "id", None)) in _STARTING_CALLS for node in nodes)

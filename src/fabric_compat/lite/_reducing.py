@@ -1,0 +1,48 @@
+"""The mean over ranks as 1.x took it. Fabric writes the mean back into the tensor, which cuts that of integers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from lightning.fabric.utilities.apply_func import convert_to_tensors
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from fabric_compat.engines._overriding import find_stock_class
+
+
+def _is_mean(reduce_op: object) -> bool:
+    return isinstance(reduce_op, str) and reduce_op.lower() in ("mean", "avg")
+
+
+def reduce_leaving_sum(strategy: Any, *args: Any, **kwargs: Any) -> Any:
+    """Reduce with the stock method. A mean is returned as a new tensor, and the argument is left holding the sum."""
+    stock = partial(find_stock_class(type(strategy)).all_reduce, strategy)
+    # One device, `dp` and XLA have no process group, and Fabric still reduces for them as 1.x did.
+    if not (hasattr(strategy, "process_group_backend") and dist.is_initialized()):
+        return stock(*args, **kwargs)
+    return _divide_sum(stock, *args, **kwargs)
+
+
+def _divide_sum(stock: Callable[..., Any], tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    if not (isinstance(tensor, Tensor) and _is_mean(reduce_op)):
+        return stock(tensor, group, reduce_op)
+    return stock(tensor, group, "sum") / dist.get_world_size(group)
+
+
+def reduce_in_place(reduce: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Write the result of `reduce` into the tensor, as Fabric does. The mean of integers is returned uncut."""
+    result = reduce(tensor, *args, **kwargs)
+    if result is tensor or not (dist.is_initialized() and isinstance(result, Tensor) and result.shape == tensor.shape):
+        return result
+    tensor.copy_(result)
+    return tensor if tensor.dtype == result.dtype else result
+
+
+def all_reduce(strategy: Any, data: Any, group: Any, reduce_op: Any) -> Any:
+    """Reduce each tensor or number in `data` in place."""
+    reduce = partial(reduce_in_place, strategy.all_reduce, group=group or dist.group.WORLD, reduce_op=reduce_op)
+    return apply_to_collection(convert_to_tensors(data, device=strategy.root_device), Tensor, reduce)
