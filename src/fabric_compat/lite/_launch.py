@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -115,7 +115,7 @@ def work_outside_run(held: Held) -> None:
 def _enter(held: Held, function: Callable[[], Any]) -> Any:
     with ExitStack() as stack:
         if held.release.run_is_in_sharded_context:
-            stack.enter_context(held.strategy.module_sharded_context())  # type: ignore[attr-defined]
+            stack.enter_context(getattr(held.strategy, "module_sharded_context", nullcontext)())
         if held.release.stores_loader_arguments:
             stack.enter_context(store_loader_arguments())
         if held.release.zero_grad_leaves_zeros:
