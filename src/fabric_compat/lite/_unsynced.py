@@ -50,7 +50,7 @@ class UnsyncedGradientCheck:
 
     def _call(self, name: str, method: MethodType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._calls[name] += 1
-        weights = [weight for weight in self._ddp.parameters() if weight.requires_grad]
+        weights: list[Any] = [weight for weight in self._ddp.parameters() if weight.requires_grad]
         inputs: set[Any] = set()
         map_plain(lambda tensor: inputs.add(tensor.grad_fn), lambda other: None, (args, kwargs))
         # The method may run the backward pass itself.
@@ -66,7 +66,7 @@ class UnsyncedGradientCheck:
                 node.register_prehook(partial(self._await_gradient, name, weight))
         return output
 
-    def _await_gradient(self, name: str, weight: Tensor, _: object) -> None:
+    def _await_gradient(self, name: str, weight: Any, _: object) -> None:
         """A backward pass has reached the method's output. `torch.autograd.grad` will not go on to `weight.grad`."""
         if weight.requires_grad:
             after_backward(weight.register_post_accumulate_grad_hook(partial(self._await_sync, name)).remove)
