@@ -176,8 +176,9 @@ def test_a_name_in_a_hydra_configuration_is_bridged(project):
 
         assert get_object("shapes.PI") == 3.14
         assert instantiate({"_target_": "shapes.area", "side": 2}) == 4
+        assert instantiate({"_target_": "shapes.draw"}) == "old"
     """
-    assert len(list_warnings(run_program(project, source))) == 2
+    assert len(list_warnings(run_program(project, source))) == 3
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

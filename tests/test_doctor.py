@@ -171,7 +171,7 @@ def test_the_real_torch_describes_the_hardware(project):
 @pytest.fixture
 def fail(project, tmp_path):
     site = tmp_path / "site"
-    write(site / "old_models" / "__init__.py", "import collections\ncollections.Iterable")
+    write(site / "old_models" / "__init__.py", "import collections\ncollections.Removed")
     write(site / "Old.Models-1.0.dist-info" / "METADATA", "Name: Old.Models\nVersion: 1.0")
     write(site / "moved.py", "def fail():\n    raise ValueError")
     write(project / "requirements.txt", "old-models==0.4\nabsent")
@@ -205,6 +205,10 @@ def test_the_advice_follows_the_program_s_own_hook(fail):
 
 def test_a_name_that_a_package_has_lost_gets_the_advice(fail):
     assert fail("from moved import gone").startswith("importing moved failed. The project's files do not list it.")
+
+
+def test_a_missing_pkg_resources_has_its_own_way_out(fail):
+    assert "setuptools<81" in fail("import sys\nsys.modules['pkg_resources'] = None\nimport pkg_resources")
 
 
 @pytest.mark.parametrize("code", ["from mine import typo", "import moved\nmoved.fail()"])

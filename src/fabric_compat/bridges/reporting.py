@@ -6,10 +6,16 @@ import mmap
 from types import FrameType
 
 from fabric_compat.bridges.callers import find_program
+from fabric_compat.bridges.table import Bridge
 
 _reported: set[tuple[str, str]] = set()
 # The same set as text in shared memory. A loader forks new workers for each epoch, and each would warn again.
 _reported_by_forks = mmap.mmap(-1, 2**16)
+
+
+def report_use(bridge: Bridge, frame: FrameType) -> None:
+    """Warn that the code in `frame` has used a bridge."""
+    warn_once(bridge.format_code(), bridge.old, bridge.use, frame)
 
 
 def warn_once(code: str, old: str, use: str, frame: FrameType) -> None:

@@ -13,7 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from fabric_compat import _settings
-from fabric_compat.bridges.patching import apply_bridges, apply_to_imported_modules, find_removed_module
+from fabric_compat.bridges.patching import apply_bridges, apply_to_imported_modules
+from fabric_compat.bridges.removed_names import find_removed_module
 from fabric_compat.bridges.table import list_bridges_of, load_users_bridges
 from fabric_compat.legacy._paths import old_modules, successor_of
 from fabric_compat.legacy._removed import REMOVED, refusal

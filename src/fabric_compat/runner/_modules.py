@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dis
 import sys
 from collections.abc import Iterable
 from importlib import import_module
 from types import FrameType, ModuleType
 from typing import Any
 
+from fabric_compat.bridges.callers import get_instruction
 from fabric_compat.legacy._paths import EVERYTHING_ELSE, REBINDINGS, locate, old_modules, resolve, successor_of
 from fabric_compat.legacy._removed import REMOVED, refusal
 from fabric_compat.releases import choose_release
@@ -53,7 +53,7 @@ class _OldModule(ModuleType):
             return _with_old_names(self, listed or [each for each in dir(self) if not each.startswith("_")])
         if path in REMOVED:
             # `from ... import` replaces an AttributeError with a message of its own.
-            raise (ImportError if _instruction(sys._getframe(1)) == "IMPORT_FROM" else AttributeError)(refusal(path))
+            raise (ImportError if get_instruction(sys._getframe(1)) == "IMPORT_FROM" else AttributeError)(refusal(path))
         # Lightning keeps a few old modules alive in `sys.modules` only.
         if path in old_modules() or path in sys.modules:
             return import_module(path)
@@ -87,9 +87,4 @@ def _may_be_pickling(frame: FrameType) -> bool:
 
     `find_class` is torch reading a checkpoint, which an old release may have written.
     """
-    return _instruction(frame) not in _READS and frame.f_code.co_name != "find_class"
-
-
-def _instruction(frame: FrameType) -> str:
-    operations = frame.f_code.co_code[frame.f_lasti :: 2]
-    return next(dis.opname[operation] for operation in operations if operation != dis.EXTENDED_ARG)
+    return get_instruction(frame) not in _READS and frame.f_code.co_name != "find_class"
