@@ -48,9 +48,9 @@ def _build_getattr(module: ModuleType, today: Callable[[str], Any] | None) -> _M
     the library attribute its warnings to us, and its filters would miss them.
     """
     is_removed = cache(lambda name: today is None or not _provides(today, name))
-
-    def refuse(name: str) -> Any:
-        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}", name=name, obj=module)
+    # An empty module of the same name raises Python's usual error, with its suggestions and its traceback.
+    empty = ModuleType(module.__name__)
+    vars(empty)["__dir__"] = partial(dir, module)
 
     class Lookup:
         def __getattribute__(self, name: str) -> Any:
@@ -60,7 +60,7 @@ def _build_getattr(module: ModuleType, today: Callable[[str], Any] | None) -> _M
             report_use(bridge, sys._getframe(1))
             return import_module(bridge.module) if bridge.kind == "module" else _build_value(bridge)
 
-        __getattr__ = staticmethod(today or refuse)
+        __getattr__ = staticmethod(today or partial(getattr, empty))
 
     return _ModuleGetattr(getattr, Lookup())
 
