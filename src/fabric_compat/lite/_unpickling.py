@@ -55,8 +55,9 @@ _ADMITTED_BASE_NAMES = frozenset(
 
 def refusal(name: str, reason: str) -> RefusedGlobal:
     return RefusedGlobal(
-        f"it names {name}, {reason}. If you trust whoever wrote the file, pass `trusted=True` to `load` "
-        "or start with `fabric-compat run --trust-checkpoints`."
+        f"it names {name}, {reason}.",
+        "If you trust whoever wrote the file, pass `trusted=True` to `load` "
+        "or start with `fabric-compat run --trust-checkpoints`.",
     )
 
 
@@ -132,9 +133,12 @@ class RestrictedUnpickler(TrustingUnpickler):
         if dotted in self.listed:
             return self.listed[dotted]
         found = super().find_class(module, name)
-        if not _is_admitted_class(found):
+        if not self.admits(found):
             raise refusal(dotted, "which is neither plain data nor a model, optimizer or scheduler class")
         return found
+
+    def admits(self, value: object) -> bool:
+        return _is_admitted_class(value)
 
     def find_current(self, module: str, name: str) -> Any:
         # Importing a module runs it, so only Lightning's own precision classes are worth one.

@@ -6,11 +6,13 @@ import os
 import pickle
 import sys
 import warnings
+from collections.abc import Iterator
 from functools import wraps
 from typing import Any
 
 from fabric_compat._settings import read_overrides
 from fabric_compat.bridges.callers import is_program
+from fabric_compat.bridges.patching import are_bridges_on
 
 # Lightning's subclass of `torch.nn.Module` has `to` and `cuda` of its own.
 DEVICE_MIXIN_MODULES = (
@@ -56,17 +58,30 @@ def allow_plain_data() -> None:
             if not is_program(sys._getframe(1)) or _is_weights_only_forced():
                 raise pickle.UnpicklingError(f"{error}\n{_TRUST_ADVICE}") from None
         # torch's weights-only loader knows the instructions of protocol 2 alone, and not all of those.
-        from fabric_compat.serialization.plain import PlainUnpickler, RefusedGlobal, as_pickle_module
+        from fabric_compat.serialization.plain import RefusedGlobal, as_pickle_module
 
-        if start is not None:
-            f.seek(start)
-        try:
-            return today(f, map_location, as_pickle_module(PlainUnpickler), **options | {"weights_only": False})
-        except RefusedGlobal as error:
-            name = getattr(f, "name", "The file") if hasattr(f, "read") else f
-            raise pickle.UnpicklingError(f"{name} was not loaded: {error} {_TRUST_ADVICE}") from None
+        for unpickler in _list_unpicklers():
+            if start is not None:
+                f.seek(start)
+            try:
+                return today(f, map_location, as_pickle_module(unpickler), **options | {"weights_only": False})
+            except RefusedGlobal as error:
+                reason = error.args[0]
+        name = getattr(f, "name", "The file") if hasattr(f, "read") else f
+        raise pickle.UnpicklingError(f"{name} was not loaded: {reason} {_TRUST_ADVICE}")
 
     torch.load = torch.serialization.load = load
+
+
+def _list_unpicklers() -> Iterator[type[pickle.Unpickler]]:
+    """Yield the unpicklers to try, strictest first. The second imports Lightning, so it is imported only if needed."""
+    from fabric_compat.serialization.plain import PlainUnpickler
+
+    yield PlainUnpickler
+    if are_bridges_on():
+        from fabric_compat.serialization.cached_objects import CachedObjectUnpickler
+
+        yield CachedObjectUnpickler
 
 
 def _is_weights_only_forced() -> bool:

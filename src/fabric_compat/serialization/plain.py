@@ -14,7 +14,10 @@ _OLD_BUILTINS = {"long": "int", "unicode": "str", "xrange": "range"}
 
 
 class RefusedGlobal(pickle.UnpicklingError):
-    """A pickle names a class or a function that is not admitted."""
+    """A pickle names a class or a function that is not admitted. The arguments are the reason and any advice."""
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
 
 
 class PlainUnpickler(pickle.Unpickler):
