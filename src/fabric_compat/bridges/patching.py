@@ -7,10 +7,10 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from functools import cache, wraps
+from functools import cache, partial, update_wrapper, wraps
 from importlib import import_module
 from importlib.machinery import ModuleSpec
-from types import FrameType, ModuleType, SimpleNamespace
+from types import FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from fabric_compat._settings import RELEASE_VARIABLE
@@ -18,6 +18,7 @@ from fabric_compat.bridges import table
 from fabric_compat.bridges.callers import find_importer, is_program, may_read
 from fabric_compat.bridges.reporting import warn_once
 from fabric_compat.bridges.table import Bridge, list_bridges_of
+from fabric_compat.bridges.versions import never
 from fabric_compat.releases import choose_release
 
 # The attribute in which a replaced function lists the bridges that it applies.
@@ -56,7 +57,7 @@ def apply_bridges(name: str) -> None:
         owner: Any = module
         for cls in classes:
             owner = getattr(owner, cls, None)
-        if owner is None:  # The installed version of the library has no such class.
+        if owner is None or bridge.when is never:  # The installed version has no such class, or needs no bridge.
             continue
         if bridge.kind not in ("name", "module"):
             _replace_function(owner, attribute, bridge)
@@ -65,6 +66,8 @@ def apply_bridges(name: str) -> None:
                 _extend_getattr(module)
         elif not any(attribute in vars(base) for base in owner.__mro__):
             setattr(owner, attribute, _RemovedMember(bridge, attribute))
+            if name.startswith("transformers.") and "__getattr__" in vars(owner):
+                _hide_removed_members(owner)
 
 
 def _report(bridge: Bridge, frame: FrameType) -> None:
@@ -81,29 +84,42 @@ def _extend_getattr(module: ModuleType) -> None:
 
     The names stay out of the module's dictionary, where every library would see them.
     """
-    cls = type(module)
-    # A lazy module, as in transformers, has the method on its class, and may be replaced by a new instance.
-    owner: Any = cls if hasattr(cls, "__getattr__") else module
-    today = getattr(cls, "__getattr__", None) or vars(module).get("__getattr__")
-    if hasattr(today, _APPLIED):
-        return
-    removed: dict[tuple[str, str], Bridge | None] = {}
+    cls: Any = type(module)
+    today = getattr(cls, "__getattr__", None)
+    if today is None:
+        if not isinstance(own := vars(module).get("__getattr__"), _ModuleGetattr):
+            vars(module)["__getattr__"] = _build_getattr(module, own)
+    elif not isinstance(today, property):
+        # A lazy module, as in transformers, has the method on its class, and may be replaced by a new instance.
+        cls.__getattr__ = property(cache(lambda instance: _build_getattr(instance, MethodType(today, instance))))
 
-    def __getattr__(*args: Any) -> Any:
-        name, module_name = args[-1], (args[0] if owner is cls else module).__name__
-        bridge = _find_name(module_name, name)
-        if bridge is not None and are_bridges_on() and may_read(sys._getframe(1), name):
-            if (module_name, name) not in removed:
-                removed[module_name, name] = None if today and _provides(today, args) else bridge
-            if removed[module_name, name]:
-                _report(bridge, sys._getframe(1))
-                return import_module(bridge.module) if bridge.kind == "module" else _build_value(bridge)
-        if today is None:
-            raise AttributeError(f"module {module_name!r} has no attribute {name!r}", name=name, obj=module)
-        return today(*args)
 
-    setattr(__getattr__, _APPLIED, ())
-    owner.__getattr__ = __getattr__
+class _ModuleGetattr(partial[Any]):
+    """The `__getattr__` of a module that has bridges."""
+
+
+def _build_getattr(module: ModuleType, today: Callable[[str], Any] | None) -> _ModuleGetattr:
+    """Return a function that looks a name up among the bridges, and then asks the module's own `__getattr__`.
+
+    Python itself takes the second step, from `__getattribute__` to `__getattr__`. A frame of ours in between would make
+    the library attribute its warnings to us, and its filters would miss them.
+    """
+    is_removed = cache(lambda name: today is None or not _provides(today, name))
+
+    def refuse(name: str) -> Any:
+        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}", name=name, obj=module)
+
+    class Lookup:
+        def __getattribute__(self, name: str) -> Any:
+            bridge = _find_name(module.__name__, name)
+            if not (bridge and are_bridges_on() and may_read(sys._getframe(1), name) and is_removed(name)):
+                raise AttributeError(name)
+            _report(bridge, sys._getframe(1))
+            return import_module(bridge.module) if bridge.kind == "module" else _build_value(bridge)
+
+        __getattr__ = staticmethod(today or refuse)
+
+    return _ModuleGetattr(getattr, Lookup())
 
 
 def _find_name(module: str, name: str) -> Bridge | None:
@@ -114,12 +130,12 @@ def _find_name(module: str, name: str) -> Bridge | None:
     return None
 
 
-def _provides(module_getattr: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+def _provides(module_getattr: Callable[[str], Any], name: str) -> bool:
     """Return whether the installed version of the library still has a name, which it makes on demand."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # NumPy warns before it refuses some of its old names.
         try:
-            module_getattr(*args)
+            module_getattr(name)
         except (AttributeError, ImportError):
             return False
     return True
@@ -139,6 +155,20 @@ class _RemovedMember:
         return value.__get__(instance, cls) if hasattr(type(value), "__get__") else value
 
 
+def _hide_removed_members(cls: Any) -> None:
+    """Keep a tokenizer's `__getattr__`, which searches its classes, from returning a member that was just refused."""
+    today = cls.__getattr__
+
+    def __getattr__(self: object, name: str) -> Any:
+        if isinstance(vars(cls).get(name), _RemovedMember):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return today(self, name)
+
+    if not hasattr(today, _APPLIED):
+        setattr(__getattr__, _APPLIED, ())
+        cls.__getattr__ = __getattr__
+
+
 def _replace_function(owner: Any, name: str, bridge: Bridge) -> None:
     """Replace a function or a method by one that hands its old calls to the bridge."""
     member = vars(owner).get(name)
@@ -155,9 +185,40 @@ def _replace_function(owner: Any, name: str, bridge: Bridge) -> None:
     replacement: Any = _wrap(today, bridge)
     if isinstance(owner, type) and (is_class_method or is_static):
         replacement = classmethod(replacement) if is_class_method else staticmethod(replacement)
+    elif bridge.module == "numpy" and not isinstance(today, FunctionType):
+        replacement = _NumpyFunction(today, replacement)
     setattr(owner, name, replacement)
     if isinstance(owner, ModuleType):
         _replace_in_parents(owner.__name__, name, today, replacement)
+    elif isinstance(bound := vars(sys.modules[bridge.module]).get(name), MethodType) and bound.__func__ is today:
+        # `random.sample` is the method of a hidden instance, and was bound before the method was replaced.
+        setattr(sys.modules[bridge.module], name, MethodType(replacement, bound.__self__))
+
+
+class _NumpyFunction:
+    """A replacement that compares equal to NumPy's own function, and does not bind as a method either.
+
+    NumPy passes its own function to `__array_function__`, where array libraries look it up in tables of `numpy.NAME`.
+    """
+
+    def __init__(self, today: Any, replacement: Callable[..., Any]) -> None:
+        update_wrapper(self, replacement)
+        self._today, self._replacement = today, replacement
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._replacement(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._today, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self._today == other)
+
+    def __hash__(self) -> int:
+        return hash(self._today)
+
+    def __reduce__(self) -> str:
+        return str(self.__name__)
 
 
 def _call_inherited(cls: Any, name: str, is_static: bool) -> Callable[..., Any]:

@@ -37,6 +37,7 @@ LIBRARIES = {
     "numpy": Library("NumPy", "numpy", 640),
     "PIL": Library("Pillow", "pillow", 650),
     "matplotlib": Library("matplotlib", "matplotlib", 660),
+    "mpl_toolkits": Library("matplotlib", "matplotlib", 660),
     "yaml": Library("PyYAML", "pyyaml", 670),
     "transformers": Library("transformers", "transformers", 680),
 }
@@ -123,6 +124,8 @@ def bridge_call(
         def drop_n_jobs(today, self, *args, n_jobs, **kwargs):
             today(self, *args, **kwargs)
     """
+    if not callable(when):
+        raise TypeError(f"The bridge for {target!r} has when={when!r}. Pass a function of `args` and `kwargs`.")
     return _register("call", target, use, old, when, checked)
 
 
@@ -175,8 +178,6 @@ def _register(
     pattern = _DOTTED if kind == "module" else f"{_DOTTED}:{_DOTTED}"
     if not (isinstance(target, str) and re.fullmatch(pattern, target)):
         raise ValueError(f'A bridge needs a target such as "numpy:float" or "package.module:Class.method": {target!r}.')
-    if when is not None and not callable(when):
-        raise TypeError(f"The bridge for {target!r} has when={when!r}. Pass a function of `args` and `kwargs`.")
     module, _, attribute = target.partition(":")
     spelling = old or re.sub(r"\.__(init|new)__$", "(...)", target.replace(":", "."))
 
@@ -208,7 +209,8 @@ def _find_library(module: str) -> Library:
 
 def list_bridges_of(module: str) -> list[Bridge]:
     """Return the bridges that act in a module. Only the table of the module's own library is loaded."""
-    _load_library(_find_library(module))
+    if not module.startswith(f"{__package__}."):  # The import hook also asks about the table's own files.
+        _load_library(_find_library(module))
     return _ROWS_BY_MODULE.get(module, [])
 
 
