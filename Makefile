@@ -44,11 +44,13 @@ bench: .venv/ready .venv-litgpt/ready
 bench-gpu: .venv/ready
 	$(BIN)/python benchmarks/gpu.py
 
-# torch comes first, so that nothing else chooses its version.
+# torch comes first, so that nothing else chooses its version. The source is compiled once, because with
+# PYTHONDONTWRITEBYTECODE each of the tests' processes would compile it again.
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[deepspeed,test,test-full,docs,lint]'
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 .venv-xla/ready: pyproject.toml

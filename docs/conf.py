@@ -2,8 +2,8 @@
 
 project = "fabric-compat"
 root_doc = "docs/index"
-include_patterns = ["README.md", "docs/**", "tests/conformance/README.md"]
-extensions = ["myst_parser", "sphinx.ext.autodoc"]
+include_patterns = ["README.md", "docs/**", "tests/conformance/README.md", "tests/bridge_cases/README.md"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 default_role = "code"
 myst_heading_anchors = 3
 autodoc_default_options = {"members": True}

@@ -368,9 +368,9 @@ def under_run_of_1_9(tmp_path_factory):
 
 
 @pytest.mark.parametrize("sample", [each for each in [*WRAPPERS, *OUR_WRAPPERS] if "ddp" not in each])
-def test_under_run_torch_load_opens_a_whole_wrapper_only_when_told_to(under_run, under_run_of_1_9, sample):
+def test_under_run_torch_load_opens_a_whole_wrapper(under_run, under_run_of_1_9, sample):
     found = (under_run_of_1_9 if sample.startswith("1.9") else under_run)[sample]
-    assert "UnpicklingError" in found["torch.load"]
+    assert found["torch.load"] == pytest.approx(0, abs=tolerance(sample))
     assert found["torch.load of anything"] == pytest.approx(0, abs=tolerance(sample))
 
 

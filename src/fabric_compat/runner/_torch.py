@@ -79,7 +79,7 @@ def _list_unpicklers() -> Iterator[type[pickle.Unpickler]]:
 
     yield PlainUnpickler
     if are_bridges_on():
-        from fabric_compat.serialization.cached_objects import CachedObjectUnpickler
+        from fabric_compat.runner._cached_objects import CachedObjectUnpickler
 
         yield CachedObjectUnpickler
 
