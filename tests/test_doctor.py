@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from fabric_compat.cli import main
 from fabric_compat.doctor import environment, report
 from fabric_compat.doctor.environment import InstalledPackage
+from fabric_compat.runner._failure_advice import write_advice
 from support import COMMAND, execute, run, write
 
 INSTALLED = {
@@ -78,6 +79,8 @@ def test_the_report_has_the_release_and_each_package_that_is_missing_or_has_move
         ),
         ("torchaudio==0.12.0", ["torchaudio"]),
         ("pandas==1.5.3\nscipy<1.10\nh5py>=2\nnumba==0.61", ["h5py>=2", "numba==0.61", "scipy>=1.13"]),
+        ("imageio==2.21.1\nscikit-image==0.19.2", ["imageio>=2.33", "scikit-image>=0.23.1"]),
+        ("imageio==2.21.1", ["imageio==2.21.1"]),
         ("transformers==4.24.0", ["transformers==4.24.0"]),
         ("Image_IO[ffmpeg] == 2.9 \\\n  --hash=sha256:00  # video", ["image-io[ffmpeg]==2.9"]),
         ("old==1; python_version < '3'\nnew==1; python_version > '3'", ["new==1"]),
@@ -153,6 +156,46 @@ def test_pins_that_stop_run_do_not_stop_the_report(doctor):
     assert list_wanted(lines) == ["timm"]
 
 
+def test_imported_packages_that_the_project_does_not_list_are_named_but_not_installed(doctor):
+    lines = doctor(
+        {
+            "requirements.txt": "listed-package-headless",
+            "train.py": "import os, pytest, listed_package, helpers\nfrom lightning_lite import LightningLite",
+            "helpers.py": "from unlisted_package.data import read\nfrom . import sibling\nimport torchtext",
+        }
+    )
+    assert [line for line in lines if " imported in " in line] == [
+        "torchtext imported in helpers.py its last release needs torch 2.3, "
+        "so the code that uses it has to be replaced",
+        "unlisted-package imported in helpers.py",
+    ]
+    assert list_wanted(lines) == ["listed-package-headless"]
+
+
+@pytest.mark.parametrize(("file", "wanted"), [("README.md", ["timm"]), ("requirements.txt", ["my-ocr", "timm"])])
+def test_a_readme_does_not_install_the_project_over_its_own_checkout(doctor, file, wanted):
+    text = "`pip install my_ocr timm`" if file == "README.md" else "my_ocr\ntimm"
+    assert list_wanted(doctor({file: text, "train.py": "import my_ocr", "my_ocr/__init__.py": ""})) == wanted
+
+
+def test_a_save_with_the_content_first_names_the_release_that_had_it(project):
+    from lightning.fabric import Fabric
+
+    with pytest.raises(AttributeError) as caught:
+        Fabric(accelerator="cpu").save({"step": 1}, "last.pt")
+    assert write_advice(caught.value).endswith("Run it with `--lightning 1.9`.")
+    with pytest.raises(AttributeError) as caught:
+        Fabric(accelerator="cpu").save("last.pt", None)
+    assert write_advice(caught.value) is None
+
+
+def test_an_array_that_numpy_no_longer_turns_into_a_number_names_the_numpy_that_does():
+    numpy = pytest.importorskip("numpy", minversion="2.4")
+    with pytest.raises(TypeError) as caught:
+        float(numpy.ones(1))
+    assert "pip install 'numpy<2.4'" in write_advice(caught.value)
+
+
 def test_a_broken_torch_is_reported(project, tmp_path):
     write(tmp_path / "site" / "torch.py", "raise OSError('libcudnn.so is missing')")
     write(project / "requirements.txt", "no-such-package==1.0")
@@ -171,7 +214,7 @@ def test_the_real_torch_describes_the_hardware(project):
 @pytest.fixture
 def fail(project, tmp_path):
     site = tmp_path / "site"
-    write(site / "old_models" / "__init__.py", "import collections\ncollections.Iterable")
+    write(site / "old_models" / "__init__.py", "import collections\ncollections.NeverThere")
     write(site / "Old.Models-1.0.dist-info" / "METADATA", "Name: Old.Models\nVersion: 1.0")
     write(site / "moved.py", "def fail():\n    raise ValueError")
     write(project / "requirements.txt", "old-models==0.4\nabsent")
@@ -203,11 +246,26 @@ def test_the_advice_follows_the_program_s_own_hook(fail):
     assert fail(code, compare=True).startswith(expected)
 
 
+def test_hydra_is_told_to_let_the_error_through(fail):
+    code = "import os\nassert os.environ['HYDRA_FULL_ERROR'] == '1'\nimport absent"
+    assert fail(code).startswith("absent is not installed.")
+
+
 def test_a_name_that_a_package_has_lost_gets_the_advice(fail):
     assert fail("from moved import gone").startswith("importing moved failed. The project's files do not list it.")
 
 
-@pytest.mark.parametrize("code", ["from mine import typo", "import moved\nmoved.fail()"])
+@pytest.mark.parametrize("use", ["moved.gone", "moved.fail(old=1)", "from moved import fail\nfail(old=1)"])
+def test_a_name_or_a_keyword_that_a_package_lacks_names_the_package(fail, use):
+    assert fail(f"import moved\n{use}") == (
+        "moved may have changed since the program was written. The project's files do not list it. "
+        "Install a version that is as old as the program."
+    )
+
+
+@pytest.mark.parametrize(
+    "code", ["from mine import typo", "import moved\nmoved.fail()", "import mine\nmine.typo", "import os\nos.typo"]
+)
 def test_other_errors_get_no_advice(fail, code):
     assert fail(code) is None
 

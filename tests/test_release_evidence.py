@@ -206,6 +206,8 @@ def test_a_readme_yields_to_spellings_of_2_in_an_imported_module(choose, code, r
         ("import lightning as L\nclass Job(L.LightningLite): pass", "1.8"),
         (f"{FABRIC}fabric.setup_dataloaders(loader, replace_sampler=False)", "1.9"),
         (f"{FABRIC}state = {{'step': 1}}\nfabric.save(state, out)", "1.9"),
+        (f"{FABRIC}state = torch.load(old)\nstate = {{}}\nfabric.save(state, os.path.join(out, 'a.pt'))", "1.9"),
+        (f"{FABRIC}out = {{}}\nout = args.output\nfabric.save(out, state)", "default"),
         ("from lightning_fabric import Fabric\nFabric('cpu')", "1.9"),
         ("from lightning.fabric import Fabric as F\nF(strategy=None)", "1.9"),
         (LITE, "default"),

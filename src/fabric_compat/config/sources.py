@@ -26,10 +26,15 @@ def find_script(script: str, is_module: bool = False, folder: Path = Path()) -> 
     return [path / "__main__.py" if os.path.isdir(path) else path]
 
 
+def list_roots(scripts: Sequence[Path]) -> list[Path]:
+    """Return the folders from which the scripts may import the project's own modules."""
+    roots = walk_up([script.parent for script in scripts])
+    return [*roots, *(root / "src" for root in roots if os.path.isdir(root / "src"))]
+
+
 def read_program(scripts: Sequence[Path]) -> dict[Path, str]:
     """Return the text of the scripts and of the project's modules that they import, nearest first, up to the limits."""
-    roots = walk_up([script.parent for script in scripts])
-    roots += [root / "src" for root in roots if os.path.isdir(root / "src")]
+    roots = list_roots(scripts)
     sources: dict[Path, str] = {}
     pending, seen, bytes_left = deque(scripts), set(), MAX_SOURCE_BYTES
     while pending and len(sources) < MAX_SOURCE_FILES:

@@ -177,7 +177,11 @@ class _Module:
         keywords = {word.arg for word in call.keywords}
         first = call.args[0] if call.args else call
         values = self._find_values(_dotted_name(first)) or [first]
-        if keywords & {"content", "filepath"} or (method == "save" and all(map(_is_state, values))):
+        # A variable that holds the state to save often holds a loaded checkpoint elsewhere in the file.
+        is_state_first = all(map(_is_state, values)) or (
+            len(call.args) > 1 and any(map(_is_state, values)) and _ends_with_path(call)
+        )
+        if keywords & {"content", "filepath"} or (method == "save" and is_state_first):
             text = "save(content, filepath)" if method == "save" else "load(filepath=)"
             yield from self._spell(text, ("1.9",), call, selects=True)
         elif keywords or (len(call.args) > 1 and (method == "load" or not _ends_with_path(call))):

@@ -52,6 +52,12 @@ _FIRST_FOR_NUMPY_2 = {
     "tensorflow": "2.18",
     **dict.fromkeys(("opencv-python", "opencv-python-headless", "opencv-contrib-python"), "4.10.0.84"),
 }
+# What those releases ask for in turn. With an earlier pin of one of these, pip finds no solution.
+_NEEDED_FOR_NUMPY_2 = {
+    "pandas": {"python-dateutil": "2.8.2", "pytz": "2020.1"},
+    "scikit-image": {"imageio": "2.33", "lazy-loader": "0.4", "tifffile": "2022.8.12"},
+    "scikit-learn": {"joblib": "1.2"},
+}
 # Earlier releases of Hydra have dataclasses with mutable defaults, and Hydra 1.3 needs this OmegaConf.
 _FIRST_FOR_PYTHON_3_11 = {"hydra-core": "1.3", "omegaconf": "2.2"}
 
@@ -79,7 +85,7 @@ def diagnose(
             continue
         build = requirement.conda_build
         is_for_pip = build is None or version or build.startswith("py") or name in {*imported, *_FIRST_FOR_NUMPY_2}
-        left_out = next((why for pattern, why in _LEFT_OUT.items() if re.fullmatch(pattern, name)), None)
+        left_out = explain_left_out(name)
         if name == "hydra" and "hydra-core" in requirements:
             left_out = "it is unrelated to hydra-core"
         elif name in sys.stdlib_module_names:
@@ -97,8 +103,13 @@ def diagnose(
         elif not is_for_pip:
             action, install = "left out: this conda package may not exist for pip", ""
         else:
-            action, install = _plan_pin(requirement, specifier, installed)
+            action, install = _plan_pin(requirement, specifier, installed, requirements)
         yield Diagnosis(requirement, version, action, install)
+
+
+def explain_left_out(name: str) -> str:
+    """Return why a plain `pip install` of the package is wrong, or an empty string if it is not."""
+    return next((why for pattern, why in _LEFT_OUT.items() if re.fullmatch(pattern, name)), "")
 
 
 def _plan_for_torch(name: str, installed: Mapping[str, InstalledPackage]) -> tuple[str, str]:
@@ -112,7 +123,7 @@ def _plan_for_torch(name: str, installed: Mapping[str, InstalledPackage]) -> tup
 
 
 def _plan_pin(
-    requirement: Requirement, specifier: str | None, installed: Mapping[str, InstalledPackage]
+    requirement: Requirement, specifier: str | None, installed: Mapping[str, InstalledPackage], listed: Collection[str]
 ) -> tuple[str, str]:
     name = requirement.name
     has_numpy_2 = "numpy" not in installed or not installed["numpy"].version.startswith("1.")
@@ -122,6 +133,10 @@ def _plan_pin(
         return "install any version, because pip cannot read this pin", name + requirement.extras
     for neighbour, first_versions, applies in (
         ("NumPy 2", _FIRST_FOR_NUMPY_2, has_numpy_2),
+        *(
+            (f"{user} for NumPy 2", needs, has_numpy_2 and user in listed)
+            for user, needs in _NEEDED_FOR_NUMPY_2.items()
+        ),
         ("this Python", _FIRST_FOR_PYTHON_3_11, sys.version_info >= (3, 11)),
     ):
         if applies and name in first_versions and _ends_before(specifier, first := first_versions[name]):

@@ -11,9 +11,9 @@ from pathlib import Path
 from fabric_compat._project import format_path
 from fabric_compat.config.files import list_folder
 from fabric_compat.config.packages import collect_requirements, guess_package
-from fabric_compat.config.sources import list_imports, read_program
 from fabric_compat.doctor.environment import describe_hardware, list_installed
-from fabric_compat.doctor.plan import BRIDGED, HELD, Diagnosis, build_pip_arguments, diagnose
+from fabric_compat.doctor.imports import drop_own_packages, find_imports, find_unlisted
+from fabric_compat.doctor.plan import BRIDGED, HELD, Diagnosis, build_pip_arguments, diagnose, explain_left_out
 
 
 def find_scripts(path: Path) -> list[Path]:
@@ -38,7 +38,8 @@ def write_report(folders: Sequence[Path], scripts: Sequence[Path], release: str)
     )
     yield ""
     requirements, unreadable = collect_requirements(folders)
-    modules = {name.partition(".")[0] for code in read_program(scripts).values() for name in list_imports(code)}
+    modules = find_imports(scripts)
+    requirements = drop_own_packages(requirements, modules, scripts)
     diagnoses = list(diagnose(requirements, installed, set(map(guess_package, modules))))
     yield from (f"{path} could not be read, so its packages are not listed." for path in unreadable)
     if diagnoses:
@@ -46,13 +47,20 @@ def write_report(folders: Sequence[Path], scripts: Sequence[Path], release: str)
     else:
         yield "Every package that the project lists is installed." if requirements else "The project lists no packages."
     yield ""
+    if unlisted := list(find_unlisted(modules, requirements, scripts)):
+        yield "The program also imports these packages, which are not installed and which the project does not list."
+        yield "Some may be optional, or have another name for pip. Check each name before you install it."
+        yield from _align(
+            [(f"  {name}", f"imported in {format_path(path)}", explain_left_out(name)) for name, path in unlisted]
+        )
+        yield ""
     yield f"`fabric-compat run` bridges removed names of {', '.join(BRIDGED[:-1])} and {BRIDGED[-1]}."
     if arguments := build_pip_arguments(diagnoses, installed):
         yield "This command installs the project's packages, and holds torch and Lightning at their versions."
         yield "If pip cannot find, build or reconcile a package, drop its version or install it alone with --no-deps."
         yield ""
         yield shlex.join([sys.executable, "-m", "pip", "install", *arguments])
-    else:
+    elif not unlisted:
         yield "There is nothing for pip to install."
 
 

@@ -1,4 +1,4 @@
-"""Prints one line of advice after a program has ended in an import error, or in compiling a CUDA kernel.
+"""Prints one line of advice after a program has ended because of a package, a CUDA build or an old `save`.
 
 Python keeps an uncaught error in `sys.last_value`, whichever `sys.excepthook` printed it. An exit handler reads it
 there, so the traceback, the exit code and the program's own hook stay as they are.
@@ -7,24 +7,38 @@ there, so the traceback, the exit code and the program's own hook stay as they a
 from __future__ import annotations
 
 import atexit
+import os
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 
 from fabric_compat._project import escape
 
 # No pin mends an error in these: their old names are provided here, or refused with a message of their own.
 _LIGHTNING = {"fabric_compat", "lightning", "lightning_app", "lightning_fabric", "lightning_lite", "pytorch_lightning"}
+# `doctor` keeps the installed versions of these, so an older one is no way out.
+_KEPT = {"numpy", "torch", "torchaudio", "torchmetrics", "torchvision"}
 _CUDA_KERNEL = (
     "the program failed while compiling a CUDA kernel with torch.utils.cpp_extension. That needs an NVIDIA GPU, a CUDA "
     "build of torch, nvcc and ninja, and `--accelerator cpu` cannot stand in for them."
 )
 _PKG_RESOURCES = "setuptools no longer has pkg_resources. Run `pip install 'setuptools<81'` to get it back."
+_ARRAY_AS_NUMBER = (
+    "NumPy 2.4 no longer turns an array with one element into a number, as in `float(array)`. "
+    "If that is the cause, run `pip install 'numpy<2.4'`, or write `array.item()`."
+)
+_OLD_SAVE = (
+    "the program calls `Fabric.save(content, filepath)` as in Lightning 1.9, but Fabric 2 takes the path first. "
+    "Run it with `--lightning 1.9`."
+)
 
 
 def advise_at_exit() -> None:
     """Register the handler. The first to be registered runs last, after those of the program."""
+    # Hydra would otherwise catch the error and exit by itself, which leaves nothing to advise on.
+    os.environ.setdefault("HYDRA_FULL_ERROR", "1")
     atexit.register(_print_advice)
 
 
@@ -41,13 +55,19 @@ def _print_advice() -> None:
 def write_advice(error: BaseException) -> str | None:
     """Return the advice for an error or for its direct cause, or None if it is of another kind."""
     for cause in filter(None, (error, error.__cause__)):
+        if isinstance(cause, TypeError) and str(cause).startswith("only 0-dimensional arrays can be converted"):
+            return _ARRAY_AS_NUMBER
         frames = _list_frames(cause)
         if any(map(_compiles_cuda, frames)):
             return _CUDA_KERNEL
         if isinstance(cause, ModuleNotFoundError) and cause.name == "pkg_resources":
             return _PKG_RESOURCES
+        if any(map(_saves_content_first, frames)):
+            return _OLD_SAVE
         if module := _find_failed_package(cause, frames):
             return _describe_package(module, _list_frames(error))
+        if module := _find_changed_package(cause, frames):
+            return _describe_package(module, _list_frames(error), has_changed=True)
     return None
 
 
@@ -61,6 +81,11 @@ def _compiles_cuda(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == "torch.utils.cpp_extension" and bool(
         frame.f_locals.get("with_cuda") or frame.f_locals.get("cuda_sources") or "_cuda_" in frame.f_code.co_name
     )
+
+
+def _saves_content_first(frame: FrameType) -> bool:
+    in_fabric = frame.f_globals.get("__name__") in ("lightning.fabric.fabric", "lightning_fabric.fabric")
+    return in_fabric and frame.f_code.co_name == "save" and isinstance(frame.f_locals.get("path"), Mapping)
 
 
 def _find_failed_package(error: BaseException, frames: list[FrameType]) -> str | None:
@@ -84,6 +109,22 @@ def _find_failed_package(error: BaseException, frames: list[FrameType]) -> str |
     return name if is_missing or _is_installed(name, getattr(sys.modules.get(name), "__file__", None) or "") else None
 
 
+def _find_changed_package(error: BaseException, frames: list[FrameType]) -> str | None:
+    """Return the top-level module of the third-party package that lacks a name or a keyword that the program uses."""
+    owner = None
+    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+        owner = error.obj.__name__
+    elif isinstance(error, TypeError) and frames and "() got an unexpected keyword argument" in str(error):
+        # The function was never entered, so only its name in the message leads to it.
+        called = str(error).partition("(")[0].partition(".")[0]
+        names = frames[-1].f_globals
+        scopes = [names, *(vars(value) for value in names.values() if isinstance(value, ModuleType))]
+        owner = next((getattr(scope[called], "__module__", None) for scope in scopes if called in scope), None)
+    name = str(owner).partition(".")[0]
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name if file and name not in _KEPT and _is_installed(name, file) else None
+
+
 def _is_installed(name: str, file: str) -> bool:
     """Whether the file of a top-level module or package lies where pip installs, and not in the user's project."""
     path = Path(file)
@@ -93,7 +134,7 @@ def _is_installed(name: str, file: str) -> bool:
     )
 
 
-def _describe_package(module: str, frames: list[FrameType]) -> str:
+def _describe_package(module: str, frames: list[FrameType], has_changed: bool = False) -> str:
     import shlex
     from importlib import metadata
 
@@ -106,7 +147,9 @@ def _describe_package(module: str, frames: list[FrameType]) -> str:
     requirements, _ = collect_requirements([*(script.parent for script in scripts), Path.cwd()])
     names = [guess_package(module), *map(normalize_name, metadata.packages_distributions().get(module, []))]
     versions = [(name, found.version) for name in names for found in metadata.distributions(name=name)]
-    if versions:
+    if has_changed:
+        problem = f"{' '.join(versions[0]) if versions else module} may have changed since the program was written"
+    elif versions:
         problem = f"importing from {' '.join(versions[0])} failed"
     else:
         problem = f"importing {module} failed" if _can_find(module) else f"{names[0]} is not installed"
@@ -117,6 +160,8 @@ def _describe_package(module: str, frames: list[FrameType]) -> str:
         wanted = f"The project pins {requirement.pin}"
     else:
         wanted = f"The project lists it without a version in {format_path(requirement.pin.path)}:{requirement.pin.line}"
+    if has_changed and not (requirement and requirement.pin.specifier):
+        return f"{problem}. {wanted}. Install a version that is as old as the program."
     command = shlex.join(["fabric-compat", "doctor", *map(format_path, scripts)])
     return f"{problem}. {wanted}. Run `{command}` to see what to install."
 
