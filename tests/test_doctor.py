@@ -214,7 +214,7 @@ def test_the_real_torch_describes_the_hardware(project):
 @pytest.fixture
 def fail(project, tmp_path):
     site = tmp_path / "site"
-    write(site / "old_models" / "__init__.py", "import collections\ncollections.Removed")
+    write(site / "old_models" / "__init__.py", "import errno\nerrno.Removed")
     write(site / "Old.Models-1.0.dist-info" / "METADATA", "Name: Old.Models\nVersion: 1.0")
     write(site / "moved.py", "def fail():\n    raise ValueError")
     write(project / "requirements.txt", "old-models==0.4\nabsent")
