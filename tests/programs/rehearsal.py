@@ -97,6 +97,7 @@ ON_THE_CPU = {
     "cuda.FloatTensor": lambda: torch.cuda.FloatTensor([1.0]),
     "layer": lambda: torch.nn.Linear(1, 1, device="cuda").weight,
     "module.to": lambda: torch.nn.Linear(1, 1).to(CUDA).weight,
+    "a lazy module": lambda: torch.nn.LazyLinear(1).to("cpu").to(CUDA)(X),
     "LightningModule.to": lambda: pl.LightningModule().to("cuda"),
     "a file from a GPU": lambda: torch.load(save_as_on_a_gpu()),
     "map_location": lambda: torch.load(save_as_on_a_gpu(), map_location=CUDA),

@@ -18,7 +18,7 @@ import torch
 from fabric_compat.bridges.callers import get_module_name, is_library
 from fabric_compat.bridges.cuda_stand_ins import CudaOnCpu
 from fabric_compat.bridges.reporting import warn_once
-from fabric_compat.internals.torch import list_tensor_factories, script_as_builtin
+from fabric_compat.internals.torch import allow_on_lazy_parameters, list_tensor_factories, script_as_builtin
 
 _TENSOR_FACTORIES = ("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
 # Those that `with torch.device(...)` does not cover.
@@ -37,7 +37,7 @@ def redirect_torch() -> None:
     if (torch.Tensor, "to") in _replaced:
         return
     _redirect_factories()
-    _redirect_argument(torch.Tensor, "to", '.to("cuda")', position=1)
+    allow_on_lazy_parameters(_redirect_argument(torch.Tensor, "to", '.to("cuda")', position=1))
     _redirect_argument(torch.Tensor, "type", '.type("torch.cuda...")', position=1, keyword="dtype")
     _redirect_argument(torch.jit, "load", 'map_location="cuda"', position=1, keyword="map_location")
     _redirect_argument(torch, "set_default_device", 'set_default_device("cuda")', position=0)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch._weights_only_unpickler import _get_allowed_globals, _get_user_allowed_globals
 from torch.jit._builtins import _register_builtin
+from torch.nn.parameter import UninitializedTensorMixin
 from torch.utils._device import _device_constructors
 
 
@@ -22,3 +23,8 @@ def list_tensor_factories() -> list[str]:
 def script_as_builtin(function: object, name: str) -> None:
     """Make TorchScript take a Python function for torch's operator of this name, instead of compiling it."""
     _register_builtin(function, f"aten::{name}")
+
+
+def allow_on_lazy_parameters(method: Any) -> None:
+    """Let the parameters of a lazy module accept a replaced method of `Tensor`. They know methods by identity."""
+    UninitializedTensorMixin._allowed_methods.append(method)
