@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import warnings
+from types import ModuleType
 
 import pytest
 import torch
@@ -70,6 +71,27 @@ def construct_in(tmp_path, source):
 )
 def test_only_a_script_that_launches_has_no_ranks_until_it_does(tmp_path, rest, world_size):
     assert construct_in(tmp_path, f"lite = Lite(devices=2, release='1.9')\n{rest}\n").world_size == world_size
+
+
+@pytest.mark.parametrize("statement", ["import starting", "from starting import start"])
+@pytest.mark.parametrize(("call", "world_size"), [("lite.launch()", 1), ("dist.init_process_group('gloo')", 2)])
+def test_a_launch_in_an_imported_module_counts(tmp_path, monkeypatch, statement, call, world_size):
+    path = write(tmp_path / "starting.py", f"def start(lite): {call}\n")
+    module = ModuleType("starting")
+    module.__file__ = str(path)
+    exec(path.read_text(), vars(module))
+    monkeypatch.setitem(sys.modules, "starting", module)
+    assert construct_in(tmp_path, f"{statement}\nlite = Lite(devices=2, release='1.9')\n").world_size == world_size
+
+
+def test_a_launch_in_a_main_script_inside_a_package_counts(tmp_path):
+    factory = write(tmp_path / "factory.py", "def build(): return Lite(devices=2, release='1.9')\n")
+    script = write(tmp_path / "train.py", "lite = [build() for build in builders][0]\ndef main(): lite.launch()\n")
+    helpers = {"__name__": "factory", "Lite": Lite}
+    exec(compile(factory.read_text(), factory, "exec"), helpers)
+    names = {"__name__": "__main__", "__package__": "project", "builders": [helpers["build"]]}
+    exec(compile(script.read_text(), script, "exec"), names)
+    assert names["lite"].world_size == 1
 
 
 def test_the_advice_to_a_script_that_launches_too_late_names_launch(tmp_path):

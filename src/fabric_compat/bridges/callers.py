@@ -22,10 +22,15 @@ _CATCHING = {"AttributeError", "ImportError", "ModuleNotFoundError", "Exception"
 
 def is_program(frame: FrameType) -> bool:
     """Return whether the frame runs the user's own code, and not an installed package or the standard library."""
-    if is_library(frame):
+    return is_program_module(get_module_name(frame), frame.f_code.co_filename)
+
+
+def is_program_module(name: str, file: str) -> bool:
+    """Return whether the module of this name and file is the user's own code."""
+    package = name.partition(".")[0]
+    if package in _LIBRARY_PACKAGES:
         return False
-    package = get_module_name(frame).partition(".")[0]
-    if package == "__main__" or not _is_installed(frame.f_code.co_filename):
+    if package == "__main__" or not _is_installed(file):
         return True
     # The package of `run -m package.train` is the program, even if it is installed.
     return package == str(getattr(sys.modules.get("__main__"), "__package__", "")).partition(".")[0]

@@ -8,11 +8,13 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
 
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
 from fabric_compat._settings import Overrides, read_overrides
+from fabric_compat.bridges.callers import is_program_module
 from fabric_compat.releases import Release
 from fabric_compat.translate._flags import OLD_PRECISIONS
 from fabric_compat.translate._notes import Note
@@ -87,11 +89,35 @@ def _take_devices_from_torchrun(draft: Draft, overrides: Overrides) -> Draft:
 
 
 def _script_never_launches() -> bool:
-    """Return whether the source of the main script and of the callers in its package has no call that starts ranks."""
+    """Return whether the source of the main script and of the callers in its package has no call that starts ranks.
+
+    The program's modules that they import are searched for `launch` alone. Many projects carry an unused helper that
+    calls `init_process_group`.
+    """
     frames = [frame for frame in _list_frames() if _package_of(frame) != "fabric_compat"]
     packages = {"__main__", *map(_package_of, frames[:1])}
-    files = {frame.f_code.co_filename: frame.f_globals for frame in frames if _package_of(frame) in packages}
-    return not any(_may_launch("".join(linecache.getlines(path, names))) for path, names in files.items())
+    files = {
+        frame.f_code.co_filename: frame.f_globals
+        for frame in frames
+        if _package_of(frame) in packages or frame.f_globals.get("__name__") == "__main__"
+    }
+    sources = ["".join(linecache.getlines(path, names)) for path, names in files.items()]
+    # Nothing is known of a script without source.
+    if not all(sources) or any(_may_call(source, _STARTING_CALLS) for source in sources):
+        return False
+    imported = {path for names in files.values() for path in _list_imported_files(names)}
+    return not any(_may_call("".join(linecache.getlines(path)), ("launch",)) for path in imported)
+
+
+def _list_imported_files(names: dict[str, Any]) -> Iterator[str]:
+    """Yield the files of the program's own modules that these globals hold, or hold a function or class of."""
+    for value in list(names.values()):
+        is_defined = issubclass(type(value), (type, FunctionType))
+        module = sys.modules.get(str(value.__module__)) if is_defined else value
+        if issubclass(type(module), ModuleType):
+            name, file = (str(vars(module).get(key) or "") for key in ("__name__", "__file__"))
+            if file.endswith(".py") and is_program_module(name, file):
+                yield file
 
 
 def _list_frames() -> Iterator[FrameType]:
@@ -105,11 +131,11 @@ def _package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__package__") or frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _may_launch(source: str) -> bool:
-    if not any(name in source for name in _STARTING_CALLS):
-        return not source  # Nothing is known of a script without source.
+def _may_call(source: str, functions: tuple[str, ...]) -> bool:
+    if not any(name in source for name in functions):
+        return False
     try:
         nodes = ast.walk(ast.parse(source))
     except SyntaxError:
         return True
-    return any(getattr(node, "attr", getattr(node, "id", None)) in _STARTING_CALLS for node in nodes)
+    return any(getattr(node, "attr", getattr(node, "id", None)) in functions for node in nodes)
