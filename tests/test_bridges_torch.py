@@ -59,7 +59,7 @@ def test_verbose_is_warned_of_once(replays):
 
 
 CURRENT_PROGRAM = """
-import json, pickle, warnings
+import inspect, json, pickle, warnings
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
@@ -96,6 +96,10 @@ with warnings.catch_warnings(record=True) as caught:
     list(data.DataLoader(data.Subset(range(4), [1, 2]), 2))
     nn.functional.dropout(torch.ones(4, 4, 4)[:, 0])
     nn.Dropout().eval()(torch.ones(3, 4).t())
+    draw = lambda probs: torch.distributions.Categorical(probs, validate_args=False).sample()
+    assert torch.vmap(draw, randomness="different")(torch.eye(3)).tolist() == [0, 1, 2]
+    assert inspect.getfullargspec(lr_scheduler.StepLR).args[:4] == ["self", "optimizer", "step_size", "gamma"]
+    assert "num_workers" in inspect.getfullargspec(data.DataLoader.__init__).args
     output = torch.compile(compute, backend="aot_eager", fullgraph=True)(torch.ones(2, 32))
 codes = [str(warning.message) for warning in caught if "FC6" in str(warning.message)]
 print("RESULT", json.dumps({"codes": codes, "shape": list(output.shape)}))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import update_wrapper, wraps
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -110,6 +111,10 @@ def _wrap(today: Callable[..., Any], bridge: Bridge) -> Callable[..., Any]:
 
     if inspect.isbuiltin(today):  # Pickle would follow the built-in function's own qualified name, and find that one.
         call.__qualname__ = bridge.attribute
+    # Programs filter their options by `inspect.getfullargspec`, which reads `__signature__` but not `__wrapped__`.
+    if isinstance(today, FunctionType):
+        with suppress(ValueError, NameError):  # It wraps a built-in function, or its annotations cannot be evaluated.
+            vars(call)["__signature__"] = inspect.signature(today)
     # TorchScript compiles what `__prepare_scriptable__` returns, and cannot compile this wrapper.
     vars(call).setdefault("__prepare_scriptable__", lambda: today)
     setattr(call, _APPLIED, (*getattr(today, _APPLIED, ()), bridge))

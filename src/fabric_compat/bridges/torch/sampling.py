@@ -47,9 +47,13 @@ def draw_mask_by_index(
 
 def _draws_one_sample(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     shape = args[1] if len(args) > 1 else kwargs.get("sample_shape", ())
-    if not args or sys.modules["torch"].compiler.is_compiling() or not isinstance(shape, (tuple, list)):
+    torch = sys.modules["torch"]
+    if not args or torch.compiler.is_compiling() or not isinstance(shape, (tuple, list)):
         return False
-    return math.prod(shape) == 1 and _is_plain_cpu_tensor(args[0].probs)
+    if math.prod(shape) != 1 or not _is_plain_cpu_tensor(args[0].probs):
+        return False
+    # The bridge branches on the probabilities, which `torch.vmap` forbids.
+    return torch.func.debug_unwrap(args[0].probs).ndim == args[0].probs.ndim
 
 
 @bridge_result(
