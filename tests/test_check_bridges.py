@@ -67,6 +67,9 @@ def test_an_old_use_is_reported_once(script, source, code):
         "torchmetrics.Accuracy(**options)",
         "class Canvas:\n    def tostring_rgb(self): ...\nCanvas().tostring_rgb()",
         "import yaml\nyaml.load(file, yaml.SafeLoader)",
+        "import yaml\nyaml.load(file, **options)",
+        "torch.utils.data.DataLoader(data, prefetch_factor=2, **options)",
+        "try:\n    from collections import Mapping\nexcept Exception:\n    from collections.abc import Mapping",
         "x = np.float  # noqa: FC640",
     ],
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 import libcst as cst
 
@@ -72,6 +73,10 @@ def _is_guarded(node: cst.CSTNode, at: Context) -> bool:
     if not isinstance(attempt, cst.Try) or block is not attempt.body:
         return False
     caught = " ".join(at.source.code(handler.type) if handler.type else "ImportError" for handler in attempt.handlers)
+    # A broad handler is a fallback around an import. Around other code, it is more likely to log and carry on.
+    is_import = isinstance(node, (cst.ImportAlias, cst.ImportFrom))
+    if is_import and caught == "Exception":
+        return True
     return any(error in caught for error in ("ImportError", "ModuleNotFoundError", "AttributeError"))
 
 
@@ -121,6 +126,19 @@ def _is_exported_as(bridge: Bridge, path: str) -> bool:
     return package != path and f"{bridge.module}.".startswith(f"{package}.")
 
 
+class _AnyKeywords(dict[str, Any]):
+    """The keywords of a call with starred arguments, where each keyword that is not spelled out may be given too."""
+
+    def __missing__(self, name: str) -> Any:
+        return NOT_LITERAL
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name]
+
+
 def _is_old_call(bridge: Bridge, call: cst.Call, has_self: bool) -> bool:
     """Ask the bridge's own predicate, with a placeholder for each argument that is not a literal."""
     if bridge.when is None:
@@ -130,8 +148,12 @@ def _is_old_call(bridge: Bridge, call: cst.Call, has_self: bool) -> bool:
     args = tuple(literal(argument.value) for argument in visible if argument.keyword is None)
     kwargs = {argument.keyword.value: literal(argument.value) for argument in visible if argument.keyword}
     try:
+        if not bridge.when((*receiver, *args), kwargs):
+            return False
         # An argument that seems to be missing may be among the starred ones.
-        return bridge.when((*receiver, *args), kwargs) and not (is_starred(call) and bridge.when(receiver, {}))
+        return not is_starred(call) or (
+            not bridge.when(receiver, {}) and bridge.when((*receiver, *args), _AnyKeywords(kwargs))
+        )
     except (AttributeError, LookupError, TypeError, ValueError):  # The predicate needs the real value.
         return False
 
