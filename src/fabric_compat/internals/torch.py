@@ -6,7 +6,7 @@ from typing import Any
 
 from torch._weights_only_unpickler import _get_allowed_globals, _get_user_allowed_globals
 from torch.jit._builtins import _register_builtin
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import _device_constructors
 
 

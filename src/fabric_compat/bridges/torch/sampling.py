@@ -53,7 +53,7 @@ def _draws_one_sample(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if math.prod(shape) != 1 or not _is_plain_cpu_tensor(args[0].probs):
         return False
     # The bridge branches on the probabilities, which `torch.vmap` forbids.
-    return torch.func.debug_unwrap(args[0].probs).ndim == args[0].probs.ndim
+    return bool(torch.func.debug_unwrap(args[0].probs).ndim == args[0].probs.ndim)
 
 
 @bridge_result(
