@@ -82,6 +82,7 @@ class Delegating(torch.optim.Optimizer):
 
 def compute(signal):
     restored = torch.istft(torch.stft(signal, 8, return_complex=True), 8)
+    restored = restored.masked_fill(restored > 1, 0)
     return nn.functional.dropout(restored.t(), 0.5) + nn.Dropout(0.5)(restored.t())
 
 

@@ -1,6 +1,7 @@
 """`check` and `migrate` report what `run` would bridge."""
 
 import json
+import sys
 
 import pytest
 
@@ -16,7 +17,9 @@ from torch.optim import lr_scheduler
 
 
 @pytest.fixture
-def script(tmp_path):
+def script(tmp_path, monkeypatch):
+    # `check` itself never imports torch, so what it reports does not depend on the installed version.
+    monkeypatch.delitem(sys.modules, "torch.nn.init", raising=False)
     (tmp_path / ".git").mkdir()
     return tmp_path / "train.py"
 
@@ -41,6 +44,7 @@ def list_codes(script, source, *options):
         ("class S(torch.utils.data.Sampler):\n    def __init__(self, data):\n        super().__init__(data)", "FC611"),
         ("torch.utils.data.Sampler.__init__(self, data)", "FC611"),
         ("torch.nn.init.trunc_normal_(weight)", "FC612"),
+        ("torch.optim.Adam(weights, betas=(0, 0.9))", "FC611"),
         ("torchmetrics.Accuracy()", "FC631"),
         ("torchmetrics.functional.accuracy(preds, target)", "FC631"),
         ("figure.canvas.tostring_rgb()", "FC660"),

@@ -189,6 +189,7 @@ def test_spellings_of_a_weak_pin(choose, name, text, release):
         ("fabric.setup_dataloaders(loader, use_distributed_sampler=False)", "default"),
         ("from lightning.fabric.strategies import ModelParallelStrategy", "default"),
         ("import fabric_compat", "default"),
+        ("from fabric_compat.bridges import bridge_name", "1.9"),
     ],
 )
 def test_a_readme_yields_to_spellings_of_2_in_an_imported_module(choose, code, release):

@@ -47,7 +47,7 @@ def test_torchrun_and_the_variables_of_the_old_command(tmp_path, has_torchrun, v
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     words = ["-m", "fabric_compat", "run", "--lightning", "1.9", SCRIPT, json.dumps(arguments)]
     finished = execute([sys.executable, *(torchrun if has_torchrun else ()), *words], tmp_path, env=variables)
-    assert finished.result == {**SPLIT, "started_by_constructor": True}
+    assert finished.result == {**SPLIT, "started_by_constructor": bool(variables)}
     assert ("FC409" in finished.stderr) == (not variables and not arguments)
 
 

@@ -296,5 +296,23 @@ def checkpointed_dropout_repeats_its_mask():
     return found
 
 
+@case
+def whole_betas():
+    weight = nn.Parameter(torch.ones(2))
+    for optimizer in (optim.Adam([weight], 0.1, (0, 0.9)), optim.AdamW([weight], lr=0.1, betas=[0, 0.99])):
+        for _ in range(2):
+            weight.grad = weight.detach() ** 2
+            optimizer.step()
+    return weight
+
+
+@case
+def byte_masks():
+    values, mask, source = torch.arange(3.0), torch.ByteTensor([1, 0, 1]), torch.tensor([7.0, 8.0])
+    filled = [values.masked_fill(mask, 5), values.clone().masked_fill_(mask=mask, value=6)]
+    scattered = [values.masked_scatter(mask, source), values.clone().masked_scatter_(mask, source)]
+    return [*filled, *scattered, values.masked_select(mask)]
+
+
 if __name__ == "__main__":
     main()

@@ -189,12 +189,13 @@ add_seeded_cases(
 )
 
 
-def list_rates(build, resume_at=None):
+def list_rates(build, resume_at=None, resumed_rate=None):
     """Return the rates of ten steps. A resumed scheduler is built anew with `last_epoch`, as many programs do."""
     optimizer = optim.SGD([nn.Parameter(torch.zeros(1))], lr=1.0, momentum=0.9)
     scheduler, rates = build(optimizer), []
     for step in range(10):
         if step == resume_at:
+            optimizer.param_groups[0]["lr"] = resumed_rate or optimizer.param_groups[0]["lr"]
             scheduler = build(optimizer, last_epoch=step - 1)
         rates.append(round(optimizer.param_groups[0]["lr"], 9))
         optimizer.step()
@@ -220,6 +221,7 @@ for kind, options in SCHEDULERS.items():
     build = partial(getattr(lr_scheduler, kind), **options)
     case(partial(list_rates, build), f"scheduler {kind}")
     case(partial(list_rates, build, resume_at=4), f"resumed scheduler {kind}")
+    case(partial(list_rates, build, resume_at=4, resumed_rate=1.0), f"resumed scheduler {kind} at the first rate")
 
 
 def build_parts(optimizer, *names):

@@ -74,7 +74,7 @@ def _replace(owner: Any, name: str, value: object) -> None:
     setattr(owner, name, value)
 
 
-def _warn(old: str, use: str = "`self.device`") -> None:
+def _warn(old: str, use: str = "the `device` of Lite or of a tensor") -> None:
     if not torch.compiler.is_compiling():
         warn_once("FC302", old, use, sys._getframe(1))
 

@@ -35,7 +35,8 @@ _IMPORTS = {
     rf"lightning[._]fabric|{_FABRIC}": _span("1.9", "2"),
     r"(pytorch_)?lightning[\w.]*\.(ModelParallelStrategy|XLAFSDPStrategy|SingleDeviceXLAStrategy|HalfPrecision"
     r"|BitsandbytesPrecision|TransformerEnginePrecision|ThroughputMonitor|is_wrapped)": ("2",),
-    "fabric_compat": ("2",),
+    # A file of bridges belongs to an old program.
+    r"fabric_compat(?!\.bridges)": ("2",),
 }
 _METHODS = {
     "no_backward_sync": _span("1.8", "2"),

@@ -95,10 +95,10 @@ def start_as_commanded(held: Held) -> None:
     """Start the ranks from the constructor, as 1.9's command did, if a command has said what job to run.
 
     A script that names its own devices may only want to look at the object, so its ranks start when it needs them.
+    So do those under a bare `torchrun`, where the script may still call `init_process_group` itself.
     """
-    is_external = getattr(getattr(held.strategy, "cluster_environment", None), "creates_processes_externally", False)
     has_options = not held.overrides.given().keys().isdisjoint(("devices", "num_nodes", "strategy"))
-    if is_external or has_options or was_started_by_command():
+    if has_options or was_started_by_command():
         start_if_never_launched(held)
 
 

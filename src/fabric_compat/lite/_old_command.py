@@ -124,7 +124,9 @@ def _list_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         yield frame
-        frame = frame.f_back
+        # Above the script are only the tools that started it, such as a profiler.
+        is_script = frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_name == "<module>"
+        frame = None if is_script else frame.f_back
 
 
 def _package_of(frame: FrameType) -> str:

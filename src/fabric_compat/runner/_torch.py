@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import pickle
 import sys
@@ -70,6 +71,7 @@ def allow_plain_data() -> None:
         name = getattr(f, "name", "The file") if hasattr(f, "read") else f
         raise pickle.UnpicklingError(f"{name} was not loaded: {reason} {_TRUST_ADVICE}")
 
+    vars(load)["__signature__"] = inspect.signature(today)  # `inspect.getfullargspec` ignores `__wrapped__`.
     torch.load = torch.serialization.load = load
 
 

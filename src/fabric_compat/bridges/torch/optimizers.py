@@ -1,10 +1,10 @@
-"""Optimizers that skip `Optimizer.__init__`, and the results of optimizers and weight averaging that have changed."""
+"""The old constructors of optimizers, and the results of optimizers and weight averaging that have changed."""
 
 from __future__ import annotations
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -61,6 +61,23 @@ for _method, _when in _NEEDS_ATTRIBUTES.items():
         when=_when,
         checked=False,
     )(add_missing_attributes)
+
+
+def _has_whole_beta(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    betas = args[3] if len(args) > 3 else kwargs.get("betas")
+    return isinstance(betas, Sequence) and any(type(beta) is int for beta in betas)
+
+
+# `AdamW` calls this constructor too.
+@bridge_call(
+    "torch.optim.adam:Adam.__init__", old="Adam(betas=(0, ...))", use="`betas=(0.0, ...)`", when=_has_whole_beta
+)
+def convert_betas(today: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if len(args) > 3:
+        today(*args[:3], tuple(map(float, args[3])), *args[4:], **kwargs)
+    else:
+        today(*args, **kwargs | {"betas": tuple(map(float, kwargs["betas"]))})
+
 
 bridge_difference(
     "torch.optim.nadam:NAdam.__init__",

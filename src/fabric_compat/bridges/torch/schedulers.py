@@ -31,7 +31,7 @@ _VERBOSE_POSITIONS = {
 # All the rows for `verbose` share their words, so that a program is warned once.
 _VERBOSE: dict[str, Any] = {
     "old": "lr_scheduler.*(verbose=...)",
-    "use": "no `verbose`, and print `scheduler.get_last_lr()`",
+    "use": "the call without `verbose`. `scheduler.get_last_lr()` gives the rates",
 }
 # Marks a scheduler that was given `verbose`. One that only has an attribute of that name does its own printing.
 _TOOK_VERBOSE = "_took_verbose"
@@ -141,7 +141,7 @@ def step_when_resuming(today: Callable[..., Any], self: Any) -> Any:
     return today(self)
 
 
-for _name in ("ExponentialLR", "LinearLR", "MultiplicativeLR", "PolynomialLR"):
+for _name in ("CosineAnnealingLR", "ExponentialLR", "LinearLR", "MultiplicativeLR", "PolynomialLR"):
     bridge_result(
         f"{_MODULE}:{_name}.get_lr",
         old=f"{_name}(last_epoch=...)",

@@ -14,7 +14,7 @@ _ONLY_UPDATES = "_only_updates_on_step"
 @bridge_call(
     "torchmetrics.metric:Metric.__init__",
     old="torchmetrics.Metric(compute_on_step, ...)",
-    use="no `compute_on_step`, and keywords for the other arguments",
+    use="keywords for the other arguments, and leave `compute_on_step` out",
     when=lambda args, kwargs: len(args) > 1 or "compute_on_step" in kwargs,
 )
 def accept_compute_on_step(today: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -42,7 +42,7 @@ def update_without_value(today: Callable[..., Any], self: Any, /, *args: Any, **
 @bridge_call(
     "torchmetrics.regression.r2:R2Score.__init__",
     old="torchmetrics.R2Score(num_outputs)",
-    use="no `num_outputs`, which is now inferred",
+    use="the call without `num_outputs`, which is now inferred",
     when=has_keyword("num_outputs"),
 )
 def drop_num_outputs(today: Callable[..., None], self: Any, /, *args: Any, num_outputs: int, **kwargs: Any) -> None:

@@ -59,7 +59,7 @@ def _bridge_class(module: str, name: str, our_module: str) -> None:
     @bridge_call(
         f"{target}.__new__",
         old=f"torchmetrics.{name}() without task",
-        use=f"`{name}(task=...)`, and check its defaults",
+        use=f"`{name}(task=...)`, and give `average` explicitly where it has one",
         when=_is_old_class_call,
     )
     def create_old_metric(today: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +73,7 @@ def _bridge_function(module: str, name: str) -> None:
     @bridge_call(
         f"torchmetrics.functional.classification.{module}:{name}",
         old=f"torchmetrics.functional.{name}() without task",
-        use=f"`{name}(preds, target, task=...)`, and check its defaults",
+        use=f"`{name}(preds, target, task=...)`, and give `average` explicitly where it has one",
         when=_is_old_function_call,
     )
     def call_old_function(today: Callable[..., Any], /, *args: Any, task: None = None, **kwargs: Any) -> Any:
