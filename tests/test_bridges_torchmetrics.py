@@ -7,8 +7,9 @@ import torch
 import torchmetrics
 
 from bridging import Replay, assert_same, list_unused_bridges, read_recording
+from fabric_compat import Lite
 from fabric_compat.bridges.torchmetrics import _count_metrics, _functions
-from support import PROGRAMS, run, write
+from support import PROGRAMS, ROOT, run, write
 
 RECORDED = ("torchmetrics_0_10", "torchmetrics_0_6")
 
@@ -98,3 +99,17 @@ def test_batches_add_up_to_the_value_of_all_samples(seed):
 def test_bad_input_is_refused_with_the_way_out(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_metrics_that_were_pickled_in_format_1_continue():
+    entries = Lite(accelerator="cpu").load(ROOT / "tests" / "samples" / "old-metrics-1" / "metrics.pt")
+    assert len(entries) == 24
+    for entry in entries:
+        entry["metric"].update(*entry["next_batch"])
+        torch.testing.assert_close(entry["metric"].compute(), entry["value"])
+
+
+def test_a_metric_in_a_later_format_is_refused():
+    metric = _count_metrics.Accuracy()
+    with pytest.raises(ValueError, match=r"format 2\. Upgrade fabric-compat"):
+        metric.__setstate__(metric.__getstate__() | {"_pickle_format": 2})

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
+# The version of a pickled old metric, whose file names the classes of this folder and their attributes.
+PICKLE_FORMAT = 1
 # The new bases of each subclass that has been changed.
 _NEW_BASES: dict[type, tuple[type, ...]] = {}
 
@@ -46,7 +48,11 @@ class OldBase(Metric):
 
     def __getstate__(self) -> dict[str, Any]:
         bases = {cls: _NEW_BASES[cls] for cls in type(self).__mro__ if cls in _NEW_BASES}
-        return super().__getstate__() | ({"_pickled_bases": _PickledBases(bases)} if bases else {})
+        state = super().__getstate__() | {"_pickle_format": PICKLE_FORMAT}
+        return state | ({"_pickled_bases": _PickledBases(bases)} if bases else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({name: value for name, value in state.items() if name != "_pickled_bases"})
+        state = {name: value for name, value in state.items() if name != "_pickled_bases"}
+        if (version := state.pop("_pickle_format", PICKLE_FORMAT)) > PICKLE_FORMAT:
+            raise ValueError(f"This metric was pickled in format {version}. Upgrade fabric-compat to open it.")
+        super().__setstate__(state)
