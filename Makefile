@@ -12,7 +12,7 @@ test: .venv/ready
 
 test-full: .venv/ready .venv-litgpt/ready .venv-xla/ready
 	$(BIN)/pytest $(PYTEST_OPTIONS) -m 'not (xla or slurm or gpu)'
-	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) tests/test_conformance.py
+	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) tests/e2e/test_conformance.py
 
 # torch-xla needs torch 2.9, the oldest that we support, so the core tests run there too.
 # So do the bridges of torchvision, which does not load beside a CPU build of torch 2.13.

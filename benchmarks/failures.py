@@ -8,8 +8,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from faults import EVENTS, PEERS, STRATEGIES, Aftermath, strike
 from support import QUIET_ENVIRONMENT
+from support.faults import EVENTS, PEERS, STRATEGIES, Aftermath, strike
 
 PATIENCE = 10
 

@@ -2,7 +2,9 @@ import os
 
 import pytest
 
-from support import PROGRAMS, QUIET_ENVIRONMENT, run
+pytest.register_assert_rewrite("support")
+
+from support import PROGRAMS, QUIET_ENVIRONMENT, run  # noqa: E402
 
 os.environ.update(QUIET_ENVIRONMENT)
 

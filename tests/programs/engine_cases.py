@@ -357,7 +357,7 @@ def resume_from_sample(lite):
     """The sample is the middle of the same run, written at stage 3 on two processes."""
     if isinstance(lite, PlainTorch):
         return plain(lite)
-    saved = lite.load(Path(__file__).parent.parent / "samples" / "format-1" / "deepspeed.pt")
+    saved = lite.load(Path(__file__).parent.parent / "compat" / "samples" / "format-1" / "deepspeed.pt")
     model, optimizer = set_up(lite, OTHER_START)
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])

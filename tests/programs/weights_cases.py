@@ -18,7 +18,7 @@ from fabric_compat.weights import convert_hf_safetensors_multiprocess, export_hf
 from fabric_compat.weights._slices import SliceReader
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from hf_folders import CONFIG, EMBEDDING, FUSE, FusedLlama, tensors_in, write_folder
+from support.hf_folders import CONFIG, EMBEDDING, FUSE, FusedLlama, tensors_in, write_folder
 
 # A mesh keeps heads whole, so there are two KV heads. Nothing else divides by four.
 TIED = {**CONFIG, "tie_word_embeddings": True, "num_key_value_heads": 2, "intermediate_size": 6}

@@ -11,7 +11,7 @@ from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
 from fabric_compat.weights import export_hf_safetensors, load_hf_weights
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from hf_folders import FusedLlama
+from support.hf_folders import FusedLlama
 
 CUT = {"num_hidden_layers": 2}
 

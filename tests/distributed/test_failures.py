@@ -1,0 +1,178 @@
+"""When a rank or its parent fails, every process ends and the first cause is printed last."""
+
+import itertools
+import os
+import re
+import signal
+
+import pytest
+
+from support import COMMAND, PROGRAMS, Job, run, write
+from support.faults import EVENTS, PEERS, STRATEGIES, strike
+
+CAUSES = {
+    "raise": "rank {} raised ValueError: the loss is not finite",
+    "exit": "rank {} exited with code 7",
+    "kill": "was killed",
+    "kill-parent": "was killed",
+    "term": "received SIGTERM",
+    "ctrl-c": "was interrupted by SIGINT",
+    "int": "was interrupted by SIGINT",
+}
+FURTHER_EVENTS = ("exit 0", "exit 1", "int", "kill-parent")
+
+
+def matrix():
+    """The quick run has every event with two of the launch methods, and the peers in turn."""
+    for (row, strategy), (column, event) in itertools.product(
+        enumerate(STRATEGIES), enumerate(EVENTS + FURTHER_EVENTS)
+    ):
+        for index, peer in enumerate(PEERS):
+            is_quick = event in EVENTS and (row + column) % 3 == index
+            yield pytest.param(strategy, event, peer, marks=pytest.mark.slow if is_quick else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("strategy", "event", "peer"), list(matrix()))
+def test_nothing_is_left_and_the_cause_comes_last(tmp_path, strategy, event, peer):
+    action, _, victim = event.partition(" ")
+    aftermath = strike(tmp_path, strategy, event, peer)
+
+    assert aftermath.seconds is not None, f"a process was left behind:\n{aftermath.stderr}"
+    assert aftermath.code not in (0, None)
+    assert "fabric-compat: the job ended because" in aftermath.last_line, aftermath.stderr
+    assert CAUSES[action].format(victim) in aftermath.last_line, aftermath.stderr
+    # Ctrl-C reaches all ranks at once, so either may be the first.
+    assert re.search(f"rank {victim or ('[01]' if action == 'ctrl-c' else 0)} ", aftermath.last_line)
+    assert "gloo/transport" not in aftermath.stderr
+    if action == "raise":
+        assert aftermath.stderr.count('raise ValueError("the loss is not finite")') == 1
+    if victim and peer == "busy":
+        assert (tmp_path / f"rank{1 - int(victim)}.unwound").exists(), "the peer's `finally` block did not run"
+
+
+@pytest.mark.slow
+def test_a_killed_rank_leaves_no_process_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("WITH_MANAGER", "1")
+    assert strike(tmp_path, "ddp_fork", "kill 1", "collective").seconds is not None
+
+
+def handler_cases():
+    quick = {("ddp", "top", "all"), ("ddp_fork", "inside", "parent")}
+    for case in itertools.product(STRATEGIES, ("top", "inside"), ("parent", "all")):
+        yield pytest.param(*case, marks=pytest.mark.slow if case in quick else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("strategy", "place", "receiver"), list(handler_cases()))
+def test_the_programs_own_handlers_decide_and_are_called_once(tmp_path, strategy, place, receiver):
+    with Job([*COMMAND, "run", PROGRAMS / "handlers.py", strategy, place], tmp_path) as job:
+        job.wait_for(lambda: len(list(tmp_path.glob("rank?.pid"))) == 2)
+        for path in tmp_path.glob("rank?.pid"):
+            os.kill(int(path.read_text()), signal.SIGUSR1)
+        job.wait_for(lambda: len(list(tmp_path.glob("rank?.usr1"))) == 2)
+        (os.killpg if receiver == "all" else os.kill)(job.process.pid, signal.SIGTERM)
+        finished = job.finish(60)
+    assert finished.code == 0, finished.stderr
+    assert [(tmp_path / f"rank{rank}.saved").read_text() for rank in (0, 1)] == ["1", "1"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
+def test_ctrl_c_during_a_long_operation_still_reaches_the_program(tmp_path, strategy):
+    source = f"""
+        import hashlib, time
+        from pathlib import Path
+        from pytorch_lightning.lite import LightningLite
+
+        class Program(LightningLite):
+            def run(self):
+                start = time.process_time()
+                hashlib.pbkdf2_hmac("sha256", b"a", b"b", 200_000)
+                rounds = int(200_000 * 2.5 / (time.process_time() - start))
+                self.barrier()
+                try:
+                    Path(f"{{self.global_rank}}.busy").touch()
+                    hashlib.pbkdf2_hmac("sha256", b"a", b"b", rounds)  # Native code that no signal interrupts.
+                    time.sleep(60)
+                except KeyboardInterrupt:
+                    Path(f"{{self.global_rank}}.saved").touch()
+
+        Program("cpu", "{strategy}", 2).run()
+    """
+    with Job([*COMMAND, "run", write(tmp_path / "train.py", source)], tmp_path) as job:
+        job.wait_for(lambda: len(list(tmp_path.glob("*.busy"))) == 2)
+        os.killpg(job.process.pid, signal.SIGINT)
+        job.finish(50)
+    assert len(list(tmp_path.glob("*.saved"))) == 2
+
+
+@pytest.mark.slow
+def test_a_rank_may_work_on_after_rank_0_has_destroyed_the_group(tmp_path):
+    source = """
+        import time, torch
+        from pytorch_lightning.lite import LightningLite
+
+        class Program(LightningLite):
+            def run(self):
+                self.barrier()
+                if self.global_rank == 0:
+                    torch.distributed.destroy_process_group()
+                else:
+                    time.sleep(5)
+                    print("RESULT 1")
+
+        Program("cpu", "ddp", 2).run()
+    """
+    assert run(write(tmp_path / "train.py", source), cwd=tmp_path).result == 1
+
+
+@pytest.mark.parametrize(
+    ("engine", "rank"),
+    [
+        pytest.param("zero3", 0, marks=pytest.mark.deepspeed),
+        pytest.param("zero3", 1, marks=[pytest.mark.deepspeed, pytest.mark.full]),
+        pytest.param("fsdp", 0, marks=pytest.mark.full),
+        pytest.param("fsdp", 1, marks=pytest.mark.slow),
+    ],
+)
+def test_a_forward_pass_through_sharded_weights_on_one_rank_does_not_hang(tmp_path, engine, rank):
+    finished = run(PROGRAMS / "engine_cases.py", 2, f"{engine}:forward_on_rank_{rank}", cwd=tmp_path, timeout=200)
+    assert finished.code == 1
+    assert f"rank {rank} raised RuntimeError: A forward pass needs every rank" in finished.stderr.splitlines()[-1]
+
+
+def test_a_rank_that_fails_before_it_meets_the_others_is_named(tmp_path):
+    source = """
+        import os
+        from pytorch_lightning.lite import LightningLite
+
+        if os.environ.get("LOCAL_RANK") == "1":
+            raise FileExistsError("runs/first")
+
+        class Program(LightningLite):
+            def run(self):
+                self.barrier()
+
+        Program("cpu", "ddp", 2).run()
+    """
+    finished = run(write(tmp_path / "train.py", source), cwd=tmp_path, timeout=100)
+    assert finished.code == 1
+    assert "FileExistsError: runs/first" in finished.stderr
+    assert finished.stderr.endswith("the job ended because rank 1 exited with code 1\n")
+
+
+@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.slow), "ddp_fork"])
+@pytest.mark.parametrize("waiting", [0, 1])
+def test_a_rank_that_the_other_has_left_in_a_collective_does_not_hang(tmp_path, strategy, waiting):
+    source = f"""
+        from pytorch_lightning.lite import LightningLite
+
+        class Program(LightningLite):
+            def run(self):
+                if self.global_rank == {waiting}:
+                    self.barrier()
+
+        Program("cpu", "{strategy}", 2).run()
+    """
+    finished = run(write(tmp_path / "train.py", source), cwd=tmp_path, timeout=100)
+    assert finished.code == 1
+    assert f"the job ended because rank {waiting} " in finished.stderr.splitlines()[-1]

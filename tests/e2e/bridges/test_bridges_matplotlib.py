@@ -1,0 +1,20 @@
+"""The bridges for matplotlib give what the old release gave."""
+
+import pytest
+
+from support.bridging import Replay, list_unused_bridges, read_recording
+
+
+@pytest.fixture(scope="module")
+def replay(tmp_path_factory):
+    return Replay("matplotlib_uses", tmp_path_factory.mktemp("matplotlib"))
+
+
+@pytest.mark.parametrize("name", read_recording("matplotlib_uses"))
+def test_case_gives_the_recorded_value(replay, name):
+    replay.check(name)
+
+
+def test_every_bridge_is_used(replay):
+    pytest.importorskip("matplotlib", minversion="3.11")  # An older version still has some of the names.
+    assert list_unused_bridges("matplotlib", replay) == []

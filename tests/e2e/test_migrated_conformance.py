@@ -1,0 +1,98 @@
+"""The recorded programs after `migrate`, under plain Python. None may differ without a finding."""
+
+import re
+import shutil
+import sys
+
+import pytest
+
+from support import ROOT, execute
+from support.migrating import command
+
+FOLDER = ROOT / "tests" / "conformance"
+CASES = sorted(path.stem for path in FOLDER.glob("cases/*.py"))
+# The quick run has one case for each helper and for each way of starting ranks.
+QUICK = (
+    *("v15_argparse_flags", "v15_ddp_plugin_unused_head", "v16_default_strategy_spawns", "v17_custom_checkpoint_io"),
+    *("v17_fork_calls_other_methods", "v17_numpy_float64_batches", "v17_save_on_rank_zero", "v17_subclass_owns_names"),
+    *("v18_amp_plugin_plain_backward", "v18_zero_grad_keeps_momentum", "v19_fabric_script"),
+)
+# What is left to do by hand: the code of a finding, and the text of the line that is responsible.
+BY_HAND = {
+    "v15_accelerator_object": ("FC505", "CPUAccelerator("),
+    "v15_cluster_environment": ("FC550", "def master_address"),
+    "v17_import_paths": ("FC505", "import_module("),
+    "v18_import_paths": ("FC505", "import_module("),
+    "v15_ddp_without_run": ("FC553", "setup_environment()"),
+    "v15_double_by_hand": ("FC550", "precision.precision"),
+    "v15_import_paths": ("FC501", "atomic_save("),
+    "v15_lbfgs_closure": ("FC523", "named_parameters()"),
+    "v15_spawn_plugin_reseeds": ("FC541", "set_epoch("),
+    "v16_class_shapes": ("FC504", "class WithoutRun"),
+    "v16_constructor_and_seeds": ("FC554", "cudnn.benchmark"),
+    "v16_ddp_no_sync_accumulation": ("FC540", "shuffle=True"),
+    "v16_ddp_sample_order": ("FC541", "set_epoch("),
+    "v16_ddp_without_global_seed": ("FC523", "state_dict()"),
+    "v16_misconfiguration_errors": ("FC552", "except MisconfigurationException"),
+    "v16_wrapper_state_dict": ("FC523", '"_module."'),
+    "v17_custom_sampler": ("FC540", "setup_dataloaders("),
+    "v17_ddp_training_step": ("FC553", "barrier()"),
+    "v17_nested_wrappers": ("FC522", "temperature"),
+    "v17_ranks_before_run": ("FC530", "fabric_flags("),
+    "v17_sample_order": ("FC540", "setup_dataloaders("),
+    "v17_spawn_strategy_by_position": ("FC540", "shuffle=True"),
+    "v18_default_spawn_continues": ("FC542", "num_workers=1"),
+    "v18_error_types": ("FC505", "precision=8"),
+    "v18_loader_subclasses": ("FC540", "ScaledLoader("),
+    "v18_sample_order": ("FC540", "setup_dataloaders("),
+    "v18_seeds": ("FC542", "num_workers=1"),
+    "v19_fabric_launch_function": ("FC556", "world_size"),
+    "v19_fabric_loggers_and_plugins": ("FC530", "precision=flag"),
+    "v19_lite_on_fabric": ("FC522", "model.seen"),
+    "v19_sample_order": ("FC542", "setup_dataloaders("),
+}
+
+
+def migrated(case, folder, *options):
+    for path in FOLDER.glob(f"cases/{case}.*"):
+        shutil.copy(path, folder)
+    script = folder / f"{case}.py"
+    release = re.search(r"# lightning: (\d\.\d+)", script.read_text())[1]
+    arguments = ["migrate", "--lightning", release, "--write", *options, script]
+    result, text = command(*arguments), script.read_text()
+    command(*arguments)
+    assert script.read_text() == text, "a second run changed it"
+    return result, text
+
+
+def prints_its_recorded_result(folder):
+    finished = execute([sys.executable, FOLDER / "check.py", "--cases", folder, "--", sys.executable], folder)
+    assert finished.stdout == "1 passed, 0 failed\n"
+
+
+def some_quick(cases, quick):
+    return [pytest.param(each, marks=pytest.mark.slow if each in quick else pytest.mark.full) for each in cases]
+
+
+@pytest.mark.parametrize("case", some_quick([each for each in CASES if each not in BY_HAND], QUICK))
+def test_plain_fabric_gives_the_recorded_result(tmp_path, case):
+    result, text = migrated(case, tmp_path)
+    assert result.exit_code == 0, result.output
+    assert "fabric_compat" not in text
+    prints_its_recorded_result(tmp_path)
+
+
+@pytest.mark.parametrize("case", BY_HAND)
+def test_the_rest_have_a_finding_at_the_responsible_line(tmp_path, case):
+    result, text = migrated(case, tmp_path)
+    found = re.findall(r"\.py:(\d+):\d+ (FC\d+)", result.stdout)
+    code, responsible = BY_HAND[case]
+    assert result.exit_code == 1
+    assert any(each == code and responsible in text.splitlines()[int(line) - 1] for line, each in found), result.output
+    assert f"# TODO({code})" in text
+
+
+@pytest.mark.parametrize("case", some_quick(CASES, ("v16_wrapper_state_dict", "v18_seeds", "v19_fabric_script")))
+def test_our_lite_gives_the_recorded_result(tmp_path, case):
+    migrated(case, tmp_path, "--to", "lite")
+    prints_its_recorded_result(tmp_path)

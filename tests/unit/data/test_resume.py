@@ -1,0 +1,156 @@
+"""A registered loader yields what it did before, and continues from any point as if nothing had happened."""
+
+import copy
+import pickle
+
+import lightning.fabric
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, Sampler, WeightedRandomSampler
+
+from fabric_compat.checkpoint import Checkpoint, _draws
+from support.loaders import (
+    SIZE,
+    Augmented,
+    Lazy,
+    Stream,
+    assert_continues_from_every_point,
+    assert_rewinds_in_place,
+    noise,
+    shuffled,
+    start,
+    train,
+)
+from support.training import on_cpu
+
+pytestmark = pytest.mark.filterwarnings("error:A loader does not", "ignore::fabric_compat.LiteDeprecationWarning")
+
+
+class OwnStream(Sampler):
+    def __init__(self):
+        self.stream = np.random.default_rng(5)
+
+    def __iter__(self):
+        return iter(self.stream.permutation(SIZE).tolist())
+
+
+class Doubling(DataLoader):
+    def __iter__(self):
+        return (2 * each for each in super().__iter__())
+
+
+def with_epochs():
+    return DataLoader(data := Augmented(), batch_size=2, sampler=DistributedSampler(data, 1, 0))
+
+
+LOADERS = {
+    "shuffled": shuffled,
+    "generator": lambda: shuffled(generator=torch.Generator().manual_seed(1)),
+    "weighted": lambda: DataLoader(Augmented(), 2, sampler=WeightedRandomSampler([1] * SIZE, SIZE)),
+    "lazy": lambda: DataLoader(Augmented(), 2, sampler=Lazy()),
+    "own stream": lambda: DataLoader(Augmented(), 2, sampler=OwnStream()),
+    "subclass": lambda: Doubling(Augmented(), 2, shuffle=True),
+    "iterable": lambda: DataLoader(Stream(), 2),
+    "lite": lambda: on_cpu().setup_dataloaders(with_epochs()),
+    "lite 1.7": lambda: on_cpu("1.7").setup_dataloaders(shuffled()),
+    "fabric": lambda: lightning.fabric.Fabric(accelerator="cpu").setup_dataloaders(with_epochs()),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_it_continues_from_every_point(tmp_path, kind):
+    assert_continues_from_every_point(tmp_path, LOADERS[kind])
+
+
+def test_skipping_ahead_loads_no_samples(tmp_path):
+    ckpt = Checkpoint(tmp_path, {"data": (loader := shuffled())})
+    batches = iter(loader)
+    next(batches), next(batches), ckpt.save({})
+    Checkpoint(tmp_path, {"data": (loader := shuffled())}).restore({})
+    assert (len(list(loader)), loader.dataset.loaded) == (2, 3)
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "lite"])
+@pytest.mark.parametrize("taken", [0, 2])
+def test_a_live_iterator_is_rewound_in_place(tmp_path, kind, taken):
+    assert_rewinds_in_place(tmp_path, LOADERS[kind](), taken)
+
+
+def test_a_pass_that_was_left_is_not_continued(tmp_path):
+    ckpt = Checkpoint(tmp_path, {"data": (loader := shuffled())})
+    next(iter(loader)), ckpt.save({})
+    expected = torch.cat(list(loader))
+    ckpt.restore({})
+    assert torch.equal(torch.cat(list(loader)), expected)
+
+
+def zipped(loader, other):
+    return (x + y for x, y in zip(loader, other, strict=False))
+
+
+def with_a_pass_inside(loader, other):
+    return (batch + sum(each.sum() for each in loader) for batch in loader)
+
+
+@pytest.mark.parametrize("use", [zipped, with_a_pass_inside])
+@pytest.mark.parametrize("kind", ["shuffled", "lite", "fabric"])
+def test_several_passes_at_once(tmp_path, kind, use):
+    class Batches:
+        def __init__(self, folder):
+            self.loaders = {"loader": LOADERS[kind](), "other": LOADERS[kind]()}
+            self.ckpt = Checkpoint(folder, self.loaders, max_to_keep=None)
+
+        def __iter__(self):
+            return use(**self.loaders)
+
+    first, paths = Batches(tmp_path), []
+    expected = train(first, start(), lambda state: paths.append(first.ckpt.save(state)))
+    for path in paths:
+        again = Batches(tmp_path)
+        assert train(again, again.ckpt.restore(start(), path)) == expected
+
+
+def halfway(folder, loader):
+    ckpt = Checkpoint(folder, {"data": loader})
+    batches = iter(loader)
+    for _ in range(3):
+        next(batches), noise()
+    ckpt.save({})
+
+
+def test_another_batch_size_is_reported_and_starts_the_pass_again(tmp_path):
+    halfway(tmp_path, shuffled())
+    with pytest.warns(RuntimeWarning, match=r"position of side_state\['data'\] \(batch_size was 2\)"):
+        Checkpoint(tmp_path, {"data": (loader := DataLoader(Augmented()))}).restore({})
+    assert len(list(loader)) == SIZE
+
+
+def test_a_sampler_that_cannot_be_played_again_is_reported(tmp_path):
+    halfway(tmp_path, DataLoader(Augmented(), sampler=[0, 1, 2, 3]))
+    Checkpoint(tmp_path, {"data": (loader := DataLoader(Augmented(), sampler=[3, 2, 1, 0]))}).restore({})
+    with pytest.warns(RuntimeWarning, match="gave other indices"):
+        iter(loader)
+
+
+def test_records_have_a_limit_that_is_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(_draws, "MAX_RECORDS", 1)
+    halfway(tmp_path, LOADERS["lazy"]())
+    Checkpoint(tmp_path, {"data": (loader := LOADERS["lazy"]())}).restore({})
+    with pytest.warns(RuntimeWarning, match="drew from the shared generators"):
+        iter(loader)
+
+
+def test_other_loaders_and_copies_stay_plain(tmp_path):
+    registered, other = shuffled(), shuffled()
+    Checkpoint(tmp_path, {"data": registered})
+    for each in (other, copy.copy(registered), pickle.loads(pickle.dumps(registered))):
+        assert type(each) is DataLoader
+        assert type(iter(each)).__module__ == "torch.utils.data.dataloader"
+
+
+def test_loaders_without_a_position_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="in_order=False"):
+        Checkpoint(tmp_path, {"data": shuffled(num_workers=1, in_order=False)})
+    with pytest.raises(TypeError, match="Register it"):
+        Checkpoint(tmp_path).save({"data": shuffled()})

@@ -1,0 +1,54 @@
+"""The examples of `docs/rules.md`. Blank lines and the helpers' own text are not compared."""
+
+import json
+import re
+
+import pytest
+import torch
+from lightning.fabric.wrappers import _FabricModule
+
+from fabric_compat.migrate._helpers import HELPER_NAMES
+from fabric_compat.migrate.rules._model import WRAPPER_METHODS
+from fabric_compat.translate._notes import MESSAGES
+from support import ROOT
+from support.migrating import command
+
+PAGE = (ROOT / "docs" / "rules.md").read_text(encoding="utf-8")
+EXAMPLES = re.findall(r"^```diff\n# Lightning (\S+?)(?:, to (\w+))?: (.*?)\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+
+
+def side(example, sign):
+    return [line[1:] for line in example.splitlines() if line[:1] in ("", " ", sign)]
+
+
+def as_shown(text):
+    """Without the helpers, and with a `!` in place of the comments above a line."""
+    text = re.sub(rf"^(def|class) ({'|'.join(HELPER_NAMES)})\(.*\n(([ )].*)?\n)*", "", text, flags=re.MULTILINE)
+    return re.sub(r"^(?: *# TODO.*\n(?: *#   .*\n)*)+(.*)", r"\1  !", text, flags=re.MULTILINE).splitlines()
+
+
+@pytest.mark.parametrize(("release", "target", "codes", "example"), EXAMPLES, ids=[each[2] for each in EXAMPLES])
+def test_an_example_is_true(tmp_path, release, target, codes, example):
+    script = tmp_path / "train.py"
+    script.write_text("\n".join(line.removesuffix("  !") for line in side(example, "-")) + "\n")
+    options = ["--lightning", release, "--to", target or "fabric", script]
+    found = json.loads(command("check", "--format", "json", *options).stdout)
+    result = command("migrate", "--write", *options)
+    migrated = script.read_text()
+
+    assert [*filter(None, as_shown(migrated))] == [*filter(None, side(example, "+"))]
+    assert sorted({each["code"] for each in found}) == codes.split(", ")
+    assert result.exit_code == ("  !" in example) == (not all(each["fixable"] for each in found))
+    assert command("migrate", "--write", *options).exit_code == result.exit_code
+    assert script.read_text() == migrated
+
+
+def test_every_rule_is_on_the_page():
+    assert {code for code in MESSAGES if code.startswith("FC5")} <= set(re.findall(r"FC\d+", PAGE))
+
+
+def test_the_wrappers_own_methods_are_listed():
+    own = {name for name in dir(_FabricModule) if callable(getattr(_FabricModule, name))}
+    own.discard("smart_apply")  # transformers adds it to every module, once another test has built a model.
+    assert {name for name in own if not name.startswith(("_", "register_"))} <= WRAPPER_METHODS
+    assert set(dir(torch.nn.Module)) >= WRAPPER_METHODS - {"mark_forward_method", "module"}
