@@ -3,10 +3,10 @@
 import re
 
 from fabric_compat.bridges.table import list_bridges
-from fabric_compat.translate._flags import OLD_PRECISIONS, OLD_STRATEGIES, REFUSED_STRATEGIES
-from fabric_compat.translate._notes import ADVICE, MESSAGES
-from fabric_compat.translate._registry import PRECISION_REGISTRY, STRATEGY_REGISTRY
-from fabric_compat.translate._strategies import NO_TARGET
+from fabric_compat.diagnostics.notes import ADVICE, MESSAGES
+from fabric_compat.translate.flags import OLD_PRECISIONS, OLD_STRATEGIES, REFUSED_STRATEGIES
+from fabric_compat.translate.registry import PRECISION_REGISTRY, STRATEGY_REGISTRY
+from fabric_compat.translate.strategies import NO_TARGET
 from support import ROOT
 
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -6,10 +6,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fabric_compat.diagnostics.warning import LiteDeprecationWarning
     from fabric_compat.lite import Lite
     from fabric_compat.lite import Lite as LightningLite
     from fabric_compat.runner import install
-    from fabric_compat.translate._warn import LiteDeprecationWarning
 
 __all__ = ["LightningLite", "Lite", "LiteDeprecationWarning", "install"]
 
@@ -17,7 +17,7 @@ __all__ = ["LightningLite", "Lite", "LiteDeprecationWarning", "install"]
 _HOMES = {
     "Lite": ("fabric_compat.lite", "Lite"),
     "LightningLite": ("fabric_compat.lite", "Lite"),
-    "LiteDeprecationWarning": ("fabric_compat.translate._warn", "LiteDeprecationWarning"),
+    "LiteDeprecationWarning": ("fabric_compat.diagnostics.warning", "LiteDeprecationWarning"),
     "install": ("fabric_compat.runner", "install"),
 }
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 from lightning.fabric.strategies import DDPStrategy, SingleDeviceStrategy
 
-from fabric_compat.engines import _private
+from fabric_compat.internals import private as _private
 from fabric_compat.internals import torch as internals
-from fabric_compat.translate._recipe import STRATEGY_ATTRIBUTES
+from fabric_compat.translate.recipe import STRATEGY_ATTRIBUTES
 from support import ROOT
 
 SOURCE = ROOT / "src" / "fabric_compat"
@@ -27,7 +27,7 @@ def private_imports(path):
 
 def test_two_files_import_them_all():
     importers = [path.relative_to(SOURCE).as_posix() for path in SOURCE.rglob("*.py") if any(private_imports(path))]
-    assert sorted(importers) == ["engines/_private.py", "internals/torch.py"]
+    assert sorted(importers) == ["internals/private.py", "internals/torch.py"]
 
 
 def test_fabric_keeps_its_state_where_we_look():

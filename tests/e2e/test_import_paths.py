@@ -40,7 +40,7 @@ STARTS = {
 TABLES = {
     "every provided name": """
         from importlib import import_module
-        from fabric_compat.legacy._paths import old_modules, resolve
+        from fabric_compat.legacy.paths import old_modules, resolve
 
         for module, names in old_modules().items():
             import_module(module)
@@ -57,14 +57,14 @@ TABLES = {
     "every module by attribute": """
         from functools import reduce
         from importlib import import_module
-        from fabric_compat.legacy._paths import old_modules
+        from fabric_compat.legacy.paths import old_modules
 
         for module in old_modules():
             package, *rest = module.split(".")
             assert reduce(getattr, rest, import_module(package)) is import_module(module), module
     """,
     "every star import": """
-        from fabric_compat.legacy._paths import old_modules
+        from fabric_compat.legacy.paths import old_modules
 
         for module, names in old_modules().items():
             scope = {}
@@ -74,7 +74,7 @@ TABLES = {
     """,
     "every removed name": """
         from importlib import import_module
-        from fabric_compat.legacy._removed import REMOVED, refusal
+        from fabric_compat.legacy.removed import REMOVED, refusal
 
         for path in REMOVED:
             module, _, name = path.rpartition(".")

@@ -256,8 +256,8 @@ REPORTING = """
     def settings():
         # Imported here, so that a forked process has to find it too.
         from lightning_lite.utilities.seed import seed_everything
-        from fabric_compat._settings import checkpoints_are_trusted
-        from fabric_compat.releases import choose_release
+        from fabric_compat.config.settings import checkpoints_are_trusted
+        from fabric_compat.config.releases import choose_release
 
         return [choose_release().release.name, str(torch.ones(1).cuda().device), checkpoints_are_trusted()]
 

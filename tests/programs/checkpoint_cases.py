@@ -12,7 +12,8 @@ import torch
 from engine_cases import ENGINES, OTHER_START, START, Runner, main, set_up
 from oracle import STEPS, PlainTorch, adam, distance, net_with, train
 
-from fabric_compat.checkpoint import Checkpoint, MultihostCheckpoint, _storage, load_state_dict
+from fabric_compat.checkpoint import Checkpoint, MultihostCheckpoint, load_state_dict
+from fabric_compat.checkpoint.store import storage as _storage
 
 
 def with_fsdp2(lite, start):

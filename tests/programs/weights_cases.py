@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
 from fabric_compat.weights import convert_hf_safetensors_multiprocess, export_hf_safetensors, load_hf_weights
-from fabric_compat.weights._slices import SliceReader
+from fabric_compat.weights.live.slices import SliceReader
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from support.hf_folders import CONFIG, EMBEDDING, FUSE, FusedLlama, tensors_in, write_folder

@@ -14,7 +14,7 @@ from fabric_compat.bridges.table import LIBRARIES
 _LIBRARY_PACKAGES = {*LIBRARIES, "deepspeed", "fabric_compat", "lightning", "lightning_fabric", "pytorch_lightning"}
 # These look up names that the program gave them in a configuration, a pickle or its source.
 _NAME_LOADERS = ("hydra.", "jsonargparse.", "pickle", "torch.serialization", "torch._dynamo.variables.", "torch.jit.")
-_OUR_LOADER = "fabric_compat.lite._unpickling"
+_OUR_LOADER = "fabric_compat.serialization.unpickling"
 _IMPORTS = {"IMPORT_NAME", "IMPORT_FROM", "IMPORT_STAR", "CALL_INTRINSIC_1"}
 _DIRECT_READS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", *_IMPORTS}
 _CATCHING = {"AttributeError", "ImportError", "ModuleNotFoundError", "Exception", "BaseException"}

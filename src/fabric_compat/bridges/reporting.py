@@ -22,8 +22,8 @@ def warn_once(code: str, old: str, use: str, frame: FrameType) -> None:
     """Warn at the nearest line of the program above `frame`, unless this code has been given for `old` already."""
     if (code, old) in _reported:
         return
-    from fabric_compat.translate._notes import Note
-    from fabric_compat.translate._warn import is_rank_zero, warn_at
+    from fabric_compat.diagnostics.notes import Note
+    from fabric_compat.diagnostics.warning import is_rank_zero, warn_at
 
     _reported.add((code, old))
     entry = f"{code} {old}\n".encode()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from functools import cache
 
-from fabric_compat._settings import RELEASE_VARIABLE
-from fabric_compat.releases import choose_release
+from fabric_compat.config.releases import choose_release
+from fabric_compat.config.settings import RELEASE_VARIABLE
 
 
 def are_bridges_on() -> bool:

@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from fabric_compat.engines.watch._leaving import leave
+from fabric_compat.utils.exiting import leave
 
 
 class Background:

@@ -12,13 +12,20 @@ from typing import Any, Literal, SupportsFloat, TypeVar
 
 from fabric_compat.checkpoint._background import Background
 from fabric_compat.checkpoint._paths import CheckpointInfo, safe_normpath
-from fabric_compat.checkpoint._payload import Snapshot, Staging, write_payload
-from fabric_compat.checkpoint._preemption import Preemption
-from fabric_compat.checkpoint._restoring import restored
-from fabric_compat.checkpoint._series import Commit, DamagedCheckpointError, Receipt, Retention, Series, new_token
-from fabric_compat.checkpoint._state import Branch, look_at, metrics_inside, snapshot_of, tree_of
-from fabric_compat.checkpoint._team import Team, team_for
-from fabric_compat.engines._roll_call import attend
+from fabric_compat.checkpoint.state.restoring import restored
+from fabric_compat.checkpoint.state.snapshot import Branch, look_at, metrics_inside, snapshot_of, tree_of
+from fabric_compat.checkpoint.store.directory import (
+    Commit,
+    DamagedCheckpointError,
+    Receipt,
+    Retention,
+    Series,
+    new_token,
+)
+from fabric_compat.checkpoint.store.payload import Snapshot, Staging, write_payload
+from fabric_compat.comm.coordinator import Team, team_for
+from fabric_compat.comm.rank_monitor import attend
+from fabric_compat.launch.preemption import Preemption
 
 S = TypeVar("S")
 PathLike = str | os.PathLike[str]

@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from fabric_compat.checkpoint._checkpoint import Checkpoint, Head, PathLike
 from fabric_compat.checkpoint._paths import safe_normpath
-from fabric_compat.checkpoint._series import Commit, DamagedCheckpointError, Receipt, Series
-from fabric_compat.checkpoint._storage import Storage
-from fabric_compat.checkpoint._team import Team
+from fabric_compat.checkpoint.store.directory import Commit, DamagedCheckpointError, Receipt, Series
+from fabric_compat.checkpoint.store.storage import Storage
+from fabric_compat.comm.coordinator import Team
 
 Hosts = Mapping[int, tuple[Series, Mapping[int, Commit | None]]]
 

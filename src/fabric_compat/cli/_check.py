@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from fabric_compat._suggest import did_you_mean
 from fabric_compat.cli._bridges import bridges_option
 from fabric_compat.cli._common import announce, lightning_option, requested, short_errors
+from fabric_compat.utils.suggest import did_you_mean
 
 if TYPE_CHECKING:
-    from fabric_compat.migrate._plan import Plan
-    from fabric_compat.migrate._report import Line
+    from fabric_compat.migrate.plan import Plan
+    from fabric_compat.migrate.report import Line
 
 _NOT_CODE = (".cfg", ".in", ".ini", ".json", ".lock", ".md", ".sh", ".toml", ".txt", ".yaml", ".yml")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -51,9 +51,9 @@ def planned(
     bridges: object,
 ) -> tuple[Plan, list[Line]]:
     """The plan for the source files, and the findings in the project's pins. `bridges` are in the table already."""
-    from fabric_compat.migrate._config import Selection, codes, forget
-    from fabric_compat.migrate._plan import plan
-    from fabric_compat.migrate._report import shown, stale_pins
+    from fabric_compat.migrate.plan import plan
+    from fabric_compat.migrate.project.config import Selection, codes, forget
+    from fabric_compat.migrate.report import shown, stale_pins
 
     forget()
     with short_errors():
@@ -85,7 +85,7 @@ def _existing(text: str) -> Path:
 
 
 def finish(result: Plan, summary: str, *, has_findings: bool) -> None:
-    from fabric_compat.migrate._report import shown
+    from fabric_compat.migrate.report import shown
 
     for path, reason in sorted(result.errors.items()):
         click.echo(f"Error: {shown(path)} was left out: {reason.rstrip('.')}.", err=True)
@@ -111,7 +111,7 @@ def check(style: str, **options: Any) -> None:
 
     Exits with 0 if there is none, 1 if there are some, and 2 after an error.
     """
-    from fabric_compat.migrate._report import FORMATS
+    from fabric_compat.migrate.report import FORMATS
 
     result, pins = planned(**options)
     lines = [*(line for each in result.outcomes for line in each.lines), *pins]

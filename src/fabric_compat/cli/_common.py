@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import click
 
-from fabric_compat.releases import DEFAULT, Choice, release_named
+from fabric_compat.config.releases import DEFAULT, Choice, release_named
 
 lightning_option = click.option(
     "--lightning",

@@ -11,7 +11,7 @@ from fabric_compat.cli._check import counted
 from fabric_compat.cli._common import short_errors
 
 if TYPE_CHECKING:
-    from fabric_compat.weights._plan import Plan
+    from fabric_compat.weights.planning.plan import Plan
 
 
 @click.command()
@@ -33,14 +33,14 @@ def convert(
         raise click.UsageError("Pass --rules mindformers, --rules litgpt or --rules FILE.toml.")
     if qkv_concat and reverse:
         raise click.UsageError("Leave out --qkv-concat: --reverse splits whatever is fused.")
-    from fabric_compat.weights import _jobs
-    from fabric_compat.weights._destination import check_destination
-    from fabric_compat.weights._folder import path_of
+    from fabric_compat.weights import jobs
+    from fabric_compat.weights.files.destination import check_destination
+    from fabric_compat.weights.files.folder import path_of
 
     with short_errors():
         try:
             destination, config = path_of(dst, "DST"), {"qkv_concat": True} if qkv_concat else None
-            plan = _jobs.export(src, None, rules, None) if reverse else _jobs.conversion(src, rules, config)
+            plan = jobs.export(src, None, rules, None) if reverse else jobs.conversion(src, rules, config)
             check_destination(destination, plan)
             for each in plan.warnings:
                 click.echo(f"Warning: {each}", err=True)
@@ -65,7 +65,7 @@ def _write(plan: Plan, destination: Path, workers: int | None) -> None:
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
-    from fabric_compat.weights._jobs import carry_out
+    from fabric_compat.weights.jobs import carry_out
 
     console, columns = Console(stderr=True), (*Progress.get_default_columns(), DownloadColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from fabric_compat._project import escape
 from fabric_compat.cli._common import describe_choice, lightning_option, requested, short_errors
-from fabric_compat.releases import choose_release
+from fabric_compat.config.project import escape
+from fabric_compat.config.releases import choose_release
 
 
 @click.command()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from fabric_compat.cli._common import announce, lightning_option, requested, short_errors
-from fabric_compat.releases import choose_release
+from fabric_compat.config.releases import choose_release
 
 
 @click.command()
@@ -20,8 +20,8 @@ from fabric_compat.releases import choose_release
 @click.option("--tpu-cores", "--tpu_cores", metavar="CORES", help="A count (8) or one core (3,).")
 def explain(lightning: str | None, **flags: str | None) -> None:
     """Print the Fabric call that is equivalent to these old arguments, and what changed."""
-    from fabric_compat.translate._result import Draft
-    from fabric_compat.translate._steps import translate_draft
+    from fabric_compat.translate.result import Draft
+    from fabric_compat.translate.steps import translate_draft
 
     with short_errors():
         choice = requested(lightning) or choose_release()

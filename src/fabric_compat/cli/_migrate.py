@@ -17,8 +17,8 @@ def migrate(write: bool, **options: Any) -> None:
 
     Exits with 0 if nothing is left to do by hand, 1 if something is, and 2 after an error.
     """
-    from fabric_compat.migrate._outcome import FAILURES, reason_for
-    from fabric_compat.migrate._report import as_text, diff, renumbered
+    from fabric_compat.migrate.outcome import FAILURES, reason_for
+    from fabric_compat.migrate.report import as_text, diff, renumbered
 
     result, pins = planned(**options)
     left, changed = [], 0

@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from fabric_compat._settings import Overrides, Switches, add_bridge_files
-from fabric_compat._suggest import did_you_mean
 from fabric_compat.cli._bridges import bridges_option
 from fabric_compat.cli._common import PassesArguments, announce, lightning_option, requested, short_errors
-from fabric_compat.releases import choose_release
+from fabric_compat.config.releases import choose_release
+from fabric_compat.config.settings import Overrides, Switches, add_bridge_files
+from fabric_compat.utils.suggest import did_you_mean
 
 
 @click.command(
@@ -39,9 +39,9 @@ def run(
 ) -> None:
     """Run SCRIPT as `python` would, with the old import paths."""
     from fabric_compat.config.sources import find_script
-    from fabric_compat.runner._install import publish
-    from fabric_compat.runner._script import become_python
-    from fabric_compat.translate._warn import is_rank_zero
+    from fabric_compat.diagnostics.warning import is_rank_zero
+    from fabric_compat.runner.installing import publish
+    from fabric_compat.runner.script import become_python
 
     with short_errors():
         folders = [Path.cwd()] if is_module or script == "-" else [_folder_of(script), Path.cwd()]

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import click
 
 from fabric_compat.cli._common import PassesArguments, announce, lightning_option, requested, short_errors
-from fabric_compat.releases import choose_release
+from fabric_compat.config.releases import choose_release
 
 if TYPE_CHECKING:
-    from fabric_compat.verify._running import Launch, Trace
+    from fabric_compat.verify.running import Launch, Trace
 
 _PLACE = click.Path(exists=True, path_type=Path)
 
@@ -56,7 +56,7 @@ def verify(
     `--`. Exits with 0 if they train alike, 1 if they do not, and 2 if that cannot be told.
     """
     from fabric_compat.config.sources import find_script
-    from fabric_compat.verify._running import Launch, trace
+    from fabric_compat.verify.running import Launch, trace
 
     with short_errors():
         (old_words, old_folder), (new_words, new_folder) = (_words(each, args) for each in (old, new))
@@ -86,7 +86,7 @@ def _words(place: Path, args: tuple[str, ...]) -> tuple[list[str], Path]:
 
 
 def _compare(trace: Callable[[Launch], Trace], old_launch: Launch, new_launch: Launch, tolerance: float) -> int:
-    from fabric_compat.verify._comparing import first_difference, length, table
+    from fabric_compat.verify.comparing import first_difference, length, table
 
     old = trace(old_launch)
     if old.failure or not old.steps:

@@ -1,1 +1,1 @@
-"""Reading what a project says about itself: its pins, its lock files and the spellings in its source."""
+"""Releases, settings and environment variables, and what a project's own files say about them."""

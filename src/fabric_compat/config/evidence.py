@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from fabric_compat._project import Pin, nearest_pins
 from fabric_compat.config.files import INSTRUCTION_FILES, LOCK_FILES, REQUIREMENT_FILES, find_lightning_pins, walk_up
+from fabric_compat.config.project import Pin, nearest_pins
 from fabric_compat.config.spellings import SERIES, Spelling, find_spellings
 
 

@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from fabric_compat._project import LIGHTNING_NAME, PIN_FILES, Pin, project_folders, read_text
+from fabric_compat.config.project import LIGHTNING_NAME, PIN_FILES, Pin, project_folders, read_text
 from fabric_compat.config.requirements import Requirement, read_instructions, read_requirements
 
 MAX_FILES_OF_A_KIND = 30

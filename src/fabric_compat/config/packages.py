@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fabric_compat._project import format_path
 from fabric_compat.config.files import INSTRUCTION_FILES, LOCK_FILES, REQUIREMENT_FILES, FileKind, walk_up
+from fabric_compat.config.project import format_path
 from fabric_compat.config.requirements import Requirement, normalize_name
 
 # Names that conda, or a habit, has for a package that pip knows by another.

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fabric_compat._project import CLAUSES, LIGHTNING_NAME, Pin, read_lines, read_text, split_lines
+from fabric_compat.config.project import CLAUSES, LIGHTNING_NAME, Pin, read_lines, read_text, split_lines
 
 _NAME = r"[A-Za-z_][\w.-]*"
 _REQUIREMENT = (

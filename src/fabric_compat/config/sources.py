@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from fabric_compat._project import read_text
 from fabric_compat.config.files import walk_up
+from fabric_compat.config.project import read_text
 
 MAX_SOURCE_FILES = 200
 MAX_SOURCE_BYTES = 2 * 2**20

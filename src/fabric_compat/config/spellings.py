@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
-from fabric_compat._project import format_path
+from fabric_compat.config.project import format_path
 
 SERIES = ("1.5", "1.6", "1.7", "1.8", "1.9", "2")
 MAX_PARSED_BYTES = 300_000

@@ -50,8 +50,8 @@ def _checked(addresses: str | None, size: int | None, rank: int | None) -> tuple
 
 
 def _join_launcher() -> None:
-    from fabric_compat.engines._clusters import detect_cluster
-    from fabric_compat.releases import release_named
+    from fabric_compat.config.releases import release_named
+    from fabric_compat.launch.clusters import detect_cluster
 
     if (kind := detect_cluster(release_named("2"), 0)) is not None:
         cluster = kind()
@@ -61,8 +61,8 @@ def _join_launcher() -> None:
 def _join(host: str, port: int, rank: int, size: int) -> None:
     import torch
 
-    from fabric_compat.engines._rendezvous import meet
-    from fabric_compat.engines.watch._leaving import pause_at_exit
+    from fabric_compat.launch.rendezvous import meet
+    from fabric_compat.utils.exiting import pause_at_exit
 
     store = meet(host, port, rank, size, _TIMEOUT)
     store.set(f"machine {rank}", socket.gethostname())

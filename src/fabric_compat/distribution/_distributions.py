@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lightning.fabric.strategies import Strategy
     from torch.nn import Module
 
-    from fabric_compat.distribution._report import DryRun
+    from fabric_compat.distribution.planning.report import DryRun
 
 _ACTIVE: ContextVar[Distribution | None] = ContextVar("distribution", default=None)
 
@@ -102,14 +102,14 @@ class Distribution:
         """This process's part of a `DataLoader` or a dataset. The batch size stays that of one data shard."""
         if self.num_processes == 1 or not self.auto_shard_dataset:
             return dataset
-        from fabric_compat.distribution._datasets import part_of
+        from fabric_compat.data.datasets import part_of
 
         check_job(self.device_mesh, self.num_processes)
         return part_of(dataset, shards_of(self)[self.process_id], sizes_of(self.device_mesh)[self.batch_dim_name])
 
     def as_strategy(self, **options: Any) -> Strategy:
         """A strategy for plain Fabric or `Lite`. `options` are `DDPStrategy`'s, such as `start_method` or `timeout`."""
-        from fabric_compat.distribution._strategy import MeshStrategy
+        from fabric_compat.distribution.dtensor.strategy import MeshStrategy
 
         return MeshStrategy(self, **options)
 
@@ -119,8 +119,8 @@ class Distribution:
         `optimizer_states` is the number of values that the optimizer keeps for each trained one: 2 for Adam, 1 for SGD
         with momentum. The result has `weight_bytes`, `gradient_bytes`, `optimizer_bytes` and `total_bytes` per rank.
         """
-        from fabric_compat.distribution._plan import plan_for
-        from fabric_compat.distribution._report import dry_run_of
+        from fabric_compat.distribution.planning.plan import plan_for
+        from fabric_compat.distribution.planning.report import dry_run_of
 
         print(report := dry_run_of(plan_for(model, self), self.device_mesh, optimizer_states))
         return report
@@ -167,7 +167,7 @@ class DataParallel(Distribution):
 
     def as_strategy(self, **options: Any) -> Strategy:
         """A `DDPStrategy` with these options."""
-        from fabric_compat.distribution._strategy import ReplicatedStrategy
+        from fabric_compat.distribution.dtensor.strategy import ReplicatedStrategy
 
         is_plain = self.device_mesh.shape[0] == self.device_mesh.devices.size
         return ReplicatedStrategy(self, **options) if is_plain else super().as_strategy(**options)

@@ -28,7 +28,7 @@ class LayoutMap(MutableMapping[str, Any]):
         cls, model: Any, device_mesh: DeviceMesh, *, model_axis: str = "model", data_axis: str | None = None
     ) -> LayoutMap:
         """The rules of a transformers model's `tp_plan`. `data_axis` also splits each weight's other dimension."""
-        from fabric_compat.distribution._tp_plan import rules_of_tp_plan
+        from fabric_compat.distribution.planning.tp_plan import rules_of_tp_plan
 
         layouts = cls(device_mesh)
         layouts.update(rules_of_tp_plan(model, model_axis, data_axis))

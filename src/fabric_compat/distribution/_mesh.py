@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fabric_compat._suggest import way_out
 from fabric_compat.distribution._job import device_names
+from fabric_compat.utils.suggest import way_out
 
 Axes = tuple[str | None, ...]
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from fabric_compat._project import LIGHTNING_NAME
 from fabric_compat.bridges.table import LIBRARIES
+from fabric_compat.config.project import LIGHTNING_NAME
 from fabric_compat.config.requirements import Requirement, normalize_name
 from fabric_compat.doctor.environment import InstalledPackage, find_needed
 

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fabric_compat._project import format_path
 from fabric_compat.config.files import list_folder
 from fabric_compat.config.packages import collect_requirements, guess_package
+from fabric_compat.config.project import format_path
 from fabric_compat.doctor.environment import describe_hardware, list_installed
 from fabric_compat.doctor.imports import drop_own_packages, find_imports, find_unlisted
 from fabric_compat.doctor.plan import BRIDGED, HELD, Diagnosis, build_pip_arguments, diagnose, explain_left_out

@@ -1,1 +1,1 @@
-"""The thin layer over Lightning, torch and the machine."""
+"""Stubs only. Pickles from earlier releases name these modules; see `utils/moved.py`."""

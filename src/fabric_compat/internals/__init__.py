@@ -1,1 +1,1 @@
-"""The private names of other libraries that are needed without importing Lightning."""
+"""The private names of other libraries, with one module for each library or feature."""

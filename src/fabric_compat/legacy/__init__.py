@@ -3,12 +3,6 @@
 They take the arguments of every release that had them and do nothing else: `Lite` translates them.
 """
 
-from fabric_compat.legacy._accelerators import (
-    Accelerator,
-    CPUAccelerator,
-    GPUAccelerator,
-    TPUAccelerator,
-)
 from fabric_compat.legacy._precision import (
     ApexMixedPrecisionPlugin,
     DeepSpeedPrecision,
@@ -26,7 +20,13 @@ from fabric_compat.legacy._precision import (
     TPUPrecision,
     TPUPrecisionPlugin,
 )
-from fabric_compat.legacy._strategies import (
+from fabric_compat.legacy.accelerators import (
+    Accelerator,
+    CPUAccelerator,
+    GPUAccelerator,
+    TPUAccelerator,
+)
+from fabric_compat.legacy.strategies import (
     BaguaStrategy,
     DataParallelPlugin,
     DataParallelStrategy,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fabric_compat.legacy._record import Record
+from fabric_compat.legacy.removed_class import Record
 
 
 class PrecisionPlugin(Record):

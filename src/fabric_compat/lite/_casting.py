@@ -12,8 +12,8 @@ import torch
 from lightning.fabric.plugins import DoublePrecision, MixedPrecision, Precision
 from torch import Tensor
 
-from fabric_compat.engines._tensors import ATOMS, map_tensors
-from fabric_compat.releases import Release
+from fabric_compat.config.releases import Release
+from fabric_compat.utils.tree import ATOMS, map_tensors
 
 Convert = Callable[[Any], Any]
 

@@ -17,24 +17,24 @@ from lightning.fabric.utilities.seed import reset_seed
 from torch.nn import Module
 from torch.utils.data import BatchSampler, DataLoader
 
-from fabric_compat import _settings
-from fabric_compat.engines._clusters import check_task_counts
-from fabric_compat.engines._data_axis import follow_mesh
-from fabric_compat.engines._launchers import call_in_new_processes, start_other_scripts
-from fabric_compat.engines._private import recording_arguments, start_method
-from fabric_compat.engines._rendezvous import meeting
-from fabric_compat.engines._roll_call import sign_off
-from fabric_compat.engines._seeding import Generators, capture_generators, restore_generators
-from fabric_compat.engines._zero_grad import leave_zeros, leaving_zeros
-from fabric_compat.engines.watch._leaving import pause_at_exit
-from fabric_compat.engines.watch._script import noting_failures
-from fabric_compat.lite._errors import errors_of
-from fabric_compat.lite._held import Held
+from fabric_compat.bridges.lightning.seeding import Generators, capture_generators, restore_generators
+from fabric_compat.bridges.torch.zero_grad import leave_zeros, leaving_zeros
+from fabric_compat.comm.data_axis import follow_mesh
+from fabric_compat.comm.rank_monitor import sign_off
+from fabric_compat.config import settings
+from fabric_compat.diagnostics.errors import errors_of
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.diagnostics.warning import Filter, adopt_filters, our_filters, warn
+from fabric_compat.internals.private import recording_arguments, start_method
+from fabric_compat.launch.clusters import check_task_counts
+from fabric_compat.launch.launchers import call_in_new_processes, start_other_scripts
+from fabric_compat.launch.rendezvous import meeting
+from fabric_compat.launch.shared_memory import first_module_in, unshare_weights
+from fabric_compat.launch.supervisor.script import noting_failures
 from fabric_compat.lite._loader_arguments import store_loader_arguments
 from fabric_compat.lite._old_command import was_started_by_command
-from fabric_compat.lite._sharing import first_module_in, unshare_weights
-from fabric_compat.translate._notes import Note
-from fabric_compat.translate._warn import Filter, adopt_filters, our_filters, warn
+from fabric_compat.lite._state import Held
+from fabric_compat.utils.exiting import pause_at_exit
 
 
 def spawns(held: Held) -> bool:
@@ -46,8 +46,8 @@ def launch(held: Held, function: Callable[[], Any], reachable: object = None) ->
     """Call `function` on every rank and return what it returns on the first rank of this machine."""
     if held.running:
         return function()
-    if _settings.paths_are_provided:
-        _settings.provide_paths_to_children()  # Again, in case the program has set PYTHONPATH for itself.
+    if settings.paths_are_provided:
+        settings.provide_paths_to_children()  # Again, in case the program has set PYTHONPATH for itself.
     if spawns(held) and not held.started:
         return _spawn(held, function, reachable)
     start_here(held)

@@ -19,12 +19,14 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from fabric_compat._settings import Switches, with_inherited
-from fabric_compat.engines._private import WRAPPER_GLOBALS, Sharded
-from fabric_compat.engines._seeding import seed_for
-from fabric_compat.lite import _io
-from fabric_compat.lite._errors import errors_of
-from fabric_compat.lite._held import Held, hold
+from fabric_compat.bridges.lightning.seeding import seed_for
+from fabric_compat.config.releases import choose_release, release_named
+from fabric_compat.config.settings import Switches, with_inherited
+from fabric_compat.data.samplers import distributed_sampler
+from fabric_compat.diagnostics.errors import errors_of
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.diagnostics.warning import warn
+from fabric_compat.internals.private import WRAPPER_GLOBALS, Sharded
 from fabric_compat.lite._launch import (
     launch,
     set_up_environment,
@@ -37,9 +39,9 @@ from fabric_compat.lite._metrics import check_gather, gather_samples, set_up_met
 from fabric_compat.lite._module import _LiteModule
 from fabric_compat.lite._old_command import follow_old_command
 from fabric_compat.lite._reducing import all_reduce
-from fabric_compat.lite._samplers import distributed_sampler
 from fabric_compat.lite._setup import needs_distributed_sampler, set_up_loaders, set_up_model, set_up_optimizers
 from fabric_compat.lite._shortcuts import adds_nothing
+from fabric_compat.lite._state import Held, hold
 from fabric_compat.lite._strategy_methods import add_old_methods
 from fabric_compat.lite._subclassing import (
     offered,
@@ -49,11 +51,9 @@ from fabric_compat.lite._subclassing import (
     yield_to_later_bases,
 )
 from fabric_compat.lite._switches import check_switches
-from fabric_compat.releases import choose_release, release_named
-from fabric_compat.translate._notes import Note
-from fabric_compat.translate._recipe import code, spell
-from fabric_compat.translate._result import Draft
-from fabric_compat.translate._warn import warn
+from fabric_compat.serialization import checkpoint_io
+from fabric_compat.translate.recipe import code, spell
+from fabric_compat.translate.result import Draft
 
 T = TypeVar("T")
 PathOrUrl = str | os.PathLike[str]
@@ -327,7 +327,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
 
     def save(self, content: Any, filepath: PathOrUrl) -> None:
         """Write any picklable content, on global rank 0 only. It waits for no other process."""
-        _io.save(self.__held.strategy, self.__held.release, content, filepath)
+        checkpoint_io.save(self.__held.strategy, self.__held.release, content, filepath)
 
     def load(self, filepath: PathOrUrl, *, weights_only: bool | None = None, trusted: bool = False) -> Any:
         """Read a checkpoint onto the CPU. It waits for no other process.
@@ -335,13 +335,13 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         Plain data and the model, optimizer and scheduler classes that the program has imported are admitted.
         `trusted=True` admits anything; `weights_only=True`, for files from strangers, only tensors and containers.
         """
-        return _io.load(self.__held.strategy, filepath, weights_only=weights_only, trusted=trusted)
+        return checkpoint_io.load(self.__held.strategy, filepath, weights_only=weights_only, trusted=trusted)
 
     def load_raw(
         self, path: PathOrUrl, obj: Module | Optimizer, strict: bool = True, *, weights_only: bool | None = None
     ) -> None:
         """Load a file that holds a bare `state_dict` into a model or an optimizer."""
-        state = _io.load(self.__held.strategy, path, weights_only=weights_only, trusted=False)
+        state = checkpoint_io.load(self.__held.strategy, path, weights_only=weights_only, trusted=False)
         if isinstance(obj, _LiteModule):
             obj._lite_load_any_layout(state, strict)
         elif isinstance(obj, Module):

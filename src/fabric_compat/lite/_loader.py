@@ -12,16 +12,16 @@ import torch
 from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
-from fabric_compat.engines._private import FabricDataLoader, rebuild_loader
-from fabric_compat.engines._seeding import seed_worker
-from fabric_compat.lite._moving import map_plain, other_mover, tensor_mover
-from fabric_compat.lite._padding import layout_of
-from fabric_compat.lite._prefetch import prefetched
-from fabric_compat.lite._samplers import has_own_plain_batch_sampler, start_pass
-from fabric_compat.metrics._passes import Pass, now, running
-from fabric_compat.releases import Release
-from fabric_compat.translate._notes import Note
-from fabric_compat.translate._warn import warn
+from fabric_compat.bridges.lightning.seeding import seed_worker
+from fabric_compat.config.releases import Release
+from fabric_compat.data.iterations import Pass, now, running
+from fabric_compat.data.moving import map_plain, other_mover, tensor_mover
+from fabric_compat.data.padding import layout_of
+from fabric_compat.data.prefetch import prefetched
+from fabric_compat.data.samplers import has_own_plain_batch_sampler, start_pass
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.diagnostics.warning import warn
+from fabric_compat.internals.private import FabricDataLoader, rebuild_loader
 
 
 class _LiteDataLoader(FabricDataLoader):

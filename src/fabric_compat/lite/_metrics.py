@@ -6,14 +6,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fabric_compat.lite._errors import errors_of
-from fabric_compat.lite._held import Held
+from fabric_compat.comm.peers import peers_of
+from fabric_compat.diagnostics.errors import errors_of
 from fabric_compat.lite._launch import spawns
-from fabric_compat.metrics._peers import peers_of
+from fabric_compat.lite._state import Held
 
 
 def set_up_metrics(held: Held, metrics: tuple[Any, ...]) -> None:
-    from fabric_compat.metrics._synced import set_up
+    from fabric_compat.metrics.synced import set_up
 
     with errors_of(held.release):
         held.fabric.require_launched()
@@ -25,14 +25,14 @@ def set_up_metrics(held: Held, metrics: tuple[Any, ...]) -> None:
 
 
 def gather_samples(held: Held, data: Any, as_objects: bool) -> Any:
-    from fabric_compat.metrics._gathering import gather
+    from fabric_compat.metrics.gathering import gather
 
     held.fabric.require_launched()
     return gather(data, peers_of(held.strategy), held.strategy.root_device, as_objects)
 
 
 def check_gather(held: Held, data: Any, group: Any) -> None:
-    from fabric_compat.metrics._shapes import refuse_unequal_shapes
+    from fabric_compat.comm.shapes import refuse_unequal_shapes
 
     # Unlike a metric, `all_gather` spans all processes of a mesh.
     peers = peers_of(held.strategy, dist.group.WORLD if group is None else group)

@@ -13,25 +13,25 @@ from torch import Tensor
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
-from fabric_compat._settings import read_overrides
-from fabric_compat.engines._private import (
+from fabric_compat.config.releases import DEFAULT, Release, release_named
+from fabric_compat.config.settings import read_overrides
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.diagnostics.warning import warn
+from fabric_compat.internals.private import (
     STEP_METHODS,
     DeviceDtypeMixin,
     FabricModule,
     guard_backward,
     update_standalone_properties,
 )
-from fabric_compat.engines._sharding import CANNOT_COPY, ShardsState
-from fabric_compat.engines._tensors import map_tensors
 from fabric_compat.lite._casting import Casts, cast_floats, choose_casts
-from fabric_compat.lite._layouts import LAYOUTS, find_prefix, without_prefix
 from fabric_compat.lite._methods import guarded
 from fabric_compat.lite._old_privates import real_precision
 from fabric_compat.lite._unsynced import UnsyncedGradientCheck
-from fabric_compat.releases import DEFAULT, Release, release_named
-from fabric_compat.translate._flags import precision_name
-from fabric_compat.translate._notes import Note
-from fabric_compat.translate._warn import warn
+from fabric_compat.serialization.key_layouts import LAYOUTS, find_prefix, without_prefix
+from fabric_compat.strategies.base import CANNOT_COPY, ShardsState
+from fabric_compat.translate.flags import precision_name
+from fabric_compat.utils.tree import map_tensors
 
 PICKLE_FORMAT = 1
 _OTHER_LAYOUTS = "the release that wrote the file, or `--lightning default`, which reads every layout"

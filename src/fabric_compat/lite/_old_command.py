@@ -13,13 +13,13 @@ from typing import Any
 
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
-from fabric_compat._settings import Overrides, read_overrides
 from fabric_compat.bridges.callers import is_program_module
-from fabric_compat.releases import Release
-from fabric_compat.translate._flags import OLD_PRECISIONS
-from fabric_compat.translate._notes import Note
-from fabric_compat.translate._recipe import code, spell
-from fabric_compat.translate._result import Draft
+from fabric_compat.config.releases import Release
+from fabric_compat.config.settings import Overrides, read_overrides
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.translate.flags import OLD_PRECISIONS
+from fabric_compat.translate.recipe import code, spell
+from fabric_compat.translate.result import Draft
 
 _COMMAND_VARIABLE = "LT_CLI_USED"
 # The arguments that the command passed in variables, each with the value that a script has if it passes none.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning.fabric.plugins import Precision
 
-from fabric_compat.releases import Release
+from fabric_compat.config.releases import Release
 
 _OLD_SPELLINGS = {"32-true": "32", "64-true": "64", "16-mixed": "16", "bf16-mixed": "bf16"}
 

@@ -14,13 +14,13 @@ from lightning.fabric.plugins import Precision
 from lightning.fabric.strategies import Strategy
 from torch.optim import Optimizer
 
-from fabric_compat.engines._private import FabricOptimizer, add_missing_hook_tables, hand_over_unscaled
-from fabric_compat.engines._sharding import ShardsState
-from fabric_compat.engines._zero_grad import leaving_zeros
+from fabric_compat.bridges.torch.zero_grad import leaving_zeros
+from fabric_compat.config.releases import Release
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.diagnostics.warning import warn
+from fabric_compat.internals.private import FabricOptimizer, add_missing_hook_tables, hand_over_unscaled
 from fabric_compat.lite._shortcuts import adds_nothing, passive_precision
-from fabric_compat.releases import Release
-from fabric_compat.translate._notes import Note
-from fabric_compat.translate._warn import warn
+from fabric_compat.strategies.base import ShardsState
 
 
 @dataclass(slots=True)

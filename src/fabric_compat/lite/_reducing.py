@@ -11,7 +11,7 @@ from lightning.fabric.utilities.apply_func import convert_to_tensors
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from fabric_compat.engines._overriding import find_stock_class
+from fabric_compat.utils.overriding import find_stock_class
 
 
 def _is_mean(reduce_op: object) -> bool:

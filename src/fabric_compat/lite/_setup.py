@@ -12,9 +12,12 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from fabric_compat.distribution._datasets import DatasetPart, check_sampler
-from fabric_compat.engines._overriding import is_overridden
-from fabric_compat.engines._private import (
+from fabric_compat.data.datasets import DatasetPart, check_sampler
+from fabric_compat.data.samplers import sampler_to_split, samplers_with_epochs
+from fabric_compat.diagnostics.errors import errors_of
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.diagnostics.warning import warn
+from fabric_compat.internals.private import (
     FabricDataLoader,
     FabricModule,
     FabricOptimizer,
@@ -22,19 +25,16 @@ from fabric_compat.engines._private import (
     unwrap_compiled,
     update_device_properties,
 )
-from fabric_compat.engines._sharding import ShardsState
-from fabric_compat.engines.zero._strategy import DeepSpeedStrategy
-from fabric_compat.lite._errors import errors_of
-from fabric_compat.lite._held import Held
 from fabric_compat.lite._launch import spawns, start_here, work_outside_run
 from fabric_compat.lite._loader import _LiteDataLoader, prepared
 from fabric_compat.lite._module import _LiteModule
 from fabric_compat.lite._optimizer import wrap_optimizer
-from fabric_compat.lite._samplers import sampler_to_split, samplers_with_epochs
+from fabric_compat.lite._state import Held
 from fabric_compat.lite._strategy_methods import set_up_with_strategy
 from fabric_compat.lite._switches import can_prefetch
-from fabric_compat.translate._notes import Note
-from fabric_compat.translate._warn import warn
+from fabric_compat.strategies.base import ShardsState
+from fabric_compat.strategies.deepspeed.strategy import DeepSpeedStrategy
+from fabric_compat.utils.overriding import is_overridden
 
 if TYPE_CHECKING:
     from fabric_compat.lite._lite import Lite

@@ -12,11 +12,11 @@ from lightning.fabric.strategies import DataParallelStrategy, ParallelStrategy
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fabric_compat.engines._copies import joined
-from fabric_compat.engines._overriding import find_stock_class, is_overridden
-from fabric_compat.lite import _io
+from fabric_compat.config.releases import Release
 from fabric_compat.lite._reducing import reduce_in_place, reduce_leaving_sum
-from fabric_compat.releases import Release
+from fabric_compat.serialization import checkpoint_io
+from fabric_compat.utils.lightning_copies import joined
+from fabric_compat.utils.overriding import find_stock_class, is_overridden
 
 _SETUP = "setup_module_and_optimizers"
 
@@ -64,8 +64,8 @@ def add_old_methods(strategy: Any, release: Release) -> None:
 
 def _choose_methods(strategy: Any, release: Release) -> dict[str, Callable[..., Any]]:
     methods: dict[str, Callable[..., Any]] = {
-        "save_checkpoint": partial(_io.save_for_strategy, strategy),
-        "load_checkpoint": partial(_io.load_for_strategy, strategy),
+        "save_checkpoint": partial(checkpoint_io.save_for_strategy, strategy),
+        "load_checkpoint": partial(checkpoint_io.load_for_strategy, strategy),
     }
     if not release.has_old_strategy_methods:
         return methods

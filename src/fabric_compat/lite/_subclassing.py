@@ -6,10 +6,10 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from fabric_compat.legacy._methods import LOST_HOOKS
+from fabric_compat.legacy.methods import LOST_HOOKS
 from fabric_compat.lite._old_privates import real_precision
-from fabric_compat.translate._precisions import is_precision
-from fabric_compat.translate._strategies import is_strategy
+from fabric_compat.translate.precisions import is_precision
+from fabric_compat.translate.strategies import is_strategy
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -8,9 +8,9 @@ import torch
 from lightning.fabric.accelerators import CUDAAccelerator, XLAAccelerator
 from lightning.fabric.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, Strategy
 
-from fabric_compat._settings import Switches
-from fabric_compat.distribution._strategy import MeshStrategy
-from fabric_compat.translate._warn import warn_of_switch
+from fabric_compat.config.settings import Switches
+from fabric_compat.diagnostics.warning import warn_of_switch
+from fabric_compat.distribution.dtensor.strategy import MeshStrategy
 
 _PREFETCH = "`--prefetch` (`prefetch=True`)"
 

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from fabric_compat.engines._private import after_backward
-from fabric_compat.engines._tensors import tensors_in
-from fabric_compat.lite._moving import map_plain
-from fabric_compat.translate._notes import Note
-from fabric_compat.translate._warn import warn
+from fabric_compat.data.moving import map_plain
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.diagnostics.warning import warn
+from fabric_compat.internals.private import after_backward
+from fabric_compat.utils.tree import tensors_in
 
 # After this many calls that could have made gradients, a method is handed out as it is and costs nothing more.
 WATCHED_CALLS = 20

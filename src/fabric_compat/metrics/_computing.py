@@ -15,10 +15,10 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import Running
 from torchmetrics.wrappers.abstract import WrapperMetric
 
+from fabric_compat.comm.exchange import Call, meet
+from fabric_compat.comm.peers import Peers
 from fabric_compat.metrics._link import Linked, children_of
-from fabric_compat.metrics._meeting import Call, meet
 from fabric_compat.metrics._merging import Rules, Share, for_travel, is_default, merged
-from fabric_compat.metrics._peers import Peers
 from fabric_compat.metrics._updating import activity
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 from torchmetrics import Metric
 
-from fabric_compat.metrics._peers import Peers, peers_of
+from fabric_compat.comm.peers import Peers, peers_of
 
 
 @dataclass(frozen=True)

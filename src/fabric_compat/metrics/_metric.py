@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from fabric_compat.engines._roll_call import attend
-from fabric_compat.metrics._peers import Peers
-from fabric_compat.metrics._synced import Synced
+from fabric_compat.comm.peers import Peers
+from fabric_compat.comm.rank_monitor import attend
+from fabric_compat.metrics.synced import Synced
 
 
 class Metric(Synced):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from fabric_compat.metrics._passes import Batch, UnknownPadding
+from fabric_compat.data.iterations import Batch, UnknownPadding
 
 ARRAYS = (Tensor, np.ndarray)
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

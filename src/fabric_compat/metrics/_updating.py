@@ -9,8 +9,8 @@ from typing import Any
 
 from torchmetrics.wrappers import Running
 
+from fabric_compat.data.iterations import Batch, UnknownPadding, current_batch
 from fabric_compat.metrics._link import metrics_in
-from fabric_compat.metrics._passes import Batch, UnknownPadding, current_batch
 from fabric_compat.metrics._trimming import Arguments, trimmed
 
 

@@ -10,14 +10,14 @@ from typing import Any, Literal, TypeVar
 
 import libcst as cst
 
-from fabric_compat.migrate._calls import with_keywords
-from fabric_compat.migrate._editor import Editor
-from fabric_compat.migrate._facts import Facts
-from fabric_compat.migrate._program import Program
-from fabric_compat.migrate._source import Source
-from fabric_compat.migrate._values import NONE, External, LiteMember, Values, Wrapped
-from fabric_compat.releases import Release
-from fabric_compat.translate._notes import Note
+from fabric_compat.config.releases import Release
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.migrate.analysis.facts import Facts
+from fabric_compat.migrate.analysis.program import Program
+from fabric_compat.migrate.analysis.source import Source
+from fabric_compat.migrate.analysis.values import NONE, External, LiteMember, Values, Wrapped
+from fabric_compat.migrate.editing.calls import with_keywords
+from fabric_compat.migrate.editing.editor import Editor
 
 Target = Literal["fabric", "lite"]
 Fix = Callable[[Editor], None]

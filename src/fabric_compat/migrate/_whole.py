@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fabric_compat.migrate._report import Line, shown
+from fabric_compat.migrate.report import Line, shown
 
 # A program runs on Fabric without these changes, if with other numbers, so they may be switched off.
 _OPTIONAL = ("FC500", "FC513", "FC523", "FC524", "FC530", "FC544", "FC562")

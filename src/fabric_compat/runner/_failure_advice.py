@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType, ModuleType
 
-from fabric_compat._project import escape
+from fabric_compat.config.project import escape
 
 # No pin mends an error in these: their old names are provided here, or refused with a message of their own.
 _LIGHTNING = {"fabric_compat", "lightning", "lightning_app", "lightning_fabric", "lightning_lite", "pytorch_lightning"}
@@ -138,8 +138,8 @@ def _describe_package(module: str, frames: list[FrameType], has_changed: bool = 
     import shlex
     from importlib import metadata
 
-    from fabric_compat._project import format_path
     from fabric_compat.config.packages import collect_requirements, guess_package
+    from fabric_compat.config.project import format_path
     from fabric_compat.config.requirements import normalize_name
 
     scripts = [Path(frame.f_code.co_filename) for frame in frames if frame.f_globals.get("__name__") == "__main__"]

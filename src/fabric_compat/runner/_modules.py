@@ -9,9 +9,9 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from fabric_compat.bridges.callers import get_instruction
-from fabric_compat.legacy._paths import EVERYTHING_ELSE, REBINDINGS, locate, old_modules, resolve, successor_of
-from fabric_compat.legacy._removed import REMOVED, refusal
-from fabric_compat.releases import choose_release
+from fabric_compat.config.releases import choose_release
+from fabric_compat.legacy.paths import EVERYTHING_ELSE, REBINDINGS, locate, old_modules, resolve, successor_of
+from fabric_compat.legacy.removed import REMOVED, refusal
 
 LIGHTNING_PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
 _INSIDERS = {*LIGHTNING_PACKAGES, "fabric_compat", "importlib", "_frozen_importlib"}

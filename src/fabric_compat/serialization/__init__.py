@@ -1,1 +1,1 @@
-"""Reading pickled files."""
+"""Save and load one pickled file, as `Lite.save` and `Lite.load` do."""

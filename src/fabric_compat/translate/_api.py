@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fabric_compat.releases import choose_release
-from fabric_compat.translate._precisions import precision_recipe
-from fabric_compat.translate._recipe import Recipe
-from fabric_compat.translate._registry import PRECISION_REGISTRY, STRATEGY_REGISTRY, Registry, Translator
-from fabric_compat.translate._result import Draft, Translation
-from fabric_compat.translate._steps import translate_draft
-from fabric_compat.translate._strategies import strategy_recipe
-from fabric_compat.translate._warn import warn
+from fabric_compat.config.releases import choose_release
+from fabric_compat.diagnostics.warning import warn
+from fabric_compat.translate.precisions import precision_recipe
+from fabric_compat.translate.recipe import Recipe
+from fabric_compat.translate.registry import PRECISION_REGISTRY, STRATEGY_REGISTRY, Registry, Translator
+from fabric_compat.translate.result import Draft, Translation
+from fabric_compat.translate.steps import translate_draft
+from fabric_compat.translate.strategies import strategy_recipe
 
 if TYPE_CHECKING:
     from lightning.fabric.plugins import Precision

@@ -8,12 +8,12 @@ from typing import Any
 
 from lightning.fabric.strategies import STRATEGY_REGISTRY
 
-from fabric_compat.engines._copies import adopt
-from fabric_compat.engines._extras import require_engine_for
-from fabric_compat.engines._upgrade import class_to_build, upgraded
-from fabric_compat.translate._accelerators import hardware_of
-from fabric_compat.translate._recipe import STRATEGY_ATTRIBUTES, Recipe
-from fabric_compat.translate._strategies import ShardedRecipe
+from fabric_compat.strategies.registry import class_to_build, upgraded
+from fabric_compat.translate.accelerators import hardware_of
+from fabric_compat.translate.recipe import STRATEGY_ATTRIBUTES, Recipe
+from fabric_compat.translate.strategies import ShardedRecipe
+from fabric_compat.utils.extras import require_engine_for
+from fabric_compat.utils.lightning_copies import adopt
 
 _PARTS = ("accelerator", "precision", "cluster_environment", "checkpoint_io")
 

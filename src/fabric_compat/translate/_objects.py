@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from fabric_compat.legacy._accelerators import ACCELERATOR_PARTS
-from fabric_compat.translate._accelerators import (
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.legacy.accelerators import ACCELERATOR_PARTS
+from fabric_compat.translate.accelerators import (
     FABRIC_NAMES,
     accelerator_recipe,
     hardware_of,
     is_accelerator,
 )
-from fabric_compat.translate._flags import accelerator_name
-from fabric_compat.translate._notes import Note
-from fabric_compat.translate._precisions import is_precision, precision_recipe
-from fabric_compat.translate._recipe import Recipe, code, fabric_lineage, source_of, spell
-from fabric_compat.translate._registry import setting
-from fabric_compat.translate._result import Draft
-from fabric_compat.translate._strategies import is_strategy, strategy_recipe
+from fabric_compat.translate.flags import accelerator_name
+from fabric_compat.translate.precisions import is_precision, precision_recipe
+from fabric_compat.translate.recipe import Recipe, code, fabric_lineage, source_of, spell
+from fabric_compat.translate.registry import setting
+from fabric_compat.translate.result import Draft
+from fabric_compat.translate.strategies import is_strategy, strategy_recipe
 
 # A plugin's Fabric class, and the argument by which a strategy can hold one too.
 _PLUGIN_KINDS = {"CheckpointIO": "checkpoint_io", "ClusterEnvironment": "cluster_environment"}

@@ -16,8 +16,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fabric_compat._settings import PROBE_VARIABLE
-from fabric_compat.runner._imports import ThenCall
+from fabric_compat.config.settings import PROBE_VARIABLE
+from fabric_compat.runner.imports import ThenCall
 from fabric_compat.verify._steps import Step, fingerprint
 
 _SEEDED_VARIABLE = "FABRIC_COMPAT_SEEDED"

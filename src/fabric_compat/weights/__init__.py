@@ -7,8 +7,8 @@ from fabric_compat.weights._api import (
     is_hf_safetensors_dir,
     load_hf_weights,
 )
-from fabric_compat.weights._fusion import qkv_concat_hf2mg
 from fabric_compat.weights._rules import WeightRules
+from fabric_compat.weights.planning.fusion import qkv_concat_hf2mg
 
 __all__ = [
     "WeightRules",

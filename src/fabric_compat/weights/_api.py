@@ -8,19 +8,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fabric_compat.weights import _jobs
-from fabric_compat.weights._folder import path_of, read_folder, weight_files
-from fabric_compat.weights._names import changes_any
-from fabric_compat.weights._plan import Plan
-from fabric_compat.weights._record import read_record
+from fabric_compat.weights import jobs
 from fabric_compat.weights._schemes import rules_of
-from fabric_compat.weights._settings import count_of
+from fabric_compat.weights.files.folder import path_of, read_folder, weight_files
+from fabric_compat.weights.files.manifest import read_record
+from fabric_compat.weights.planning.names import changes_any
+from fabric_compat.weights.planning.plan import Plan
+from fabric_compat.weights.planning.settings import count_of
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-    from fabric_compat.weights._loading import LoadedKeys
+    from fabric_compat.weights.live.loading import LoadedKeys
 
 PathLike = str | os.PathLike[str]
 
@@ -34,7 +34,7 @@ def convert_hf_safetensors_multiprocess(
     `config` is an object or mapping with `num_heads`, `n_kv_heads`, `hidden_size` and `qkv_concat`; what it lacks is
     read from `config.json`. Call it in one process. Returns `dst_dir`.
     """
-    return _write(lambda: _jobs.conversion(src_dir, model, config), dst_dir, workers)
+    return _write(lambda: jobs.conversion(src_dir, model, config), dst_dir, workers)
 
 
 def export_hf_safetensors(
@@ -52,7 +52,7 @@ def export_hf_safetensors(
     `src_dir` may also be the Hugging Face model that they started from. `config_changes` goes into `config.json`.
     Call it in one process.
     """
-    return _write(lambda: _jobs.export(src_dir, weights, rules, config_changes), dst_dir, workers)
+    return _write(lambda: jobs.export(src_dir, weights, rules, config_changes), dst_dir, workers)
 
 
 def _write(planning: Callable[[], Plan], dst_dir: object, workers: int | None) -> Path:
@@ -60,7 +60,7 @@ def _write(planning: Callable[[], Plan], dst_dir: object, workers: int | None) -
     plan = planning()
     for each in plan.warnings:
         warnings.warn(each, stacklevel=3)
-    _jobs.carry_out(plan, destination, count)
+    jobs.carry_out(plan, destination, count)
     return destination
 
 
@@ -79,7 +79,7 @@ def load_hf_weights(
     a mesh reads only its slices. Returns `missing_keys` and `unexpected_keys`; with `strict`, either is an error.
     `num_hidden_layers` passes over the later layers of the checkpoint, for a model that has only its first ones.
     """
-    from fabric_compat.weights._loading import load
+    from fabric_compat.weights.live.loading import load
 
     layers = None if num_hidden_layers is None else count_of(num_hidden_layers, "num_hidden_layers")
     return load(model, src, rules, config, strict, layers)

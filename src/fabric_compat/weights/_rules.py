@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fabric_compat._suggest import way_out
-from fabric_compat.weights._text import read_toml, settings_of, shown
+from fabric_compat.utils.suggest import way_out
+from fabric_compat.weights.files.text import read_toml, settings_of, shown
 
 VERSION = 1
 QKV_ORDERS = ("grouped", "flat")

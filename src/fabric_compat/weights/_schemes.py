@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from fabric_compat._suggest import way_out
+from fabric_compat.utils.suggest import way_out
 from fabric_compat.weights._rules import WeightRules
-from fabric_compat.weights._text import shown
+from fabric_compat.weights.files.text import shown
 
 _QKV = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
+from fabric_compat.data.datasets import part_of
 from fabric_compat.distribution import (
     DataParallel,
     DeviceMesh,
@@ -22,7 +23,6 @@ from fabric_compat.distribution import (
     list_devices,
     set_distribution,
 )
-from fabric_compat.distribution._datasets import part_of
 from fabric_compat.distribution._distributions import shards_of
 
 DEVICES = [f"cpu:{rank}" for rank in range(8)]

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from fabric_compat import Lite
-from fabric_compat._settings import SWITCHES_VARIABLE
+from fabric_compat.config.settings import SWITCHES_VARIABLE
 from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
 from support import compiling
 from support.training import X, network, on_cpu, train, with_optimizer

@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from fabric_compat import Lite
 from fabric_compat.checkpoint import Checkpoint
-from fabric_compat.lite._padding import layout_of
+from fabric_compat.comm.wire import packed, unpacked
+from fabric_compat.data.padding import layout_of
 from fabric_compat.metrics import Metric
 from fabric_compat.metrics._wire import packed, unpacked
 from programs.metric_zoo import COMPOUND, CORE, ZOO, Seen, samples

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fabric_compat.migrate._helpers import flags_helper
-from fabric_compat.releases import RELEASES
+from fabric_compat.config.releases import RELEASES
+from fabric_compat.migrate.editing.helpers import flags_helper
 from fabric_compat.translate import translate
 from support import write
 from support.migrating import command, tidy

@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from fabric_compat.weights import _jobs, _pool, export_hf_safetensors
 from fabric_compat.weights import convert_hf_safetensors_multiprocess as convert
 from support import conversion_faults, write
 from support.conversion_faults import SECOND, cut, refused

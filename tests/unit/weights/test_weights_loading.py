@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fabric_compat import Lite
-from fabric_compat.weights import WeightRules, _jobs, load_hf_weights
+from fabric_compat.weights import WeightRules, load_hf_weights
 from fabric_compat.weights import convert_hf_safetensors_multiprocess as convert
 from fabric_compat.weights._slices import SliceReader
 from support.hf_folders import (

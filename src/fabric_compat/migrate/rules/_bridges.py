@@ -10,11 +10,11 @@ from typing import Any
 import libcst as cst
 
 from fabric_compat.bridges.table import Bridge, count_bridges, list_bridges
-from fabric_compat.migrate._calls import NOT_LITERAL, is_starred, last_name, literal
+from fabric_compat.config.releases import DEFAULT
 from fabric_compat.migrate._rule import Context, Finding, rule
-from fabric_compat.migrate._source import module_of
-from fabric_compat.migrate._values import Defined, Instance, Made
-from fabric_compat.releases import DEFAULT
+from fabric_compat.migrate.analysis.source import module_of
+from fabric_compat.migrate.analysis.values import Defined, Instance, Made
+from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal
 
 _CONSTRUCTORS = (".__init__", ".__new__")
 

@@ -7,7 +7,19 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.migrate._calls import (
+from fabric_compat.migrate._rule import Context, Finding, changing, rewriting, rule
+from fabric_compat.migrate.analysis.reach import is_reached_by_all
+from fabric_compat.migrate.analysis.values import (
+    UNKNOWN,
+    Constant,
+    Dictionary,
+    Instance,
+    LiteMember,
+    Made,
+    Several,
+    Wrapped,
+)
+from fabric_compat.migrate.editing.calls import (
     attribute_of,
     is_starred,
     keyword,
@@ -17,11 +29,8 @@ from fabric_compat.migrate._calls import (
     with_arguments,
     with_keywords,
 )
-from fabric_compat.migrate._editor import Editor
-from fabric_compat.migrate._helpers import SAVE
-from fabric_compat.migrate._reach import is_reached_by_all
-from fabric_compat.migrate._rule import Context, Finding, changing, rewriting, rule
-from fabric_compat.migrate._values import UNKNOWN, Constant, Dictionary, Instance, LiteMember, Made, Several, Wrapped
+from fabric_compat.migrate.editing.editor import Editor
+from fabric_compat.migrate.editing.helpers import SAVE
 
 _ORDERS = {"save": ("content", "filepath"), "load": ("filepath",)}
 _PLAIN_FORMS = (cst.BinaryOperation, cst.BaseComp, cst.BaseString, cst.Comparison)

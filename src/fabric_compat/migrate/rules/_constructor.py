@@ -9,20 +9,20 @@ from typing import Any
 
 import libcst as cst
 
-from fabric_compat.legacy._record import Record
-from fabric_compat.migrate._arguments import FLAGS, Construction, constructs, record_of
-from fabric_compat.migrate._calls import NOT_LITERAL, is_starred, last_name, literal, with_keywords
-from fabric_compat.migrate._editor import Editor
-from fabric_compat.migrate._facts import HARMLESS_CALLS
-from fabric_compat.migrate._flags import changed_keywords
-from fabric_compat.migrate._helpers import FLAGS_HELPER, flags_helper
-from fabric_compat.migrate._names import is_in_fabric, record_class
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.legacy.removed_class import Record
 from fabric_compat.migrate._rule import Context, Finding, rule
-from fabric_compat.migrate._values import Instance, Made
-from fabric_compat.translate._notes import Note
-from fabric_compat.translate._recipe import Recipe
-from fabric_compat.translate._result import Draft, FabricArguments, Translation
-from fabric_compat.translate._steps import translate_draft
+from fabric_compat.migrate.analysis.arguments import FLAGS, Construction, constructs, record_of
+from fabric_compat.migrate.analysis.facts import HARMLESS_CALLS
+from fabric_compat.migrate.analysis.names import is_in_fabric, record_class
+from fabric_compat.migrate.analysis.values import Instance, Made
+from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal, with_keywords
+from fabric_compat.migrate.editing.editor import Editor
+from fabric_compat.migrate.editing.flags import changed_keywords
+from fabric_compat.migrate.editing.helpers import FLAGS_HELPER, flags_helper
+from fabric_compat.translate.recipe import Recipe
+from fabric_compat.translate.result import Draft, FabricArguments, Translation
+from fabric_compat.translate.steps import translate_draft
 
 # The objects' own rule reports these.
 _OF_OBJECTS = ("FC201", "FC202", "FC203", "FC204")

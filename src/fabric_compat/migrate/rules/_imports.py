@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import libcst as cst
 
-from fabric_compat.legacy._paths import MIRRORS, old_modules, successor_of
-from fabric_compat.legacy._removed import REMOVED
-from fabric_compat.migrate._calls import last_name, literal
-from fabric_compat.migrate._editor import Editor
-from fabric_compat.migrate._moves import Move, Stuck, move_of
-from fabric_compat.migrate._names import is_gone
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.legacy.paths import MIRRORS, old_modules, successor_of
+from fabric_compat.legacy.removed import REMOVED
 from fabric_compat.migrate._rule import Context, Finding, rule
-from fabric_compat.migrate._source import Binding
-from fabric_compat.translate._notes import Note
+from fabric_compat.migrate.analysis.names import is_gone
+from fabric_compat.migrate.analysis.source import Binding
+from fabric_compat.migrate.editing.calls import last_name, literal
+from fabric_compat.migrate.editing.editor import Editor
+from fabric_compat.migrate.rules._moves import Move, Stuck, move_of
 
 _ROOTS = ("lightning", "pytorch_lightning", "fabric_compat")
 

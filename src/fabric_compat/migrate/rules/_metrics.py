@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.migrate._calls import last_name, receiver
 from fabric_compat.migrate._rule import Context, Finding, rule
-from fabric_compat.migrate._values import Defined
+from fabric_compat.migrate.analysis.values import Defined
+from fabric_compat.migrate.editing.calls import last_name, receiver
 
 _INSTEAD = {
     "setup_metrics": "`.to(device)`, after which the sampler's repeated samples count",

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.migrate._calls import NOT_LITERAL, attribute_of, call_of, last_name, literal, receiver
-from fabric_compat.migrate._editor import Editor
-from fabric_compat.migrate._helpers import PLAIN_KEYS
 from fabric_compat.migrate._rule import Context, Finding, changing, rule
-from fabric_compat.migrate._values import Defined, Instance, Made, Value
+from fabric_compat.migrate.analysis.values import Defined, Instance, Made, Value
+from fabric_compat.migrate.editing.calls import NOT_LITERAL, attribute_of, call_of, last_name, literal, receiver
+from fabric_compat.migrate.editing.editor import Editor
+from fabric_compat.migrate.editing.helpers import PLAIN_KEYS
 
 # What the wrapper has itself. A test compares this with torch and Fabric.
 WRAPPER_METHODS = frozenset(

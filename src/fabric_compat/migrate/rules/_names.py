@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.legacy._methods import LOST_HOOKS
-from fabric_compat.migrate._calls import attribute_of, last_name, literal
-from fabric_compat.migrate._editor import Editor
+from fabric_compat.legacy.methods import LOST_HOOKS
 from fabric_compat.migrate._rule import Context, Finding, changing, renaming, rule
-from fabric_compat.migrate._values import UNKNOWN, Instance
+from fabric_compat.migrate.analysis.values import UNKNOWN, Instance
+from fabric_compat.migrate.editing.calls import attribute_of, last_name, literal
+from fabric_compat.migrate.editing.editor import Editor
 
 _PRIVATE = {
     "_strategy": "strategy",

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 import libcst as cst
 
 from fabric_compat import legacy
-from fabric_compat.legacy._record import Record
-from fabric_compat.migrate._arguments import Opaque, parameters_of, record_of
-from fabric_compat.migrate._calls import NOT_LITERAL, last_name, literal
-from fabric_compat.migrate._names import fabric_class, is_in_fabric, provided_target, record_class
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.legacy.removed_class import Record
 from fabric_compat.migrate._rule import Context, Finding, rewriting, rule
-from fabric_compat.translate._notes import Note
-from fabric_compat.translate._precisions import precision_recipe
-from fabric_compat.translate._recipe import Recipe, source_of
-from fabric_compat.translate._strategies import strategy_recipe
+from fabric_compat.migrate.analysis.arguments import Opaque, parameters_of, record_of
+from fabric_compat.migrate.analysis.names import fabric_class, is_in_fabric, provided_target, record_class
+from fabric_compat.migrate.editing.calls import NOT_LITERAL, last_name, literal
+from fabric_compat.translate.precisions import precision_recipe
+from fabric_compat.translate.recipe import Recipe, source_of
+from fabric_compat.translate.strategies import strategy_recipe
 
 _RENAMED = {"precision_plugin": "precision"}
 # They stay whatever the translation knows of them. An object among them has a rewrite of its own.

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.migrate._calls import last_name, receiver
-from fabric_compat.migrate._program import parameter_order
 from fabric_compat.migrate._rule import Context, Finding, rewriting, rule
-from fabric_compat.migrate._values import UNKNOWN, Defined, Values
+from fabric_compat.migrate.analysis.program import parameter_order
+from fabric_compat.migrate.analysis.values import UNKNOWN, Defined, Values
+from fabric_compat.migrate.editing.calls import last_name, receiver
 
 
 @rule(cst.Call)

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 import libcst as cst
 
 from fabric_compat.bridges.table import LIBRARIES
-from fabric_compat.migrate._calls import arguments, is_starred, keyword, last_name
-from fabric_compat.migrate._editor import Editor
-from fabric_compat.migrate._moves import needs_install
-from fabric_compat.migrate._names import is_lite_class, is_seed_everything
 from fabric_compat.migrate._rule import Context, Finding, changing, rewriting, rule
+from fabric_compat.migrate.analysis.names import is_lite_class, is_seed_everything
+from fabric_compat.migrate.editing.calls import arguments, is_starred, keyword, last_name
+from fabric_compat.migrate.editing.editor import Editor
 from fabric_compat.migrate.rules._bridges import find_bridged_uses
 from fabric_compat.migrate.rules._imports import imports_lightning_by_name
+from fabric_compat.migrate.rules._moves import needs_install
 from fabric_compat.migrate.rules._names import is_old_environment_method
 
 _INSTALL = "fabric_compat.install"

@@ -7,11 +7,19 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.migrate._calls import arguments, last_name, literal, receiver, walk, with_arguments, with_keywords
-from fabric_compat.migrate._editor import Editor
-from fabric_compat.migrate._helpers import FLOAT32
 from fabric_compat.migrate._rule import Context, Finding, changing, rule
-from fabric_compat.migrate._values import Defined, External, Instance, LiteMember
+from fabric_compat.migrate.analysis.values import Defined, External, Instance, LiteMember
+from fabric_compat.migrate.editing.calls import (
+    arguments,
+    last_name,
+    literal,
+    receiver,
+    walk,
+    with_arguments,
+    with_keywords,
+)
+from fabric_compat.migrate.editing.editor import Editor
+from fabric_compat.migrate.editing.helpers import FLOAT32
 
 _OTHER_FLOATS = (
     r"\.(double|half|bfloat16)\(\)|\btorch\.(double|half|float64|b?float16)\b|(amp|torch)\.autocast\(|import autocast"

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.migrate._calls import last_name, literal, receiver
 from fabric_compat.migrate._rule import Context, Finding, rule
-from fabric_compat.migrate._values import Instance, Made, Value
+from fabric_compat.migrate.analysis.values import Instance, Made, Value
+from fabric_compat.migrate.editing.calls import last_name, literal, receiver
 
 _ENGINES = {
     "deepspeed": "Fabric never steps the DeepSpeed engine, `state_dict()` is partial, and models built in `run` are "

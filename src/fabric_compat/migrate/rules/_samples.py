@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.migrate._calls import arguments, is_starred, last_name, literal, receiver
 from fabric_compat.migrate._rule import Context, Finding, rule
-from fabric_compat.migrate._values import Instance, Made, Value
+from fabric_compat.migrate.analysis.values import Instance, Made, Value
+from fabric_compat.migrate.editing.calls import arguments, is_starred, last_name, literal, receiver
 
 LOADER_ORDER = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers")
 _OWN_SAMPLER = "the sampler that the page of rules gives for your release, if the old order matters"

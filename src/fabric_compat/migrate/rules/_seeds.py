@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.migrate._calls import arguments, is_starred, last_name, literal
-from fabric_compat.migrate._editor import Editor
-from fabric_compat.migrate._names import FABRIC, is_seed_everything
 from fabric_compat.migrate._rule import Context, Finding, rule
-from fabric_compat.migrate._values import NONE, Instance, Several
+from fabric_compat.migrate.analysis.names import FABRIC, is_seed_everything
+from fabric_compat.migrate.analysis.values import NONE, Instance, Several
+from fabric_compat.migrate.editing.calls import arguments, is_starred, last_name, literal
+from fabric_compat.migrate.editing.editor import Editor
 from fabric_compat.migrate.rules._samples import lineage, loaders_of
 
 _ORDER = ("seed", "workers")

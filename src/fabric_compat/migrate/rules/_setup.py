@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.migrate._calls import call_of, is_starred, last_name, receiver
 from fabric_compat.migrate._rule import Context, Finding, changing, rule
-from fabric_compat.migrate._values import Several
+from fabric_compat.migrate.analysis.values import Several
+from fabric_compat.migrate.editing.calls import call_of, is_starred, last_name, receiver
 
 _NEED_RANKS = ("all_gather", "barrier", "broadcast", "setup", "setup_dataloaders")
 _RANKS = ("global_rank", "is_global_zero", "world_size")

@@ -9,18 +9,18 @@ from typing import Any
 import libcst as cst
 
 from fabric_compat import legacy
-from fabric_compat.legacy._trainer import REMOVED_ARGUMENTS, REMOVED_HOOKS
-from fabric_compat.migrate._calls import NOT_LITERAL, arguments, is_starred, last_name, literal, positions
-from fabric_compat.migrate._flags import BECOME_DEVICES, changed_keywords
-from fabric_compat.migrate._names import provided_target, record_class, trainer_package
+from fabric_compat.config.releases import DEFAULT, RELEASES
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.legacy.trainer import REMOVED_ARGUMENTS, REMOVED_HOOKS
 from fabric_compat.migrate._rule import Context, Finding, rewriting, rule
-from fabric_compat.migrate._values import Made
-from fabric_compat.releases import DEFAULT, RELEASES
-from fabric_compat.translate._flags import OLD_STRATEGIES, STRATEGIES
-from fabric_compat.translate._notes import Note
-from fabric_compat.translate._recipe import code, spell
-from fabric_compat.translate._result import Draft, Translation
-from fabric_compat.translate._steps import translate_draft
+from fabric_compat.migrate.analysis.names import provided_target, record_class, trainer_package
+from fabric_compat.migrate.analysis.values import Made
+from fabric_compat.migrate.editing.calls import NOT_LITERAL, arguments, is_starred, last_name, literal, positions
+from fabric_compat.migrate.editing.flags import BECOME_DEVICES, changed_keywords
+from fabric_compat.translate.flags import OLD_STRATEGIES, STRATEGIES
+from fabric_compat.translate.recipe import code, spell
+from fabric_compat.translate.result import Draft, Translation
+from fabric_compat.translate.steps import translate_draft
 
 _FLAGS = ("accelerator", "strategy", "devices", "num_nodes", "precision")
 _SEARCHED = ("ddp", "ddp_spawn", "ddp_fork", "ddp_notebook")

@@ -16,9 +16,9 @@ try:
 finally:
     if sys.version_info >= (3, 10):  # noqa: UP036
         try:
-            from fabric_compat._settings import PLAIN_VARIABLE, PROBE_VARIABLE
+            from fabric_compat.config.settings import PLAIN_VARIABLE, PROBE_VARIABLE
             from fabric_compat.runner._failure_advice import advise_at_exit
-            from fabric_compat.runner._imports import provide_old_paths
+            from fabric_compat.runner.imports import provide_old_paths
         except ImportError:
             pass
         else:

@@ -1,0 +1,1 @@
+"""What hardware this machine has, and the calls that depend on it."""

@@ -1,0 +1,41 @@
+"""What this machine has. Each fact is looked up only if it is asked for, and none creates a CUDA context."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from lightning.fabric.accelerators import MPSAccelerator
+
+from fabric_compat.config.releases import Release
+from fabric_compat.internals.private import IS_INTERACTIVE
+from fabric_compat.launch.clusters import detect_cluster
+from fabric_compat.strategies.xla import has_tpu_chips, is_rehearsal
+
+
+@dataclass(frozen=True)
+class ThisHost:
+    release: Release
+
+    @property
+    def gpus(self) -> int:
+        return torch.cuda.device_count()
+
+    @property
+    def has_mps(self) -> bool:
+        return bool(MPSAccelerator.is_available())
+
+    @property
+    def has_tpu(self) -> bool:
+        return has_tpu_chips()
+
+    @property
+    def simulates_tpu(self) -> bool:
+        return is_rehearsal()
+
+    @property
+    def is_notebook(self) -> bool:
+        return bool(IS_INTERACTIVE)
+
+    def starts_processes(self, world_size: int) -> bool:
+        return detect_cluster(self.release, world_size) is not None

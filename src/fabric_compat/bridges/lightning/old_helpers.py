@@ -1,0 +1,90 @@
+"""Removed helpers that programs imported beside Lite, and that nothing in today's Lightning can stand in for."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable, Iterable
+from typing import IO, Any
+
+from lightning.pytorch.loggers import Logger as LoggerOfOtherCopy
+from pytorch_lightning.loggers import Logger
+
+from fabric_compat.legacy.paths import resolve
+from fabric_compat.serialization.loading import load_file, load_stream
+from fabric_compat.serialization.saving import save_file
+
+# Only ever used in annotations.
+PLUGIN_INPUT = object
+EPOCH_OUTPUT = list[Any]
+
+
+def atomic_save(checkpoint: object, filepath: str | os.PathLike[str]) -> None:
+    save_file(checkpoint, filepath)
+
+
+def load(path_or_url: str | os.PathLike[str] | IO[bytes], map_location: Any = None) -> Any:
+    if isinstance(path_or_url, (str, os.PathLike)):
+        return load_file(path_or_url, map_location)
+    return load_stream(io.BytesIO(path_or_url.read()), "The stream", map_location)
+
+
+def flatten_dict(source: dict[Any, Any], result: dict[Any, Any] | None = None) -> dict[Any, Any]:
+    """Collect the leaves under their own keys, without the path that today's helper of this name puts in front."""
+    result = {} if result is None else result
+    for key, value in source.items():
+        if isinstance(value, dict):
+            flatten_dict(value, result)
+        else:
+            result[key] = value
+    return result
+
+
+def parse_gpu_ids(gpus: Any, include_cuda: bool = False, include_mps: bool = False) -> list[int] | None:
+    """Until 1.6 it took one argument and meant CUDA."""
+    parse = resolve("lightning_fabric.utilities.device_parser:_parse_gpu_ids")
+    ids: list[int] | None = None if gpus is None else parse(gpus, include_cuda or not include_mps, include_mps)
+    return ids
+
+
+def _on_each(method: str) -> Callable[..., None]:
+    def call(self: LoggerCollection, *args: Any, **kwargs: Any) -> None:
+        for logger in self.loggers:
+            getattr(logger, method)(*args, **kwargs)
+
+    return call
+
+
+@LoggerOfOtherCopy.register
+class LoggerCollection(Logger):
+    """Several loggers behind the interface of one."""
+
+    def __init__(self, logger_iterable: Iterable[Logger]) -> None:
+        self.loggers = self._logger_iterable = list(logger_iterable)
+
+    def __getitem__(self, index: int) -> Logger:
+        return self.loggers[index]
+
+    def _joined(self, attribute: str) -> str:
+        return "_".join(dict.fromkeys(str(getattr(logger, attribute)) for logger in self.loggers))
+
+    @property
+    def name(self) -> str:
+        return self._joined("name")
+
+    @property
+    def version(self) -> str:
+        return self._joined("version")
+
+    @property
+    def experiment(self) -> list[Any]:
+        return [getattr(logger, "experiment", None) for logger in self.loggers]
+
+    log_metrics = agg_and_log_metrics = _on_each("log_metrics")
+    save = close = _on_each("save")
+    after_save_checkpoint = _on_each("after_save_checkpoint")
+    finalize = _on_each("finalize")
+    log_graph = _on_each("log_graph")
+    log_hyperparams = _on_each("log_hyperparams")
+    log_image = _on_each("log_image")
+    log_text = _on_each("log_text")

@@ -1,0 +1,158 @@
+"""The numbered checkpoints of one folder: finding, committing and retiring them, in an order safe from a kill."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import secrets
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from fabric_compat.checkpoint._paths import CheckpointInfo
+from fabric_compat.checkpoint.store.storage import Storage
+
+FORMAT = 1
+MARKER = "fabric-compat.json"
+_TOKEN = re.compile(r"[0-9a-f]{32}")
+_OUR_FILE = re.compile(r"rank-\d+\.(bin|json)|draft")
+
+
+class DamagedCheckpointError(ValueError):
+    """Files that are missing, or are not as they were written. An error of the disk or the network is not that."""
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What one rank has written."""
+
+    data_size: int
+    index_size: int
+    index_crc: int
+
+
+@dataclass(frozen=True)
+class Commit:
+    # The folder of the files. It is new for each save, so that overwriting a number never touches the old ones.
+    token: str
+    ranks: tuple[Receipt, ...]
+    metric: float | None = None
+    hosts: int | None = None
+    # The tokens of other hosts' checkpoints that lay ahead when this host resumed, and so belong to another timeline.
+    abandons: tuple[str, ...] = ()
+
+    def encoded(self) -> bytes:
+        fields = {"format": FORMAT, **asdict(self)}
+        return json.dumps({**fields, "crc": _crc_of(fields)}, indent=1).encode()
+
+
+def _crc_of(fields: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+def new_token() -> str:
+    return secrets.token_hex(16)
+
+
+@dataclass(frozen=True)
+class Retention:
+    last: int | None
+    best: int
+    mode: Literal["min", "max"]
+
+    def ranked(self, commits: Mapping[int, Commit | None]) -> list[int]:
+        """The numbers that have a metric, the best first, and of equal ones the earliest."""
+        sign = 1 if self.mode == "min" else -1
+        metrics = {number: each.metric for number, each in commits.items() if each and each.metric is not None}
+        return [number for _, number in sorted((sign * x, n) for n, x in metrics.items() if not math.isnan(x))]
+
+    def expired(self, commits: Mapping[int, Commit | None]) -> list[int]:
+        older = [] if self.last is None else sorted(commits)[: -self.last]
+        best = self.ranked(commits)[: self.best]
+        return [each for each in older if each not in best]
+
+
+class Series:
+    def __init__(self, directory: str, name: str, options: Mapping[str, Any]) -> None:
+        self.directory, self.name, self.storage = directory, name, Storage(directory, options)
+
+    def path(self, number: int) -> str:
+        return str(CheckpointInfo(f"{self.directory.removesuffix('/')}/{self.name}", number))
+
+    def file(self, number: int, *parts: str) -> str:
+        return "/".join([f"{self.name}-{number}", *parts])
+
+    def is_checkpoint_itself(self) -> bool:
+        return MARKER in self.storage.names()
+
+    def _begun(self) -> list[int]:
+        found = (re.fullmatch(rf"{re.escape(self.name)}-([1-9][0-9]*)", each) for each in self.storage.names())
+        return sorted(int(each[1]) for each in found if each)
+
+    def commit_of(self, number: int) -> Commit:
+        try:
+            fields = json.loads(self.storage.read(self.file(number, MARKER)))
+            is_whole = fields.pop("crc") == _crc_of(fields)
+        except (FileNotFoundError, NotADirectoryError):
+            raise FileNotFoundError(f"Checkpoint {self.path(number)} does not exist") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            is_whole = False
+        if is_whole and fields["format"] > FORMAT:
+            raise ValueError(f"{self.path(number)} is in format {fields['format']}. Upgrade fabric-compat to open it.")
+        if not (is_whole and _TOKEN.fullmatch(fields["token"])):
+            raise DamagedCheckpointError(f"{self.path(number)} is damaged: {MARKER} is not as it was written")
+        ranks = tuple(Receipt(**each) for each in fields["ranks"])
+        return Commit(fields["token"], ranks, fields["metric"], fields["hosts"], tuple(fields["abandons"]))
+
+    def commits(self) -> dict[int, Commit | None]:
+        """By rising number. One whose marker is damaged is `None`."""
+        found: dict[int, Commit | None] = {}
+        for number in self._begun():
+            try:
+                found[number] = self.commit_of(number)
+            except DamagedCheckpointError:
+                found[number] = None
+            except FileNotFoundError:
+                continue
+        return found
+
+    def check_sizes(self, number: int, commit: Commit, ranks: Collection[int]) -> None:
+        for rank in ranks:
+            receipt = commit.ranks[rank]
+            for name, size in {f"rank-{rank}.bin": receipt.data_size, f"rank-{rank}.json": receipt.index_size}.items():
+                try:
+                    found = self.storage.size(self.file(number, commit.token, name))
+                except FileNotFoundError:
+                    raise DamagedCheckpointError(f"{self.path(number)} is damaged: {name} is missing") from None
+                if found != size:
+                    raise DamagedCheckpointError(f"{self.path(number)} is damaged: {name} has {found} of {size} bytes")
+
+    def commit(self, number: int, commit: Commit, existing: Collection[int]) -> None:
+        """Later numbers go first, from the top, so that what a kill leaves is the beginning of one timeline."""
+        for later in sorted((each for each in existing if each > number), reverse=True):
+            self.retire(later)
+        draft = self.file(number, commit.token, "draft")
+        self.storage.publish(self.file(number, MARKER), commit.encoded(), draft, replaces=number in existing)
+
+    def retire(self, number: int) -> None:
+        self.storage.remove(self.file(number, MARKER), durably=True)
+
+    def sweep(self, kept: Mapping[int, Commit | None]) -> None:
+        """Delete the files that no marker names: those of retired checkpoints, and of saves that were killed."""
+        for number in self._begun():
+            commit = kept.get(number)
+            if number in kept and commit is None:
+                continue
+            for token in filter(_TOKEN.fullmatch, self.storage.names(self.file(number))):
+                if commit is not None and token == commit.token:
+                    self.storage.remove(self.file(number, token, "draft"))
+                else:
+                    self.discard(number, token)
+
+    def discard(self, number: int, token: str) -> None:
+        for name in filter(_OUR_FILE.fullmatch, self.storage.names(self.file(number, token))):
+            self.storage.remove(self.file(number, token, name))
+        self.storage.remove_if_empty(self.file(number, token))
+        self.storage.remove_if_empty(self.file(number))

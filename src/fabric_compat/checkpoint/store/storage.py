@@ -1,0 +1,104 @@
+"""Every file operation of a checkpoint, on a disk or in an object store."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import IO, Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from fabric_compat.utils.atomic import sync_folder
+
+
+class Storage:
+    """Paths are relative to one folder."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._files, self._root = fsspec.core.url_to_fs(url, **options)
+        self._is_local = isinstance(self._files, LocalFileSystem)
+
+    def _full(self, path: str) -> str:
+        return posixpath.join(self._root, path) if path else str(self._root)
+
+    def is_same(self, other: Storage) -> bool:
+        if self._is_local and other._is_local:
+            return bool(os.path.realpath(self._root) == os.path.realpath(other._root))
+        return bool((self._files.protocol, self._root) == (other._files.protocol, other._root))
+
+    def names(self, folder: str = "") -> list[str]:
+        self._files.invalidate_cache()  # Other processes write here too.
+        try:
+            paths = (
+                os.listdir(self._full(folder)) if self._is_local else self._files.ls(self._full(folder), detail=False)
+            )
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted(posixpath.basename(each.rstrip("/")) for each in paths)
+
+    def size(self, path: str) -> int:
+        return int(self._files.size(self._full(path)))
+
+    def open(self, path: str) -> IO[bytes]:
+        return self._files.open(self._full(path), "rb")  # type: ignore[no-any-return]
+
+    def read(self, path: str) -> bytes:
+        with self.open(path) as file:
+            return file.read()
+
+    def write(self, path: str, pieces: Iterable[bytes | memoryview]) -> None:
+        """When this returns, the file is on the disk, and so are the folders that lead to it."""
+        full = self._full(path)
+        if not self._is_local:
+            with self._files.open(full, "wb") as file:
+                for piece in pieces:
+                    file.write(piece)
+            return
+        _make_folder(os.path.dirname(full))
+        with open(full, "wb") as file:
+            for piece in pieces:
+                file.write(piece)
+            file.flush()
+            os.fsync(file.fileno())
+        sync_folder(os.path.dirname(full))
+
+    def publish(self, path: str, content: bytes, draft: str, *, replaces: bool) -> None:
+        """Make the file appear whole or not at all. On a disk, only one of several writers can create it."""
+        if not self._is_local:
+            self._files.pipe_file(self._full(path), content)
+            return
+        self.write(draft, [content])
+        if replaces or not _link(self._full(draft), self._full(path)):
+            os.replace(self._full(draft), self._full(path))
+        sync_folder(os.path.dirname(self._full(path)))
+
+    def remove(self, path: str, *, durably: bool = False) -> None:
+        with suppress(FileNotFoundError):
+            self._files.rm_file(self._full(path))
+        if durably and self._is_local:
+            sync_folder(os.path.dirname(self._full(path)))
+
+    def remove_if_empty(self, folder: str) -> None:
+        if self._is_local:  # Elsewhere a folder is only the beginning of its files' names.
+            with suppress(OSError):
+                os.rmdir(self._full(folder))
+
+
+def _link(source: str, target: str) -> bool:
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        raise
+    except OSError:  # Not every file system has hard links.
+        return False
+    return True
+
+
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        _make_folder(parent := os.path.dirname(folder))
+        os.makedirs(folder, exist_ok=True)
+        sync_folder(parent)

@@ -1,0 +1,1 @@
+"""Communication between running ranks: through the process group's store, and through collectives."""

@@ -1,0 +1,36 @@
+"""The check in front of `all_gather`, whose backends hang or return garbage for unequal shapes."""
+
+from __future__ import annotations
+
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric.utilities.apply_func import convert_to_tensors
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from fabric_compat.comm.exchange import digest, exchange
+from fabric_compat.comm.peers import Peers
+
+
+def refuse_unequal_shapes(data: Any, peers: Peers) -> None:
+    """While they are equal, this costs one collective of one number."""
+    if peers.size == 1:
+        return
+    own: list[str] = []
+    apply_to_collection(data, (Tensor, np.ndarray, int, float), lambda each: own.append(_signature(each)))
+    if len({number for (number,) in peers.numbers([digest(repr(own))])}) == 1:
+        return
+    for number, found in enumerate(zip_longest(*exchange(peers, own), fillvalue="missing"), 1):
+        if odd := [rank for rank, each in enumerate(found) if each != found[0]]:
+            raise RuntimeError(
+                f"`all_gather` needs equal shapes and dtypes, but tensor {number} is {found[0]} on rank 0 and "
+                f"{found[odd[0]]} on rank {odd[0]}. Use `gather_for_metrics`, which takes uneven sizes."
+            )
+
+
+def _signature(value: Any) -> str:
+    tensor = convert_to_tensors(value, torch.device("cpu")) if not isinstance(value, Tensor) else value
+    return f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}"

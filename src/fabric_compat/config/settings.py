@@ -1,0 +1,113 @@
+"""What `run` and `install` were told, kept in the environment so that every child process inherits it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+RELEASE_VARIABLE = "FABRIC_COMPAT_LIGHTNING"
+OVERRIDES_VARIABLE = "FABRIC_COMPAT_OVERRIDES"
+TRUST_VARIABLE = "FABRIC_COMPAT_TRUST_CHECKPOINTS"
+SWITCHES_VARIABLE = "FABRIC_COMPAT_SWITCHES"
+BRIDGES_VARIABLE = "FABRIC_COMPAT_BRIDGES"
+# Set by `verify`: for both programs, and for the one that must do without the old import paths.
+PROBE_VARIABLE = "FABRIC_COMPAT_PROBE"
+PLAIN_VARIABLE = "FABRIC_COMPAT_PLAIN"
+_STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "runner", "_startup")
+
+# Whether this process has the old import paths.
+paths_are_provided = False
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """Constructor arguments that replace whatever the program hard-codes. `None` leaves one alone."""
+
+    accelerator: str | None = None
+    strategy: str | None = None
+    devices: int | str | list[int] | None = None
+    num_nodes: int | None = None
+    precision: int | str | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def read_overrides() -> Overrides:
+    text = os.environ.get(OVERRIDES_VARIABLE) or "{}"
+    try:
+        return Overrides(**json.loads(text))
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{OVERRIDES_VARIABLE}={text!r} was not written by fabric-compat. Unset it and use the options of `run`."
+        ) from None
+
+
+def write_overrides(overrides: Overrides) -> None:
+    if overrides.given():
+        os.environ[OVERRIDES_VARIABLE] = json.dumps(overrides.given())
+    else:
+        os.environ.pop(OVERRIDES_VARIABLE, None)
+
+
+@dataclass(frozen=True)
+class Switches:
+    """The ways of going faster that a program or its command can turn on."""
+
+    compile: bool = False
+    prefetch: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if not isinstance(value, bool):
+                raise TypeError(f"{name}={value!r} is a switch. Pass True or False.")
+
+
+def with_inherited(switches: Switches) -> Switches:
+    """These switches, and those that `run` or `install` has turned on."""
+    text = os.environ.get(SWITCHES_VARIABLE, "")
+    if not set(text.split()) <= {field.name for field in fields(Switches)}:
+        raise ValueError(
+            f"{SWITCHES_VARIABLE}={text!r} was not written by fabric-compat. Unset it and use the options of `run`."
+        )
+    return Switches(**{name: is_on or name in text.split() for name, is_on in asdict(switches).items()})
+
+
+def write_switches(switches: Switches) -> None:
+    if names := [name for name, is_on in asdict(switches).items() if is_on]:
+        os.environ[SWITCHES_VARIABLE] = " ".join(names)
+
+
+def read_bridge_files() -> list[str]:
+    """Return the files that `run --bridges` was given."""
+    files: list[str] = json.loads(os.environ.get(BRIDGES_VARIABLE) or "[]")
+    return files
+
+
+def add_bridge_files(files: Sequence[str]) -> None:
+    if files:
+        os.environ[BRIDGES_VARIABLE] = json.dumps([*read_bridge_files(), *files])
+
+
+def checkpoints_are_trusted() -> bool:
+    return os.environ.get(TRUST_VARIABLE) == "1"
+
+
+def trust_checkpoints() -> None:
+    os.environ[TRUST_VARIABLE] = "1"
+    # torch's own switch, for programs that call torch.load themselves. An explicit weights_only=True still holds.
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+
+
+def provide_paths_to_children() -> None:
+    """Have every Python that starts from this environment provide the old import paths."""
+    os.environ["PYTHONPATH"] = with_startup_folder(os.environ.get("PYTHONPATH"))
+
+
+def with_startup_folder(python_path: str | None) -> str:
+    # An empty entry stands for the current folder, so an empty variable must not become one.
+    entries = python_path.split(os.pathsep) if python_path else []
+    return os.pathsep.join([_STARTUP_FOLDER, *(each for each in entries if each != _STARTUP_FOLDER)])

@@ -1,0 +1,1 @@
+"""Sharding, padding, prefetching and resuming data loaders."""

@@ -1,0 +1,1 @@
+"""Save the position of a data loader, and continue from it."""

@@ -1,0 +1,54 @@
+"""A loader's workers: each batch brings back its worker's random state, and a new worker can start from one."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from fabric_compat.internals.private import WorkerIterator
+from fabric_compat.launch.preemption import obey_only_the_parent
+from fabric_compat.utils.rng import SHARED, set_states, states_of
+
+
+@dataclass(frozen=True)
+class Carrying:
+    collate: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> list[Any]:
+        batch, worker = self.collate(samples), get_worker_info()
+        assert worker is not None
+        # As bytes, which pinning passes over. They go no further than the process that owns the worker.
+        return [batch, worker.id, pickle.dumps(states_of(SHARED))]
+
+
+@dataclass(frozen=True)
+class Continuing:
+    initialise: Callable[[int], None] | None
+    states: Mapping[int, bytes]
+    is_shielded: bool
+
+    def __call__(self, worker: int) -> None:
+        if self.is_shielded:
+            obey_only_the_parent()
+        if self.initialise is not None:
+            self.initialise(worker)
+        if worker in self.states:
+            set_states(SHARED, pickle.loads(self.states[worker]))
+
+
+class ShiftedIterator(WorkerIterator):
+    """Gives its first batch to the worker whose turn it is after `skipped` batches."""
+
+    def __init__(self, loader: Any, skipped: int) -> None:
+        self._shift = skipped % loader.num_workers
+        super().__init__(loader)
+
+    def _try_put_index(self) -> None:
+        for _ in range(self._shift):
+            next(self._worker_queue_idx_cycle)
+        self._shift = 0
+        super()._try_put_index()

@@ -1,0 +1,77 @@
+"""Which samples each rank gets, and in what order: the point on which the releases differ most."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+
+from fabric_compat.config.releases import Release
+
+
+class OldSamplerWrapper(DistributedSamplerWrapper):
+    """Until 1.9, `set_epoch` did not reach the sampler inside."""
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
+def has_own_plain_batch_sampler(loader: DataLoader[Any]) -> bool:
+    return type(loader.batch_sampler) is BatchSampler and loader.batch_size is None
+
+
+def sampler_to_split(loader: DataLoader[Any], release: Release) -> Any:
+    if has_own_plain_batch_sampler(loader) and not release.drops_plain_batch_sampler:
+        return loader.batch_sampler.sampler  # type: ignore[union-attr]
+    return loader.sampler
+
+
+def distributed_sampler(loader: DataLoader[Any], release: Release, **kwargs: Any) -> DistributedSampler[Any]:
+    sampler = sampler_to_split(loader, release)
+    is_stock = isinstance(sampler, (RandomSampler, SequentialSampler))
+    kwargs.setdefault("shuffle", release.shuffles_unshuffled_loaders or isinstance(sampler, RandomSampler))
+    kwargs.setdefault("seed", int(os.environ.get("PL_GLOBAL_SEED", 0)))
+    if is_stock and release.splits_sampler_output != "always":
+        return DistributedSampler(loader.dataset, **kwargs)
+    if release.splits_sampler_output == "never":
+        raise ValueError(
+            f"Lightning {release.name} could not split a {type(sampler).__name__} over processes. "
+            "Pass `replace_sampler=False` to `setup_dataloaders` and split it yourself."
+        )
+    reaches_inside = release.set_epoch == "overwritten throughout"
+    return (DistributedSamplerWrapper if reaches_inside else OldSamplerWrapper)(sampler, **kwargs)
+
+
+class EpochWatch:
+    """Takes the place of a sampler's `set_epoch`, to notice when the program starts calling it."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        self.called = getattr(sampler, "epoch", 0) not in (0, None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.called = True
+        return type(self.sampler).set_epoch(self.sampler, *args, **kwargs)
+
+
+def samplers_with_epochs(loader: Any, release: Release) -> list[Any]:
+    """The samplers whose epoch follows the count of passes."""
+    candidates = [] if release.set_epoch == "manual" else [getattr(loader, "sampler", None)]
+    if release.set_epoch in ("until called", "overwritten throughout"):
+        candidates.append(getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+    samplers = list({id(each): each for each in candidates if hasattr(type(each), "set_epoch")}.values())
+    if release.set_epoch != "until called":
+        return samplers
+    watchable = [each for each in samplers if hasattr(each, "__dict__")]
+    for sampler in watchable:
+        vars(sampler).setdefault("set_epoch", EpochWatch(sampler))
+    return watchable
+
+
+def start_pass(sampler: Any, number: int) -> None:
+    if not isinstance(sampler.set_epoch, EpochWatch):
+        sampler.set_epoch(number)
+    elif not sampler.set_epoch.called:
+        type(sampler).set_epoch(sampler, number)

@@ -1,0 +1,1 @@
+"""The codes, warnings and errors that users are shown."""

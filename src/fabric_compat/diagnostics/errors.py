@@ -1,0 +1,50 @@
+"""Configuration errors, in the type that the program's release raised and that the program may catch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from fabric_compat.config.releases import Release
+from fabric_compat.diagnostics.old_error_types import get_old_type
+
+_BUILTINS = (ValueError, TypeError, RuntimeError, ModuleNotFoundError, ImportError)
+
+
+class UnsupportedStrategyError(TypeError, NotImplementedError):
+    """A strategy object has no translation. 1.8 and 1.9 raised `NotImplementedError` for it."""
+
+
+@contextmanager
+def errors_of(release: Release) -> Iterator[None]:
+    try:
+        yield
+    except (*_BUILTINS, MisconfigurationException) as error:
+        builtin = next((kind for kind in _BUILTINS if isinstance(error, kind)), None)
+        old_type = get_old_type(error) if release.keeps_old_error_types else None
+        if old_type == "NotImplementedError":
+            builtin = UnsupportedStrategyError
+        if builtin is not None and release.errors == "builtin" and old_type != "MisconfigurationException":
+            if old_type is None:
+                raise
+            raise builtin(str(error)).with_traceback(error.__traceback__) from None
+        kind = None if release.errors == "misconfiguration" else builtin
+        kind = kind or (ValueError if release.errors == "both" else None)
+        raise _misconfiguration(kind, str(error)).with_traceback(error.__traceback__) from None
+
+
+def _misconfiguration(builtin: type | None, message: str) -> Exception:
+    return _error_class(builtin)(message)
+
+
+@cache
+def _error_class(builtin: type | None) -> type[Exception]:
+    # Each copy of Lightning has its own class, and the program may have imported either.
+    other_copy = import_module("lightning_fabric.utilities.exceptions").MisconfigurationException
+    bases = (MisconfigurationException, other_copy, *([builtin] if builtin else []))
+    members = {"__module__": "fabric_compat", "__reduce__": lambda self: (_misconfiguration, (builtin, str(self)))}
+    return type("MisconfigurationException", bases, members)

@@ -1,0 +1,1 @@
+"""Run a sharding plan with torch's DTensor and FSDP2."""

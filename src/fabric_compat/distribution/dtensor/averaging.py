@@ -1,0 +1,134 @@
+"""Averaging over the data axis the gradients that FSDP does not. DDP's reducer cannot take DTensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fabric_compat.distribution.dtensor.groups import Axis, local
+from fabric_compat.internals.private import after_backward
+
+BUCKET_BYTES = 25 * 2**20
+
+
+@dataclass(eq=False)
+class _Bucket:
+    weights: list[Tensor]
+    sizes: list[int]
+    # Sent behind the gradients, to tell whether any rank had one.
+    all_present: Tensor
+    ready: set[int] = field(default_factory=set)
+    sent: tuple[Tensor, Any] | None = None
+    # A gradient grew after it was sent, as under reentrant activation checkpointing.
+    is_stale: bool = False
+
+    def send(self, axis: Axis) -> None:
+        gradients = [weight.grad for weight in self.weights]
+        present = self.all_present
+        if any(each is None for each in gradients):
+            present = present.new_tensor([each is not None for each in gradients])
+        pairs = zip(gradients, self.sizes, strict=True)
+        parts = [present.new_zeros(size) if each is None else local(each).reshape(-1) for each, size in pairs]
+        flat = torch.cat([*parts, present]).div_(axis.size)
+        self.sent = flat, dist.all_reduce(flat, group=axis.group, async_op=True)
+
+    def receive(self) -> None:
+        assert self.sent is not None
+        flat, work = self.sent
+        work.wait()
+        *parts, present = flat.split([*self.sizes, len(self.sizes)])  # type: ignore[no-untyped-call]
+        for index, (weight, part) in enumerate(zip(self.weights, parts, strict=True)):
+            if weight.grad is None and present[index] != 0:
+                weight.grad = torch.empty_like(weight)
+            if weight.grad is not None:
+                (own := local(weight.grad)).copy_(part.view(own.shape))
+
+
+def _buckets(weights: Sequence[Tensor]) -> Iterator[_Bucket]:
+    """In the order in which a backward pass will probably fill them."""
+    filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
+
+    def closed(dtype: torch.dtype) -> _Bucket:
+        members = filling.pop(dtype)[0]
+        present = torch.ones(len(members), dtype=dtype, device=members[0].device)
+        return _Bucket(members, [local(each).numel() for each in members], present)
+
+    for weight in reversed(weights):
+        members, size = filling.get(weight.dtype, ([], 0))
+        filling[weight.dtype] = [*members, weight], (size := size + local(weight).nbytes)
+        if size >= BUCKET_BYTES:
+            yield closed(weight.dtype)
+    yield from map(closed, list(filling))
+
+
+class Averager:
+    """Buckets leave in a fixed order, so ranks stay in step even if they use different weights.
+
+    Averaging twice changes nothing, so it does not matter what a gradient had accumulated before.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], statistics: Sequence[Tensor], axis: Axis, *, overlaps: bool) -> None:
+        self._weights = [each for each in weights if each.is_floating_point() or each.is_complex()]
+        self._statistics, self._axis, self._overlaps = statistics, axis, overlaps
+        self.is_enabled = True
+        self._trained: list[bool] = []
+        self._buckets: list[_Bucket] = []
+        self._bucket_of: dict[int, _Bucket] = {}
+        # How many buckets the current backward pass has sent.
+        self._sent: int | None = None
+        for weight in self._weights:
+            was_trained = weight.requires_grad  # A frozen weight takes no hook, but may be thawed later.
+            weight.requires_grad_(True).register_post_accumulate_grad_hook(self._note)  # type: ignore[no-untyped-call]
+            weight.requires_grad_(was_trained)
+
+    def forget_failed_backward(self) -> None:
+        self._sent = None
+
+    @torch.no_grad()
+    def _note(self, weight: Tensor) -> None:
+        if not self.is_enabled or not weight.requires_grad:
+            return
+        sent = self._begin() if self._sent is None else self._sent
+        bucket = self._bucket_of[id(weight)]
+        bucket.ready.add(id(weight))
+        bucket.is_stale = bucket.sent is not None
+        while self._overlaps and sent < len(self._buckets):
+            if len((following := self._buckets[sent]).ready) < len(following.weights):
+                break
+            following.send(self._axis)
+            sent += 1
+        self._sent = sent
+
+    def _begin(self) -> int:
+        if (trained := [each.requires_grad for each in self._weights]) != self._trained:
+            self._trained = trained
+            self._buckets = list(_buckets([each for each in self._weights if each.requires_grad]))
+            self._bucket_of = {id(weight): bucket for bucket in self._buckets for weight in bucket.weights}
+        for bucket in self._buckets:
+            bucket.ready, bucket.sent, bucket.is_stale = set(), None, False
+        after_backward(self._finish)
+        return 0
+
+    @torch.no_grad()
+    def _finish(self) -> None:
+        sent, self._sent = self._sent, None
+        for bucket in (*self._buckets[sent:], *(each for each in self._buckets if each.is_stale)):
+            bucket.send(self._axis)
+        for bucket in self._buckets:
+            bucket.receive()
+            bucket.sent = None
+        if self._statistics:
+            self._average_statistics()
+
+    def _average_statistics(self) -> None:
+        """So that all ranks evaluate with, and save, the same batch norms."""
+        flat = torch.cat([each.reshape(-1).double() for each in self._statistics])
+        dist.all_reduce(flat, group=self._axis.group)
+        parts = flat.div_(self._axis.size).split([each.numel() for each in self._statistics])  # type: ignore[no-untyped-call]
+        for statistic, part in zip(self._statistics, parts, strict=True):
+            statistic.data.copy_(part.view_as(statistic))

@@ -1,0 +1,60 @@
+"""Whole tensors that enter the stretch between two split layers. Each rank has only a part of their gradient.
+
+For a small weight, such as that of a norm within each head, the parts are summed. Anything else is refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from fabric_compat.distribution.dtensor.groups import Axis, local, splits_of
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def sum_gradients_of_whole_inputs(inputs: Tensor, axis: Axis, path: str, done: set[int]) -> None:
+    def begins_the_stretch(node: Any) -> bool:
+        return getattr(node, "splits_over", None) is axis
+
+    nodes = list(_walk([inputs.grad_fn], begins_the_stretch))
+    whole = [leaf for leaf in _leaves(nodes) if axis.name not in splits_of(leaf)]
+    before = _walk(filter(begins_the_stretch, nodes) if whole else (), lambda node: False)
+    if (
+        any(getattr(node, "joins_over", None) is axis for node in nodes)
+        or any(leaf.ndim > 1 or not isinstance(leaf, nn.Parameter) for leaf in whole)
+        or not set(whole).isdisjoint(_leaves(before))
+    ):
+        raise ValueError(
+            f"The input of {path} stays split over {axis.name!r}, but it also depends on a tensor that is whole, whose "
+            "gradient would be wrong. Split every layer that leads there, or remove their `/output` rules."
+        )
+    for weight in whole:
+        if id(weight) not in done:
+            done.add(id(weight))
+            weight.register_hook(partial(_summed, axis))  # type: ignore[no-untyped-call]
+
+
+def _walk(first: Iterable[Any], stops: Callable[[Any], bool]) -> Iterator[Any]:
+    waiting, seen = list(first), set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            if not stops(node):
+                waiting.extend(earlier for earlier, _ in node.next_functions)
+
+
+def _leaves(nodes: Iterable[Any]) -> Iterator[Tensor]:
+    return (node.variable for node in nodes if hasattr(node, "variable"))
+
+
+@torch.no_grad()
+def _summed(axis: Axis, gradient: Tensor) -> Tensor:
+    total = gradient.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(local(total), group=axis.group)
+    return total

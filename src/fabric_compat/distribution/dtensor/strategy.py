@@ -1,0 +1,151 @@
+"""The Fabric strategies that distributions turn into."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cached_property
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from lightning.fabric.strategies import DDPStrategy
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from fabric_compat.comm.data_axis import DataAxis, follow_mesh
+from fabric_compat.comm.rank_monitor import attend
+from fabric_compat.distribution._distributions import Distribution, check_job, shards_of
+from fabric_compat.distribution._mesh import ranks_of
+from fabric_compat.distribution.dtensor.groups import Grid, join_grid
+from fabric_compat.distribution.dtensor.model import Calls, MeshModel, refuse_second_setup, shard_model
+from fabric_compat.distribution.dtensor.optimizers import MeshScaler, rebind
+from fabric_compat.distribution.dtensor.randomness import share_generators
+from fabric_compat.distribution.dtensor.reductions import stepping_together
+from fabric_compat.distribution.planning.plan import plan_for
+from fabric_compat.internals.private import IS_INTERACTIVE, BackwardSyncControl, collective_timeout
+from fabric_compat.strategies.base import ShardsState
+from fabric_compat.utils.lightning_copies import joined
+
+
+class _OfDistribution(DDPStrategy):
+    def __init__(self, distribution: Distribution, **options: Any) -> None:
+        super().__init__(**{"start_method": "fork" if IS_INTERACTIVE else "popen", **options})
+        self.distribution = distribution
+
+    @property
+    def processes_wanted(self) -> int | None:
+        if getattr(self.distribution, "_fits_any_job", False) and self.distribution.num_processes == 1:
+            return None
+        return int(self.distribution.device_mesh.devices.size)
+
+    def _configure_launcher(self) -> None:
+        """The last step of Fabric's constructor, and the first at which the size of the job is known."""
+        if self.processes_wanted is not None:
+            check_job(self.distribution.device_mesh, self.num_nodes * self.num_processes)
+        super()._configure_launcher()
+
+    @property
+    def distributed_sampler_kwargs(self) -> Any:
+        return super().distributed_sampler_kwargs if self.distribution.auto_shard_dataset else None
+
+
+class ReplicatedStrategy(_OfDistribution):
+    def setup_module(self, module: Module) -> Any:
+        for name, weight in module.named_parameters():
+            if any(self.distribution.get_variable_layout(weight, path=name).axes):
+                raise ValueError(f"{name} has a layout of its own, but DDP splits nothing. Use `ModelParallel`.")
+        return super().setup_module(module)
+
+
+class _SyncControl(BackwardSyncControl):
+    def no_backward_sync(self, module: Any, enabled: bool) -> AbstractContextManager[Any]:
+        return module.no_sync() if enabled else nullcontext()
+
+
+class MeshStrategy(ShardsState, _OfDistribution):
+    """Uses DDP's ways of launching and communicating, but not its wrapper."""
+
+    copies_models = False
+    moves_models = True
+    _grid: Grid | None = None
+
+    def __init__(self, distribution: Distribution, **options: Any) -> None:
+        super().__init__(distribution, **options)
+        if self._ddp_kwargs:
+            raise TypeError(f"{', '.join(self._ddp_kwargs)} would go to torch's DDP, which a mesh does not use.")
+        ranks_of(distribution.device_mesh)
+        self._backward_sync_control = _SyncControl()
+        self._used_rules: set[str] = set()
+
+    @property
+    def grid(self) -> Grid:
+        if self._grid is None:
+            raise RuntimeError("The processes of the mesh have not started. Make this call inside `run`.")
+        return self._grid
+
+    @cached_property
+    def data_axis(self) -> DataAxis:
+        axis = self.grid.data
+        return DataAxis(axis.index, axis.size, axis.group, shards_of(self.distribution))
+
+    @property
+    def distributed_sampler_kwargs(self) -> Any:
+        shards = shards_of(self.distribution)
+        arguments = {"num_replicas": max(shards) + 1, "rank": shards[self.global_rank]}
+        return arguments if self.distribution.auto_shard_dataset else None
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self._grid is None:
+            mesh, data_axis = self.distribution.device_mesh, self.distribution.batch_dim_name
+            check_job(mesh, torch.distributed.get_world_size())
+            self._grid = join_grid(mesh, data_axis, self.root_device, collective_timeout(self))
+            self._models: WeakSet[Calls] = WeakSet()
+        share_generators(self._grid)
+        follow_mesh(self.data_axis)
+        attend()
+
+    def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
+        if not empty_init:
+            return super().module_init_context(empty_init)
+        stack = ExitStack()
+        stack.enter_context(torch.device("meta"))
+        stack.enter_context(self.precision.module_init_context())
+        return stack
+
+    def module_to_device(self, module: Module) -> None:
+        if not any(each.is_meta for each in module.parameters()):
+            super().module_to_device(module)
+
+    def setup_module(self, module: Module) -> Any:
+        refuse_second_setup(module)
+        plan = plan_for(module, self.distribution, self._used_rules)
+        self._used_rules |= plan.used_rules
+        self._models.add(calls := shard_model(module, plan, self.grid))
+        return MeshModel(module, calls)
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        if isinstance(optimizer, torch.optim.LBFGS) and any(model.is_sharded for model in self._models):
+            raise TypeError("LBFGS joins all weights into one vector, which shards cannot be. Use `DataParallel`.")
+        rebind(optimizer)
+        scaler: Any = getattr(self.precision, "scaler", None)
+        if isinstance(scaler, torch.amp.GradScaler) and not isinstance(scaler, MeshScaler):
+            own: type = type(scaler)
+            scaler.__class__ = MeshScaler if own is torch.amp.GradScaler else joined(MeshScaler, own)
+        return optimizer
+
+    def backward(self, tensor: torch.Tensor, module: Module | None, *args: Any, **kwargs: Any) -> None:
+        with stepping_together():
+            super().backward(tensor, module, *args, **kwargs)
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        for model in self._models:
+            model.reshard()
+        with stepping_together():
+            return super().optimizer_step(optimizer, **kwargs)
+
+    def get_module_state_dict(self, module: Module) -> dict[str, Any]:
+        return super().get_module_state_dict(module.module if isinstance(module, MeshModel) else module)
+
+    def load_module_state_dict(self, module: Module, state_dict: dict[str, Any], strict: bool = True) -> None:
+        super().load_module_state_dict(module.module if isinstance(module, MeshModel) else module, state_dict, strict)

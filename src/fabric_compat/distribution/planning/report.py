@@ -1,0 +1,88 @@
+"""A plan as a table, with the bytes that a rank needs."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fabric_compat.distribution._mesh import DeviceMesh, sizes_of
+from fabric_compat.distribution.planning.plan import Plan, Weight
+
+_INDEX = re.compile(r"(?<![^.])\d+(?=[./])")
+
+
+@dataclass(frozen=True, repr=False)
+class DryRun:
+    """The bytes are those of the rank that has the most. Activations and gathered weights come on top."""
+
+    weight_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    _table: str
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
+
+    def __repr__(self) -> str:
+        return f"<DryRun: {_size(self.total_bytes)} per rank>"
+
+    def __str__(self) -> str:
+        return (
+            f"{self._table}\n\nPer rank: weights {_size(self.weight_bytes)}, gradients {_size(self.gradient_bytes)}, "
+            f"optimizer state {_size(self.optimizer_bytes)}, in all {_size(self.total_bytes)}"
+        )
+
+
+def dry_run_of(plan: Plan, mesh: DeviceMesh, optimizer_states: int) -> DryRun:
+    if not isinstance(optimizer_states, int) or optimizer_states < 0:
+        raise ValueError(f"optimizer_states={optimizer_states!r} is no count. Pass 2 for Adam, or 0 for plain SGD.")
+    sizes = sizes_of(mesh)
+
+    def held(weight: Weight) -> int:
+        return math.prod(weight.local_shape(sizes)) * weight.item_bytes
+
+    rows = [
+        (" = ".join(each.names), "x".join(map(str, each.shape)), _placement(each), _size(held(each)), _rule(each))
+        for each in plan.weights
+    ]
+    rows += [(f"{path}/output", "", f"stays split: {axis}", "", "") for path, axis in plan.split_outputs.items()]
+    values = sum(math.prod(each.shape) for each in plan.weights)
+    title = f"{values:,} parameters on {mesh.devices.size} ranks ({', '.join(f'{k}={n}' for k, n in sizes.items())})"
+    table = _aligned([("parameter", "shape", "placement", "per rank", "rule"), *_folded(rows)])
+    trained = sum(held(each) for each in plan.weights if each.is_trained)
+    return DryRun(sum(map(held, plan.weights)), trained, optimizer_states * trained, f"{title}\n\n{table}")
+
+
+def _placement(weight: Weight) -> str:
+    return ", ".join(axis or "-" for axis in weight.axes) if any(weight.axes) else "replicated"
+
+
+def _rule(weight: Weight) -> str:
+    return (weight.reason or "").strip("`")
+
+
+def _folded(rows: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """One row for three or more consecutive layers that differ only in their number."""
+    alike: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+    for row in rows:
+        alike.setdefault((_INDEX.sub("*", row[0], count=1), *row[1:]), []).append(row)
+    folded = []
+    for (name, *rest), members in alike.items():
+        numbers = [int(found[0]) for each in members if (found := _INDEX.search(each[0]))]
+        if len(numbers) > 2 and numbers == list(range(numbers[0], numbers[-1] + 1)):
+            members = [(name.replace("*", f"{{{numbers[0]}..{numbers[-1]}}}", 1), *rest)]
+        folded += members
+    return folded
+
+
+def _aligned(rows: Sequence[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"

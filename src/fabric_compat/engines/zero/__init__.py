@@ -1,1 +1,0 @@
-"""DeepSpeed. Its private names are used in this package only, and pinned by training against plain torch."""

@@ -1,0 +1,290 @@
+"""The old import paths, and what answers at each today. Plain data: a target is `"module:attribute"`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+Names = Mapping[str, str]
+
+# Lightning is installed twice. Each copy's Trainer package, and the Fabric package that it is built on.
+COPIES = {"pytorch_lightning": "lightning_fabric", "lightning.pytorch": "lightning.fabric"}
+# The packages of 1.8. What they do not list below is looked up at the same path in their successor.
+MIRRORS = {"lightning_lite": "lightning_fabric", "lightning.lite": "lightning.fabric"}
+EVERYTHING_ELSE = "*"
+
+
+def _from(module: str, names: str = "", **renamed: str) -> dict[str, str]:
+    return {name: f"{module}:{now}" for name, now in ({each: each for each in names.split()} | renamed).items()}
+
+
+def _records(names: str = "", **renamed: str) -> dict[str, str]:
+    return _from("fabric_compat.legacy", names, **renamed)
+
+
+def _moved(module: str) -> dict[str, str]:
+    return {EVERYTHING_ELSE: module}
+
+
+def _package(path: str, modules: Mapping[str, Names], *also: str) -> dict[str, Names]:
+    """The modules of a package that also offers all their names itself, as do the packages `also`."""
+    together = {name: target for names in modules.values() for name, target in names.items()}
+    return {f"{path}.{module}": names for module, names in modules.items()} | dict.fromkeys((path, *also), together)
+
+
+_LITE = "fabric_compat.lite"
+_SEEDING = "fabric_compat.bridges.lightning.seeding"
+_HELPERS = "fabric_compat.bridges.lightning.old_helpers"
+_WRAPPERS = {
+    **_from(f"{_LITE}._module", "_LiteModule"),
+    **_from(f"{_LITE}._optimizer", "_LiteOptimizer"),
+    **_from(f"{_LITE}._loader", "_LiteDataLoader"),
+}
+_SEED = _from(_SEEDING, "seed_everything")
+_WORKER_SEED = _from(_SEEDING, pl_worker_init_function="seed_worker")
+_TRAINER_LITE = _from(f"{_LITE}._old_classes", "LightningLite")
+_STANDALONE_LITE = _from(f"{_LITE}._old_classes", LightningLite="StandaloneLite")
+_RANK_ZERO = _from(
+    "{trainer}.utilities.rank_zero",
+    "rank_zero_only rank_zero_debug rank_zero_info rank_zero_warn rank_zero_deprecation",
+)
+_LOGGER_BASES = _from("{trainer}.loggers.logger", LightningLoggerBase="Logger") | _from(_HELPERS, "LoggerCollection")
+_DEVICE_MIXIN = _from("{fabric}.utilities.device_dtype_mixin", DeviceDtypeModuleMixin="_DeviceDtypeModuleMixin")
+_PROGRESS_BAR = _from("{trainer}.callbacks", ProgressBarBase="ProgressBar")
+_SYNC_BATCH_NORM = _from("{trainer}.plugins.layer_sync", NativeSyncBatchNorm="TorchSyncBatchNorm")
+_PROFILER_BASE = _from("{trainer}.profilers", AbstractProfiler="Profiler", BaseProfiler="Profiler")
+_FLATTEN = _from(_HELPERS, "flatten_dict")
+_IMPORT_CHECKS = _from(
+    "lightning_utilities.core.imports",
+    _compare_version="compare_version",
+    _module_available="module_available",
+    _package_available="package_available",
+)
+
+_STRATEGY_CLASSES = {
+    "ddp2": "DDP2",
+    "ddp_spawn": "DDPSpawn",
+    "dp": "DataParallel",
+    "fully_sharded": "DDPFullySharded",
+    "horovod": "Horovod",
+    "ipu": "IPU",
+    "sharded": "DDPSharded",
+    "sharded_spawn": "DDPSpawnSharded",
+    "single_tpu": "SingleTPU",
+    "tpu_spawn": "TPUSpawn",
+}
+_PLUGIN_CLASSES = {
+    **_STRATEGY_CLASSES,
+    "ddp": "DDP",
+    "deepspeed": "DeepSpeed",
+    "parallel": "Parallel",
+    "single_device": "SingleDevice",
+    "training_type_plugin": "TrainingType",
+}
+_TRAINER_PRECISIONS = {
+    "apex_amp": _records("ApexMixedPrecisionPlugin"),
+    "deepspeed_precision": _from("{trainer}.plugins", "DeepSpeedPrecisionPlugin"),
+    "fsdp_native_native_amp": _records("FullyShardedNativeNativeMixedPrecisionPlugin"),
+    "fully_sharded_native_amp": _records("FullyShardedNativeMixedPrecisionPlugin"),
+    "mixed": _records("MixedPrecisionPlugin"),
+    "native_amp": _records("NativeMixedPrecisionPlugin") | _from("{trainer}.plugins", "MixedPrecisionPlugin"),
+    "sharded_native_amp": _records("ShardedNativeMixedPrecisionPlugin"),
+}
+_TRAINER: Mapping[str, Names] = {
+    "": {},
+    "lite": _TRAINER_LITE,
+    "lite.lite": _TRAINER_LITE | _WRAPPERS,
+    "lite.wrappers": _WRAPPERS,
+    **_package("accelerators", {"gpu": _records("GPUAccelerator")}),
+    **_package(
+        "strategies",
+        {
+            **{module: _records(f"{name}Strategy") for module, name in _STRATEGY_CLASSES.items()},
+            "bagua": _records("BaguaStrategy"),
+            "fully_sharded_native": _records("DDPFullyShardedNativeStrategy"),
+        },
+    ),
+    **(_plugins := _package("plugins.training_type", {k: _records(f"{v}Plugin") for k, v in _PLUGIN_CLASSES.items()})),
+    **(_precisions := _package("plugins.precision", _TRAINER_PRECISIONS)),
+    "plugins": {
+        **_plugins["plugins.training_type"],
+        **_precisions["plugins.precision"],
+        **_from(_HELPERS, PLUGIN="PLUGIN_INPUT", PLUGIN_INPUT="PLUGIN_INPUT"),
+        **_SYNC_BATCH_NORM,
+    },
+    "plugins.layer_sync": _SYNC_BATCH_NORM,
+    "plugins.environments": {},
+    "plugins.environments.cluster_environment": _moved("{fabric}.plugins.environments.cluster_environment"),
+    **{
+        f"plugins.environments.{name}_environment": _moved(f"{{fabric}}.plugins.environments.{name}")
+        for name in ("kubeflow", "lightning", "lsf", "slurm", "torchelastic", "xla")
+    },
+    "callbacks": _PROGRESS_BAR,
+    "callbacks.base": _moved("{trainer}.callbacks.callback"),
+    "callbacks.progress": _PROGRESS_BAR,
+    "callbacks.progress.base": _PROGRESS_BAR | _moved("{trainer}.callbacks.progress.progress_bar"),
+    "core": {},
+    "core.lightning": _moved("{trainer}.core.module"),
+    **_package("core.mixins", {"device_dtype_mixin": _DEVICE_MIXIN}),
+    "loggers": _LOGGER_BASES,
+    "loggers.base": _LOGGER_BASES | _moved("{trainer}.loggers.logger"),
+    "loggers.logger": _from(_HELPERS, "LoggerCollection"),
+    **_package("metrics", {"metric": _from("fabric_compat.metrics", "Metric")}),
+    "overrides.distributed": _from("fabric_compat.data.samplers", DistributedSamplerWrapper="OldSamplerWrapper"),
+    **dict.fromkeys(
+        ("profiler", "profiler.base", "profiler.profilers"), _PROFILER_BASE | _moved("{trainer}.profilers")
+    ),
+    **{
+        f"profiler.{name}": _moved(f"{{trainer}}.profilers.{name}")
+        for name in ("advanced", "profiler", "pytorch", "simple", "xla")
+    },
+    **_package("profilers", {"base": _PROFILER_BASE}),
+    "utilities": _FLATTEN | _from("lightning_utilities.core.imports", _module_available="module_available"),
+    "utilities.apply_func": {
+        **_from("lightning_utilities.core.apply_func", "apply_to_collection apply_to_collections"),
+        **_from("{fabric}.utilities.apply_func", TransferableDataType="_TransferableDataType"),
+        **_moved("{fabric}.utilities.apply_func"),
+    },
+    "utilities.cli": _moved("{trainer}.cli"),
+    "utilities.cloud_io": _from(_HELPERS, "atomic_save load") | _from("{fabric}.utilities.cloud_io", "get_filesystem"),
+    "utilities.data": _from("{fabric}.utilities.data", "has_len"),
+    "utilities.device_dtype_mixin": _DEVICE_MIXIN,
+    "utilities.device_parser": {
+        **_from(_HELPERS, "parse_gpu_ids"),
+        **_from("{fabric}.accelerators.cuda", "is_cuda_available num_cuda_devices"),
+        **_from("{fabric}.utilities.device_parser", determine_root_gpu_device="_determine_root_gpu_device"),
+    },
+    "utilities.distributed": {
+        **_RANK_ZERO,
+        **_from(
+            "{fabric}.utilities.distributed",
+            "ReduceOp group",
+            all_gather_ddp_if_available="_all_gather_ddp_if_available",
+            distributed_available="_distributed_is_initialized",
+            gather_all_tensors="_gather_all_tensors",
+            get_default_process_group_backend_for_device="_get_default_process_group_backend_for_device",
+            init_dist_connection="_init_dist_connection",
+            sync_ddp="_sync_ddp",
+            sync_ddp_if_available="_sync_ddp_if_available",
+        ),
+    },
+    "utilities.imports": _IMPORT_CHECKS,
+    "utilities.logger": _moved("{fabric}.utilities.logger"),
+    "utilities.optimizer": _from(
+        "{fabric}.utilities.optimizer",
+        optimizer_to_device="_optimizer_to_device",
+        optimizers_to_device="_optimizers_to_device",
+    ),
+    "utilities.parsing": _FLATTEN,
+    "utilities.seed": _SEED
+    | _WORKER_SEED
+    | _from("{fabric}.utilities.seed", "reset_seed max_seed_value min_seed_value"),
+    "utilities.types": _from(_HELPERS, "EPOCH_OUTPUT") | _from("{fabric}.utilities.types", "_PATH"),
+    "utilities.warnings": _RANK_ZERO
+    | _from("{trainer}.utilities.rank_zero", "LightningDeprecationWarning WarningCache"),
+}
+
+_FABRIC: Mapping[str, Names] = {
+    **{package: {} for package in ("accelerators", "plugins", "plugins.precision")},
+    "plugins.precision.native_amp": _from("{fabric}.plugins", "MixedPrecision"),
+    **_package("strategies", {"ddp_spawn": _records("DDPSpawnStrategy")}),
+    "utilities.distributed": _from(
+        "{fabric}.utilities.distributed", _distributed_available="_distributed_is_initialized"
+    ),
+    "utilities.types": _from("torch.optim.lr_scheduler", "LRScheduler ReduceLROnPlateau", _LRScheduler="LRScheduler"),
+}
+
+_STANDALONE: Mapping[str, Names] = {
+    "": _STANDALONE_LITE | _SEED,
+    "lite": _STANDALONE_LITE | _WRAPPERS,
+    "wrappers": _WRAPPERS,
+    **_package("accelerators", {"tpu": _records("TPUAccelerator")}),
+    **_package(
+        "plugins.precision",
+        {
+            "deepspeed": _records("DeepSpeedPrecision"),
+            "native_amp": _records("NativeMixedPrecision"),
+            "tpu": _records("TPUPrecision"),
+            "tpu_bf16": _records("TPUBf16Precision"),
+        },
+        "plugins",
+    ),
+    **_package(
+        "strategies",
+        {
+            "ddp_spawn": _records("DDPSpawnStrategy"),
+            "fairscale": _records("DDPShardedStrategy DDPSpawnShardedStrategy"),
+            "single_tpu": _records("SingleTPUStrategy"),
+        },
+    ),
+    "utilities.seed": _SEED | _WORKER_SEED,
+}
+
+
+@dataclass(frozen=True)
+class Rebinding:
+    """A name that Lightning still has with another contract, and the `Release` behaviour that brings the old one."""
+
+    behaviour: str
+    target: str
+
+
+def _when(behaviour: str, names: Names) -> dict[str, Rebinding]:
+    return {name: Rebinding(behaviour, target) for name, target in names.items()}
+
+
+# These apply to whichever of Lightning's modules has the name.
+REBINDINGS = {
+    **_when("picks_random_seed", _SEED),
+    **_when("seeds_workers_by_seed_sequence", _WORKER_SEED),
+    **_when("has_old_fabric", _from(f"{_LITE}._old_classes", "Fabric")),
+    **_when("has_old_fabric", {name.replace("Lite", "Fabric"): target for name, target in _WRAPPERS.items()}),
+    **_when(
+        "counts_tpu_cores_from_one",
+        _records("SingleTPUStrategy TPUAccelerator TPUPrecision TPUBf16Precision TPUPrecisionPlugin")
+        | _records("TPUBf16PrecisionPlugin"),
+    ),
+}
+
+
+def _expanded() -> Iterator[tuple[str, Names]]:
+    yield "lightning", _STANDALONE_LITE
+    for (trainer, fabric), mirror in zip(COPIES.items(), MIRRORS, strict=True):
+        for root, table in ((trainer, _TRAINER), (fabric, _FABRIC), (mirror, _STANDALONE)):
+            for path, names in table.items():
+                targets = {name: target.format(trainer=trainer, fabric=fabric) for name, target in names.items()}
+                yield f"{root}.{path}".rstrip("."), targets
+
+
+@cache
+def old_modules() -> Mapping[str, Names]:
+    """Each module that lost names or is gone, with the names that we provide in it."""
+    return dict(_expanded())
+
+
+def successor_of(module: str) -> str | None:
+    """The module that has the rest of an old module's names, if one does."""
+    for mirror, successor in MIRRORS.items():
+        if module == mirror or module.startswith(f"{mirror}."):
+            return successor + module.removeprefix(mirror)
+    return old_modules().get(module, {}).get(EVERYTHING_ELSE)
+
+
+def locate(module: str, name: str) -> str | None:
+    """The target of an old name. One that is only guessed to be in a successor may not exist."""
+    successor = successor_of(module)
+    return old_modules().get(module, {}).get(name) or (successor and f"{successor}:{name}")
+
+
+def resolve(target: str) -> Any:
+    """Import the target. Returns `None` if it does not exist."""
+    module, _, name = target.partition(":")
+    try:
+        return getattr(import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        if error.name is None or not module.startswith(error.name):
+            raise
+        return None

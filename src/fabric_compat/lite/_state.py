@@ -1,0 +1,141 @@
+"""Everything that a `Lite` holds, and how it is made from the old arguments."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning.fabric.plugins import MixedPrecision, Precision
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.strategies import Strategy
+
+from fabric_compat.accelerators.host import ThisHost
+from fabric_compat.bridges.lightning.old_environments import honour_old_methods
+from fabric_compat.config.releases import DEFAULT, Release
+from fabric_compat.config.settings import Overrides, Switches, read_overrides
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.diagnostics.warning import warn
+from fabric_compat.distribution import distribution
+from fabric_compat.internals.private import HeldFabric, set_default_backend
+from fabric_compat.launch.clusters import detect_cluster
+from fabric_compat.launch.supervisor.script import join_parent
+from fabric_compat.lite._old_privates import PrecisionView
+from fabric_compat.lite._shortcuts import passive_precision
+from fabric_compat.strategies.base import ShardsState
+from fabric_compat.strategies.xla import XLAStrategy
+from fabric_compat.translate.hardware import device_count
+from fabric_compat.translate.recipe import Recipe, code, fabric_lineage
+from fabric_compat.translate.result import Draft, FabricArguments
+from fabric_compat.translate.steps import translate_overridden
+
+_BACKEND_VARIABLE = "PL_TORCH_DISTRIBUTED_BACKEND"
+
+
+@dataclass
+class Held:
+    """The state of a `Lite`. It is kept off the object itself, where a subclass may use any name."""
+
+    fabric: HeldFabric
+    release: Release
+    overrides: Overrides
+    old_path: str | None
+    precision_view: Any
+    started: bool = False
+    running: bool = False
+    # Whether the script was written for `lightning run model`, and so leaves it to us to start the ranks.
+    never_launches: bool = False
+    switches: Switches = field(default_factory=Switches)
+
+    @cached_property
+    def strategy(self) -> Strategy:
+        return self.fabric.strategy
+
+    @cached_property
+    def passive_precision(self) -> Precision | None:
+        return passive_precision(self.strategy)
+
+    @property
+    def hides_ranks(self) -> bool:
+        """Whether this process has yet to learn its rank, as in 1.8 and 1.9 before `run`."""
+        launches_itself = isinstance(getattr(self.strategy, "cluster_environment", None), LightningEnvironment)
+        return launches_itself and not (self.started or self.never_launches or self.release.ranks_known_before_run)
+
+    @property
+    def hook_callbacks(self) -> list[Any]:
+        return self.fabric.callbacks if self.release.calls_fabric_hooks else []
+
+
+def hold(draft: Draft, release: Release, old_path: str | None, callbacks: Any, loggers: Any) -> tuple[Held, list[Note]]:
+    """Build the Fabric. The notes are for the caller to show, once its rank is known."""
+    join_parent()
+    overrides, host = read_overrides(), ThisHost(release)
+    if draft.strategy in (None, "auto") and distribution() is not None:
+        draft = draft.change(strategy=distribution())
+    arguments, as_written = translate_overridden(draft, release, overrides, host)
+    keywords = arguments.build()
+    plugins = keywords["plugins"] = list(keywords.get("plugins", ()))
+    given = [*plugins, getattr(keywords.get("strategy"), "cluster_environment", None)]
+    environments = [each for each in given if "ClusterEnvironment" in fabric_lineage(each)]
+    for environment in environments:
+        honour_old_methods(type(environment))
+    if not environments:
+        plugins.append(_cluster_environment(arguments, host))
+    fabric = HeldFabric(**keywords, callbacks=_listed(callbacks), loggers=_listed(loggers))
+    precision = fabric.strategy.precision
+    if arguments.precision is not None and type(precision) is MixedPrecision:
+        # Given an accelerator object, Fabric assumes CUDA, and autocast then does nothing on any other device.
+        precision.device = fabric.strategy.root_device.type
+    if isinstance(fabric.strategy, ShardsState) and release.missed_sharded_gradients:
+        fabric.strategy.on_clipping_by_hand = _warn_of_clipping
+    is_named = isinstance(arguments.strategy, str)
+    if isinstance(fabric.strategy, XLAStrategy) and is_named and not release.copies_weights_to_tpu_cores:
+        fabric.strategy.leave_weights_as_built()
+    if release.resets_cudnn_flags:
+        torch.backends.cudnn.benchmark = False
+        torch.use_deterministic_algorithms(False)
+    if release.works_before_run:
+        fabric.mark_launched()
+    notes = [*_old_path_note(old_path, release, as_written.arguments), *as_written.notes]
+    notes += _backend_note(fabric, release)
+    # A program that hard-codes fp16 on a GPU may use the scaler, which an override can take away.
+    lost_its_scaler = (
+        bool(overrides.given()) and str(draft.precision) == "16" and not getattr(precision, "scaler", None)
+    )
+    view = PrecisionView(precision, release, lost_its_scaler=lost_its_scaler)
+    return Held(
+        fabric, release, overrides, old_path, precision if release.precision_spelling == "fabric" else view
+    ), notes
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def _cluster_environment(arguments: FabricArguments, host: ThisHost) -> object:
+    count = device_count(Draft(arguments.accelerator, arguments.strategy, arguments.devices), host)
+    return (detect_cluster(host.release, (count or 1) * arguments.num_nodes) or LightningEnvironment)()
+
+
+def _warn_of_clipping() -> None:
+    warn(Note("FC408", "torch.nn.utils.clip_grad_...", "`clip_gradients(model, optimizer, ...)`"))
+
+
+def _old_path_note(old_path: str | None, release: Release, arguments: FabricArguments) -> list[Note]:
+    if old_path is None:
+        return []
+    pinned = "" if release is DEFAULT else f' and `class ...(Lite, release="{release.name}")`'
+    new = f"`from fabric_compat import Lite`{pinned} for the same numbers, or `lightning.fabric`'s `{arguments}`"
+    return [Note("FC100", old_path, new)]
+
+
+def _backend_note(fabric: HeldFabric, release: Release) -> list[Note]:
+    backend = os.environ.get(_BACKEND_VARIABLE)
+    if not (backend and release.reads_backend_variable and set_default_backend(fabric.strategy, backend)):
+        return []
+    new = code(strategy=Recipe("strategies", "DDPStrategy", {"process_group_backend": backend}))
+    return [Note("FC113", f"{_BACKEND_VARIABLE}={backend}", new)]

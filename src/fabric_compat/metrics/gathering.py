@@ -1,0 +1,142 @@
+"""`gather_for_metrics`."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fabric_compat.comm.exchange import Call, meet
+from fabric_compat.comm.peers import Peers
+from fabric_compat.data.iterations import Batch, UnknownPadding, current_batch
+from fabric_compat.metrics._rows import dealt_order, joined
+from fabric_compat.metrics._trimming import ARRAYS, kept_rows, like
+
+Batches = Sequence[Batch | None]
+_ADVICE = "Gather inside the loop over one loader, with one row for each sample, and flatten or average afterwards."
+
+
+def gather(data: Any, peers: Peers, device: torch.device, as_objects: bool) -> Any:
+    """Every rank gets every rank's data first and judges it then, so that all come to the same end."""
+
+    def offer() -> tuple[Any, Batch | None]:
+        if as_objects and not isinstance(data, (list, tuple, *ARRAYS)):
+            raise TypeError(f"`use_gather_object=True` takes a list with one item a sample, not {type(data).__name__}.")
+        try:
+            return data, None if peers.size == 1 else current_batch(data, gather, in_this_thread=peers.is_xla)
+        except UnknownPadding as error:
+            raise UnknownPadding(f"the padding cannot be left out, because {error}. {_ADVICE}") from None
+
+    meeting = None if peers.size == 1 else meet(peers, Call("`gather_for_metrics`"), offer, device)
+    offers = [offer()] if meeting is None else meeting.values
+    parts, batches = zip(*offers, strict=True)
+    try:
+        if as_objects:
+            return _samples([list(each) for each in parts], batches, "data")
+        return _merged(parts, batches, "data")
+    except UnknownPadding as error:
+        raise UnknownPadding(f"`gather_for_metrics` cannot leave out the padding: {error}. {_ADVICE}") from None
+
+
+def _merged(parts: Sequence[Any], batches: Batches, place: str) -> Any:
+    # `None` and `[]` are what a rank without samples may pass.
+    given = [(part, batch) for part, batch in zip(parts, batches, strict=True) if not _is_nothing(part)]
+    if not given:
+        return next((each for each in parts if each is not None), None)
+    parts, batches = zip(*given, strict=True)
+    fields = [_fields(each) for each in parts]
+    if len({None if each is None else frozenset(each) for each in fields}) > 1 or len(set(map(_form, parts))) > 1:
+        found = [
+            _form(part) if each is None else f"fields {list(each)}" for part, each in zip(parts, fields, strict=True)
+        ]
+        raise RuntimeError(
+            f"`gather_for_metrics` needs one structure on all ranks, but {place} has "
+            f"{' and '.join(dict.fromkeys(found))}. For a list of samples, pass `use_gather_object=True`."
+        )
+    if fields[0] is None and all(map(_may_be_columns, parts, batches)):
+        raise RuntimeError(
+            f"`gather_for_metrics` cannot tell whether {place} is a list of samples or of columns, such as those of a "
+            "batch of strings. Pass columns as a tuple, or samples with `use_gather_object=True`."
+        )
+    if fields[0] is None:
+        return _samples(parts, batches, place)
+    columns = {key: [each[key] for each in fields if each is not None] for key in fields[0]}
+    return _rebuilt(parts[0], {key: _merged(each, batches, f"{place}[{key!r}]") for key, each in columns.items()})
+
+
+def _is_nothing(part: object) -> bool:
+    return part is None or (isinstance(part, (list, tuple, Mapping)) and not part)
+
+
+def _may_be_columns(part: object, batch: Batch | None) -> bool:
+    if batch is None or not isinstance(part, list) or len(part) < 2:
+        return False
+    return all(isinstance(each, (list, tuple)) and len(each) == batch.size for each in part)
+
+
+def _form(part: object) -> str:
+    return "a tensor" if isinstance(part, Tensor) else "an array" if isinstance(part, np.ndarray) else "objects"
+
+
+def _fields(part: Any) -> dict[Any, Any] | None:
+    """The parts of a structure, or `None` for samples. The answer never depends on a length."""
+    if isinstance(part, Mapping):
+        return dict(part)
+    if dataclasses.is_dataclass(part):
+        return {each.name: getattr(part, each.name) for each in dataclasses.fields(part)}
+    if isinstance(part, (list, tuple)):
+        columns = ARRAYS if isinstance(part, list) else (*ARRAYS, list, tuple, Mapping)
+        if hasattr(part, "_fields") or any(isinstance(each, columns) for each in part):
+            return dict(enumerate(part))
+    return None
+
+
+def _rebuilt(template: Any, fields: dict[Any, Any]) -> Any:
+    if isinstance(template, (list, tuple)):
+        return like(template, list(fields.values()))
+    if isinstance(template, Mapping) and not isinstance(template, MutableMapping):
+        return fields
+    result: Any = copy.copy(template)
+    for key, value in fields.items():
+        if isinstance(template, Mapping):
+            result[key] = value
+        else:
+            object.__setattr__(result, key, value)
+    return result
+
+
+def _samples(parts: Sequence[Any], batches: Batches, place: str) -> Any:
+    rows = [_rows(part, batch, place) for part, batch in zip(parts, batches, strict=True)]
+    is_dealt = all(
+        batch is not None and batch.is_dealt and len(each) == len(batch.kept)
+        for each, batch in zip(rows, batches, strict=True)
+    )
+    order = dealt_order([[len(each)] for each in rows]) if is_dealt else None
+    try:
+        if isinstance(rows[0], Tensor):
+            return joined(rows).detach() if order is None else joined(rows)[order]
+        if isinstance(rows[0], np.ndarray):
+            array = np.concatenate([each for each in rows if len(each)] or rows[:1])
+            return array if order is None else array[order.numpy()]
+    except ValueError as error:
+        raise RuntimeError(
+            f"`gather_for_metrics` cannot join {place}: {error}. Pad it to one shape, or pass "
+            "`use_gather_object=True` for a list of its rows."
+        ) from None
+    samples = [sample for each in rows for sample in each]
+    return samples if order is None else [samples[index] for index in order.tolist()]
+
+
+def _rows(part: Any, batch: Batch | None, place: str) -> Any:
+    if batch is not None and batch.is_padded and batch.size is not None:
+        return kept_rows(part, batch, place)
+    if isinstance(part, ARRAYS):
+        rows: Any = part if part.ndim else part.reshape(1)
+    else:
+        rows = part if isinstance(part, (list, tuple)) else [part]
+    return rows[:0] if batch is not None and batch.is_all_padding else rows

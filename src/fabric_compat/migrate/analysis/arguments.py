@@ -1,0 +1,147 @@
+"""Arguments in source code as values that the run-time translation can take."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+
+import libcst as cst
+
+from fabric_compat.legacy.removed_class import Record, fits
+from fabric_compat.migrate.analysis.names import is_lite_class, is_named_fabric, record_class
+from fabric_compat.migrate.analysis.program import Program
+from fabric_compat.migrate.analysis.values import (
+    Constant,
+    Defined,
+    External,
+    Instance,
+    LiteMember,
+    Made,
+    Several,
+    Value,
+)
+from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal, positions
+from fabric_compat.translate.result import Draft
+
+FLAGS = tuple(each.name for each in fields(Draft) if each.name != "notes")
+_FLAGS_OF_FABRIC = (*FLAGS[:6], "callbacks", "loggers")
+
+
+class Opaque:
+    """An expression that only the running program can evaluate. It prints as its code."""
+
+    def __init__(self, code: str) -> None:
+        self.__name__ = code
+
+
+@dataclass(frozen=True)
+class Construction:
+    """A call that reaches Lite's own constructor."""
+
+    call: cst.Call
+    order: tuple[str, ...]
+    # 1 for `LightningLite.__init__(self, ...)`.
+    skip: int
+    # Whether the class is called `Fabric`, which it also is after a migration.
+    is_named_fabric: bool
+
+    @property
+    def positions(self) -> dict[str, int]:
+        return positions(self.call, self.order, self.skip)
+
+    @property
+    def given(self) -> dict[str, cst.BaseExpression]:
+        return {name: self.call.args[index].value for name, index in self.positions.items()}
+
+
+def construction(call: cst.Call, program: Program) -> Construction | None:
+    callees = program.values(call.func)
+    if not callees or not all(constructs(each, program) for each in callees):
+        return None
+    cls = program.source_of(call).enclosing(call, cst.ClassDef) if last_name(call.func) == "__init__" else None
+    classes = [each.node for each in callees if isinstance(each, Defined)] or ([cls] if cls else [])
+    paths = [each.path for each in callees if isinstance(each, External)]
+    paths += [path for each in classes for path in program.classes.outside_bases(each)]  # type: ignore[arg-type]
+    named = any(map(is_named_fabric, paths))
+    return Construction(
+        call, _FLAGS_OF_FABRIC if named else FLAGS, int(LiteMember("__init__", False) in callees), named
+    )
+
+
+def constructs(callee: Value, program: Program) -> bool:
+    if isinstance(callee, Defined) and isinstance(callee.node, cst.ClassDef):
+        return program.classes.member(Instance(callee.node), "__init__") == {LiteMember("__init__")}
+    if isinstance(callee, External):
+        return is_lite_class(callee.path, program.release)
+    return isinstance(callee, LiteMember) and callee.name == "__init__"
+
+
+def parameters_of(call: cst.Call, cls: type[Record], program: Program) -> dict[int, str]:
+    """The parameter that each argument of a removed class's call goes to. Raises if the releases disagree."""
+    plain = [literal(each.value) for each in call.args if not each.keyword and not each.star]
+    if any(each.star == "*" for each in call.args):
+        raise TypeError("pass its arguments by keyword")
+    stand_ins = [_stand_in(each.value, program) for each in call.args[: len(plain)]]
+    is_known = [value is not NOT_LITERAL for value in stand_ins]
+    orders = {
+        tuple(order[: len(plain)])
+        for order in cls._signatures
+        if len(order) >= len(plain)
+        and all(fits(name, value) for name, value, known in zip(order, stand_ins, is_known, strict=False) if known)
+    }
+    # Where the position holds None, it does not matter whose it is.
+    readings = {tuple(name for name, value in zip(order, plain, strict=True) if value is not None) for order in orders}
+    if len(readings) != 1:
+        raise TypeError("the releases order its arguments differently, so pass them by keyword")
+    named = {index: each.keyword.value for index, each in enumerate(call.args) if each.keyword}
+    return dict(enumerate(min(orders))) | {index: cls._renamed.get(name, name) for index, name in named.items()}
+
+
+def _stand_in(node: cst.BaseExpression, program: Program) -> Any:
+    """A value of the argument's type, by which the signatures are told apart."""
+    if isinstance(node, cst.BinaryOperation):
+        return _stand_in(node.left, program)
+    values = program.values(node)
+    if isinstance(node, (cst.List, cst.ListComp)) or all(isinstance(each, Several) for each in values):
+        return []
+    paths = [each.path for each in values if isinstance(each, Made)]
+    paths += [path for each in values if isinstance(each, Instance) for path in program.classes.outside_bases(each.cls)]
+    if any(each.endswith("timedelta") for each in paths):
+        return timedelta()
+    if any(each.endswith("CheckpointIO") for each in paths):
+        return SimpleNamespace(save_checkpoint=None)
+    return object() if any("lightning" in each for each in paths) else literal(node)
+
+
+def record_of(call: cst.Call, cls: type[Record], program: Program) -> Record:
+    """The inert object that the call would make. Arguments behind a `**` are missing from it."""
+    given = {
+        name: _argument(name, call.args[index].value, program)
+        for index, name in parameters_of(call, cls, program).items()
+    }
+    if is_starred(call) and cls._required:
+        raise TypeError("write out the arguments behind the `**`")
+    return cls(**{name: value for name, value in given.items() if value is not None})
+
+
+def _argument(name: str, node: cst.BaseExpression, program: Program) -> object:
+    if (value := literal(node)) is not NOT_LITERAL:
+        return value
+    if name in ("accelerator", "precision_plugin"):
+        made = [each for each in program.values(node) if isinstance(each, Made) and each.call]
+        cls = record_class(made[0].path) if made else None
+        return record_of(made[0].call, cls, program) if cls and made[0].call else None
+    if name == "device" and isinstance(node, cst.Call) and last_name(node) == "device" and len(node.args) == 1:
+        return _argument(name, node.args[0].value, program)
+    if name == "parallel_devices":
+        return None
+    if name == "precision":
+        raise TypeError('its precision is only known at run time, where Fabric needs a name such as "bf16-mixed"')
+    return Opaque(program.source_of(node).code(node))
+
+
+def constant(value: Value) -> Any:
+    return ast.literal_eval(value.code) if isinstance(value, Constant) else NOT_LITERAL

@@ -1,0 +1,132 @@
+"""The project's classes: what they inherit from, and what their attributes hold."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import libcst as cst
+
+from fabric_compat.migrate.analysis.names import is_lite_class
+from fabric_compat.migrate.analysis.values import (
+    NOTHING,
+    UNKNOWN,
+    Defined,
+    External,
+    Instance,
+    LiteMember,
+    Value,
+    Values,
+    one,
+)
+from fabric_compat.migrate.editing.calls import last_name
+
+if TYPE_CHECKING:
+    from fabric_compat.migrate.analysis.program import Program
+
+Base = cst.ClassDef | str
+
+
+class Classes:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._lineages: dict[cst.ClassDef, list[Base]] = {}
+
+    @cached_property
+    def all(self) -> list[cst.ClassDef]:
+        return [each for source in self._program.sources for each in source.all(cst.ClassDef)]
+
+    def lineage(self, cls: cst.ClassDef) -> list[Base]:
+        """The class and its bases in the order of lookup. One from outside the project is its dotted name."""
+        if cls not in self._lineages:
+            self._lineages[cls] = [cls]
+            found: list[Base] = [cls]
+            for value in (each for base in cls.bases for each in self._program.values(base.value)):
+                if isinstance(value, External):
+                    found.append(value.path)
+                elif isinstance(value, Defined) and isinstance(value.node, cst.ClassDef) and value.node is not cls:
+                    found += self.lineage(value.node)
+            self._lineages[cls] = list(reversed(dict.fromkeys(reversed(found))))
+        return self._lineages[cls]
+
+    def outside_bases(self, cls: cst.ClassDef) -> list[str]:
+        return [each for each in self.lineage(cls) if isinstance(each, str)]
+
+    def is_lite(self, cls: cst.ClassDef) -> bool:
+        return any(is_lite_class(each, self._program.release) for each in self.outside_bases(cls))
+
+    def family(self, cls: cst.ClassDef) -> list[cst.ClassDef]:
+        """The class and all that inherit from it."""
+        return [each for each in self.all if cls in self.lineage(each)]
+
+    def owner(self, function: cst.FunctionDef) -> cst.ClassDef | None:
+        scope = self._program.source_of(function).scope_of(function)
+        return scope if isinstance(scope, cst.ClassDef) else None
+
+    def selves(self, function: cst.FunctionDef) -> Values:
+        """What the first parameter of a method is."""
+        cls = self.owner(function)
+        if cls is None or _is_decorated(function, "staticmethod"):
+            return NOTHING
+        family = self.family(cls)
+        if not self.is_lite(cls) and any(map(self.is_lite, family)):
+            family.remove(cls)  # A mixin, which is nothing by itself.
+        return frozenset(map(Defined if _is_decorated(function, "classmethod") else Instance, family))
+
+    def defines(self, cls: cst.ClassDef, name: str) -> bool:
+        """Whether the project gives the class an attribute of that name."""
+        own = [each for each in self.lineage(cls) if isinstance(each, cst.ClassDef)]
+        is_in_body = any(self._program.source_of(each).bindings.get((each, name)) for each in own)
+        return is_in_body or bool(self._stores(cls, name))
+
+    def _stores(self, cls: cst.ClassDef, name: str) -> list[cst.Attribute]:
+        program = self._program
+        return [each for each in program.stores.get(name, ()) if Instance(cls) in program.values(each.value)]
+
+    def member(self, value: Instance | Defined, name: str) -> Values:
+        program = self._program
+        cls = value.cls if isinstance(value, Instance) else value.node
+        assert isinstance(cls, cst.ClassDef)
+        is_super = isinstance(value, Instance) and value.is_super
+        stores = self._stores(cls, name) if value == Instance(cls) else []
+        stored = NOTHING.union(*map(program.assigned, stores))
+        for base in self.lineage(cls)[is_super:]:
+            if isinstance(base, cst.ClassDef):
+                if bindings := program.source_of(base).bindings.get((base, name)):
+                    found = (self._through(value, each) for binding in bindings for each in program.bound(binding))
+                    return stored.union(*found)
+                if name == "__init__" and _is_decorated(base, "dataclass", "define", "attrs", "s"):
+                    break  # It is generated from the fields.
+            elif is_lite_class(base, program.release):
+                if name in LITE_MEMBERS and not stores:
+                    return one(LiteMember(name, isinstance(value, Instance)))
+            elif name == "__init__" and not base.startswith(("abc.", "typing.", "builtins.object")):
+                break
+        is_lites = not stores and name.startswith("_") and name != "__init__" and self.is_lite(cls)
+        return one(LiteMember(name)) if is_lites else stored or UNKNOWN
+
+    def _through(self, holder: Instance | Defined, value: Value) -> Values:
+        """What `value`, found in a class's body, is as an attribute of `holder`."""
+        if not (isinstance(value, Defined) and isinstance(function := value.node, cst.FunctionDef)):
+            return one(value)
+        if _is_decorated(function, "property", "cached_property"):
+            source = self._program.source_of(function)
+            returned = [
+                each.value for each in source.all(cst.Return) if each.value and source.scope_of(each) is function
+            ]
+            return NOTHING.union(*map(self._program.values, returned))
+        if _is_decorated(function, "setter"):
+            return NOTHING
+        is_bound = isinstance(holder, Instance) or _is_decorated(function, "classmethod")
+        return one(Defined(function, is_bound and not _is_decorated(function, "staticmethod")))
+
+
+def _is_decorated(function: cst.FunctionDef | cst.ClassDef, *names: str) -> bool:
+    return any(last_name(each.decorator) in names for each in function.decorators)
+
+
+LITE_MEMBERS = frozenset(
+    """__init__ all_gather autocast backward barrier broadcast device global_rank is_global_zero launch load local_rank
+    no_backward_sync node_rank print run save seed_everything setup setup_dataloaders setup_module setup_optimizers
+    sharded_model strategy to_device world_size""".split()  # noqa: SIM905
+)

@@ -1,0 +1,225 @@
+"""What a whole program does, so that a rule speaks only where its difference can arise."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import libcst as cst
+
+from fabric_compat.migrate.analysis.arguments import FLAGS, Construction, constant, construction, record_of
+from fabric_compat.migrate.analysis.names import is_lite_class, is_trainer, record_class
+from fabric_compat.migrate.analysis.program import Program, parameter_order
+from fabric_compat.migrate.analysis.values import Defined, External, Instance, Made, Several, Value
+from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal, positions, receiver
+from fabric_compat.migrate.editing.helpers import FLAGS_HELPER, HELPER_NAMES
+from fabric_compat.translate.accelerators import hardware_of
+from fabric_compat.translate.flags import precision_name
+from fabric_compat.translate.hardware import device_count
+from fabric_compat.translate.recipe import Recipe
+from fabric_compat.translate.result import Draft, FabricArguments
+from fabric_compat.translate.steps import translate_draft
+
+# A value of each kind that matters, for a flag that is only known at run time.
+_SAMPLES: dict[str, list[Any]] = {
+    "accelerator": ["cpu", "gpu"],
+    "strategy": [None, "ddp", "ddp_spawn"],
+    "devices": [1, 2],
+    "num_nodes": [1, 2],
+    "precision": [32, 64, 16, "bf16"],
+    "gpus": [None, 2],
+}
+# These are taken to be possible only if the program names them somewhere.
+_ENGINES = {"deepspeed": "deepspeed", "fsdp": "fsdp", "tpu": "xla"}
+_MAX_COMBINATIONS = 5000
+HARMLESS_CALLS = frozenset(
+    {"getattr", "hasattr", "id", "isinstance", "issubclass", "print", "repr", "str", "super", "type", "vars"}
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One way in which the program can be configured."""
+
+    # "popen", "spawn" or "fork", or `None` for a single process.
+    start: str | None
+    is_wrapped: bool
+    precision: str
+    hardware: str | None
+    # "deepspeed", "fsdp" or "xla".
+    engine: str | None
+
+
+class Facts:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    def calls(self, *names: str) -> list[cst.Call]:
+        return [call for name in names for call in self.program.calls.get(name, ())]
+
+    def mentions(self, pattern: str) -> bool:
+        return any(re.search(pattern, each.document.code) for each in self.program.sources)
+
+    def is_in_helper(self, node: cst.CSTNode) -> bool:
+        """Whether an earlier migration wrote it."""
+        return last_name(getattr(self.program.source_of(node).top_level(node), "name", None)) in HELPER_NAMES
+
+    @cached_property
+    def constructions(self) -> dict[cst.Call, Construction]:
+        calls = (call for group in self.program.calls.values() for call in group if not self.is_in_helper(call))
+        return {call: found for call in calls if (found := construction(call, self.program))}
+
+    @cached_property
+    def has_lite(self) -> bool:
+        program = self.program
+        nodes = (each for source in program.sources for kind in (cst.Name, cst.Attribute) for each in source.all(kind))
+        named = (each for each in nodes if re.search("Lite|Fabric", last_name(each)))
+        values = (value for each in named for value in self._referred_to(each))
+        is_named = any(isinstance(each, External) and is_lite_class(each.path, program.release) for each in values)
+        return is_named or bool(self.constructions) or any(map(program.classes.is_lite, program.classes.all))
+
+    def _referred_to(self, node: cst.BaseExpression) -> frozenset[Value]:
+        is_member = isinstance(parent := self.program.parent_of(node), cst.Attribute) and parent.attr is node
+        return frozenset() if is_member else self.program.values(node)
+
+    @cached_property
+    def trainer_objects(self) -> set[cst.CSTNode]:
+        """The calls whose results are given to a Trainer."""
+        trainers = [call for group in self.program.calls.values() for call in group if self.is_trainer_call(call)]
+        values = (value for call in trainers for each in call.args for value in self.flattened(each.value))
+        return {each.call for each in values if isinstance(each, Made) and each.call}
+
+    def is_trainer_call(self, call: cst.Call) -> bool:
+        """Whether its arguments reach the Trainer's own constructor, also through a subclass."""
+        program, owner = self.program, receiver(call)
+        is_init = last_name(call.func) == "__init__" and owner is not None
+        for value in program.values(owner if is_init and owner else call.func):
+            if isinstance(value, External) and is_trainer(value.path):
+                return True
+            cls = value.cls if is_init and isinstance(value, Instance) else getattr(value, "node", None)
+            is_heir = isinstance(cls, cst.ClassDef) and any(map(is_trainer, program.classes.outside_bases(cls)))
+            if is_heir and not any(program.callees(call)):
+                return True
+        return False
+
+    def flattened(self, node: cst.BaseExpression) -> Iterator[Value]:
+        """Its values, with those of a list's items in place of the list."""
+        for value in self.program.values(node):
+            items = value.items if isinstance(value, Several) else None
+            yield from [value] if items is None else (each for item in items for each in self.program.values(item))
+
+    @cached_property
+    def lite_escapes(self) -> bool:
+        """Whether a Lite object goes where we cannot follow it."""
+        program = self.program
+        for source in program.sources:
+            holders: list[cst.Arg | cst.DictElement] = [*source.all(cst.Arg), *source.all(cst.DictElement)]
+            for holder in holders:
+                if any(map(program.is_lite, program.values(holder.value))) and not self._is_followed(holder):
+                    return True
+        return False
+
+    def _is_followed(self, holder: cst.Arg | cst.DictElement) -> bool:
+        program, call = self.program, self.program.parent_of(holder)
+        if not isinstance(call, cst.Call):
+            return False
+        for callee in program.callees(call):
+            function = cst.ensure_type(callee.node, cst.FunctionDef)
+            places = positions(call, parameter_order(function)[callee.is_bound :])
+            names = [name for name, index in places.items() if call.args[index] is holder]
+            bindings = (
+                each for name in names for each in program.source_of(function).bindings.get((function, name), ())
+            )
+            return any(program.is_lite(value) for each in bindings for value in program.bound(each))
+        return last_name(call.func) in (*HARMLESS_CALLS, "__init__", *HELPER_NAMES)
+
+    @cached_property
+    def jobs(self) -> frozenset[Job]:
+        found = frozenset(job for each in self.constructions.values() for job in self.jobs_of(each))
+        return found or frozenset(self._jobs({name: self._samples(name) for name in FLAGS}))
+
+    def jobs_of(self, construction: Construction) -> frozenset[Job]:
+        call = construction.call
+        if len(call.args) > construction.skip and last_name(inner := call.args[-1].value) == FLAGS_HELPER:
+            construction = Construction(inner, FLAGS, 0, False) if isinstance(inner, cst.Call) else construction
+        given = construction.given
+        options = {name: self._samples(name) if is_starred(construction.call) else [None] for name in FLAGS}
+        return frozenset(
+            self._jobs(options | {name: self._options(name, given[name]) for name in FLAGS if name in given})
+        )
+
+    def _samples(self, name: str) -> list[Any]:
+        named = [new for old, new in _ENGINES.items() if self.mentions(rf"(?i)[\"']\w*{old}(?!_cores)")]
+        return [*_SAMPLES.get(name, [None]), *(named if name == "strategy" else ())]
+
+    def _options(self, name: str, node: cst.BaseExpression) -> list[Any]:
+        if name != "plugins" and (value := literal(node)) is not NOT_LITERAL:
+            return [value]
+        values = self.flattened(node) if name == "plugins" else self.program.values(node)
+        options = [self._object(each) for each in values]
+        known = [each for each in options if each is not NOT_LITERAL]
+        if name == "plugins":
+            return known or [None]
+        return known if options and len(known) == len(options) else known + self._samples(name)
+
+    def _object(self, value: Value) -> Any:
+        path = value.path if isinstance(value, Made) else ""
+        if isinstance(value, Instance):
+            path = next(iter(self.program.classes.outside_bases(value.cls)), "")
+        if path.endswith(".FSDPStrategy"):
+            return "fsdp"
+        if path.endswith(".SingleDeviceXLAStrategy"):
+            return "single_xla"
+        if (cls := record_class(path)) is not None:
+            with suppress(TypeError, ValueError):
+                return record_of(value.call, cls, self.program) if isinstance(value, Made) and value.call else cls()
+        return constant(value)
+
+    def _jobs(self, options: dict[str, list[Any]]) -> Iterator[Job]:
+        for values in itertools.islice(itertools.product(*options.values()), _MAX_COMBINATIONS):
+            with suppress(TypeError, ValueError, RuntimeError):
+                draft = Draft().change(**dict(zip(options, values, strict=True)))
+                yield from _jobs_for(
+                    translate_draft(draft, self.program.release).arguments,
+                    self.program.release.default_parallel_strategy,
+                )
+
+    @cached_property
+    def is_distributed(self) -> bool:
+        return any(each.start for each in self.jobs)
+
+    @cached_property
+    def has_own_checkpoint_io(self) -> bool:
+        classes = self.program.classes
+        return any(base.endswith("CheckpointIO") for each in classes.all for base in classes.outside_bases(each))
+
+    def is_constructed(self, cls: cst.ClassDef) -> bool:
+        calls = self.calls(*(each.name.value for each in self.program.classes.family(cls)), "cls")
+        is_called = any(isinstance(value, Defined) for each in calls for value in self.program.values(each.func))
+        return is_called or any(Defined(cls) in self.program.values(each.func) for each in self.constructions)
+
+
+def _jobs_for(arguments: FabricArguments, default_strategy: str) -> Iterator[Job]:
+    draft = Draft(arguments.accelerator, arguments.strategy, arguments.devices, plugins=arguments.plugins)
+    strategy, hardware, plugin = draft.strategy, hardware_of(draft.accelerator), draft.precision_plugin
+    precision = arguments.precision or "32-true"
+    if plugin is not None:
+        precision = precision_name(plugin.arguments.get("precision", 64 if "Double" in plugin.name else 32))
+    count = device_count(draft, None)
+    if isinstance(strategy, Recipe):
+        names = [f"{strategy.name} {strategy.arguments.get('start_method', '')}".lower().replace("dataparallel", "dp ")]
+    elif strategy != "auto":
+        names = ["ddp" if strategy == "dp" and hardware == "cpu" else strategy]
+    else:
+        several = ["ddp" if arguments.num_nodes > 1 else default_strategy] * (count != 1 or arguments.num_nodes > 1)
+        names = several + ["single"] * (count in (1, None) and arguments.num_nodes == 1)
+    for name in names:
+        engine = "xla" if hardware == "tpu" else next((each for each in _ENGINES.values() if each in name), None)
+        start: str | None = "spawn" if "spawn" in name else "fork" if re.search("fork|notebook|xla", name) else "popen"
+        is_single = name.startswith("single")
+        yield Job(None if is_single or name.split()[0] == "dp" else start, not is_single, precision, hardware, engine)

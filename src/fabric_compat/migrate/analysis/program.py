@@ -1,0 +1,352 @@
+"""Following objects through the files of one program: variables, attributes, parameters, returns and imports."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+import libcst as cst
+
+from fabric_compat.config.releases import Release
+from fabric_compat.migrate.analysis.classes import Classes
+from fabric_compat.migrate.analysis.names import is_lite_class, is_wrapper_class
+from fabric_compat.migrate.analysis.source import Binding, Source, targets_in
+from fabric_compat.migrate.analysis.values import (
+    NONE,
+    NOTHING,
+    UNKNOWN,
+    Constant,
+    Defined,
+    Dictionary,
+    External,
+    Instance,
+    LiteMember,
+    Made,
+    OwnModule,
+    Several,
+    Value,
+    Values,
+    Wrapped,
+    one,
+)
+from fabric_compat.migrate.editing.calls import NOT_LITERAL, last_name, literal, positions, receiver
+from fabric_compat.migrate.project.modules import Modules
+
+# Methods of a module that return the module.
+_RETURN_SELF = frozenset({"cpu", "cuda", "double", "eval", "float", "half", "requires_grad_", "to", "train"})
+
+
+def union(parts: Iterable[Values]) -> Values:
+    return NOTHING.union(*parts)
+
+
+class Program:
+    def __init__(self, sources: Sequence[Source], modules: Modules, release: Release) -> None:
+        self.sources, self.modules, self.release = sources, modules, release
+        self._by_path = {str(each.document.path): each for each in sources}
+        self.nodes = {node: source for source in sources for node in source.order}
+        self._known: dict[object, Values] = {}
+        self.classes = Classes(self)
+
+    def source_of(self, node: cst.CSTNode) -> Source:
+        return self.nodes[node]
+
+    def parent_of(self, node: cst.CSTNode) -> cst.CSTNode:
+        return self.nodes[node].parents[node]
+
+    @cached_property
+    def calls(self) -> dict[str, list[cst.Call]]:
+        """Every call, by the last name of what it calls."""
+        calls = defaultdict(list)
+        for source in self.sources:
+            for call in source.all(cst.Call):
+                calls[last_name(call.func)].append(call)
+        return calls
+
+    @cached_property
+    def stores(self) -> dict[str, list[cst.Attribute]]:
+        """Every attribute that is assigned to, by name."""
+        stores = defaultdict(list)
+        for source in self.sources:
+            holders: list[cst.AssignTarget | cst.AnnAssign] = [
+                *source.all(cst.AssignTarget),
+                *source.all(cst.AnnAssign),
+            ]
+            for each in holders:
+                for target in targets_in(each.target):
+                    if isinstance(target, cst.Attribute):
+                        stores[target.attr.value].append(target)
+        return stores
+
+    def is_lite(self, value: Value) -> bool:
+        if isinstance(value, Instance):
+            return self.classes.is_lite(value.cls)
+        return isinstance(value, Made) and is_lite_class(value.path, self.release)
+
+    def values(self, node: cst.BaseExpression | Wrapped) -> Values:
+        if isinstance(node, Wrapped):
+            return one(node)
+        if node not in self._known:
+            self._known[node] = NOTHING  # What a cycle adds.
+            self._known[node] = self._evaluate(node)
+        return self._known[node]
+
+    def _evaluate(self, node: cst.BaseExpression) -> Values:
+        source = self.source_of(node)
+        if isinstance(node, (cst.Tuple, cst.List)) and all(isinstance(each, cst.Element) for each in node.elements):
+            return one(Several(tuple(each.value for each in node.elements)))
+        if (constant := literal(node)) is not NOT_LITERAL:
+            return one(Constant(repr(constant)))
+        if isinstance(node, cst.Name):
+            return self.named(node, node.value)
+        if isinstance(node, cst.Attribute):
+            return union(self.member(each, node.attr.value) for each in self.values(node.value))
+        if isinstance(node, cst.Call):
+            return self._returned(node, source)
+        if isinstance(node, cst.IfExp):
+            return self.values(node.body) | self.values(node.orelse)
+        if isinstance(node, cst.BooleanOperation):
+            return (self.values(node.left) - {NONE}) | self.values(node.right)
+        if isinstance(node, cst.Dict):
+            return one(Dictionary(tuple(each.value for each in node.elements)))
+        if isinstance(node, cst.Subscript) and isinstance(index := node.slice[0].slice, cst.Index):
+            position = literal(index.value)
+            return self._inside(node.value, position if isinstance(position, int) else None)
+        if isinstance(node, cst.ListComp):
+            return one(Several((node.elt,)))
+        if isinstance(node, cst.DictComp):
+            return one(Dictionary((node.value,)))
+        return self.values(node.value) if isinstance(node, cst.NamedExpr) else UNKNOWN
+
+    @cached_property
+    def _puts(self) -> dict[str, list[tuple[cst.BaseExpression, cst.BaseExpression]]]:
+        """Each `box[key] = value` and `box.append(value)`, by the box's last name."""
+        pairs = [
+            (box, each.args[0].value) for each in self.calls.get("append", ()) if each.args and (box := receiver(each))
+        ]
+        for assignment in (each for source in self.sources for each in source.all(cst.Assign)):
+            targets = (each.target for each in assignment.targets)
+            pairs += [(each.value, assignment.value) for each in targets if isinstance(each, cst.Subscript)]
+        puts = defaultdict(list)
+        for box, value in pairs:
+            puts[last_name(box)].append((box, value))
+        return puts
+
+    def _inside(self, box: cst.BaseExpression, index: int | None) -> Values:
+        """What a list or dictionary was made with, and what was put into it later."""
+        boxes = self.values(box)
+        own = {each for each in boxes if isinstance(each, (Several, Dictionary))}
+        puts = self._puts.get(last_name(box), ()) if own else ()
+        later = union(self.values(value) for other, value in puts if own & self.values(other))
+        return later | self._item(boxes - {Several(()), Dictionary(())} if later else boxes, index)
+
+    def _item(self, values: Values, index: int | None) -> Values:
+        def items(value: Value) -> Values:
+            if isinstance(value, Dictionary):
+                return union(map(self.values, value.entries)) or UNKNOWN
+            if not isinstance(value, Several) or not value.items:
+                return UNKNOWN
+            is_inside = index is not None and -len(value.items) <= index < len(value.items)
+            return self.values(value.items[index or 0]) if is_inside else union(map(self.values, value.items))
+
+        return union(map(items, values))
+
+    def named(self, place: cst.CSTNode, name: str) -> Values:
+        source = self.source_of(place)
+        if bindings := source.reaching(place, name):
+            return union(map(self.bound, bindings))
+        return self._in_module(source, name) or one(External(f"builtins.{name}"))
+
+    def _in_module(self, source: Source, name: str) -> Values:
+        key = (source, name)
+        if key not in self._known:
+            self._known[key] = NOTHING
+            stars = (self.module_of(each) for each in source.bindings.get((source.module, "*"), ()))
+            found = union(map(self.bound, source.bindings.get((source.module, name), ())))
+            own = (each.source for each in stars if isinstance(each, OwnModule) and each.source)
+            self._known[key] = found or union(self._in_module(each, name) for each in own)
+        return self._known[key]
+
+    def module_of(self, binding: Binding) -> External | OwnModule:
+        """The module that an import starts from: the whole of `import a.b as c`, or `a.b` of `from a.b import c`."""
+        source, dotted = self.source_of(binding.site), binding.imported or ""
+        if not isinstance(source.parents[binding.site], cst.Import):
+            head = dotted.rpartition(".")[0]
+            dotted = head if head.strip(".") else f"{head}."
+        folder = self.modules.find(source.document.path, dotted)
+        return External(dotted) if folder is None else self._own_module(folder)
+
+    def _own_module(self, folder: str) -> OwnModule:
+        return OwnModule(self._by_path.get(self.modules.file_of(folder) or ""), folder)
+
+    def bound(self, binding: Binding) -> Values:
+        site = binding.site
+        if binding.imported is not None:
+            module = self.module_of(binding)
+            is_whole = isinstance(self.parent_of(site), cst.Import)
+            return one(module) if is_whole else self.member(module, binding.imported.rpartition(".")[2])
+        if isinstance(site, (cst.FunctionDef, cst.ClassDef)):
+            return one(Defined(site))
+        if isinstance(site, cst.Param):
+            if site not in self._known:
+                self._known[site] = NOTHING
+                self._known[site] = self._passed(site)
+            return self._known[site]
+        return self.assigned(site)
+
+    def assigned(self, target: cst.CSTNode) -> Values:
+        parent = self.parent_of(target)
+        if isinstance(parent, cst.Element):
+            whole = self.parent_of(parent)
+            assert isinstance(whole, (cst.Tuple, cst.List))
+            is_plain = all(isinstance(each, cst.Element) for each in whole.elements)
+            return self._item(self.assigned(whole), whole.elements.index(parent) if is_plain else None)
+        if isinstance(parent, (cst.For, cst.CompFor)):
+            return self._inside(parent.iter, None)
+        declared = self.annotated(parent.annotation.annotation) if isinstance(parent, cst.AnnAssign) else NOTHING
+        statement = self.parent_of(parent) if isinstance(parent, cst.AssignTarget) else parent
+        if not isinstance(statement, (cst.Assign, cst.AnnAssign, cst.NamedExpr)):
+            return UNKNOWN
+        is_decisive = statement.value is None or any(map(self.is_lite, declared))
+        return declared if is_decisive or statement.value is None else self.values(statement.value)
+
+    def annotated(self, annotation: cst.BaseExpression) -> Values:
+        if isinstance(annotation, cst.BinaryOperation):
+            return self.annotated(annotation.left) | self.annotated(annotation.right)
+        if isinstance(annotation, cst.Subscript) and last_name(annotation.value) in ("Optional", "Union"):
+            return union(
+                self.annotated(each.slice.value) for each in annotation.slice if isinstance(each.slice, cst.Index)
+            )
+        if isinstance(text := literal(annotation), str):
+            first, *rest = text.strip().removeprefix("Optional[").removesuffix("]").removesuffix(" | None").split(".")
+            classes = self.named(annotation, first)
+            for name in rest:
+                classes = union(self.member(each, name) for each in classes)
+        else:
+            classes = self.values(annotation) - {NONE}
+        return union(self._instance_of(each, None) for each in classes)
+
+    def _instance_of(self, cls: Value, call: cst.Call | None) -> Values:
+        if isinstance(cls, Defined) and isinstance(cls.node, cst.ClassDef):
+            return one(Instance(cls.node))
+        if not isinstance(cls, External):
+            return UNKNOWN
+        return one(Wrapped("model", None) if is_wrapper_class(cls.path) else Made(cls.path, call))
+
+    def member(self, value: Value, name: str) -> Values:
+        if isinstance(value, External):
+            return one(
+                LiteMember(name, False) if is_lite_class(value.path, self.release) else External(f"{value.path}.{name}")
+            )
+        if isinstance(value, OwnModule):
+            inside = os.path.join(value.folder, name)
+            found = self._in_module(value.source, name) if value.source else NOTHING
+            return found or (one(self._own_module(inside)) if self.modules.has(inside) else UNKNOWN)
+        if isinstance(value, Instance) or (isinstance(value, Defined) and isinstance(value.node, cst.ClassDef)):
+            return self.classes.member(value, name)
+        return one(LiteMember(name)) if self.is_lite(value) else NOTHING if value == NONE else UNKNOWN
+
+    def _returned(self, call: cst.Call, source: Source) -> Values:
+        box = receiver(call) if last_name(call.func) in ("get", "values") else None
+        if box is not None and self.values(box) and all(isinstance(each, Dictionary) for each in self.values(box)):
+            entries = tuple(
+                entry for each in self.values(box) if isinstance(each, Dictionary) for entry in each.entries
+            )
+            later = tuple(value for _, value in self._puts.get(last_name(box), ()))
+            items = one(Several(entries + later))
+            return items if last_name(call.func) == "values" else self._item(items, None)
+        if isinstance(call.func, cst.Attribute) and call.func.attr.value in _RETURN_SELF:
+            owners = self.values(call.func.value)
+            if owners and all(
+                isinstance(each, (Wrapped, Made, Instance)) and not self.is_lite(each) for each in owners
+            ):
+                return owners
+        return union(self._result_of(each, call, source) for each in self.values(call.func))
+
+    def _result_of(self, function: Value, call: cst.Call, source: Source) -> Values:
+        if function == External("builtins.super") and (cls := source.enclosing(call, cst.ClassDef)) is not None:
+            return one(Instance(cls, is_super=True))
+        if function == External("builtins.dict") and all(each.keyword for each in call.args):
+            return one(Dictionary(tuple(each.value for each in call.args)))
+        if function in (External("builtins.list"), External("builtins.tuple")) and call.args:
+            return frozenset(each for each in self.values(call.args[0].value) if isinstance(each, Several)) or UNKNOWN
+        if isinstance(function, LiteMember):
+            return _set_up(function.name, call)
+        if isinstance(function, Defined) and isinstance(node := function.node, cst.FunctionDef):
+            home = self.source_of(node)
+            declared = self.annotated(node.returns.annotation) if node.returns else NOTHING
+            returns = [each.value for each in home.all(cst.Return) if each.value and home.scope_of(each) is node]
+            return declared if any(map(self.is_lite, declared)) else union(map(self.values, returns)) or UNKNOWN
+        return self._instance_of(function, call)
+
+    def callers(self, function: cst.FunctionDef) -> Iterator[tuple[cst.Call, int]]:
+        """Each call of the function, with the number of parameters that the call supplies by itself."""
+        cls = self.classes.owner(function)
+        is_constructor = cls is not None and function.name.value == "__init__"
+        heirs = [each.name.value for each in self.classes.family(cls)] if cls and is_constructor else []
+        for call in (each for name in (function.name.value, *heirs) for each in self.calls.get(name, ())):
+            for callee in self.callees(call):
+                if callee.node is function:
+                    yield call, int(callee.is_bound)
+
+    def callees(self, call: cst.Call) -> Iterator[Defined]:
+        """The project's functions that the call can enter."""
+        for each in self.values(call.func):
+            is_class = isinstance(each, Defined) and isinstance(each.node, cst.ClassDef)
+            entered = self.classes.member(Instance(each.node), "__init__") if is_class else [each]  # type: ignore[union-attr, arg-type]
+            yield from (found for found in entered if isinstance(found, Defined))
+
+    def _passed(self, parameter: cst.Param) -> Values:
+        function = self.parent_of(self.parent_of(parameter))
+        if not isinstance(function, cst.FunctionDef) or parameter.star in ("*", "**"):
+            return UNKNOWN
+        order = parameter_order(function)
+        is_first = order[:1] == [parameter.name.value]
+        if is_first and (selves := self.classes.selves(function)):
+            return selves
+        declared = self.annotated(parameter.annotation.annotation) if parameter.annotation else NOTHING
+        if any(self.is_lite(each) or isinstance(each, Wrapped) for each in declared):
+            return declared
+        given = self._launchers(function) if is_first else NOTHING
+        for call, supplied in self.callers(function):
+            if (index := positions(call, order[supplied:]).get(parameter.name.value)) is not None:
+                given |= self.values(call.args[index].value)
+            elif any(each.star for each in call.args) or parameter.default is None:
+                given |= UNKNOWN
+            else:
+                given |= self.values(parameter.default)
+        return given or declared or UNKNOWN
+
+    def arguments_for(self, parameter: cst.Param) -> Iterator[cst.BaseExpression]:
+        """What the project's calls pass for it."""
+        function = self.parent_of(self.parent_of(parameter))
+        if isinstance(function, cst.FunctionDef):
+            for call, supplied in self.callers(function):
+                if (
+                    index := positions(call, parameter_order(function)[supplied:]).get(parameter.name.value)
+                ) is not None:
+                    yield call.args[index].value
+
+    def _launchers(self, function: cst.FunctionDef) -> Values:
+        """`fabric.launch(function)` passes `fabric` first."""
+        calls = (each for each in self.calls.get("launch", ()) if each.args)
+        owners = (receiver(each) for each in calls if Defined(function) in self.values(each.args[0].value))
+        return union(self.values(each) for each in owners if each is not None)
+
+
+def parameter_order(function: cst.FunctionDef) -> list[str]:
+    return [each.name.value for each in (*function.params.posonly_params, *function.params.params)]
+
+
+def _set_up(method: str, call: cst.Call) -> Values:
+    given = [each for each in call.args if last_name(each.keyword) in ("", "model", "module")]
+    inner = [None if each.star else each.value for each in given]
+    if method in ("setup", "setup_module"):
+        wrapped = [Wrapped("optimizer" if index else "model", each) for index, each in enumerate(inner)]
+    elif method in ("setup_optimizers", "setup_dataloaders"):
+        wrapped = [Wrapped("optimizer" if method == "setup_optimizers" else "loader", each) for each in inner]
+    else:
+        return UNKNOWN
+    return one(wrapped[0] if len(wrapped) == 1 and not given[0].star else Several(tuple(wrapped)))

@@ -1,0 +1,78 @@
+"""Whether every rank gets to a place in the code."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fabric_compat.migrate._rule import Context
+from fabric_compat.migrate.analysis.source import Source
+from fabric_compat.migrate.editing.calls import last_name
+
+_ABOUT_RANKS = re.compile(r"(?i)rank|global_zero|is_main|master|chief|leader|primary")
+_LEAVING = ("exit", "_exit", "quit")
+_MAIN_GUARD = re.compile(r"__name__\s*==\s*.__main__.")
+
+
+def is_reached_by_all(node: cst.CSTNode, at: Context) -> bool:
+    """Any condition may differ between ranks (`if loss < best`). With one process, only one about ranks counts."""
+    return all(not at.facts.is_distributed and not _ABOUT_RANKS.search(each) for each in _conditions(node, at, set()))
+
+
+def _conditions(node: cst.CSTNode, at: Context, seen: set[cst.CSTNode]) -> Iterator[str]:
+    """The code of what decides whether `node` runs, in its own function and in all that call that one."""
+    source = at.program.source_of(node)
+    scope = next((each for each in source.ancestors(node) if isinstance(each, (cst.FunctionDef, cst.Lambda))), None)
+    exits: list[cst.CSTNode] = [each for kind in (cst.Return, cst.Continue, cst.Break) for each in source.all(kind)]
+    exits += [each for each in source.all(cst.Call) if last_name(each) in _LEAVING]
+    exits += [each for each in source.all(cst.Raise) if last_name(each.exc) == "SystemExit"]
+    earlier = [
+        each for each in exits if source.scope_of(each) is (scope or source.module) and _can_skip(each, node, source)
+    ]
+    earlier = [each for each in earlier if each not in source.ancestors(node)]
+    for place in (node, *earlier):
+        yield from _tests_around(place, scope, source)
+    if isinstance(scope, cst.Lambda):
+        yield "lambda"
+    elif isinstance(scope, cst.FunctionDef) and scope not in seen:
+        seen.add(scope)
+        yield from (
+            source.code(each)
+            for each in scope.decorators
+            if last_name(each.decorator) not in ("no_grad", "main", "staticmethod")
+        )
+        callers = [call for call, _ in at.program.callers(scope)]
+        if not callers and scope.name.value != "run":
+            yield "called from elsewhere"
+        for call in callers:
+            yield from _conditions(call, at, seen)
+
+
+def _can_skip(exit: cst.CSTNode, node: cst.CSTNode, source: Source) -> bool:
+    loops = [each for each in source.ancestors(exit) if isinstance(each, (cst.For, cst.While))]
+    shares_loop = bool(loops) and loops[0] in source.ancestors(node)
+    if not isinstance(exit, (cst.Continue, cst.Break)):
+        return source.order[exit] < source.order[node] or any(each in source.ancestors(node) for each in loops)
+    return shares_loop
+
+
+def _tests_around(node: cst.CSTNode, scope: cst.CSTNode | None, source: Source) -> Iterator[str]:
+    for parent in source.ancestors(node):
+        if parent is scope:
+            return
+        if isinstance(parent, (cst.If, cst.IfExp, cst.While)):
+            if not _MAIN_GUARD.fullmatch(test := source.code(parent.test)):
+                yield test
+        elif isinstance(parent, (cst.BooleanOperation, cst.ExceptHandler, cst.Match, cst.BaseComp)):
+            yield source.code(parent)
+        elif isinstance(parent, cst.For):
+            # Only a count is taken to be the same everywhere. Anything else may be this rank's share.
+            if _ABOUT_RANKS.search(items := source.code(parent.iter)) or last_name(parent.iter) not in (
+                "range",
+                "trange",
+            ):
+                yield items
+        elif isinstance(parent, cst.With):
+            yield from (code for each in parent.items if _ABOUT_RANKS.search(code := source.code(each)))

@@ -1,0 +1,1 @@
+"""Change source code and keep its layout."""

@@ -1,0 +1,40 @@
+"""From the old flags of a call and their translation to the keywords that change. Lite and the Trainer share this."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from fabric_compat.translate.recipe import source_of
+from fabric_compat.translate.result import FabricArguments
+
+_DEFAULTS = {each.name: each.default for each in fields(FabricArguments)}
+BECOME_DEVICES = ("gpus", "tpu_cores", "num_processes")
+
+
+@dataclass(frozen=True)
+class Keywords:
+    """The arguments of `with_keywords`."""
+
+    names: dict[int, str | None]
+    values: dict[str, str]
+
+    @property
+    def change_something(self) -> bool:
+        return bool(self.values) or None in self.names.values()
+
+
+def changed_keywords(places: Mapping[str, int], old: Mapping[str, Any], new: Mapping[str, Any]) -> Keywords:
+    """`places` has the index of each argument. A flag that is not in `new` keeps its value."""
+    names: dict[int, str | None] = {index: None if name in BECOME_DEVICES else name for name, index in places.items()}
+    values = {}
+    for name, value in new.items():
+        default = _DEFAULTS[name]
+        if value == default and name in places and (old[name] != default or default is None):
+            names[places[name]] = None
+        elif value != old.get(name, default):
+            values[name] = source_of(value)
+    if "devices" in values and "devices" not in places:
+        names.update({places[flag]: "devices" for flag in [each for each in BECOME_DEVICES if each in places][:1]})
+    return Keywords(names, values)

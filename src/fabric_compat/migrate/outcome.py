@@ -1,0 +1,209 @@
+"""Running the rules over one program."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import libcst as cst
+
+from fabric_compat.config.releases import Release
+from fabric_compat.migrate import rules  # noqa: F401  (they register themselves)
+from fabric_compat.migrate._rule import RULES, Context, Finding, Target
+from fabric_compat.migrate._whole import Withheld, refuse_half
+from fabric_compat.migrate.analysis.facts import Facts
+from fabric_compat.migrate.analysis.program import Program
+from fabric_compat.migrate.analysis.source import Source
+from fabric_compat.migrate.editing.editor import TODO, Editor, has_todo
+from fabric_compat.migrate.project.config import Selection
+from fabric_compat.migrate.project.document import Document
+from fabric_compat.migrate.project.modules import Modules, linked_to
+from fabric_compat.migrate.report import Line
+
+_NOQA = re.compile(r"#\s*noqa\b(?::\s*((?:[A-Z]+\d*[\s,]*)+))?", re.IGNORECASE)
+FAILURES = (ValueError, RecursionError, cst.CSTValidationError, cst.ParserSyntaxError)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    document: Document
+    lines: tuple[Line, ...]
+    # Gives the whole file as a migration leaves it. That takes as long as all the rest, and `check` does not need it.
+    rewritten: Callable[[], str]
+
+
+def outcomes_of(
+    documents: Sequence[Document],
+    wanted: Collection[Path],
+    modules: Modules,
+    release: Release,
+    target: Target,
+    selection: Selection,
+    errors: dict[Path, str],
+) -> Iterator[Outcome]:
+    sources = []
+    for document in documents:
+        try:
+            sources.append(Source(document))
+        except (ValueError, RecursionError) as error:
+            if document.path in wanted:
+                errors[document.path] = reason_for(error)
+    job = _Job(Facts(Program(sources, modules, release)), wanted, target, selection)
+    for source in (each for each in sources if each.document.path in wanted):
+        try:
+            yield Outcome(source.document, job.sorted_out(source).lines, partial(job.rewritten, source))
+        except FAILURES as error:
+            errors[source.document.path] = reason_for(error)
+
+
+@dataclass(frozen=True)
+class _Sorted:
+    """A file's findings: what is reported, what a migration acts on, and what the selection leaves out."""
+
+    lines: tuple[Line, ...]
+    active: list[Finding]
+    switched_off: list[Line]
+
+
+class _Job:
+    def __init__(self, facts: Facts, wanted: Collection[Path], target: Target, selection: Selection) -> None:
+        self.facts, self.wanted, self.target, self.selection = facts, wanted, target, selection
+        self._sorted: dict[Source, _Sorted] = {}
+
+    def sorted_out(self, source: Source) -> _Sorted:
+        if source not in self._sorted:
+            self._sorted[source] = _sorted_out(Context(source, self.facts, self.target), self.selection)
+        return self._sorted[source]
+
+    def rewritten(self, source: Source) -> str:
+        found = self.sorted_out(source)
+        if self.target == "fabric" and found.active and self._leaving_lite and self._withheld:
+            linked = linked_to(source.document.path, self._imports)
+            if not linked.isdisjoint(self._leaving_lite):
+                refuse_half(self._withheld, linked)
+        return _rewritten(source, found.active)
+
+    @cached_property
+    def _leaving_lite(self) -> set[Path]:
+        sources = (each for each in self.facts.program.sources if each.document.path in self.wanted)
+        lines = (line for each in sources for line in self.sorted_out(each).lines)
+        return {each.path for each in lines if each.code == "FC100" and each.is_fixable}
+
+    @cached_property
+    def _imports(self) -> dict[Path, set[Path]]:
+        documents = [each.document for each in self.facts.program.sources]
+        return {each.path: set(self.facts.program.modules.imported_by(each.path, each.code)) for each in documents}
+
+    @cached_property
+    def _withheld(self) -> list[Withheld]:
+        found = []
+        for source in self.facts.program.sources:
+            if source.document.path in self.wanted:
+                found += [Withheld(each, True) for each in self.sorted_out(source).switched_off]
+            elif not self.selection.excludes(source.document.path):
+                found += [Withheld(each, False) for each in self.sorted_out(source).lines]
+        return found
+
+
+def reason_for(error: Exception) -> str:
+    return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+
+
+def _findings(at: Context) -> Iterator[Finding]:
+    for kind, listed in RULES.items():
+        for each in listed:
+            if at.target in each.targets and (at.facts.has_lite or not each.needs_lite):
+                for node in at.source.all(kind):
+                    found = each.function(node, at)
+                    yield from (
+                        one for one in found if one.place is at.source.module or not at.facts.is_in_helper(one.place)
+                    )
+
+
+def _sorted_out(at: Context, selection: Selection) -> _Sorted:
+    source, document = at.source, at.source.document
+    lines: list[Line] = []
+    switched_off: list[Line] = []
+    active: list[Finding] = []
+    for finding in _findings(at):
+        start = source.positions[finding.place].start
+        place = document.path, document.file_line(start.line), start.column + 1
+        heard = [each for each in finding.notes if not _is_silenced(each.code, finding.place, source)]
+        notes = [each for each in heard if selection.includes(each.code, document.path)]
+        # A change that has several reasons is made only if none of them is switched off.
+        is_whole, has_fix = len(notes) == len(finding.notes), finding.fix is not None
+        active += [finding] * is_whole
+        lines += [
+            Line(*place, each.code, each.message + document.cell_of(start.line), is_whole and has_fix) for each in notes
+        ]
+        switched_off += [Line(*place, each.code, each.message, has_fix) for each in heard if each not in notes]
+    lines += (each for each in _earlier_todos(source, active) if selection.includes(each.code, document.path))
+    return _Sorted(tuple(sorted(set(lines))), active, switched_off)
+
+
+def _is_silenced(code: str, place: cst.CSTNode, source: Source) -> bool:
+    """By a `# noqa` on the finding's line, or on the first or last line of its statement."""
+    statement = source.statement_of(place)
+    span = source.positions[statement if isinstance(statement, cst.SimpleStatementLine) else place]
+    for number in {span.start.line, span.end.line, source.positions[place].start.line}:
+        for found in _NOQA.finditer(source.lines[number - 1]):
+            if found[1] is None or any(
+                each.startswith("FC") and code.startswith(each) for each in re.findall(r"\w+", found[1].upper())
+            ):
+                return True
+    return False
+
+
+def _earlier_todos(source: Source, active: Sequence[Finding]) -> Iterator[Line]:
+    """A TODO from an earlier migration stays a finding until it is removed."""
+    code = source.document.code
+    statements = [
+        (note.code, source.statement_of(each.place)) for each in active if each.fix is None for note in each.notes
+    ]
+    again = {
+        (number, source.positions[statement].start.line)
+        for number, statement in statements
+        if has_todo(statement, number)
+    }
+    for found in TODO.finditer(code):
+        line = len(re.findall(r"\r\n?|\n", code[: found.start()])) + 1
+        is_comment = source.lines[line - 1].lstrip().startswith("#") and line not in source.lines_in_strings
+        below = next(
+            (
+                number
+                for number in range(line, len(source.lines) + 1)
+                if not source.lines[number - 1].lstrip().startswith("#")
+            ),
+            0,
+        )
+        if is_comment and (found[1], below) not in again:
+            message = "".join(
+                each for each in " ".join(re.sub(r"\n[ \t]*#", " ", found[2]).split()) if each.isprintable()
+            )
+            yield Line(
+                source.document.path,
+                source.document.file_line(line),
+                source.lines[line - 1].index("#") + 1,
+                found[1],
+                message + source.document.cell_of(line),
+                False,
+            )
+
+
+def _rewritten(source: Source, findings: Sequence[Finding]) -> str:
+    if not findings:
+        return source.document.text
+    if source.module.code != source.document.code:
+        raise ValueError("its layout would not survive a rewrite. Run a formatter over it first")
+    editor = Editor(source, [alias for each in findings for alias in each.retires])
+    for finding in findings:
+        if finding.fix is not None:
+            finding.fix(editor)
+        for note in finding.notes if finding.fix is None else ():
+            editor.todo(finding.place, note)
+    code = editor.result()
+    cst.parse_module(code)  # Never write what does not parse.
+    return source.document.text_with(code)

@@ -1,0 +1,82 @@
+"""What to report and for which release: the options, then `[tool.fabric-compat]`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from fabric_compat.config.project import configured, escape
+from fabric_compat.config.releases import Choice, choose_release, release_named
+from fabric_compat.diagnostics.notes import MESSAGES
+from fabric_compat.migrate.project.files import Ignore
+from fabric_compat.utils.suggest import way_out
+
+_RELEASE_IN_CODE = re.compile(
+    r"(?:^[ \t]*class \w+\(|\bLite\(|\binstall\()[^()]*(?:\([^()]*\)[^()]*)*\brelease ?= ?[\"']([\w.]+)[\"']",
+    re.MULTILINE,
+)
+
+
+def codes(values: object, place: str) -> tuple[str, ...]:
+    """Read codes or their beginnings, given as a list or with commas between them."""
+    if not isinstance(values, (list, tuple)) or not all(isinstance(each, str) for each in values):
+        raise ValueError(f'{place} must be a list of codes, such as ["FC101", "FC5"], not {values!r}.')
+    found = tuple(code for each in values for code in re.findall(r"[^\s,]+", each.upper()))
+    for code in found:
+        if not any(each.startswith(code) for each in MESSAGES):
+            raise ValueError(f"{place}: there is no code {code!r}. {way_out(code, MESSAGES)}")
+    return found
+
+
+@dataclass(frozen=True)
+class Selection:
+    release: Choice | None = None
+    select: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+
+    def includes(self, code: str, path: Path) -> bool:
+        """`--select` replaces both lists of the project, and `--ignore` adds to them."""
+        select = self.select or _codes("select", path.parent)
+        ignore = self.ignore + (() if self.select else _codes("ignore", path.parent))
+        return code.startswith(select or "") and not code.startswith(ignore)
+
+    def excludes(self, path: Path) -> bool:
+        patterns = _excluded(path.parent)
+        return patterns is not None and bool(patterns.verdict(path, False))
+
+    def release_for(self, path: Path, program: Mapping[Path, str]) -> Choice:
+        """Choose the release as `run` would for `path`. `program` has the code of the files that are read with it."""
+        ours = (code for code in program.values() if "fabric_compat" in code)
+        for found in filter(None, map(_RELEASE_IN_CODE.search, ours)):
+            return Choice(release_named(found[1], escape(path)), "named in the code")
+        return self.release or _release(path, tuple(program.items()))
+
+
+@cache
+def _release(path: Path, program: tuple[tuple[Path, str], ...]) -> Choice:
+    return choose_release(folders=[path.parent], read_pins=True, scripts=[path], sources=dict(program))
+
+
+@cache
+def _codes(key: str, folder: Path) -> tuple[str, ...]:
+    found = configured(key, folder)
+    return () if found is None else codes(found[0], f"{key} in {escape(found[1])}")
+
+
+@cache
+def _excluded(folder: Path) -> Ignore | None:
+    if (found := configured("exclude", folder)) is None:
+        return None
+    patterns, path = found
+    if not isinstance(patterns, list) or not all(isinstance(each, str) for each in patterns):
+        raise ValueError(f'exclude in {escape(path)} must be a list of patterns, such as ["old/"], not {patterns!r}.')
+    return Ignore.of(path.parent, patterns)
+
+
+def forget() -> None:
+    """The files may have changed since the last command in this process."""
+    for cached in (_release, _codes, _excluded):
+        cached.cache_clear()

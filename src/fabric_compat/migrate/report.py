@@ -1,0 +1,117 @@
+"""Findings and diffs as they are printed."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fabric_compat.config.files import LOCK_FILES, REQUIREMENT_FILES, find_lightning_pins
+from fabric_compat.config.project import Pin, configured, escape, nearest_pins
+from fabric_compat.diagnostics.notes import Note
+
+_TODO_LINE = re.compile(r'[\s"]*#( TODO\(FC|   )')
+
+
+@dataclass(frozen=True, order=True)
+class Line:
+    path: Path
+    line: int
+    column: int
+    code: str
+    message: str
+    is_fixable: bool
+
+
+def shown(path: Path) -> str:
+    relative = os.path.relpath(path)
+    return escape(path if relative.startswith("..") else relative)
+
+
+def as_text(lines: Sequence[Line]) -> Iterator[str]:
+    for each in lines:
+        yield f"{shown(each.path)}:{each.line}:{each.column} {each.code} {each.message} [{_how(each)}]"
+
+
+def as_json(lines: Sequence[Line]) -> Iterator[str]:
+    fields = (
+        {
+            "file": shown(each.path),
+            "line": each.line,
+            "column": each.column,
+            "code": each.code,
+            "message": each.message,
+            "fixable": each.is_fixable,
+        }
+        for each in lines
+    )
+    yield json.dumps(list(fields), indent=2)
+
+
+def as_github(lines: Sequence[Line]) -> Iterator[str]:
+    def escaped(text: str, special: str) -> str:
+        return re.sub(f"[%\r\n{special}]", lambda found: f"%{ord(found[0]):02X}", text)
+
+    for each in lines:
+        place = f"file={escaped(shown(each.path), ':,')},line={each.line},col={each.column},title={each.code}"
+        yield f"::warning {place}::{escaped(f'{each.message} [{_how(each)}]', '')}"
+
+
+FORMATS = {"text": as_text, "json": as_json, "github": as_github}
+
+
+def _how(line: Line) -> str:
+    return "automatic" if line.is_fixable else "by hand"
+
+
+def _split(text: str) -> list[str]:
+    return re.findall(r"[^\n]*\n|[^\n]+", text)
+
+
+def diff(path: Path, old: str, new: str) -> str:
+    lines = difflib.unified_diff(_split(old), _split(new), f"a/{shown(path)}", f"b/{shown(path)}")
+    return "".join(each if each.endswith("\n") else f"{each}\n\\ No newline at end of file\n" for each in lines)
+
+
+def renumbered(lines: Sequence[Line], old: str, new: str) -> list[Line]:
+    """The same findings, at the lines that they have in the new text."""
+    before = set(_split(old))
+    kept = {number: each for number, each in enumerate(_split(new), 1) if each in before or not _TODO_LINE.match(each)}
+    blocks = difflib.SequenceMatcher(None, _split(old), list(kept.values()), autojunk=False).get_opcodes()
+    numbers = list(kept)
+
+    def moved(line: int) -> int:
+        # Counted from the end of its block, because helpers are put above a statement.
+        return next(
+            (max(last - (end - line), first + 1) for _, start, end, first, last in blocks if start < line <= end), line
+        )
+
+    return [replace(each, line=numbers[min(moved(each.line), len(numbers)) - 1]) for each in lines]
+
+
+def stale_pins(folders: Sequence[Path]) -> list[Line]:
+    """The pins that would install Lightning 1.x again."""
+    found = {(pin.path, pin.line): pin for folder in folders for pin in _find_pins(folder)}
+    pins = [pin for pin in found.values() if _keeps_out_2(pin) and not _is_our_setting(pin)]
+    notes = {pin: Note("FC570", pin.specifier, "`lightning>=2.6` once the code is migrated") for pin in pins}
+    return sorted(Line(pin.path, pin.line, 1, note.code, note.message, False) for pin, note in notes.items())
+
+
+def _find_pins(folder: Path) -> list[Pin]:
+    others = (pin for kind in (LOCK_FILES, REQUIREMENT_FILES) for pin in find_lightning_pins(kind, [folder]))
+    return [*others, *nearest_pins(folder)]
+
+
+def _is_our_setting(pin: Pin) -> bool:
+    return configured("lightning", pin.path.parent) == (pin.specifier, pin.path)
+
+
+def _keeps_out_2(pin: Pin) -> bool:
+    try:
+        return not any(pin.admits(f"2.{minor}.{patch}") for minor in range(20) for patch in range(12))
+    except ValueError:  # A pin that cannot be read was reported when the release was chosen, unless one was named.
+        return False

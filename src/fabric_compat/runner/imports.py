@@ -1,0 +1,130 @@
+"""The import hook: it makes the modules that are gone, and adjusts those that remain as they are imported."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+from fabric_compat.bridges.lightning.old_signatures import accept_old_spellings
+from fabric_compat.bridges.lightning.trainer import TRAINER_MODULES, warn_when_trainer_is_built
+from fabric_compat.bridges.patching import apply_bridges, apply_to_imported_modules
+from fabric_compat.bridges.removed_names import find_removed_module
+from fabric_compat.bridges.table import list_bridges_of, load_users_bridges
+from fabric_compat.bridges.torch.loading import DEVICE_MIXIN_MODULES, allow_plain_data, stay_on_cpu_when_told
+from fabric_compat.config import settings
+from fabric_compat.legacy.paths import old_modules, successor_of
+from fabric_compat.legacy.removed import REMOVED, refusal
+from fabric_compat.runner._modules import LIGHTNING_PACKAGES, add_old_names
+
+_PACKAGES = {*LIGHTNING_PACKAGES, "lightning_lite", "lightning_app"}
+
+
+def provide_old_paths() -> None:
+    settings.paths_are_provided = True
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        stay_on_cpu_when_told()  # The overrides and the release may be new.
+        apply_to_imported_modules()
+        return
+    apply_to_imported_modules()
+    sys.meta_path.insert(0, _Finder())
+    for name, module in list(sys.modules.items()):
+        if _is_ours(name) and getattr(module, "__name__", None) == name:
+            _adjust(module)
+    for path in settings.read_bridge_files():
+        load_users_bridges(path)
+
+
+def _is_ours(name: str) -> bool:
+    return name == "torch" or name.partition(".")[0] in _PACKAGES
+
+
+def _adjust_and_bridge(name: str, module: ModuleType) -> None:
+    if _is_ours(name):
+        _adjust(module)
+    apply_bridges(name)
+
+
+def _adjust(module: ModuleType) -> None:
+    if module.__name__ in ("torch", *DEVICE_MIXIN_MODULES):
+        stay_on_cpu_when_told()
+    if module.__name__ in TRAINER_MODULES:
+        warn_when_trainer_is_built(module)
+    if module.__name__ == "torch":
+        allow_plain_data()
+    else:
+        add_old_names(module)
+        accept_old_spellings(module)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if not _is_ours(name) and not list_bridges_of(name):
+            return None
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = ThenCall(spec.loader, partial(_adjust_and_bridge, name))  # type: ignore[assignment]
+            return spec
+        if spec is None and (bridged := find_removed_module(name, sys._getframe(1))):
+            return bridged
+        if name in old_modules() or _has_successor(name):
+            return ModuleSpec(name, _OldModuleLoader(), is_package=True)  # type: ignore[arg-type]
+        # A program that only asks whether the module exists gets its answer rather than an error.
+        if name in REMOVED and sys._getframe(2).f_code.co_name != "find_spec":
+            raise ModuleNotFoundError(refusal(name))
+        return spec
+
+
+def _has_successor(name: str) -> bool:
+    successor = successor_of(name)
+    try:
+        return successor is not None and (successor in sys.modules or find_spec(successor) is not None)
+    except ModuleNotFoundError:
+        return False
+
+
+class ThenCall:
+    """The module's own loader, which the module gets back before it runs. `function` then gets the module."""
+
+    def __init__(self, loader: Any, function: Callable[[ModuleType], None]) -> None:
+        self.loader, self.function = loader, function
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self.loader
+        with _without_collections():
+            self.loader.exec_module(module)
+        self.function(module)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing torch and Lightning makes objects that live for ever, and a tenth of its time goes on tracing them."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # What the program has frozen must stay so.
+            gc.freeze()
+            gc.unfreeze()  # Into the oldest generation, without being traced on the way.
+        gc.enable()
+
+
+class _OldModuleLoader:
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        add_old_names(module)

@@ -1,0 +1,48 @@
+"""`install`, and the settings that it and `run` leave for every process of the job."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from fabric_compat.config import settings
+from fabric_compat.config.releases import Release, choose_release
+from fabric_compat.config.settings import Overrides, Switches
+from fabric_compat.runner.imports import provide_old_paths
+
+
+def install(
+    release: str | None = None,
+    *,
+    accelerator: str | None = None,
+    strategy: str | None = None,
+    devices: int | str | list[int] | None = None,
+    num_nodes: int | None = None,
+    precision: int | str | None = None,
+    trust_checkpoints: bool = False,
+    compile: bool = False,
+    prefetch: bool = False,
+) -> None:
+    """Provide the old import paths in this process and its children, as `fabric-compat run` does.
+
+    Call it before the old imports. The keywords replace what the program passes to the constructor; `compile` and
+    `prefetch` turn those switches on for every `Lite`.
+    """
+    overrides = Overrides(accelerator, strategy, devices, num_nodes, precision)
+    publish(
+        choose_release(release).release, overrides, Switches(compile, prefetch), trust_checkpoints=trust_checkpoints
+    )
+    provide_old_paths()
+
+
+def publish(release: Release, overrides: Overrides, switches: Switches, *, trust_checkpoints: bool) -> None:
+    """Put the settings into the environment. Nothing changes if one of them is invalid."""
+    from fabric_compat.translate.overrides import checked
+
+    merged = replace(settings.read_overrides(), **checked(overrides).given())
+    settings.write_switches(settings.with_inherited(switches))
+    os.environ[settings.RELEASE_VARIABLE] = release.name
+    settings.write_overrides(merged)
+    if trust_checkpoints:
+        settings.trust_checkpoints()
+    settings.provide_paths_to_children()

@@ -1,0 +1,100 @@
+"""Writing a checkpoint so that a kill or a full disk leaves the previous file whole."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import os
+import posixpath
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+import torch
+
+from fabric_compat.utils.atomic import replacing, temporary_name
+
+
+def local_path(target: str | os.PathLike[str]) -> Path | None:
+    """The path on this machine, or `None` for the URL of another file system."""
+    text = os.fspath(target)
+    if text.startswith(("file://", "local://")):
+        return Path(fsspec.core.url_to_fs(text)[1])
+    return None if "://" in text else Path(text).expanduser()
+
+
+def save_file(content: object, target: str | os.PathLike[str]) -> None:
+    path = local_path(target)
+    if path is None:
+        _save_remote(content, os.fspath(target))
+        return
+    try:
+        _save_local(content, Path(os.path.realpath(path)))
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, f"Cannot save a checkpoint: {error.strerror}", os.fspath(target)) from None
+
+
+def _save_local(content: object, path: Path) -> None:
+    if path.exists() and not path.is_file():  # /dev/null or a pipe must not be replaced, and a folder fails here.
+        with path.open("wb") as file:
+            _stream(content, file)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        _stream(content, file)
+
+
+def refuse_folder(files: Any, path: str, url: str) -> None:
+    # Not `isdir`, which is true of every web address.
+    with suppress(FileNotFoundError):
+        if files.info(path)["type"] == "directory":
+            raise IsADirectoryError(errno.EISDIR, "A checkpoint is a file, and this is a folder", url)
+
+
+def _save_remote(content: object, url: str) -> None:
+    files, path = fsspec.core.url_to_fs(url)
+    refuse_folder(files, path, url)
+    folder = posixpath.dirname(path)
+    temporary = posixpath.join(folder, temporary_name())
+    files.makedirs(folder, exist_ok=True)
+    try:
+        with files.open(temporary, "wb") as file:
+            _stream(content, file)
+        if glob.has_magic(path):  # `mv` would read `run[1]/last.pt` as a pattern.
+            files.cp_file(temporary, path)
+            files.rm_file(temporary)
+        else:
+            files.mv(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            files.rm_file(temporary)
+        raise
+
+
+class _Writer:
+    """Remembers why a write failed, which torch hides behind an error of its own."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self.error: BaseException | None = None
+
+    def write(self, data: Any) -> int:
+        if self.error is None:
+            try:
+                self.file.write(data)
+            except BaseException as error:
+                self.error = error
+        return len(data)
+
+    def flush(self) -> None:
+        pass
+
+
+def _stream(content: object, file: IO[bytes]) -> None:
+    writer: Any = _Writer(file)
+    torch.save(content, writer)
+    if writer.error is not None:
+        raise writer.error

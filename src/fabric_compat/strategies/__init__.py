@@ -1,0 +1,1 @@
+"""Our subclasses of Fabric's strategies."""

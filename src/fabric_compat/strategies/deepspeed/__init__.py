@@ -1,0 +1,1 @@
+"""The DeepSpeed strategy, which lets a program keep its own optimizer and training loop."""

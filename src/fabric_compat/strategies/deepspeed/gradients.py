@@ -1,0 +1,99 @@
+"""ZeRO moves gradients off the parameters, where torch's clipping and `zero_grad` would look for them in vain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fabric_compat.strategies.clipping import refuse_infinite
+from fabric_compat.strategies.deepspeed.state import loss_scale
+
+# A weak reference to the engine of each parameter.
+OWNERS: Any = torch.utils.weak.WeakIdKeyDictionary()
+_OFFLOAD_SETS = (
+    "_offload_accumulated_param_ids",
+    "_offload_partition_only_param_ids",
+    "_offload_unpublished_param_ids",
+)
+
+
+def discard(engine: Any) -> None:
+    """Forget gradients that no step has used, as DeepSpeed itself does after an overflow."""
+    zero = engine.optimizer
+    engine.zero_grad()
+    if not getattr(zero, "_epilogue_ran_this_backward", False):
+        return
+    zero.zero_grad(set_to_none=True)
+    zero._epilogue_ran_this_backward = False
+    if engine.zero_use_cpu_optimizer():
+        zero.reset_cpu_buffers()
+    if hasattr(zero, "all_grad_tensors"):
+        zero._release_preflattened_grad_buffers()
+        for group in zero.averaged_gradients:
+            zero.averaged_gradients[group] = zero.all_grad_tensors[group] = None
+        for name in _OFFLOAD_SETS:
+            setattr(zero, name, set())
+
+
+def _engine_of(weight: Tensor) -> Any:
+    owner = OWNERS.get(weight)
+    return owner and owner()
+
+
+def _whole(weight: Tensor) -> Tensor | None:
+    """The unscaled gradient, or `None` while it is still being accumulated."""
+    from deepspeed.utils import safe_get_full_grad
+
+    engine = _engine_of(weight)
+    if engine is None:
+        return weight.grad
+    gradient = safe_get_full_grad(weight) if engine.is_gradient_accumulation_boundary() else None
+    return None if gradient is None else gradient.float() / loss_scale(engine)
+
+
+def _replace(weight: Tensor, gradient: Tensor) -> None:
+    from deepspeed.utils import safe_set_full_grad
+
+    engine = _engine_of(weight)
+    gradient = gradient if engine is None else gradient * loss_scale(engine)
+    if weight.grad is None and hasattr(weight, "ds_id"):  # Stage 3 expects the padding that it adds itself.
+        gradient = torch.nn.functional.pad(gradient.flatten(), (0, engine.dp_world_size))
+    safe_set_full_grad(weight, gradient)
+
+
+def _change(weights: Iterable[Tensor], function: Callable[[Tensor], Tensor]) -> None:
+    for weight in weights:  # One at a time, because all of them together may not fit.
+        if (gradient := _whole(weight)) is not None:
+            _replace(weight, function(gradient))
+
+
+@torch.no_grad()
+def clip_by_norm(
+    weights: Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: Any = None,
+) -> Tensor:
+    weights, order = [each for each in weights if each.requires_grad], float(norm_type)
+    norms = [torch.linalg.vector_norm(each, order) for each in map(_whole, weights) if each is not None]
+    if not norms:
+        return torch.tensor(0.0)
+    total: Tensor = torch.linalg.vector_norm(torch.stack(norms), order)
+    # With a loss scale an overflow is routine, and the engine skips that step.
+    if error_if_nonfinite and not any(each.dtype is torch.float16 for each in weights):
+        refuse_infinite(total)
+    if total.isfinite() and (factor := float(max_norm) / (total + 1e-6)) < 1:
+        _change(weights, lambda gradient: gradient * factor)
+    return total
+
+
+@torch.no_grad()
+def clip_by_value(weights: Iterable[Tensor], clip_value: float, foreach: Any = None) -> None:
+    def clip(gradient: Tensor) -> Tensor:
+        return torch.where(gradient.isfinite(), gradient.clamp(-clip_value, clip_value), gradient)
+
+    _change((each for each in weights if each.requires_grad), clip)

@@ -1,0 +1,202 @@
+"""The strategy. The program keeps its own optimizer, and the calls on that are routed to the engine."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric.plugins import DeepSpeedPrecision
+from lightning.fabric.strategies import DDPStrategy
+from lightning.fabric.strategies import DeepSpeedStrategy as StockDeepSpeed
+from lightning.fabric.utilities.seed import reset_seed
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from fabric_compat.comm.forward_counter import count_forward_passes
+from fabric_compat.comm.rank_monitor import attend, roll_call
+from fabric_compat.internals.private import refuse_skipped_devices
+from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardsState
+from fabric_compat.strategies.clipping import BY_NORM, BY_VALUE, stand_in
+from fabric_compat.strategies.deepspeed import gradients, weights
+from fabric_compat.strategies.deepspeed.binding import Trained
+from fabric_compat.strategies.deepspeed.config import completed, for_frozen_model, read_config, with_cast_buffers
+from fabric_compat.strategies.deepspeed.state import load_whole_state, whole_state
+
+
+class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
+    copies_models = False
+    _trained: tuple[Trained, ...] = ()
+
+    def _load_config(self, config: Any) -> dict[str, Any] | None:
+        config = os.environ.get(self.DEEPSPEED_ENV_VAR) if config is None else config
+        return None if config is None else read_config(config)
+
+    def setup_environment(self) -> None:
+        if not isinstance(self.precision, DeepSpeedPrecision):
+            raise TypeError(
+                f"DeepSpeed does its own mixed precision and cannot use {type(self.precision).__name__}. "
+                "Pass `precision=` instead."
+            )
+        DDPStrategy.setup_environment(self)  # Fabric's own refuses the CPU.
+
+    def _setup_distributed(self) -> None:
+        import deepspeed
+
+        hardware, theirs = self.root_device.type, deepspeed.get_accelerator().device_name()
+        if hardware != theirs:
+            raise RuntimeError(f"DeepSpeed was imported for {theirs}, not {hardware}. Set DS_ACCELERATOR={hardware}.")
+        if hardware == "cpu":
+            # Only inference uses it, and compiling it takes minutes.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        else:
+            refuse_skipped_devices(self.parallel_devices or [])
+        reset_seed()
+        DDPStrategy._setup_distributed(self)
+        self._init_deepspeed_distributed()
+        if not self._config_initialized:
+            self.config = completed(self.config or {}, self.world_size)
+            self._format_config()
+            self.config = with_cast_buffers(self.config)
+            self._config_initialized = True
+        if self.zero_stage_3:
+            weights.gather_for_state_dicts()
+        attend()
+
+    def _engine_for(self, module: Module, optimizer: Optimizer | None, config: Any) -> Any:
+        import deepspeed
+
+        trained = [weight for weight in module.parameters() if weight.requires_grad]
+        arguments = argparse.Namespace(device_rank=self.root_device.index or 0)
+        engine, *_ = deepspeed.initialize(
+            arguments, module, optimizer, trained, config=config, dist_init_required=False
+        )
+        weights.ENGINES.add(engine)
+        if self.zero_stage_3:
+            count_forward_passes(module)
+        return engine
+
+    def setup_module(self, module: Module) -> Any:
+        assert self.config is not None
+        trains_itself = "optimizer" in self.config and any(weight.requires_grad for weight in module.parameters())
+        config = self.config if trains_itself else for_frozen_model(self.config, is_stage_3=self.zero_stage_3)
+        engine = self._engine_for(module, None, config)
+        if not trains_itself:
+            # A loss may pass through it, and stage 3 would then prepare an optimizer that is not there.
+            engine._backward_prologue = lambda: None
+        if trains_itself or not self._trained:
+            self._deepspeed_engine = engine
+        return engine
+
+    def setup_module_and_optimizers(self, module: Module, optimizers: list[Optimizer], scheduler: Any = None) -> Any:
+        """The scheduler stays with the program, which steps it as under any other strategy."""
+        if len(optimizers) != 1:
+            raise ValueError(f"DeepSpeed takes one optimizer for each model, not {len(optimizers)}.")
+        (optimizer,) = optimizers
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise TypeError('DeepSpeed cannot step LBFGS. Pass strategy="ddp".')
+        loaded = optimizer.state_dict() if any(optimizer.state.values()) else None
+        optimizer.state.clear()
+        trained = Trained(module, optimizer, lambda: self._engine_for(module, optimizer, self.config))
+        self._deepspeed_engine = engine = trained.engine
+        self._set_deepspeed_activation_checkpointing()
+        self._trained += (trained,)
+        gradients.OWNERS.update(dict.fromkeys(trained.weights, weakref.ref(engine)))
+        ours: Any = {BY_NORM: gradients.clip_by_norm, BY_VALUE: gradients.clip_by_value}
+        stand_in(trained.weights, ours, self.on_clipping_by_hand)
+        if loaded is not None:
+            self.load_optimizer_state(optimizer, loaded)
+        return engine, [optimizer], scheduler
+
+    def _find(self, part: object) -> Trained | None:
+        return next((each for each in self._trained if part is each.engine or part is each.optimizer), None)
+
+    def trains(self, engine: Any) -> bool:
+        return self._find(engine) is not None or engine.optimizer_name() is not None
+
+    def _of(self, optimizer: object) -> Trained:
+        if (trained := self._find(optimizer)) is None:
+            raise ValueError("Under DeepSpeed an optimizer has to be set up with its model: `setup(model, optimizer)`.")
+        return trained
+
+    def backward(self, tensor: Tensor, module: Module | None, *args: Any, **kwargs: Any) -> None:
+        # A loss may pass through other models on its way, and some of their engines refuse what they did not start.
+        others = [each for each in weights.ENGINES if each is not module and not each._support_torch_style_backward]
+        for engine in others:
+            engine._running_engine_backward = True
+        try:
+            super().backward(tensor, module, *args, **kwargs)
+        finally:
+            for engine in others:
+                engine._running_engine_backward = False
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        closure = kwargs.pop("closure", None)
+        loss = None if closure is None else closure()
+        self._of(optimizer).step(**kwargs)
+        return loss
+
+    def zero_gradients(self, owner: Optimizer | Module) -> bool:
+        if (trained := self._find(owner)) is not None:
+            trained.zero_gradients()
+        return trained is not None
+
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        trained = self._of(optimizer)
+        if trained.engine.zero_optimization():
+            roll_call(OPTIMIZER_STATE)
+        with trained.with_engine() as engine:
+            trained.follow_weights()
+            return whole_state(engine, trained.layout)
+
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        trained = self._of(optimizer)
+        with trained.with_engine() as engine:
+            load_whole_state(engine, trained.layout, state)
+        trained.forget_weights()
+
+    def _engines_own(self, value: Any) -> Any:
+        """What DeepSpeed has for a model or an optimizer that `setup` returned."""
+        for trained in self._trained:
+            if getattr(value, "_forward_module", None) is trained.engine:
+                return trained.engine
+            if isinstance(value, Optimizer) and getattr(value, "optimizer", value) is trained.optimizer:
+                return trained.engine.optimizer
+        return value
+
+    @contextmanager
+    def _for_engines(self, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        with ExitStack() as stack:
+            for trained in self._trained:
+                stack.enter_context(trained.with_engine())
+            yield {key: self._engines_own(value) for key, value in state.items()}
+
+    def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        with self._for_engines(state) as theirs:
+            super().save_checkpoint(path, theirs, *args, **kwargs)
+
+    def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(state, dict):
+            return super().load_checkpoint(path, state, *args, **kwargs)
+        with self._for_engines(state) as theirs:
+            rest = super().load_checkpoint(path, theirs, *args, **kwargs)
+        state.update({key: value for key, value in theirs.items() if value is not self._engines_own(state[key])})
+        return rest
+
+    def clip_gradients_norm(
+        self,
+        module: Any,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        return gradients.clip_by_norm(self._of(optimizer).weights, max_norm, norm_type, error_if_nonfinite)
+
+    def clip_gradients_value(self, module: Any, optimizer: Optimizer, clip_val: float) -> None:
+        gradients.clip_by_value(self._of(optimizer).weights, clip_val)

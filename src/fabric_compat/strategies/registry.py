@@ -1,0 +1,38 @@
+"""Our subclasses, in place of the Fabric classes that train wrongly or not at all as they ship."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+from fabric_compat.utils.lightning_copies import adopt, joined, with_class
+
+_HOMES = {
+    "DDPShardedStrategy": "ddp_sharded",
+    "DeepSpeedStrategy": "deepspeed.strategy",
+    "FSDPStrategy": "fsdp",
+    **dict.fromkeys(("SingleDeviceXLAStrategy", "XLAStrategy", "XLAAccelerator", "XLAPrecision"), "xla"),
+}
+
+
+def class_to_build(package: str, name: str) -> Any:
+    module = f"fabric_compat.strategies.{_HOMES[name]}" if name in _HOMES else f"lightning.fabric.{package}"
+    return getattr(import_module(module), name)
+
+
+def upgraded(value: Any) -> Any:
+    """An object that the user made, with our class between their subclass, if any, and Fabric's."""
+    own: type = type(value)
+    stock: Any = next((base for base in own.__mro__ if _is_fabrics(base) and base.__name__ in _HOMES), None)
+    # By the MRO, because under `run` the two copies of a class answer `isinstance` for each other.
+    if stock is None or (ours := class_to_build("", stock.__name__)) in own.__mro__:
+        return adopt(value)
+    base = ours if stock in ours.__mro__ else joined(ours, stock)
+    twin = with_class(value, ours if own is stock else joined(own, base))
+    if hasattr(ours, "take_over"):
+        twin.take_over()
+    return twin
+
+
+def _is_fabrics(cls: type) -> bool:
+    return cls.__module__.startswith(("lightning.fabric.", "lightning_fabric."))

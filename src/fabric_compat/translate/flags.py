@@ -1,0 +1,128 @@
+"""Old flag values and their replacements: plain data and the functions that read it."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from fabric_compat.diagnostics.old_error_types import mark_old_type
+from fabric_compat.translate.recipe import spell
+from fabric_compat.translate.result import Devices
+from fabric_compat.utils.suggest import way_out
+
+ACCELERATORS = ("cpu", "gpu", "cuda", "mps", "tpu", "auto")
+
+OLD_PRECISIONS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+PRECISIONS = (*OLD_PRECISIONS.values(), "16-true", "bf16-true", "transformer-engine", "transformer-engine-float16")
+
+STRATEGIES = (
+    *("auto", "ddp", "ddp_spawn", "ddp_fork", "ddp_notebook", "ddp_find_unused_parameters_true", "dp"),
+    *("deepspeed", "deepspeed_stage_1", "deepspeed_stage_1_offload", "deepspeed_stage_2", "deepspeed_stage_2_offload"),
+    *("deepspeed_stage_3", "deepspeed_stage_3_offload", "deepspeed_stage_3_offload_nvme"),
+    *("fsdp", "fsdp_cpu_offload", "xla", "xla_fsdp", "single_xla"),
+)
+SHARDED_STRATEGIES = {"ddp_sharded": "ddp", "ddp_sharded_spawn": "ddp_spawn"}
+OLD_STRATEGIES = {
+    **{
+        f"{name}_find_unused_parameters_false": name
+        for name in ("ddp", "ddp_spawn", "ddp_fork", "ddp_notebook", *SHARDED_STRATEGIES)
+    },
+    "tpu_spawn": "xla",
+    "single_tpu": "single_xla",
+    "fsdp_full_shard_offload": "fsdp_cpu_offload",
+}
+# Trainer features that no Lite release accepted, and the nearest thing that Lite does.
+REFUSED_STRATEGIES = {"ddp2": "ddp", "ddp_cpu": "ddp_spawn", "horovod": "ddp", "bagua": "ddp", "fsdp_native": "fsdp"}
+
+MAX_TPU_CORES = 8
+
+
+def accelerator_name(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{spell(accelerator=value)} is neither an accelerator's name nor an accelerator object.")
+    name = value.strip().lower()
+    if name in STRATEGIES and name not in ACCELERATORS:
+        raise ValueError(f"{spell(accelerator=value)} names a strategy. Pass {spell(strategy=name)}.")
+    if name not in ACCELERATORS:
+        raise ValueError(f"{spell(accelerator=value)} is not an accelerator. {way_out(value, ACCELERATORS)}")
+    return name
+
+
+def strategy_name(value: str, registered: Sequence[str] = ()) -> str:
+    """Return the current name. The two sharded names stay as they are, because their fate depends on the release."""
+    name = value.strip().lower()
+    if name in REFUSED_STRATEGIES:
+        raise ValueError(
+            f"{spell(strategy=value)} was a Trainer feature that Lite never had. "
+            f"The nearest is {spell(strategy=REFUSED_STRATEGIES[name])}."
+        )
+    name = OLD_STRATEGIES.get(name, name)
+    known = (*STRATEGIES, *SHARDED_STRATEGIES)
+    if name not in known and name not in registered:
+        raise ValueError(f"{spell(strategy=value)} is not a strategy. {way_out(value, known)}")
+    return name
+
+
+def precision_name(value: object) -> str:
+    text = str(value).strip().lower()
+    name = OLD_PRECISIONS.get(text, text)
+    if name not in PRECISIONS:
+        raise ValueError(
+            f"{spell(precision=value)} is not a precision. {way_out(value, (*OLD_PRECISIONS, *PRECISIONS))}"
+        )
+    return name
+
+
+def node_count(value: Any) -> int:
+    if value is None:
+        return 1
+    if not re.fullmatch(r"0*[1-9]\d{0,8}", str(value)):
+        raise ValueError(f"{spell(num_nodes=value)} must be a whole number of machines, 1 or more.")
+    return int(value)
+
+
+def parse_devices(flag: str, value: Any) -> Devices:
+    """Read a count (-1 for all), a list of indices or "auto". `"3"` is a count and `"3,"` an index."""
+    try:
+        parsed = _from_text(value) if isinstance(value, str) else _from_numbers(value)
+    except (TypeError, ValueError) as error:
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        message = f'{spell(**{flag: value})} is not a count (2), a list of indices ([0, 1] or "0,1") or "auto".'
+        raise mark_old_type(kind(message), "MisconfigurationException") from None
+    if isinstance(parsed, int) and parsed < -1:
+        raise ValueError(f"{spell(**{flag: value})} is negative. Pass a count, or -1 for all devices.")
+    if isinstance(parsed, list) and (len(set(parsed)) < len(parsed) or min(parsed, default=0) < 0):
+        message = f"{spell(**{flag: value})} must list each index once, and none below 0."
+        raise mark_old_type(ValueError(message), "MisconfigurationException")
+    return parsed
+
+
+def _from_text(value: str) -> Devices:
+    text = value.strip().lower()
+    if text == "auto":
+        return text
+    if "," in text or text.startswith("[") or not text:
+        return [int(item) for item in text.strip("[]").split(",") if item.strip()]
+    return int(text)
+
+
+def _from_numbers(value: Any) -> Devices:
+    if isinstance(value, Sequence):
+        return [operator.index(item) for item in value]
+    return operator.index(value)
+
+
+def tpu_devices(flag: str, value: Any) -> Devices:
+    """Read an old choice of TPU cores, whose indices ran from 1, as Fabric's `devices`."""
+    cores = parse_devices(flag, value)
+    if not isinstance(cores, list):
+        return "auto" if cores == -1 else cores
+    return [tpu_index(flag, cores)]
+
+
+def tpu_index(flag: str, cores: list[int]) -> int:
+    if len(cores) != 1 or not 1 <= cores[0] <= MAX_TPU_CORES:
+        raise ValueError(f"{spell(**{flag: cores})} must be a count, or one core from [1] to [{MAX_TPU_CORES}].")
+    return cores[0] - 1

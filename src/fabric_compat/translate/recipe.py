@@ -1,0 +1,90 @@
+"""A Fabric object described as data, so that one description can be printed and built."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any, Literal
+
+from fabric_compat.diagnostics.notes import Note
+
+Package = Literal["strategies", "plugins", "accelerators"]
+
+# Where a Fabric strategy keeps the constructor arguments that the translation reads and may change.
+STRATEGY_ATTRIBUTES = {
+    "accelerator": "_accelerator",
+    "parallel_devices": "_parallel_devices",
+    "cluster_environment": "cluster_environment",
+    "checkpoint_io": "_checkpoint_io",
+    "precision": "_precision",
+    "device": "_root_device",
+    "process_group_backend": "_process_group_backend",
+    "start_method": "_start_method",
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`lightning.fabric.<package>.<name>(**arguments)`, or the user's own Fabric object `source` with those parts."""
+
+    package: Package
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    notes: tuple[Note, ...] = ()
+    source: object = None
+
+    def is_a(self, *names: str) -> bool:
+        """Whether the object will be an instance of one of these Fabric classes."""
+        return self.name in names if self.source is None else not fabric_lineage(self.source).isdisjoint(names)
+
+    def with_arguments(self, **changes: object) -> Recipe:
+        return replace(self, arguments={**self.arguments, **changes})
+
+    def imports(self) -> Iterator[tuple[str, str]]:
+        if self.source is None:
+            yield f"lightning.fabric.{self.package}", self.name
+            for value in self.arguments.values():
+                yield from value.imports() if isinstance(value, Recipe) else ()
+
+    def __str__(self) -> str:
+        if self.source is not None:
+            return f"{self.name}(...)"
+        return f"{self.name}({spell(**{name: value for name, value in self.arguments.items() if value is not None})})"
+
+
+def class_key(cls: type) -> str:
+    """A class's dotted name, the same in both copies of Lightning that can be installed side by side."""
+    module = cls.__module__.replace("pytorch_lightning", "lightning.pytorch", 1)
+    return f"{module.replace('lightning_fabric', 'lightning.fabric', 1)}.{cls.__qualname__}"
+
+
+def fabric_lineage(value: object) -> frozenset[str]:
+    """The names of the Fabric classes, of either copy, that `value` is an instance of."""
+    return frozenset(cls.__name__ for cls in type(value).__mro__ if class_key(cls).startswith("lightning.fabric."))
+
+
+def spell(**arguments: object) -> str:
+    """Write keyword arguments as source code."""
+    return ", ".join(f"{name}={source_of(value)}" for name, value in arguments.items())
+
+
+def code(**arguments: object) -> str:
+    return f"`{spell(**arguments)}`"
+
+
+def source_of(value: object) -> str:
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(source_of, value))}]"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{source_of(key)}: {source_of(item)}' for key, item in value.items())}}}"
+    if isinstance(value, timedelta):
+        return f"timedelta(seconds={value.total_seconds():.15g})"
+    if value is None or isinstance(value, (int, float, Recipe)):
+        return str(value)
+    if class_key(type(value)) == "torch.device":
+        return f'torch.device("{value}")'
+    return str(getattr(value, "__name__", f"{type(value).__name__}(...)"))

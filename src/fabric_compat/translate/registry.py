@@ -1,0 +1,71 @@
+"""The registries: one function per old class, found along the MRO."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from fabric_compat.diagnostics.old_error_types import mark_old_type
+from fabric_compat.legacy.methods import OLD_METHODS
+from fabric_compat.translate.recipe import class_key
+
+Translator = Callable[[Any], Any]
+T = TypeVar("T", bound=Translator)
+
+
+@dataclass(frozen=True)
+class Registry:
+    """Trainer classes are keyed by dotted name, so that listing them imports nothing."""
+
+    kind: str
+    translators: dict[type | str, Translator] = field(default_factory=dict)
+
+    def register(self, *classes: type | str) -> Callable[[T], T]:
+        def decorate(translator: T) -> T:
+            self.translators.update(dict.fromkeys(classes, translator))
+            return translator
+
+        return decorate
+
+    def find(self, old: object) -> Translator | None:
+        """Return the nearest translator, unless `old` behaves differently from the class it was written for."""
+        for cls in type(old).__mro__:
+            if translator := self.translators.get(cls) or self.translators.get(class_key(cls)):
+                if names := overridden(old, cls):
+                    error = TypeError(
+                        f"{type(old).__name__} overrides {', '.join(names)} of {cls.__name__}, which a translation "
+                        f"would lose. Subclass Fabric's own {self.kind} class instead, or add a translation with "
+                        f"`@fabric_compat.translate.register_{self.kind}({type(old).__name__})`."
+                    )
+                    raise mark_old_type(error, "NotImplementedError") if self.kind == "strategy" else error
+                return translator
+        return None
+
+
+def overridden(old: object, base: type) -> Sequence[str]:
+    """The methods and properties of `base`, past or present, that `old` or its classes replace."""
+    in_classes = [name for cls in type(old).__mro__ if cls not in base.__mro__ for name in vars(cls)]
+    on_object = [name for name, value in getattr(old, "__dict__", {}).items() if callable(value)]
+    return sorted({name for name in (*in_classes, *on_object) if _is_behaviour(base, name)})
+
+
+def _is_behaviour(base: type, name: str) -> bool:
+    """A constant that replaces a property changes behaviour too. One that replaces a constant only presets it."""
+    if name.startswith(("__", "register_")):
+        return False
+    if not hasattr(base, name):
+        return name in OLD_METHODS
+    member = getattr(base, name)
+    return inspect.isroutine(member) or isinstance(member, property)
+
+
+STRATEGY_REGISTRY = Registry("strategy")
+PRECISION_REGISTRY = Registry("precision")
+
+
+def setting(old: object, name: str) -> Any:
+    """Read what `old` was given. Its properties are no use: they invent a default for what it was not given."""
+    held = vars(old)
+    return held[name] if name in held else held.get(f"_{name}")

@@ -1,0 +1,83 @@
+"""The result of a translation, and the facts about the machine that it may depend on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, Protocol
+
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.translate.recipe import Recipe, spell
+
+Devices = int | str | list[int]
+
+
+class Host(Protocol):
+    @property
+    def gpus(self) -> int: ...
+    @property
+    def has_mps(self) -> bool: ...
+    @property
+    def has_tpu(self) -> bool: ...
+    @property
+    def simulates_tpu(self) -> bool: ...
+    @property
+    def is_notebook(self) -> bool: ...
+    def starts_processes(self, world_size: int) -> bool:
+        """Whether a cluster launcher has already started this job's processes."""
+
+
+@dataclass(frozen=True)
+class FabricArguments:
+    """The arguments of `Fabric`. `str()` writes the call, and `build()` makes its keywords."""
+
+    accelerator: str | Recipe = "auto"
+    strategy: str | Recipe = "auto"
+    devices: Devices = "auto"
+    num_nodes: int = 1
+    precision: str | None = None
+    plugins: tuple[object, ...] = ()
+
+    def _given(self) -> dict[str, Any]:
+        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
+
+    def build(self) -> dict[str, Any]:
+        """Construct the objects and return the keywords for `lightning.fabric.Fabric`."""
+        from fabric_compat.translate._build import build_keywords
+
+        return build_keywords(self._given())
+
+    def __str__(self) -> str:
+        return f"Fabric({spell(**self._given())})"
+
+
+@dataclass(frozen=True)
+class Translation:
+    arguments: FabricArguments
+    notes: tuple[Note, ...] = ()
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The old arguments on their way to `FabricArguments`. `None` means that a flag was not given."""
+
+    accelerator: Any = None
+    strategy: Any = None
+    devices: Any = None
+    num_nodes: Any = None
+    precision: Any = None
+    plugins: Any = None
+    gpus: Any = None
+    tpu_cores: Any = None
+    notes: tuple[Note, ...] = ()
+
+    def change(self, *notes: Note, **changes: Any) -> Draft:
+        return replace(self, notes=(*self.notes, *notes), **changes)
+
+    def part(self, name: str) -> Any:
+        """A constructor argument of the strategy object, if there is one."""
+        return self.strategy.arguments.get(name) if isinstance(self.strategy, Recipe) else None
+
+    @property
+    def precision_plugin(self) -> Recipe | None:
+        found = (*self.plugins, self.part("precision"))
+        return next((plugin for plugin in found if isinstance(plugin, Recipe)), None)

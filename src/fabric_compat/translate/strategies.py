@@ -1,0 +1,206 @@
+"""One translation per strategy class."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from fabric_compat import legacy
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.diagnostics.old_error_types import mark_old_type
+from fabric_compat.legacy.strategies import DEEPSPEED_OPTIONS, HOOKS, TrainerOnlyStrategy
+from fabric_compat.translate.accelerators import accelerator_recipe
+from fabric_compat.translate.flags import tpu_index
+from fabric_compat.translate.precisions import precision_recipe
+from fabric_compat.translate.recipe import STRATEGY_ATTRIBUTES, Recipe, code, fabric_lineage, source_of, spell
+from fabric_compat.translate.registry import STRATEGY_REGISTRY, setting
+
+translates = STRATEGY_REGISTRY.register
+_TRAINER = "lightning.pytorch.strategies"
+_DEFAULT_TIMEOUT = timedelta(minutes=30)
+
+SHARDED_REPLACEMENT = (
+    '`strategy=FSDPStrategy(sharding_strategy="SHARD_GRAD_OP")`, or `strategy="ddp"` with a `ZeroRedundancyOptimizer`'
+)
+_SHARDED_KEYWORDS = ("broadcast_buffers", "find_unused_parameters")
+
+# Arguments that Lite accepted and never applied, or that Fabric has no place for.
+NO_TARGET = {
+    **dict.fromkeys(HOOKS, "`register_comm_hook` on torch's DistributedDataParallel"),
+    "model_averaging_period": "torch's `PostLocalSGDOptimizer`",
+    "sync_batchnorm": "`torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)` before `setup`",
+    "num_nodes": "the `num_nodes` argument of the Lite constructor",
+    "debug": "the variable `PT_XLA_DEBUG=1`",
+}
+
+
+class ShardedRecipe(Recipe):
+    """A `DDPStrategy` on plain Fabric, which has nothing nearer. It is built as our subclass that shards."""
+
+
+def is_strategy(value: object) -> bool:
+    return "Strategy" in fabric_lineage(value) or is_distribution(value) or STRATEGY_REGISTRY.find(value) is not None
+
+
+def is_distribution(value: object) -> bool:
+    """By name, so that translating imports no NumPy."""
+    return any(cls.__module__ == "fabric_compat.distribution._distributions" for cls in type(value).__mro__)
+
+
+def strategy_recipe(old: Any) -> Recipe:
+    old = old.as_strategy() if is_distribution(old) else old
+    translator = STRATEGY_REGISTRY.find(old)
+    new = old if translator is None else translator(old)
+    if not isinstance(new, Recipe):
+        if "Strategy" not in fabric_lineage(new):
+            problem = "is not a strategy" if translator is None else f"was translated to {source_of(new)}"
+            raise TypeError(f"{source_of(old)} {problem}. Use a name, or a class from `lightning.fabric.strategies`.")
+        held = {name: vars(new)[attribute] for name, attribute in STRATEGY_ATTRIBUTES.items() if attribute in vars(new)}
+        new = Recipe("strategies", type(new).__name__, held, source=new)
+    new = _with_translated_parts(new)
+    if translator is None or isinstance(new, ShardedRecipe):
+        return new
+    note = Note("FC201", source_of(old), f"`{new}` from `lightning.fabric.strategies`")
+    return replace(new, notes=(note, *new.notes))
+
+
+def _with_translated_parts(recipe: Recipe) -> Recipe:
+    translators = {"accelerator": accelerator_recipe, "precision": precision_recipe}
+    parts = {
+        name: translator(part)
+        for name, translator in translators.items()
+        if (part := recipe.arguments.get(name)) is not None
+    }
+    # The note on an old strategy spells out its parts. Only inside a Fabric strategy do they need their own.
+    said = ("FC202", "FC203") if recipe.source is None else ()
+    notes = [note for part in parts.values() for note in part.notes if note.code not in said]
+    return replace(recipe.with_arguments(**parts), notes=(*recipe.notes, *notes))
+
+
+def _recipe(old: object, name: str, copied: Iterable[str] = (), **arguments: object) -> Recipe:
+    given = {each: setting(old, each) for each in ("accelerator", "checkpoint_io", *copied)}
+    given = {**given, "precision": setting(old, "precision_plugin"), **arguments}
+    if given.get("timeout") == _DEFAULT_TIMEOUT:
+        del given["timeout"]
+    dropped = {each: value for each in NO_TARGET if (value := vars(old).get(each) or _trainer_setting(old, each))}
+    notes = tuple(Note("FC204", spell(**{each: value}), NO_TARGET[each]) for each, value in dropped.items())
+    return Recipe("strategies", name, {key: value for key, value in given.items() if value is not None}, notes)
+
+
+def _trainer_setting(old: object, name: str) -> object:
+    value = vars(old).get(f"_{name}")
+    return None if name == "num_nodes" and value == 1 else value
+
+
+def _keywords(old: object) -> Mapping[str, object]:
+    return dict(setting(old, "ddp_kwargs") or {})
+
+
+def _ignoring_keywords(old: object, recipe: Recipe, advice: str) -> Recipe:
+    notes = [
+        Note("FC204", spell(**{name: value}), advice)
+        for name, value in _keywords(old).items()
+        if name not in recipe.arguments
+    ]
+    return replace(recipe, notes=(*recipe.notes, *notes))
+
+
+def _ddp(old: object, default_start: str, keywords: Mapping[str, object]) -> Recipe:
+    start = setting(old, "start_method") or default_start
+    copied = ("parallel_devices", "cluster_environment", "process_group_backend", "timeout")
+    # A Trainer class keeps what it does not know for torch's DDP, 1.5's arguments included.
+    notes = [
+        Note("FC204", spell(**{key: value}), NO_TARGET[key]) for key, value in keywords.items() if key in NO_TARGET
+    ]
+    passed = {key: value for key, value in keywords.items() if key not in NO_TARGET}
+    recipe = _recipe(old, "DDPStrategy", copied, start_method=None if start == "popen" else start, **passed)
+    return replace(recipe, notes=(*recipe.notes, *notes))
+
+
+@translates(legacy.DDPStrategy, f"{_TRAINER}.ddp.DDPStrategy")
+def ddp(old: Any) -> Recipe:
+    """`DDPStrategy(...)`"""
+    return _ddp(old, "popen", _keywords(old))
+
+
+@translates(legacy.DDPSpawnStrategy)
+def ddp_spawn(old: Any) -> Recipe:
+    """`DDPStrategy(start_method="spawn", ...)`"""
+    return _ddp(old, "spawn", _keywords(old))
+
+
+@translates(legacy.DDPShardedStrategy, legacy.DDPSpawnShardedStrategy)
+def sharded(old: Any) -> Recipe:
+    """`DDPStrategy(...)` with a `ZeroRedundancyOptimizer`"""
+    kept = {name: value for name, value in _keywords(old).items() if name in _SHARDED_KEYWORDS}
+    recipe = _ddp(old, "spawn" if isinstance(old, legacy.DDPSpawnShardedStrategy) else "popen", kept)
+    return _ignoring_keywords(old, as_sharded(recipe, source_of(old)), "no FairScale arguments")
+
+
+def as_sharded(ddp: Recipe, old: str) -> Recipe:
+    return ShardedRecipe(ddp.package, ddp.name, ddp.arguments, (Note("FC205", old, SHARDED_REPLACEMENT), *ddp.notes))
+
+
+@translates(legacy.DataParallelStrategy)
+def data_parallel(old: Any) -> Recipe:
+    """`DataParallelStrategy(...)`"""
+    return _recipe(old, "DataParallelStrategy", ["parallel_devices"])
+
+
+@translates(legacy.SingleDeviceStrategy, f"{_TRAINER}.single_device.SingleDeviceStrategy")
+def single_device(old: Any) -> Recipe:
+    """`SingleDeviceStrategy(...)`"""
+    given = (setting(old, "device"), setting(old, "root_device"), "cpu")
+    return _recipe(old, "SingleDeviceStrategy", device=next(each for each in given if each is not None))
+
+
+@translates(legacy.SingleTPUStrategy)
+def single_tpu(old: Any) -> Recipe:
+    """`SingleDeviceXLAStrategy(device=core - 1, ...)`"""
+    core = getattr(old.device, "index", old.device)
+    return _recipe(old, "SingleDeviceXLAStrategy", device=tpu_index("device", [core]) if core else 0)
+
+
+@translates(f"{_TRAINER}.single_xla.SingleDeviceXLAStrategy")
+def single_xla(old: Any) -> Recipe:
+    """`SingleDeviceXLAStrategy(...)`"""
+    return _recipe(old, "SingleDeviceXLAStrategy", device=old.root_device.index)
+
+
+@translates(legacy.TPUSpawnStrategy, f"{_TRAINER}.xla.XLAStrategy")
+def tpu_spawn(old: Any) -> Recipe:
+    """`XLAStrategy(...)`"""
+    # The old class left each core with the weights it had built.
+    synced = setting(old, "sync_module_states") or False
+    recipe = _recipe(old, "XLAStrategy", ["parallel_devices"], sync_module_states=synced)
+    return _ignoring_keywords(old, recipe, code(strategy="xla"))
+
+
+@translates(legacy.DeepSpeedStrategy, f"{_TRAINER}.deepspeed.DeepSpeedStrategy")
+def deepspeed(old: Any) -> Recipe:
+    """`DeepSpeedStrategy(...)`"""
+    options = {name: setting(old, name) for name in (*DEEPSPEED_OPTIONS, "exclude_frozen_parameters")}
+    if options["logging_batch_size_per_gpu"] == "auto":
+        options["logging_batch_size_per_gpu"] = None
+    if "remote_device" not in vars(old):
+        options["remote_device"] = "cpu"
+    copied = ("parallel_devices", "cluster_environment", "process_group_backend", "timeout")
+    return _recipe(old, "DeepSpeedStrategy", copied, checkpoint_io=None, **options)
+
+
+@translates(
+    legacy.Strategy,
+    TrainerOnlyStrategy,
+    f"{_TRAINER}.strategy.Strategy",
+    f"{_TRAINER}.fsdp.FSDPStrategy",
+    f"{_TRAINER}.model_parallel.ModelParallelStrategy",
+)
+def trainer_only(old: Any) -> Recipe:
+    """refused"""
+    error = TypeError(
+        f"{type(old).__name__} is a Trainer feature with no translation. Use a class from "
+        "`lightning.fabric.strategies`: `FSDPStrategy` shards a model, and `DDPStrategy` replicates it."
+    )
+    raise mark_old_type(error, "NotImplementedError")

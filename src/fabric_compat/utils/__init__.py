@@ -1,0 +1,1 @@
+"""General code that imports nothing else of this package."""

@@ -1,0 +1,99 @@
+"""The first step at which two runs differ, and the likely reason."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fabric_compat.verify._steps import Step, distance
+from fabric_compat.verify.running import Trace
+
+SAME = "same"
+Row = tuple[str, str, str, str, str]
+_HEAD: Row = ("step", "rank", "batches", "losses", "weights")
+
+
+@dataclass(frozen=True)
+class Difference:
+    step: int
+    rows: list[Row]
+    cause: str
+
+
+def length(trace: Trace) -> int:
+    return max(map(len, trace.steps.values()), default=0)
+
+
+def first_difference(old: Trace, new: Trace, tolerance: float) -> Difference | None:
+    sizes = [next((each[0].world_size for each in run.steps.values()), None) for run in (old, new)]
+    if None not in sizes and sizes[0] != sizes[1]:
+        return Difference(
+            1, [], f"the devices: the old program has {sizes[0]} process(es) and the new one {sizes[1]} (FC101, FC111)"
+        )
+    for index in range(max(length(old), length(new))):
+        histories = {
+            rank: [run.steps.get(rank, [])[: index + 1] for run in (old, new)]
+            for rank in sorted({*old.steps, *new.steps})
+        }
+        rows = {rank: _row(index, rank, olds, news, tolerance) for rank, (olds, news) in histories.items()}
+        if differing := [rank for rank, row in rows.items() if row[2:] != (SAME,) * 3]:
+            # A rank with other batches makes every rank's weights differ, so it is the one to explain.
+            rank = min(differing, key=lambda each: [cell == SAME for cell in rows[each][2:]])
+            olds, news = histories[rank]
+            return Difference(index + 1, list(rows.values()), _cause(rows[rank], index, olds, news, tolerance))
+    return None
+
+
+def _row(index: int, rank: int, olds: Sequence[Step], news: Sequence[Step], tolerance: float) -> Row:
+    if len(olds) <= index or len(news) <= index:
+        cell = SAME if len(olds) == len(news) else f"{'old' if len(olds) > index else 'new'} only"
+        return str(index + 1), str(rank), cell, cell, cell
+    old, new = olds[index], news[index]
+    gaps = [distance(*pair) for pair in zip(old.batches, new.batches, strict=False)]
+    batches = SAME if len(old.batches) == len(new.batches) and max(gaps, default=0) <= tolerance else "differ"
+    gap = distance(old.weights, new.weights)
+    weights = SAME if gap <= tolerance else "differ" if math.isinf(gap) else f"differ by {gap:.0e}"
+    return str(index + 1), str(rank), batches, _losses(old.losses, new.losses, tolerance), weights
+
+
+def _losses(olds: Sequence[float], news: Sequence[float], tolerance: float) -> str:
+    if len(olds) != len(news):
+        return f"{len(olds)} -> {len(news)} backward passes"
+    for old, new in zip(olds, news, strict=True):
+        if not (math.isclose(old, new, rel_tol=tolerance) or (math.isnan(old) and math.isnan(new))):
+            return f"{old:.8g} -> {new:.8g}"
+    return SAME
+
+
+def _cause(row: Row, index: int, olds: Sequence[Step], news: Sequence[Step], tolerance: float) -> str:
+    if len(olds) <= index or len(news) <= index:
+        return f"the {'new' if len(olds) > index else 'old'} program stopped before this step"
+    old, new = olds[index], news[index]
+    if row[2] != SAME:
+        epochs = [[epoch for step in steps for epoch in step.epochs] for steps in (olds, news)]
+        if other := next((pair for pair in zip(*epochs, strict=False) if pair[0] != pair[1]), None):
+            return (
+                f"set_epoch: the sampler's epoch is {other[0]} in the old program and {other[1]} in the new one (FC541)"
+            )
+        return "sample order: the rank has other samples (FC540), or its workers other seeds (FC542)"
+    if old.dtypes != new.dtypes:
+        before, now = " and ".join(old.dtypes), " and ".join(new.dtypes)
+        return f"precision: the layers computed in {before}, and now in {now} (FC103, FC530)"
+    if distance(old.first_weights, new.first_weights) > tolerance:
+        return "the weights differ from the start: seeds (FC543, FC544), or a checkpoint that did not load (FC523)"
+    if row[3] != SAME:
+        return (
+            "the forward pass, on the same batches and weights: its code, or random streams such as dropout's (FC544)"
+        )
+    return (
+        "the update: `zero_grad` (FC524), the optimizer's state (FC403), clipping (FC532) or gradient averaging (FC521)"
+    )
+
+
+def table(same_steps: int, rows: Sequence[Row]) -> Iterator[str]:
+    same: Row = ("1" if same_steps == 1 else f"1-{same_steps}", "all", SAME, SAME, SAME)
+    lines = [_HEAD, *([same] if same_steps else []), *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines if len(lines) > 1 else ():
+        yield "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()

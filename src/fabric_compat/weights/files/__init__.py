@@ -1,0 +1,1 @@
+"""Read and write folders of safetensors files, without torch."""

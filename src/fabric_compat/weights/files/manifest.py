@@ -1,0 +1,104 @@
+"""What we leave in a folder that we wrote: its files, and after a conversion all that is needed for the way back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from fabric_compat.weights._rules import WeightRules, rules_from, table_of
+from fabric_compat.weights.files.folder import RECORD, Index, file_name
+from fabric_compat.weights.files.text import read_json, shown
+from fabric_compat.weights.planning.settings import Settings, count_of
+
+FORMAT = 1
+CONVERSION, EXPORT = "conversion", "export"
+# The entry in a converted shard's metadata that gives the order of each fused tensor.
+TAG = "fabric_compat"
+
+
+@dataclass(frozen=True)
+class Part:
+    key: str
+    file: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The Hugging Face tensors behind one converted tensor."""
+
+    dtype: str
+    parts: tuple[Part, ...]
+    groups: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        first = self.parts[0].shape
+        return first and (sum(each.shape[0] for each in self.parts), *first[1:])
+
+
+@dataclass(frozen=True)
+class Record:
+    rules: WeightRules
+    settings: Settings
+    origins: Mapping[str, Origin]
+    metadata: Mapping[str, Mapping[str, str] | None]
+    index: Index | None
+    # The converted keys of the head and the embedding, if the source left out the one as a copy of the other.
+    tie: tuple[str, str] | None
+
+
+def table_for(record: Record | None, files: list[str]) -> dict[str, Any]:
+    start = {"format": FORMAT, "kind": CONVERSION if record else EXPORT, "files": sorted(files)}
+    return start if record is None else {**start, **asdict(record), "rules": table_of(record.rules)}
+
+
+def read_table(folder: Path) -> dict[str, Any] | None:
+    if not (path := folder / RECORD).exists():
+        return None
+    table = read_json(path)
+    if table.get("format") != FORMAT:
+        raise ValueError(f"{path} is in format {shown(table.get('format'))}, not {FORMAT}. Upgrade fabric-compat.")
+    if table.get("kind") not in (CONVERSION, EXPORT) or not isinstance(table.get("files"), list):
+        raise _damaged(path)
+    return table
+
+
+def read_record(folder: Path) -> Record | None:
+    table, path = read_table(folder), folder / RECORD
+    if table is None or table["kind"] != CONVERSION:
+        return None
+    try:
+        index, tie = table["index"], table["tie"]
+        return Record(
+            rules_from(table["rules"]),
+            Settings(**table["settings"]),
+            {key: _origin(each, path) for key, each in table["origins"].items()},
+            {name: each and dict(each) for name, each in table["metadata"].items()},
+            index and Index(file_name(index["name"], path, ".json"), index["metadata"]),
+            tie and (tie[0], tie[1]),
+        )
+    except (LookupError, TypeError, AttributeError):
+        raise _damaged(path) from None
+
+
+def _origin(table: Mapping[str, Any], path: Path) -> Origin:
+    parts = tuple(Part(each["key"], file_name(each["file"], path), tuple(each["shape"])) for each in table["parts"])
+    groups = count_of(table["groups"], f"groups in {path}")
+    if not parts or (len(parts) > 1 and any(each.shape[0] % groups for each in parts)):
+        raise _damaged(path)
+    return Origin(table["dtype"], parts, groups)
+
+
+def _damaged(path: Path) -> ValueError:
+    return ValueError(f"{path} is damaged. Convert the Hugging Face folder again, into a new folder.")
+
+
+def refuse_other_rules(record: Record, rules: WeightRules, folder: Path) -> None:
+    if rules != record.rules:
+        raise ValueError(
+            f"{folder} was converted with other rules ({record.rules.name}) than these ({rules.name}). "
+            "Leave the rules out, since the folder has recorded its own, or convert again."
+        )

@@ -1,0 +1,1 @@
+"""Load weights into a torch model, and export them from one."""

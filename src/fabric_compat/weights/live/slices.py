@@ -1,0 +1,50 @@
+"""Reading one rank's slice of a tensor, and no more, also where the tensor is fused from several."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from fabric_compat.weights.files.tensors import DTYPES, Stored
+from fabric_compat.weights.planning.fusion import spans
+from fabric_compat.weights.planning.plan import Recipe
+
+Window = tuple[slice, ...]
+
+
+def dtype_of(recipe: Recipe) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, DTYPES[recipe.dtype])
+    return dtype
+
+
+class SliceReader(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._files: dict[Path | None, Any] = {}
+
+    def read(self, recipe: Recipe, window: Window) -> Tensor:
+        if len(recipe.sources) == 1:
+            return self._read(recipe.sources[0], window)
+        result = torch.empty([each.stop - each.start for each in window], dtype=dtype_of(recipe), device="cpu")
+        rows = torch.arange(window[0].start, window[0].stop, device="cpu")
+        per_group = recipe.shape[0] // recipe.groups
+        group, within = rows // per_group, rows % per_group
+        places = spans([each.shape[0] for each in recipe.sources], recipe.groups)
+        for source, (start, stop) in zip(recipe.sources, places, strict=True):
+            # Neighbouring rows of the fused tensor take neighbouring rows from each part.
+            if len(own := ((start <= within) & (within < stop)).nonzero()[:, 0]):
+                first = int(group[own[0]] * (stop - start) + within[own[0]] - start)
+                result[own] = self._read(source, (slice(first, first + len(own)), *window[1:]))
+        return result
+
+    def _read(self, source: Stored, window: Window) -> Tensor:
+        if source.path not in self._files:
+            self._files[source.path] = self.enter_context(safe_open(source.path, "pt"))
+        file = self._files[source.path]
+        tensor: Tensor = file.get_slice(source.key)[window] if window and source.size else file.get_tensor(source.key)
+        return tensor

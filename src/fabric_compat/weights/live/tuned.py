@@ -1,0 +1,80 @@
+"""Fine-tuned weights, from a mapping or a file, as tensors that an export can write."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fabric_compat.weights.files.folder import SUFFIX
+from fabric_compat.weights.files.tensors import DTYPES, Bytes, Stored, read_header
+from fabric_compat.weights.files.text import shown, some_of
+
+_CODES = {f"torch.{name}": code for code, name in DTYPES.items() if code != "F4"}
+# What the wrappers of old Lightning releases and `torch.compile` put in a key.
+_WRAPPERS = re.compile(r"^(_module|_forward_module)\.(module\.)?|^_original_module\.|(?<![^.])_orig_mod\.")
+
+
+def tuned_tensors(weights: object) -> dict[str, Stored]:
+    if isinstance(weights, (str, os.PathLike)):
+        if (path := Path(weights).expanduser()).suffix == SUFFIX:
+            return {each.key: each for each in read_header(path).tensors}
+        weights = _load(path)
+    if not isinstance(weights, Mapping):
+        raise ValueError(
+            f"weights is a {type(weights).__name__}. Pass a file, or `model.state_dict()` taken on every rank."
+        )
+    plain = {_WRAPPERS.sub("", str(key)): value for key, value in _state_dict_in(weights).items()}
+    return {key: _stored(key, value) for key, value in plain.items()}
+
+
+def _load(path: Path) -> Any:
+    if not path.is_file():
+        raise ValueError(f"There is no file {path}. Pass what `save` wrote, or the state_dict itself.")
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError, OSError) as error:
+        raise ValueError(
+            f"{path} is damaged, or holds more than tensors and plain values. "
+            "Read it with Lite's `load`, and pass the model's state_dict from it."
+        ) from error
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, (torch.Tensor, np.ndarray))
+
+
+def _state_dict_in(saved: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """The mapping itself, or the model's entry in a checkpoint such as `{"model": ..., "optimizer": ...}`."""
+    inner = [
+        key for key, each in saved.items() if isinstance(each, Mapping) and each and all(map(_is_array, each.values()))
+    ]
+    if len(inner) > 1:
+        raise ValueError(f"weights holds several state_dicts: {some_of(map(repr, inner))}. Pass the one to export.")
+    return saved[inner[0]] if inner else saved
+
+
+def _stored(key: str, value: Any) -> Stored:
+    if not _is_array(value):
+        raise ValueError(f"weights[{key!r}] is {shown(value)}, not a tensor. Pass only the model's state_dict.")
+    tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(value.copy())
+    if hasattr(tensor, "to_local") or hasattr(tensor, "local_shards"):
+        raise ValueError(
+            f"weights[{key!r}] is sharded. Gather it on every rank, as the state_dict of a model that Lite has set up "
+            "does, and export on one."
+        )
+    if tensor.is_meta or tensor.layout != torch.strided or str(tensor.dtype) not in _CODES:
+        kind = f"{tensor.dtype}, {tensor.layout}, on {tensor.device}"
+        raise ValueError(f"weights[{key!r}] ({kind}) cannot be written. Pass dense tensors that hold values.")
+    return Stored(key, _CODES[str(tensor.dtype)], tuple(tensor.shape), tensor.nbytes, partial(_bytes_of, tensor))
+
+
+def _bytes_of(tensor: torch.Tensor) -> Bytes:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()

@@ -1,0 +1,1 @@
+"""Work out which tensors a conversion writes, before any weight is read."""
