@@ -32,7 +32,7 @@ def test_two_files_import_them_all():
 
 def test_fabric_keeps_its_state_where_we_look():
     callback = object()
-    fabric = _private.HeldFabric(accelerator="cpu", devices=2, strategy="ddp", callbacks=[callback])
+    fabric = _private.InnerFabric(accelerator="cpu", devices=2, strategy="ddp", callbacks=[callback])
     assert fabric.connector.strategy is fabric.strategy
     assert fabric.callbacks == [callback]
     fabric.count_model()
@@ -47,7 +47,7 @@ def test_fabric_keeps_its_state_where_we_look():
 
 @pytest.mark.parametrize(("name", "method"), [("auto", None), ("ddp", "popen"), ("ddp_fork", "fork")])
 def test_the_start_method(name, method):
-    assert _private.start_method(_private.HeldFabric(accelerator="cpu", devices=1, strategy=name).strategy) == method
+    assert _private.start_method(_private.InnerFabric(accelerator="cpu", devices=1, strategy=name).strategy) == method
 
 
 def test_strategies_keep_their_arguments_where_we_look():

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from lightning.fabric.accelerators import MPSAccelerator
 
+from fabric_compat.accelerators.xla import has_tpu_chips, is_rehearsal
 from fabric_compat.config.releases import Release
-from fabric_compat.internals.private import IS_INTERACTIVE
+from fabric_compat.internals.fabric_launchers import _IS_INTERACTIVE
 from fabric_compat.launch.clusters import detect_cluster
-from fabric_compat.strategies.xla import has_tpu_chips, is_rehearsal
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ThisHost:
 
     @property
     def is_notebook(self) -> bool:
-        return bool(IS_INTERACTIVE)
+        return bool(_IS_INTERACTIVE)
 
     def starts_processes(self, world_size: int) -> bool:
         return detect_cluster(self.release, world_size) is not None

@@ -15,16 +15,16 @@ from fabric_compat.checkpoint._paths import CheckpointInfo, safe_normpath
 from fabric_compat.checkpoint.state.restoring import restored
 from fabric_compat.checkpoint.state.snapshot import Branch, look_at, metrics_inside, snapshot_of, tree_of
 from fabric_compat.checkpoint.store.directory import (
+    CheckpointDirectory,
     Commit,
     DamagedCheckpointError,
     Receipt,
     Retention,
-    Series,
     new_token,
 )
 from fabric_compat.checkpoint.store.payload import Snapshot, Staging, write_payload
-from fabric_compat.comm.coordinator import Team, team_for
-from fabric_compat.comm.rank_monitor import attend
+from fabric_compat.comm.coordinator import Coordinator, team_for
+from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.launch.preemption import Preemption
 
 S = TypeVar("S")
@@ -66,7 +66,7 @@ class Checkpoint:
         )
         self._retention = _retention(max_to_keep, keep_best, best_mode)
         self._options = dict(storage_options or {})
-        self._series = Series(self.base_directory, checkpoint_name, self._options)
+        self._series = CheckpointDirectory(self.base_directory, checkpoint_name, self._options)
         self._side_state = dict(side_state or {})
         tree_of(self._side_state, "side_state", is_side=True)  # From here on, the loaders are followed.
         self._preemption = Preemption() if preemptible else None
@@ -137,9 +137,9 @@ class Checkpoint:
         return self._restore({"state": state}, checkpoint, self._team("load_state"), moves=False)  # type: ignore[no-any-return]
 
     def _join_ranks(self) -> None:
-        attend()
+        start_heartbeat()
 
-    def _team(self, call: str) -> Team:
+    def _team(self, call: str) -> Coordinator:
         self.wait()
         return team_for(call)
 
@@ -163,7 +163,9 @@ class Checkpoint:
         trees = {name: tree_of(each, places[name], is_side=name == "side") for name, each in states.items()}
         return {**trees, "metrics": metrics_inside(trees)}
 
-    def _restore(self, states: dict[str, Any], checkpoint: PathLike | None, team: Team, *, moves: bool = True) -> Any:
+    def _restore(
+        self, states: dict[str, Any], checkpoint: PathLike | None, team: Coordinator, *, moves: bool = True
+    ) -> Any:
         trees = team.all(lambda: self._trees({**states, "side": self._side_state} if moves else states))
         team.all(lambda: look_at(trees))
         series, numbers, head = self._series, *team.first(lambda: self._survey(checkpoint))
@@ -181,7 +183,7 @@ class Checkpoint:
             raise FileNotFoundError(f"No checkpoint found at {self.base_directory}")
         return numbers, head_of(commits)
 
-    def _series_of(self, checkpoint: PathLike) -> Series:
+    def _series_of(self, checkpoint: PathLike) -> CheckpointDirectory:
         """A checkpoint of another run can be restored too, and this run's numbers then stay as they are."""
         other = _series_holding(_info(checkpoint), self._options)
         return (
@@ -190,7 +192,7 @@ class Checkpoint:
             else other
         )
 
-    def _save(self, state: Any, team: Team, metric: SupportsFloat | None, *, blocking: bool) -> str:
+    def _save(self, state: Any, team: Coordinator, metric: SupportsFloat | None, *, blocking: bool) -> str:
         trees = team.all(lambda: self._trees({"state": state, "side": self._side_state}))
         whole, score = team.all(lambda: (snapshot_of(trees), None if metric is None else float(metric)))
         own = _not_on_rank_0(whole, team)
@@ -222,7 +224,7 @@ class Checkpoint:
             "Give each job a folder of its own, or restore again to continue from there."
         )
 
-    def _write(self, snapshot: Snapshot, number: int, token: str, metric: float | None, team: Team) -> None:
+    def _write(self, snapshot: Snapshot, number: int, token: str, metric: float | None, team: Coordinator) -> None:
         def commit(receipts: list[Receipt]) -> None:
             self._commit(number, self._commit_for(token, receipts, metric))
 
@@ -276,7 +278,7 @@ class Checkpoint:
             )
 
 
-def _not_on_rank_0(snapshot: Snapshot, team: Team) -> Snapshot:
+def _not_on_rank_0(snapshot: Snapshot, team: Coordinator) -> Snapshot:
     if team.size == 1:
         return snapshot
     own = team.all(snapshot.signatures)
@@ -301,13 +303,13 @@ def _info(checkpoint: PathLike) -> CheckpointInfo:
         raise FileNotFoundError(f"Checkpoint {os.fspath(checkpoint)} does not exist") from None
 
 
-def _series_holding(info: CheckpointInfo, options: Mapping[str, Any]) -> Series:
+def _series_holding(info: CheckpointInfo, options: Mapping[str, Any]) -> CheckpointDirectory:
     directory, name = posixpath.split(info.prefix)
-    return Series(directory or ".", name, options)
+    return CheckpointDirectory(directory or ".", name, options)
 
 
 def _newest_that_is_whole(
-    series: Series, numbers: Sequence[int], trees: Mapping[str, Branch], team: Team
+    series: CheckpointDirectory, numbers: Sequence[int], trees: Mapping[str, Branch], team: Coordinator
 ) -> tuple[int, Any]:
     for number in numbers[:-1]:
         try:
@@ -323,11 +325,11 @@ def load_state_dict(
 ) -> dict[str, Any]:
     """The main state of a folder's newest checkpoint, or of one given by its path. It needs no other rank."""
     path, options = safe_normpath(base_directory), storage_options or {}
-    series = Series(path, checkpoint_name, options)
+    series = CheckpointDirectory(path, checkpoint_name, options)
     numbers = sorted(series.commits(), reverse=True)
     if not numbers and series.is_checkpoint_itself():
         info = CheckpointInfo.from_path(path)
         series, numbers = _series_holding(info, options), [info.number]
     if not numbers:
         raise FileNotFoundError(f"No checkpoint found at {path}")
-    return _newest_that_is_whole(series, numbers, {}, Team())[1]  # type: ignore[no-any-return]
+    return _newest_that_is_whole(series, numbers, {}, Coordinator())[1]  # type: ignore[no-any-return]

@@ -12,11 +12,11 @@ import torch.distributed as dist
 
 from fabric_compat.checkpoint._checkpoint import Checkpoint, Head, PathLike
 from fabric_compat.checkpoint._paths import safe_normpath
-from fabric_compat.checkpoint.store.directory import Commit, DamagedCheckpointError, Receipt, Series
+from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Commit, DamagedCheckpointError, Receipt
 from fabric_compat.checkpoint.store.storage import Storage
-from fabric_compat.comm.coordinator import Team
+from fabric_compat.comm.coordinator import Coordinator
 
-Hosts = Mapping[int, tuple[Series, Mapping[int, Commit | None]]]
+Hosts = Mapping[int, tuple[CheckpointDirectory, Mapping[int, Commit | None]]]
 
 
 class MultihostCheckpoint(Checkpoint):
@@ -55,9 +55,9 @@ class MultihostCheckpoint(Checkpoint):
     def _join_ranks(self) -> None:
         pass
 
-    def _team(self, call: str) -> Team:
+    def _team(self, call: str) -> Coordinator:
         self.wait()
-        return Team()
+        return Coordinator()
 
     def _commit_for(self, token: str, receipts: Sequence[Receipt], metric: float | None) -> Commit:
         return Commit(token, tuple(receipts), metric, self._num_hosts, self._abandons)
@@ -78,8 +78,8 @@ class MultihostCheckpoint(Checkpoint):
             host: self._look_at(host) for host in range(max([self._num_hosts or 0, *counts])) if host not in hosts
         }
 
-    def _look_at(self, host: int) -> tuple[Series, Mapping[int, Commit | None]]:
-        series = Series(f"{self.multihost_base_directory}-{host}", self.checkpoint_name, self._options)
+    def _look_at(self, host: int) -> tuple[CheckpointDirectory, Mapping[int, Commit | None]]:
+        series = CheckpointDirectory(f"{self.multihost_base_directory}-{host}", self.checkpoint_name, self._options)
         return series, series.commits()
 
     def _is_new_run(self) -> bool:

@@ -20,12 +20,12 @@ from fabric_compat.config.releases import choose_release
 @click.option("--tpu-cores", "--tpu_cores", metavar="CORES", help="A count (8) or one core (3,).")
 def explain(lightning: str | None, **flags: str | None) -> None:
     """Print the Fabric call that is equivalent to these old arguments, and what changed."""
-    from fabric_compat.translate.result import Draft
+    from fabric_compat.translate.result import LegacyArguments
     from fabric_compat.translate.steps import translate_draft
 
     with short_errors():
         choice = requested(lightning) or choose_release()
-        draft = Draft().change(**{name: _as_in_code(text) for name, text in flags.items()})
+        draft = LegacyArguments().change(**{name: _as_in_code(text) for name, text in flags.items()})
         translation = translate_draft(draft, choice.release)
     announce(choice)
     click.echo(translation.arguments)

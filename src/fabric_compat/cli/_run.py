@@ -12,7 +12,7 @@ import click
 from fabric_compat.cli._bridges import bridges_option
 from fabric_compat.cli._common import PassesArguments, announce, lightning_option, requested, short_errors
 from fabric_compat.config.releases import choose_release
-from fabric_compat.config.settings import Overrides, Switches, add_bridge_files
+from fabric_compat.config.settings import Overrides, SpeedOptions, add_bridge_files
 from fabric_compat.utils.suggest import did_you_mean
 
 
@@ -48,7 +48,7 @@ def run(
         add_bridge_files(flags.pop("bridges"))
         scripts = find_script(script, is_module)
         choice = requested(lightning) or choose_release(folders=folders, read_pins=True, scripts=scripts)
-        switches = Switches(flags.pop("compile"), flags.pop("prefetch"))
+        switches = SpeedOptions(flags.pop("compile"), flags.pop("prefetch"))
         publish(choice.release, Overrides(**flags), switches, trust_checkpoints=trust_checkpoints)
     if is_rank_zero():
         announce(choice)

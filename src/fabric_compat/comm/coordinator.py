@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from fabric_compat.comm.rank_monitor import TIMEOUT_VARIABLE, roll_call
+from fabric_compat.comm.rank_monitor import TIMEOUT_VARIABLE, require_all_ranks
 from fabric_compat.comm.waiting import name_ranks, pauses, seconds_from
-from fabric_compat.internals.private import default_store
+from fabric_compat.internals.torch_distributed import _get_default_store
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -22,7 +22,7 @@ _TIMEOUT_SECONDS = 3600.0
 _CALL_NUMBERS: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
 
 
-class Team:
+class Coordinator:
     """One process by itself."""
 
     rank, size = 0, 1
@@ -41,17 +41,17 @@ class Team:
         return results[0]
 
 
-def team_for(call: str) -> Team:
+def team_for(call: str) -> Coordinator:
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-        return Team()
-    roll_call(f"`Checkpoint.{call}`", because="a checkpoint holds the state of each", advice="")
+        return Coordinator()
+    require_all_ranks(f"`Checkpoint.{call}`", because="a checkpoint holds the state of each", advice="")
     return _Ranks(next(_CALL_NUMBERS.setdefault(dist.group.WORLD, itertools.count())))
 
 
-class _Ranks(Team):
+class _Ranks(Coordinator):
     def __init__(self, call: int) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._store = dist.PrefixStore(f"fabric-compat/checkpoint/{call}", default_store())
+        self._store = dist.PrefixStore(f"fabric-compat/checkpoint/{call}", _get_default_store())
         self._rounds = itertools.count()
 
     def together(self, each: Callable[[], T], then: Callable[[list[T]], R]) -> R:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fabric_compat.comm.peers import Peers
-from fabric_compat.comm.rank_monitor import roll_call
+from fabric_compat.comm.rank_monitor import require_all_ranks
 from fabric_compat.comm.waiting import name_ranks
 from fabric_compat.comm.wire import packed, unpacked
 
@@ -75,7 +75,7 @@ def _all_have_come(peers: Peers, call: Call) -> bool:
         try:
             # One name for both, so that ranks in different calls meet and can say so.
             what = "A metric's `compute` or `gather_for_metrics`"
-            roll_call(what, because="each has its own samples", advice="", gives_way=call.is_cached)
+            require_all_ranks(what, because="each has its own samples", advice="", gives_way=call.is_cached)
         except RuntimeError:
             if not call.is_cached:
                 raise

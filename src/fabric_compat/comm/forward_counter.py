@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch.nn import Module
 
-from fabric_compat.internals.private import collectives_entered
+from fabric_compat.internals.torch_distributed import collectives_entered
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
+from fabric_compat.comm.abort import fail_from_thread
 from fabric_compat.comm.forward_counter import forward_passes, is_in_a_pass
 from fabric_compat.comm.waiting import name_ranks, pauses, seconds_from
-from fabric_compat.internals.private import collectives_entered, default_store
-from fabric_compat.launch.supervisor.rank import fail_from_thread
+from fabric_compat.internals.torch_distributed import _get_default_store, collectives_entered
 
 TIMEOUT_VARIABLE = "FABRIC_COMPAT_COLLECTIVE_TIMEOUT"
 _TIMEOUT_SECONDS = 600.0
@@ -24,13 +24,13 @@ _GONE = 2**62
 _FAREWELL_SECONDS = 5.0
 
 
-class _Register:
+class RankMonitor:
     """This rank's entries in the store. Whenever it stands still, it posts how many collectives it has entered:
     a rank that has entered more than one that waits for it is itself waiting, and will never come."""
 
     def __init__(self) -> None:
         self.group, self.pid = dist.group.WORLD, os.getpid()
-        self.store = dist.PrefixStore("fabric-compat/roll call", default_store())
+        self.store = dist.PrefixStore("fabric-compat/roll call", _get_default_store())
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.calls: Counter[str] = Counter()
         self.closed = threading.Event()
@@ -134,28 +134,28 @@ class _Register:
         return None
 
 
-_register: _Register | None = None
+_register: RankMonitor | None = None
 
 
-def attend() -> _Register | None:
+def start_heartbeat() -> RankMonitor | None:
     """Take part in roll calls from now on. A strategy that shards calls this on every rank."""
     global _register
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return None
     if _register is None or _register.group is not dist.group.WORLD:
-        _register = _Register()
-        atexit.register(sign_off)
+        _register = RankMonitor()
+        atexit.register(stop_heartbeat)
     return _register
 
 
-def sign_off() -> None:
+def stop_heartbeat() -> None:
     global _register
     if _register is not None and _register.pid == os.getpid():
         register, _register = _register, None
         register.close()
 
 
-def roll_call(
+def require_all_ranks(
     what: str,
     *,
     because: str = "the state is sharded",
@@ -163,5 +163,5 @@ def roll_call(
     gives_way: bool = False,
 ) -> None:
     """A call that `gives_way` also fails as soon as another rank waits in a different one."""
-    if (register := attend()) is not None:
+    if (register := start_heartbeat()) is not None:
         register.call(what, because, advice, gives_way)

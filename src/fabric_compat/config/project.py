@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fabric_compat.utils.suggest import way_out
+from fabric_compat.utils.suggest import suggest_choice
 
 if TYPE_CHECKING:
     from packaging.specifiers import SpecifierSet
@@ -156,7 +156,9 @@ def _our_table(path: Path) -> dict[str, object]:
     table: dict[str, object] = ours[0] if ours else {}
     for key in table:
         if key not in TABLE_KEYS:
-            raise ValueError(f"{escape(path)}: [tool.fabric-compat] has no setting {key!r}. {way_out(key, TABLE_KEYS)}")
+            raise ValueError(
+                f"{escape(path)}: [tool.fabric-compat] has no setting {key!r}. {suggest_choice(key, TABLE_KEYS)}"
+            )
     return table
 
 

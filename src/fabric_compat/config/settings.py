@@ -54,7 +54,7 @@ def write_overrides(overrides: Overrides) -> None:
 
 
 @dataclass(frozen=True)
-class Switches:
+class SpeedOptions:
     """The ways of going faster that a program or its command can turn on."""
 
     compile: bool = False
@@ -66,17 +66,17 @@ class Switches:
                 raise TypeError(f"{name}={value!r} is a switch. Pass True or False.")
 
 
-def with_inherited(switches: Switches) -> Switches:
+def with_inherited(switches: SpeedOptions) -> SpeedOptions:
     """These switches, and those that `run` or `install` has turned on."""
     text = os.environ.get(SWITCHES_VARIABLE, "")
-    if not set(text.split()) <= {field.name for field in fields(Switches)}:
+    if not set(text.split()) <= {field.name for field in fields(SpeedOptions)}:
         raise ValueError(
             f"{SWITCHES_VARIABLE}={text!r} was not written by fabric-compat. Unset it and use the options of `run`."
         )
-    return Switches(**{name: is_on or name in text.split() for name, is_on in asdict(switches).items()})
+    return SpeedOptions(**{name: is_on or name in text.split() for name, is_on in asdict(switches).items()})
 
 
-def write_switches(switches: Switches) -> None:
+def write_switches(switches: SpeedOptions) -> None:
     if names := [name for name, is_on in asdict(switches).items() if is_on]:
         os.environ[SWITCHES_VARIABLE] = " ".join(names)
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fabric_compat.data.moving import map_plain, other_mover, tensor_mover
-from fabric_compat.internals.private import WorkerIterator, next_result, replace_result_queue
+from fabric_compat.internals.torch_data import _MultiProcessingDataLoaderIter, next_result, replace_result_queue
 
 
 def prefetched(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
@@ -100,7 +100,7 @@ class _Results:
 
 def _arrived(iterator: Any) -> Any:
     """The next batch, if a worker has finished it. To wait for it would hold up the step."""
-    if not isinstance(iterator, WorkerIterator):
+    if not isinstance(iterator, _MultiProcessingDataLoaderIter):
         return None
     results = replace_result_queue(iterator, _Results)
     return next_result(iterator, results.waiting())

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fabric_compat.distribution._job import device_names
-from fabric_compat.utils.suggest import way_out
+from fabric_compat.utils.suggest import suggest_choice
 
 Axes = tuple[str | None, ...]
 
@@ -84,7 +84,7 @@ def ranks_of(mesh: DeviceMesh) -> NDArray[np.int64]:
 
 def check_axis(name: object, mesh: DeviceMesh, what: str) -> None:
     if name not in mesh.axis_names:
-        raise ValueError(f"{what}: {name!r} is no axis of {mesh}. {way_out(name, mesh.axis_names)}")
+        raise ValueError(f"{what}: {name!r} is no axis of {mesh}. {suggest_choice(name, mesh.axis_names)}")
 
 
 class TensorLayout:

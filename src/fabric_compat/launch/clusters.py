@@ -15,7 +15,7 @@ from lightning.fabric.plugins.environments import (
 )
 
 from fabric_compat.config.releases import Release
-from fabric_compat.internals.private import IS_INTERACTIVE
+from fabric_compat.internals.fabric_launchers import _IS_INTERACTIVE
 
 _KUBEFLOW_SETS = ("KUBERNETES_PORT", "MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK")
 _TORCHRUN_SETS = ("GROUP_RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
@@ -35,7 +35,7 @@ class Slurm(SLURMEnvironment):
 def _is_slurm_task() -> bool:
     """The script of `sbatch` and the shell of `salloc` have Slurm's variables too, but no sibling tasks."""
     is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    is_shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive") or IS_INTERACTIVE
+    is_shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive") or _IS_INTERACTIVE
     return "SLURM_NTASKS" in os.environ and "SLURM_PROCID" in os.environ and not (is_batch_script or is_shell)
 
 

@@ -6,19 +6,25 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from subprocess import Popen
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
-from fabric_compat.internals.private import (
-    GlobalState,
-    refuse_bad_fork,
-    refuse_missing_main_guard,
-    share_out_threads,
+from fabric_compat.internals.fabric_launchers import (
+    _check_bad_cuda_fork,
+    _check_missing_main_guard,
+    _GlobalStateSnapshot,
+    _set_num_threads_if_needed,
     start_child_scripts,
     start_method,
 )
 from fabric_compat.launch.supervisor.script import start_scripts
 from fabric_compat.launch.supervisor.spawn import run_ranks
-from fabric_compat.strategies.xla import XLAStrategy
+
+
+@runtime_checkable
+class StartsOwnProcesses(Protocol):
+    """A strategy whose engine starts the ranks itself, as torch-xla does."""
+
+    def call_on_cores(self, function: Callable[[], None]) -> None: ...
 
 
 def _is_watchable(launcher: object, stock_name: str) -> bool:
@@ -40,7 +46,7 @@ def start_other_scripts(strategy: Any) -> int:
             start_scripts(start, cluster.node_rank() * launcher.num_processes)
         else:
             start()
-        share_out_threads(launcher.num_processes)
+        _set_num_threads_if_needed(launcher.num_processes)
     return len(getattr(launcher, "procs", ()))
 
 
@@ -53,13 +59,13 @@ class _InNewProcess:
     def __call__(self, local_rank: int) -> None:
         if self.inherited is not None:
             self.inherited.restore()
-        share_out_threads(self.count)
+        _set_num_threads_if_needed(self.count)
         os.environ["LOCAL_RANK"] = str(local_rank)
         self.function()
 
 
 def call_in_new_processes(strategy: Any, function: Callable[[], None]) -> None:
-    if isinstance(strategy, XLAStrategy):
+    if isinstance(strategy, StartsOwnProcesses):
         strategy.call_on_cores(function)
         return
     if not _is_watchable(strategy.launcher, "_MultiProcessingLauncher"):
@@ -67,10 +73,10 @@ def call_in_new_processes(strategy: Any, function: Callable[[], None]) -> None:
         return
     method, count = start_method(strategy) or "spawn", strategy.num_processes
     if method == "spawn":
-        refuse_missing_main_guard()
+        _check_missing_main_guard()
     else:
-        refuse_bad_fork()
+        _check_bad_cuda_fork()
     os.environ["MASTER_PORT"] = str(strategy.cluster_environment.main_port)
     first = strategy.cluster_environment.node_rank() * count
-    inherited = GlobalState.capture() if method == "spawn" else None
+    inherited = _GlobalStateSnapshot.capture() if method == "spawn" else None
     run_ranks(_InNewProcess(function, count, inherited), range(first, first + count), method)

@@ -16,7 +16,7 @@ import torch
 from torch.distributed import PrefixStore, Store, TCPStore
 
 from fabric_compat.comm.waiting import name_ranks, pauses, seconds_from
-from fabric_compat.internals.private import collective_timeout
+from fabric_compat.internals.fabric_strategies import collective_timeout
 
 REPORT_VARIABLE = "FABRIC_COMPAT_RENDEZVOUS_REPORT"
 _REPORT_SECONDS = 15.0

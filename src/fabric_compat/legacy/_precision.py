@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from fabric_compat.legacy.removed_class import Record
+from fabric_compat.legacy.removed_class import RemovedClass
 
 
-class PrecisionPlugin(Record):
+class PrecisionPlugin(RemovedClass):
     _successor = "Precision"
     precision: int | str = 32
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-from fabric_compat.legacy.removed_class import Record
+from fabric_compat.legacy.removed_class import RemovedClass
 
 ACCELERATOR_PARTS = ("precision_plugin", "training_type_plugin")
 
@@ -24,7 +24,7 @@ class _FromSuccessor:
         return getattr(successor, self._name)(*args, **kwargs)
 
 
-class Accelerator(Record):
+class Accelerator(RemovedClass):
     _successor = "Accelerator"
     _signatures = (ACCELERATOR_PARTS,)
 

@@ -43,6 +43,12 @@ _WRAPPERS = {
     **_from(f"{_LITE}._optimizer", "_LiteOptimizer"),
     **_from(f"{_LITE}._loader", "_LiteDataLoader"),
 }
+# The classes that stand in when a pickle names a wrapper that cannot be loaded as it was saved.
+PICKLE_STAND_INS = {
+    "torch.nn.parallel.distributed.DistributedDataParallel": f"{_LITE}._module:SavedDDP",
+    "lightning_fabric.wrappers._FabricModule": _WRAPPERS["_LiteModule"],
+    "lightning.fabric.wrappers._FabricModule": _WRAPPERS["_LiteModule"],
+}
 _SEED = _from(_SEEDING, "seed_everything")
 _WORKER_SEED = _from(_SEEDING, pl_worker_init_function="seed_worker")
 _TRAINER_LITE = _from(f"{_LITE}._old_classes", "LightningLite")

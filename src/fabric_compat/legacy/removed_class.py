@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar
 
-from fabric_compat.utils.suggest import way_out
+from fabric_compat.utils.suggest import suggest_choice
 
 # Releases put different parameters at the same position, so a value's type tells whose signature the caller meant.
 _FITS: Mapping[str, Callable[[object], bool]] = {
@@ -39,7 +39,7 @@ def fits(name: str, value: object) -> bool:
     return name not in _FITS or _FITS[name](value)
 
 
-class RecordType(type):
+class RemovedClassType(type):
     def __instancecheck__(cls, instance: object) -> bool:
         """Keep `isinstance(self._strategy, DDPPlugin)` true, though the strategy is now a Fabric object."""
         if super().__instancecheck__(instance):
@@ -53,7 +53,7 @@ class RecordType(type):
         return name in names and (not start or spawns == (start == "spawn"))
 
 
-class Record(metaclass=RecordType):
+class RemovedClass(metaclass=RemovedClassType):
     """A removed class. Each argument becomes an attribute; keywords that it passed on go to `_ddp_kwargs`."""
 
     # The positional order of each release that had the class, the newest first.
@@ -71,7 +71,7 @@ class Record(metaclass=RecordType):
             if parameter in given:
                 raise TypeError(f"{name}() got multiple values for argument {keyword!r}.")
             if parameter not in known and not self._takes_any_keyword:
-                advice = way_out(keyword, sorted(known)) if known else "It takes none."
+                advice = suggest_choice(keyword, sorted(known)) if known else "It takes none."
                 raise TypeError(f"{name}() has no argument {keyword!r}. {advice}")
             given[parameter] = value
         if missing := [parameter for parameter in self._required if parameter not in given]:

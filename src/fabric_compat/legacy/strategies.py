@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from fabric_compat.legacy.removed_class import Record
+from fabric_compat.legacy.removed_class import RemovedClass
 
 Signatures = Sequence[Sequence[str]]
 
@@ -30,7 +30,7 @@ _SCALING = (
 DEEPSPEED_OPTIONS = (*_ZERO, *_SCALING)
 
 
-class Strategy(Record):
+class Strategy(RemovedClass):
     _successor = "Strategy"
     _signatures: ClassVar[Signatures] = (("accelerator", *_PARTS), ("checkpoint_io",))
     _renamed: ClassVar[Mapping[str, str]] = {"precision": "precision_plugin"}

@@ -20,12 +20,13 @@ from torch.utils.data import BatchSampler, DataLoader
 from fabric_compat.bridges.lightning.seeding import Generators, capture_generators, restore_generators
 from fabric_compat.bridges.torch.zero_grad import leave_zeros, leaving_zeros
 from fabric_compat.comm.data_axis import follow_mesh
-from fabric_compat.comm.rank_monitor import sign_off
+from fabric_compat.comm.rank_monitor import stop_heartbeat
 from fabric_compat.config import settings
 from fabric_compat.diagnostics.errors import errors_of
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import Filter, adopt_filters, our_filters, warn
-from fabric_compat.internals.private import recording_arguments, start_method
+from fabric_compat.internals.fabric_data import _replace_dunder_methods
+from fabric_compat.internals.fabric_launchers import start_method
 from fabric_compat.launch.clusters import check_task_counts
 from fabric_compat.launch.launchers import call_in_new_processes, start_other_scripts
 from fabric_compat.launch.rendezvous import meeting
@@ -33,16 +34,16 @@ from fabric_compat.launch.shared_memory import first_module_in, unshare_weights
 from fabric_compat.launch.supervisor.script import noting_failures
 from fabric_compat.lite._loader_arguments import store_loader_arguments
 from fabric_compat.lite._old_command import was_started_by_command
-from fabric_compat.lite._state import Held
+from fabric_compat.lite._state import LiteState
 from fabric_compat.utils.exiting import pause_at_exit
 
 
-def spawns(held: Held) -> bool:
+def spawns(held: LiteState) -> bool:
     """Whether `run` happens in new processes, while this one only waits."""
     return start_method(held.strategy) not in (None, "popen")
 
 
-def launch(held: Held, function: Callable[[], Any], reachable: object = None) -> Any:
+def launch(held: LiteState, function: Callable[[], Any], reachable: object = None) -> Any:
     """Call `function` on every rank and return what it returns on the first rank of this machine."""
     if held.running:
         return function()
@@ -55,7 +56,7 @@ def launch(held: Held, function: Callable[[], Any], reachable: object = None) ->
         return _enter(held, function)
 
 
-def start_here(held: Held, *, reseed: bool = True) -> None:
+def start_here(held: LiteState, *, reseed: bool = True) -> None:
     """Make this process a rank, and start the others by running the script again if nobody else has."""
     strategy = held.strategy
     if not held.started and not spawns(held):
@@ -77,21 +78,21 @@ def start_here(held: Held, *, reseed: bool = True) -> None:
         pause_at_exit()
 
 
-def _check_task_counts(held: Held) -> None:
+def _check_task_counts(held: LiteState) -> None:
     if not torch.distributed.is_initialized():  # Or this is a second, smaller Lite inside a job that fits.
         processes, nodes = (getattr(held.strategy, name, 1) for name in ("num_processes", "num_nodes"))
         with errors_of(held.release):
             check_task_counts(held.fabric.connector.cluster_environment, processes, nodes)
 
 
-def set_up_environment(held: Held) -> None:
+def set_up_environment(held: LiteState) -> None:
     """What `self._strategy.setup_environment()` does, which programs call in order to work outside `run`."""
     if held.started or not spawns(held):
         start_here(held)
         work_outside_run(held)
 
 
-def start_as_commanded(held: Held) -> None:
+def start_as_commanded(held: LiteState) -> None:
     """Start the ranks from the constructor, as 1.9's command did, if a command has said what job to run.
 
     A script that names its own devices may only want to look at the object, so its ranks start when it needs them.
@@ -102,17 +103,17 @@ def start_as_commanded(held: Held) -> None:
         start_if_never_launched(held)
 
 
-def start_if_never_launched(held: Held) -> None:
+def start_if_never_launched(held: LiteState) -> None:
     if held.never_launches and not held.started and held.strategy.launcher is not None:
         set_up_environment(held)
 
 
-def work_outside_run(held: Held) -> None:
+def work_outside_run(held: LiteState) -> None:
     if held.old_path is not None and held.release.zero_grad_leaves_zeros and not held.running:
         leave_zeros()
 
 
-def _enter(held: Held, function: Callable[[], Any]) -> Any:
+def _enter(held: LiteState, function: Callable[[], Any]) -> Any:
     with ExitStack() as stack:
         if held.release.run_is_in_sharded_context:
             stack.enter_context(getattr(held.strategy, "module_sharded_context", nullcontext)())
@@ -120,7 +121,7 @@ def _enter(held: Held, function: Callable[[], Any]) -> Any:
             stack.enter_context(store_loader_arguments())
         if held.release.zero_grad_leaves_zeros:
             stack.enter_context(leaving_zeros())
-        for recording in (recording_arguments(DataLoader, "dataset"), recording_arguments(BatchSampler)):
+        for recording in (_replace_dunder_methods(DataLoader, "dataset"), _replace_dunder_methods(BatchSampler)):
             recording.__enter__()
             # Lightning undoes its patches only when it is told of no error.
             stack.callback(recording.__exit__, None, None, None)
@@ -129,7 +130,7 @@ def _enter(held: Held, function: Callable[[], Any]) -> Any:
 
 
 @contextmanager
-def _running(held: Held) -> Iterator[None]:
+def _running(held: LiteState) -> Iterator[None]:
     held.running = True
     try:
         yield
@@ -147,7 +148,7 @@ class _SpawnedCall:
     """What a new process does. The result travels in a file: a pipe would block on a large one, and a tensor in
     shared memory dies with the process that made it."""
 
-    held: Held
+    held: LiteState
     function: Callable[[], Any]
     result: Path
     filters: list[Filter]
@@ -174,10 +175,10 @@ class _SpawnedCall:
             outcome = {}  # Fabric would wait for ever for the result of a rank that left in peace.
         if held.fabric.local_rank == 0:
             torch.save(move_data_to_device(outcome, "cpu"), self.result)
-        sign_off()
+        stop_heartbeat()
 
 
-def _spawn(held: Held, function: Callable[[], Any], reachable: object) -> Any:
+def _spawn(held: LiteState, function: Callable[[], Any], reachable: object) -> Any:
     shares = start_method(held.strategy) == "spawn" and held.strategy.root_device.type == "cpu"
     if shares and held.release.shared_weights_under_spawn and (model := first_module_in(reachable)) is not None:
         warn(Note("FC404", f"{type(model).__name__}(...)", "`return model.state_dict()` from `run`"))

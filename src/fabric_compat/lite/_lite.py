@@ -21,12 +21,13 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from fabric_compat.bridges.lightning.seeding import seed_for
 from fabric_compat.config.releases import choose_release, release_named
-from fabric_compat.config.settings import Switches, with_inherited
+from fabric_compat.config.settings import SpeedOptions, with_inherited
 from fabric_compat.data.samplers import distributed_sampler
 from fabric_compat.diagnostics.errors import errors_of
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
-from fabric_compat.internals.private import WRAPPER_GLOBALS, Sharded
+from fabric_compat.internals.fabric_strategies import _Sharded
+from fabric_compat.internals.fabric_wrappers import WRAPPER_GLOBALS
 from fabric_compat.lite._launch import (
     launch,
     set_up_environment,
@@ -41,7 +42,7 @@ from fabric_compat.lite._old_command import follow_old_command
 from fabric_compat.lite._reducing import all_reduce
 from fabric_compat.lite._setup import needs_distributed_sampler, set_up_loaders, set_up_model, set_up_optimizers
 from fabric_compat.lite._shortcuts import adds_nothing
-from fabric_compat.lite._state import Held, hold
+from fabric_compat.lite._state import LiteState, hold
 from fabric_compat.lite._strategy_methods import add_old_methods
 from fabric_compat.lite._subclassing import (
     offered,
@@ -53,7 +54,7 @@ from fabric_compat.lite._subclassing import (
 from fabric_compat.lite._switches import check_switches
 from fabric_compat.serialization import checkpoint_io
 from fabric_compat.translate.recipe import code, spell
-from fabric_compat.translate.result import Draft
+from fabric_compat.translate.result import LegacyArguments
 
 T = TypeVar("T")
 PathOrUrl = str | os.PathLike[str]
@@ -96,12 +97,12 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         compile: bool = False,
         prefetch: bool = False,
     ) -> None:
-        switches = with_inherited(Switches(compile, prefetch))
+        switches = with_inherited(SpeedOptions(compile, prefetch))
         cls = type(self)
         chosen = choose_release(cls.__release if release is None else release).release
         if chosen.requires_run and cls.run is Lite.run:
             raise TypeError(f"Can't instantiate {cls.__name__} without a `run` method. Subclass it and write one.")
-        draft = Draft(accelerator, strategy, devices, num_nodes, precision, plugins, gpus, tpu_cores)
+        draft = LegacyArguments(accelerator, strategy, devices, num_nodes, precision, plugins, gpus, tpu_cores)
         with errors_of(chosen):
             if chosen.works_before_run:
                 refuse_lost_hooks(cls)
@@ -122,7 +123,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         # As the old constructor did, replace whatever a subclass had put under these names.
         for name in ("_strategy", "_accelerator"):
             vars(self).pop(name, None)
-        self.__held: Held = held
+        self.__held: LiteState = held
         self.run = partial(_run, self)  # type: ignore[method-assign]
         start_as_commanded(held)
 
@@ -263,7 +264,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
     def sharded_model(self) -> AbstractContextManager[Any]:
         """Shard the layers that are created in the block, if the strategy shards."""
         strategy = self.__held.strategy
-        return strategy.module_sharded_context() if isinstance(strategy, Sharded) else nullcontext()
+        return strategy.module_sharded_context() if isinstance(strategy, _Sharded) else nullcontext()
 
     def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
         """Create the block's layers directly on the device and at the chosen precision."""

@@ -21,10 +21,11 @@ from fabric_compat.data.prefetch import prefetched
 from fabric_compat.data.samplers import has_own_plain_batch_sampler, start_pass
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
-from fabric_compat.internals.private import FabricDataLoader, rebuild_loader
+from fabric_compat.internals.fabric_data import _update_dataloader
+from fabric_compat.internals.fabric_wrappers import _FabricDataLoader
 
 
-class _LiteDataLoader(FabricDataLoader):
+class _LiteDataLoader(_FabricDataLoader):
     """Moves each batch to the device, and shows the attributes of the loader inside."""
 
     _lite_prefetches = False
@@ -95,7 +96,7 @@ def _with_sampler(loader: DataLoader[Any], sampler: Any, release: Release) -> Da
         result = copy.copy(loader)
         vars(result).update(sampler=sampler, batch_sampler=BatchSampler(sampler, batches.batch_size, batches.drop_last))
         return result
-    result = rebuild_loader(loader, sampler)
+    result = _update_dataloader(loader, sampler)
     inner = getattr(batches, "sampler", loader.sampler)
     if is_plain:
         warn(Note("FC304", "batch_sampler=BatchSampler(...)", "`DataLoader(sampler=..., batch_size=...)`"))

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from fabric_compat.comm.peers import peers_of
 from fabric_compat.diagnostics.errors import errors_of
 from fabric_compat.lite._launch import spawns
-from fabric_compat.lite._state import Held
+from fabric_compat.lite._state import LiteState
 
 
-def set_up_metrics(held: Held, metrics: tuple[Any, ...]) -> None:
+def set_up_metrics(held: LiteState, metrics: tuple[Any, ...]) -> None:
     from fabric_compat.metrics.synced import set_up
 
     with errors_of(held.release):
@@ -24,14 +24,14 @@ def set_up_metrics(held: Held, metrics: tuple[Any, ...]) -> None:
         set_up(metrics, held.strategy, held.strategy.root_device)
 
 
-def gather_samples(held: Held, data: Any, as_objects: bool) -> Any:
+def gather_samples(held: LiteState, data: Any, as_objects: bool) -> Any:
     from fabric_compat.metrics.gathering import gather
 
     held.fabric.require_launched()
     return gather(data, peers_of(held.strategy), held.strategy.root_device, as_objects)
 
 
-def check_gather(held: Held, data: Any, group: Any) -> None:
+def check_gather(held: LiteState, data: Any, group: Any) -> None:
     from fabric_compat.comm.shapes import refuse_unequal_shapes
 
     # Unlike a metric, `all_gather` spans all processes of a mesh.

@@ -17,10 +17,10 @@ from fabric_compat.config.releases import DEFAULT, Release, release_named
 from fabric_compat.config.settings import read_overrides
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
-from fabric_compat.internals.private import (
-    STEP_METHODS,
-    DeviceDtypeMixin,
-    FabricModule,
+from fabric_compat.internals.fabric_wrappers import (
+    _LIGHTNING_MODULE_STEP_METHODS,
+    _DeviceDtypeModuleMixin,
+    _FabricModule,
     guard_backward,
     update_standalone_properties,
 )
@@ -29,7 +29,7 @@ from fabric_compat.lite._methods import guarded
 from fabric_compat.lite._old_privates import real_precision
 from fabric_compat.lite._unsynced import UnsyncedGradientCheck
 from fabric_compat.serialization.key_layouts import LAYOUTS, find_prefix, without_prefix
-from fabric_compat.strategies.base import CANNOT_COPY, ShardsState
+from fabric_compat.strategies.base import CANNOT_COPY, ShardedStrategy
 from fabric_compat.translate.flags import precision_name
 from fabric_compat.utils.tree import map_tensors
 
@@ -44,12 +44,12 @@ class _Setup:
     casts: Casts
     child: str
     unsynced_check: UnsyncedGradientCheck | None
-    sharding: ShardsState | None = None
+    sharding: ShardedStrategy | None = None
     # The child and its compiled form, which stays out of `_modules` and so out of every name and key.
     compiled: tuple[Module, Callable[..., Any]] | None = None
 
 
-class _LiteModule(FabricModule):
+class _LiteModule(_FabricModule):
     """Runs the model at the chosen precision, with the attributes and keys that its release's wrapper had."""
 
     # One attribute for all that is ours, because each name here hides the model's attribute of that name.
@@ -62,7 +62,7 @@ class _LiteModule(FabricModule):
         original_module: Module | None = None,
         release: Release = DEFAULT,
     ) -> None:
-        DeviceDtypeMixin.__init__(self)
+        _DeviceDtypeModuleMixin.__init__(self)
         original = forward_module if original_module is None else original_module
         if release.module_is_ddp_wrapper:
             self._module = forward_module
@@ -77,13 +77,13 @@ class _LiteModule(FabricModule):
             # Out of `_modules`, where they would show in the keys.
             state.update(_forward_module=self._modules[child], _original_module=original)
         is_guarded = release.model_attributes == "guarded"
-        state.setdefault("_forward_methods", set(STEP_METHODS if is_guarded else ()))
+        state.setdefault("_forward_methods", set(_LIGHTNING_MODULE_STEP_METHODS if is_guarded else ()))
         state.update(_fabric_module_initialized=is_guarded)
         ddp = self._modules[child]
         check = UnsyncedGradientCheck(ddp) if isinstance(ddp, DistributedDataParallel) and not is_guarded else None
         state.update(_lite=_Setup(release, precision, choose_casts(precision, release), child, check))
 
-    def _lite_follow(self, sharding: ShardsState) -> None:
+    def _lite_follow(self, sharding: ShardedStrategy) -> None:
         vars(self)["_lite"] = replace(self._lite, sharding=sharding)
 
     def _lite_compile(self) -> None:

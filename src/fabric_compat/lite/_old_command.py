@@ -19,7 +19,7 @@ from fabric_compat.config.settings import Overrides, read_overrides
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.translate.flags import OLD_PRECISIONS
 from fabric_compat.translate.recipe import code, spell
-from fabric_compat.translate.result import Draft
+from fabric_compat.translate.result import LegacyArguments
 
 _COMMAND_VARIABLE = "LT_CLI_USED"
 # The arguments that the command passed in variables, each with the value that a script has if it passes none.
@@ -33,7 +33,9 @@ def was_started_by_command() -> bool:
 
 
 @contextmanager
-def follow_old_command(draft: Draft, release: Release, *, has_run: bool) -> Iterator[tuple[Draft, bool]]:
+def follow_old_command(
+    draft: LegacyArguments, release: Release, *, has_run: bool
+) -> Iterator[tuple[LegacyArguments, bool]]:
     """Yield the arguments to build the Fabric from inside the block, and whether the script never launches."""
     if not release.has_run_model_command:
         yield draft, False
@@ -47,7 +49,7 @@ def follow_old_command(draft: Draft, release: Release, *, has_run: bool) -> Iter
         yield draft, never_launches
 
 
-def _apply_command_variables(draft: Draft, overrides: Overrides) -> Draft:
+def _apply_command_variables(draft: LegacyArguments, overrides: Overrides) -> LegacyArguments:
     """Put `LT_DEVICES` and the other variables in place of the script's arguments."""
     for name, default in _DEFAULTS.items():
         variable, own = f"LT_{name.upper()}", getattr(draft, name)
@@ -75,7 +77,7 @@ def _hide_command_variables() -> Iterator[None]:
         os.environ.update(hidden)
 
 
-def _take_devices_from_torchrun(draft: Draft, overrides: Overrides) -> Draft:
+def _take_devices_from_torchrun(draft: LegacyArguments, overrides: Overrides) -> LegacyArguments:
     """Make torchrun's CPU processes one job, where each would otherwise train alone on all the samples."""
     is_unspecified = all(value is None for value in (draft.devices, draft.gpus, draft.tpu_cores, overrides.devices))
     is_on_cpu = (overrides.accelerator or draft.accelerator) in (None, "cpu")

@@ -18,9 +18,10 @@ from fabric_compat.bridges.torch.zero_grad import leaving_zeros
 from fabric_compat.config.releases import Release
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
-from fabric_compat.internals.private import FabricOptimizer, add_missing_hook_tables, hand_over_unscaled
+from fabric_compat.internals.fabric_wrappers import _FabricOptimizer
+from fabric_compat.internals.torch_optim import add_missing_hook_tables, hand_over_unscaled
 from fabric_compat.lite._shortcuts import adds_nothing, passive_precision
-from fabric_compat.strategies.base import ShardsState
+from fabric_compat.strategies.base import ShardedStrategy
 
 
 @dataclass(slots=True)
@@ -31,7 +32,7 @@ class _Stepping:
     callbacks: Sequence[object]
     scaler: Any
     passive_precision: Precision | None
-    sharding: ShardsState | None
+    sharding: ShardedStrategy | None
     zeroes_like_torch: bool
     step: Callable[..., Any]
     # Some of Apex's optimizers call the keyword `set_grads_to_None`.
@@ -39,7 +40,7 @@ class _Stepping:
     warned_of_unscaling: bool = False
 
 
-class _LiteOptimizer(FabricOptimizer):
+class _LiteOptimizer(_FabricOptimizer):
     """A subclass of the optimizer's own class that shares its `__dict__`, so neither can miss a change to the other."""
 
     _lite: _Stepping
@@ -146,7 +147,7 @@ def wrap_optimizer(optimizer: Optimizer, strategy: Strategy, release: Release, c
     object.__setattr__(wrapper, "__dict__", optimizer.__dict__)
     scaler = getattr(strategy.precision, "scaler", None)
     like_torch = getattr(type(optimizer), "zero_grad", None) is Optimizer.zero_grad
-    sharding = strategy if isinstance(strategy, ShardsState) else None
+    sharding = strategy if isinstance(strategy, ShardedStrategy) else None
     passive, step = passive_precision(strategy), wrapper._lite_step
     stepping = _Stepping(optimizer, strategy, release, callbacks, scaler, passive, sharding, like_torch, step)
     if not like_torch and inspect.ismethod(zero_grad := getattr(optimizer, "zero_grad", None)):

@@ -17,22 +17,22 @@ from fabric_compat.data.samplers import sampler_to_split, samplers_with_epochs
 from fabric_compat.diagnostics.errors import errors_of
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
-from fabric_compat.internals.private import (
-    FabricDataLoader,
-    FabricModule,
-    FabricOptimizer,
-    is_compiled,
-    unwrap_compiled,
-    update_device_properties,
+from fabric_compat.internals.fabric_wrappers import (
+    _FabricDataLoader,
+    _FabricModule,
+    _FabricOptimizer,
+    _unwrap_compiled,
+    _update_properties,
 )
+from fabric_compat.internals.torch_compile import is_compiled
 from fabric_compat.lite._launch import spawns, start_here, work_outside_run
 from fabric_compat.lite._loader import _LiteDataLoader, prepared
 from fabric_compat.lite._module import _LiteModule
 from fabric_compat.lite._optimizer import wrap_optimizer
-from fabric_compat.lite._state import Held
+from fabric_compat.lite._state import LiteState
 from fabric_compat.lite._strategy_methods import set_up_with_strategy
 from fabric_compat.lite._switches import can_prefetch
-from fabric_compat.strategies.base import ShardsState
+from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.strategies.deepspeed.strategy import DeepSpeedStrategy
 from fabric_compat.utils.overriding import is_overridden
 
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 
 def set_up_model(
-    lite: Lite, held: Held, model: Any, optimizers: Sequence[Optimizer], scheduler: Any, move: bool
+    lite: Lite, held: LiteState, model: Any, optimizers: Sequence[Optimizer], scheduler: Any, move: bool
 ) -> list[Any]:
     """Return the wrapped model, the wrapped optimizers and the scheduler, if there is one."""
     with errors_of(held.release):
@@ -49,11 +49,11 @@ def set_up_model(
         _check_optimizers(optimizers)
         _require_ranks(held)
     strategy, release = held.strategy, held.release
-    original, compiled_with = unwrap_compiled(model) if release.reapplies_compile else (model, None)
+    original, compiled_with = _unwrap_compiled(model) if release.reapplies_compile else (model, None)
     forward: Any = original
     if release.double_converts_model or held.overrides.precision or type(strategy.precision) is not DoublePrecision:
         forward = strategy.precision.convert_module(forward)
-    if move and not (isinstance(strategy, ShardsState) and strategy.moves_models):
+    if move and not (isinstance(strategy, ShardedStrategy) and strategy.moves_models):
         forward = lite.to_device(forward)
     forward, optimizers, scheduler = set_up_with_strategy(strategy, release, forward, list(optimizers), scheduler)
     if compiled_with is not None:
@@ -61,9 +61,9 @@ def set_up_model(
     wrapper = _LiteModule(forward, strategy.precision, original, release)
     if held.switches.compile and not is_compiled(model):
         wrapper._lite_compile()
-    update_device_properties(wrapper, device=lite.device if move else next(wrapper.parameters(), torch.zeros(0)).device)
+    _update_properties(wrapper, device=lite.device if move else next(wrapper.parameters(), torch.zeros(0)).device)
     wrapped = _wrapped(held, optimizers)
-    if isinstance(strategy, ShardsState):
+    if isinstance(strategy, ShardedStrategy):
         wrapper._lite_follow(strategy)
     # With DeepSpeed, Fabric wants to be told whose loss it is once there are two. A frozen model has none.
     if not isinstance(strategy, DeepSpeedStrategy) or strategy.trains(forward):
@@ -72,18 +72,18 @@ def set_up_model(
     return [wrapper, *wrapped, *([] if scheduler is None else [scheduler])]
 
 
-def set_up_optimizers(held: Held, optimizers: Sequence[Optimizer]) -> list[Any]:
+def set_up_optimizers(held: LiteState, optimizers: Sequence[Optimizer]) -> list[Any]:
     with errors_of(held.release):
         held.fabric.require_separate_optimizer_setup(optimizers)
     return _wrapped(held, [held.strategy.setup_optimizer(optimizer) for optimizer in optimizers])
 
 
-def _wrapped(held: Held, optimizers: Sequence[Optimizer]) -> list[Any]:
+def _wrapped(held: LiteState, optimizers: Sequence[Optimizer]) -> list[Any]:
     return [wrap_optimizer(optimizer, held.strategy, held.release, held.hook_callbacks) for optimizer in optimizers]
 
 
 def _check_model(model: object) -> None:
-    if isinstance(model, FabricModule):
+    if isinstance(model, _FabricModule):
         raise ValueError("This model is already set up. Pass a model to `setup` only once, and keep what it returns.")
     if not isinstance(model, Module):
         raise TypeError(f"`setup` takes a torch.nn.Module first, not {type(model).__name__}.")
@@ -91,13 +91,13 @@ def _check_model(model: object) -> None:
 
 def _check_optimizers(optimizers: Sequence[object]) -> None:
     for optimizer in optimizers:
-        if isinstance(optimizer, FabricOptimizer):
+        if isinstance(optimizer, _FabricOptimizer):
             raise ValueError("This optimizer is already set up. Pass an optimizer to `setup` only once.")
         if not hasattr(optimizer, "step"):
             raise TypeError(f"`setup` takes one model and then its optimizers, not {type(optimizer).__name__}.")
 
 
-def _require_ranks(held: Held) -> None:
+def _require_ranks(held: LiteState) -> None:
     held.fabric.require_launched()
     work_outside_run(held)
     if held.started or held.strategy.launcher is None or torch.distributed.is_initialized():
@@ -110,7 +110,7 @@ def _require_ranks(held: Held) -> None:
     start_here(held, reseed=False)
 
 
-def _announce(lite: Lite, held: Held, wrapper: _LiteModule, optimizers: list[Any]) -> None:
+def _announce(lite: Lite, held: LiteState, wrapper: _LiteModule, optimizers: list[Any]) -> None:
     model = wrapper._original_module
     is_lightning_module = hasattr(model, "_fabric") and hasattr(model, "_fabric_optimizers")
     if is_lightning_module and held.release.attaches_lightning_module:
@@ -121,7 +121,7 @@ def _announce(lite: Lite, held: Held, wrapper: _LiteModule, optimizers: list[Any
         held.fabric.call("on_after_setup", fabric=lite, module=wrapper)
 
 
-def set_up_loaders(lite: Lite, held: Held, loaders: Sequence[Any], distribute: bool, move: bool) -> list[Any]:
+def set_up_loaders(lite: Lite, held: LiteState, loaders: Sequence[Any], distribute: bool, move: bool) -> list[Any]:
     with errors_of(held.release):
         held.fabric.require_launched()
         mesh_axis = getattr(held.strategy, "data_axis", None)
@@ -146,7 +146,7 @@ def set_up_loaders(lite: Lite, held: Held, loaders: Sequence[Any], distribute: b
 
 
 def _check_loader(loader: object) -> None:
-    if isinstance(loader, FabricDataLoader):
+    if isinstance(loader, _FabricDataLoader):
         raise ValueError("This loader is already set up. Pass a loader to `setup_dataloaders` only once.")
     if not isinstance(loader, DataLoader):
         raise TypeError(
@@ -155,7 +155,7 @@ def _check_loader(loader: object) -> None:
         )
 
 
-def needs_distributed_sampler(held: Held, loader: DataLoader[Any]) -> bool:
+def needs_distributed_sampler(held: LiteState, loader: DataLoader[Any]) -> bool:
     return (
         getattr(held.strategy, "distributed_sampler_kwargs", None) is not None
         and not isinstance(sampler_to_split(loader, held.release), DistributedSampler)
@@ -163,7 +163,7 @@ def needs_distributed_sampler(held: Held, loader: DataLoader[Any]) -> bool:
     )
 
 
-def _sampler(lite: Lite, held: Held, loader: DataLoader[Any]) -> Any:
+def _sampler(lite: Lite, held: LiteState, loader: DataLoader[Any]) -> Any:
     if not lite._requires_distributed_sampler(loader):
         return None
     shard = dict(held.strategy.distributed_sampler_kwargs)  # type: ignore[attr-defined]

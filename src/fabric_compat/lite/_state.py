@@ -15,30 +15,31 @@ from lightning.fabric.strategies import Strategy
 from fabric_compat.accelerators.host import ThisHost
 from fabric_compat.bridges.lightning.old_environments import honour_old_methods
 from fabric_compat.config.releases import DEFAULT, Release
-from fabric_compat.config.settings import Overrides, Switches, read_overrides
+from fabric_compat.config.settings import Overrides, SpeedOptions, read_overrides
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
 from fabric_compat.distribution import distribution
-from fabric_compat.internals.private import HeldFabric, set_default_backend
+from fabric_compat.internals.fabric import InnerFabric
+from fabric_compat.internals.fabric_strategies import set_default_backend
 from fabric_compat.launch.clusters import detect_cluster
 from fabric_compat.launch.supervisor.script import join_parent
 from fabric_compat.lite._old_privates import PrecisionView
 from fabric_compat.lite._shortcuts import passive_precision
-from fabric_compat.strategies.base import ShardsState
+from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.strategies.xla import XLAStrategy
 from fabric_compat.translate.hardware import device_count
-from fabric_compat.translate.recipe import Recipe, code, fabric_lineage
-from fabric_compat.translate.result import Draft, FabricArguments
+from fabric_compat.translate.recipe import ObjectSpec, code, fabric_lineage
+from fabric_compat.translate.result import FabricArguments, LegacyArguments
 from fabric_compat.translate.steps import translate_overridden
 
 _BACKEND_VARIABLE = "PL_TORCH_DISTRIBUTED_BACKEND"
 
 
 @dataclass
-class Held:
+class LiteState:
     """The state of a `Lite`. It is kept off the object itself, where a subclass may use any name."""
 
-    fabric: HeldFabric
+    fabric: InnerFabric
     release: Release
     overrides: Overrides
     old_path: str | None
@@ -47,7 +48,7 @@ class Held:
     running: bool = False
     # Whether the script was written for `lightning run model`, and so leaves it to us to start the ranks.
     never_launches: bool = False
-    switches: Switches = field(default_factory=Switches)
+    switches: SpeedOptions = field(default_factory=SpeedOptions)
 
     @cached_property
     def strategy(self) -> Strategy:
@@ -68,7 +69,9 @@ class Held:
         return self.fabric.callbacks if self.release.calls_fabric_hooks else []
 
 
-def hold(draft: Draft, release: Release, old_path: str | None, callbacks: Any, loggers: Any) -> tuple[Held, list[Note]]:
+def hold(
+    draft: LegacyArguments, release: Release, old_path: str | None, callbacks: Any, loggers: Any
+) -> tuple[LiteState, list[Note]]:
     """Build the Fabric. The notes are for the caller to show, once its rank is known."""
     join_parent()
     overrides, host = read_overrides(), ThisHost(release)
@@ -83,12 +86,12 @@ def hold(draft: Draft, release: Release, old_path: str | None, callbacks: Any, l
         honour_old_methods(type(environment))
     if not environments:
         plugins.append(_cluster_environment(arguments, host))
-    fabric = HeldFabric(**keywords, callbacks=_listed(callbacks), loggers=_listed(loggers))
+    fabric = InnerFabric(**keywords, callbacks=_listed(callbacks), loggers=_listed(loggers))
     precision = fabric.strategy.precision
     if arguments.precision is not None and type(precision) is MixedPrecision:
         # Given an accelerator object, Fabric assumes CUDA, and autocast then does nothing on any other device.
         precision.device = fabric.strategy.root_device.type
-    if isinstance(fabric.strategy, ShardsState) and release.missed_sharded_gradients:
+    if isinstance(fabric.strategy, ShardedStrategy) and release.missed_sharded_gradients:
         fabric.strategy.on_clipping_by_hand = _warn_of_clipping
     is_named = isinstance(arguments.strategy, str)
     if isinstance(fabric.strategy, XLAStrategy) and is_named and not release.copies_weights_to_tpu_cores:
@@ -105,7 +108,7 @@ def hold(draft: Draft, release: Release, old_path: str | None, callbacks: Any, l
         bool(overrides.given()) and str(draft.precision) == "16" and not getattr(precision, "scaler", None)
     )
     view = PrecisionView(precision, release, lost_its_scaler=lost_its_scaler)
-    return Held(
+    return LiteState(
         fabric, release, overrides, old_path, precision if release.precision_spelling == "fabric" else view
     ), notes
 
@@ -117,7 +120,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _cluster_environment(arguments: FabricArguments, host: ThisHost) -> object:
-    count = device_count(Draft(arguments.accelerator, arguments.strategy, arguments.devices), host)
+    count = device_count(LegacyArguments(arguments.accelerator, arguments.strategy, arguments.devices), host)
     return (detect_cluster(host.release, (count or 1) * arguments.num_nodes) or LightningEnvironment)()
 
 
@@ -133,9 +136,9 @@ def _old_path_note(old_path: str | None, release: Release, arguments: FabricArgu
     return [Note("FC100", old_path, new)]
 
 
-def _backend_note(fabric: HeldFabric, release: Release) -> list[Note]:
+def _backend_note(fabric: InnerFabric, release: Release) -> list[Note]:
     backend = os.environ.get(_BACKEND_VARIABLE)
     if not (backend and release.reads_backend_variable and set_default_backend(fabric.strategy, backend)):
         return []
-    new = code(strategy=Recipe("strategies", "DDPStrategy", {"process_group_backend": backend}))
+    new = code(strategy=ObjectSpec("strategies", "DDPStrategy", {"process_group_backend": backend}))
     return [Note("FC113", f"{_BACKEND_VARIABLE}={backend}", new)]

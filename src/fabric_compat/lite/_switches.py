@@ -8,14 +8,14 @@ import torch
 from lightning.fabric.accelerators import CUDAAccelerator, XLAAccelerator
 from lightning.fabric.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, Strategy
 
-from fabric_compat.config.settings import Switches
+from fabric_compat.config.settings import SpeedOptions
 from fabric_compat.diagnostics.warning import warn_of_switch
 from fabric_compat.distribution.dtensor.strategy import MeshStrategy
 
 _PREFETCH = "`--prefetch` (`prefetch=True`)"
 
 
-def check_switches(switches: Switches, strategy: Strategy) -> None:
+def check_switches(switches: SpeedOptions, strategy: Strategy) -> None:
     if switches.compile and not _compiles(strategy):
         instead = ", or call `model.compile()` before `setup`" if isinstance(strategy, MeshStrategy) else ""
         raise ValueError(

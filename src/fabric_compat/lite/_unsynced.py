@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fabric_compat.data.moving import map_plain
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
-from fabric_compat.internals.private import after_backward
+from fabric_compat.internals.torch_autograd import after_backward
 from fabric_compat.utils.tree import tensors_in
 
 # After this many calls that could have made gradients, a method is handed out as it is and costs nothing more.

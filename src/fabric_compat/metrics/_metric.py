@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fabric_compat.comm.peers import Peers
-from fabric_compat.comm.rank_monitor import attend
+from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.metrics.synced import Synced
 
 
@@ -35,7 +35,7 @@ class Metric(Synced):
             dist_sync_on_step=dist_sync_on_step, process_group=process_group, dist_sync_fn=dist_sync_fn, **kwargs
         )
         self.compute_on_step = compute_on_step
-        attend()
+        start_heartbeat()
 
     @torch.jit.unused
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from torchmetrics.metric import jit_distributed_available
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from fabric_compat.comm.peers import Peers
-from fabric_compat.comm.rank_monitor import attend
+from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.metrics._computing import has_own_sync, holds_states, over_all_ranks, synced_states
 from fabric_compat.metrics._groups import count_alike
 from fabric_compat.metrics._link import Link, Linked, metrics_in, modules_in
@@ -127,7 +127,7 @@ def _has_own_sync_below(cls: Any) -> bool:
 def _trimming(metric: Metric, update: Function) -> Function:
     @wraps(update)
     def trimming(*args: Any, **kwargs: Any) -> Any:
-        attend()
+        start_heartbeat()
         return without_padding(metric, update, (args, kwargs), has_value=False)
 
     return trimming
@@ -157,7 +157,7 @@ def set_up(metrics: tuple[Any, ...], strategy: object, device: torch.device) -> 
             "it `sync_on_compute=False`, and update it with the result of `gather_for_metrics`."
         )
     if not link.is_alone:
-        attend()
+        start_heartbeat()
     for each in metrics:
         _attach(each.to(device), link)
 

@@ -20,7 +20,7 @@ class Withheld:
     is_switched_off: bool
 
     @property
-    def way_out(self) -> str:
+    def suggest_choice(self) -> str:
         place = f"{shown(self.line.path)}:{self.line.line}"
         if self.is_switched_off:
             return f"{self.line.code} at {place} is switched off. Select it too, or put `# noqa` on that line"
@@ -32,4 +32,4 @@ def refuse_half(withheld: Iterable[Withheld], linked: Collection[Path]) -> None:
     for each in withheld:
         is_essential = each.line.is_fixable and each.line.code not in _OPTIONAL
         if each.line.path in linked and (is_essential or not each.is_switched_off):
-            raise ValueError(f"a program has to be migrated as a whole, and {each.way_out}")
+            raise ValueError(f"a program has to be migrated as a whole, and {each.suggest_choice}")

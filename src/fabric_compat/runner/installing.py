@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fabric_compat.config import settings
 from fabric_compat.config.releases import Release, choose_release
-from fabric_compat.config.settings import Overrides, Switches
+from fabric_compat.config.settings import Overrides, SpeedOptions
 from fabric_compat.runner.imports import provide_old_paths
 
 
@@ -30,12 +30,12 @@ def install(
     """
     overrides = Overrides(accelerator, strategy, devices, num_nodes, precision)
     publish(
-        choose_release(release).release, overrides, Switches(compile, prefetch), trust_checkpoints=trust_checkpoints
+        choose_release(release).release, overrides, SpeedOptions(compile, prefetch), trust_checkpoints=trust_checkpoints
     )
     provide_old_paths()
 
 
-def publish(release: Release, overrides: Overrides, switches: Switches, *, trust_checkpoints: bool) -> None:
+def publish(release: Release, overrides: Overrides, switches: SpeedOptions, *, trust_checkpoints: bool) -> None:
     """Put the settings into the environment. Nothing changes if one of them is invalid."""
     from fabric_compat.translate.overrides import checked
 

@@ -11,11 +11,11 @@ from lightning.fabric.accelerators import XLAAccelerator
 from lightning.fabric.plugins import TorchCheckpointIO, XLACheckpointIO
 from lightning.fabric.strategies import Strategy
 
+from fabric_compat.accelerators.xla import on_cpu
 from fabric_compat.config.releases import Release
 from fabric_compat.serialization.loading import load_file
 from fabric_compat.serialization.saving import save_file
-from fabric_compat.strategies.xla import on_cpu
-from fabric_compat.translate.recipe import class_key
+from fabric_compat.utils.classes import class_key
 from fabric_compat.utils.lightning_copies import joined, with_class
 from fabric_compat.utils.overriding import find_stock_class, is_overridden
 

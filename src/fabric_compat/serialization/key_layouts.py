@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from fabric_compat.internals.private import FabricModule
+from fabric_compat.internals.fabric_wrappers import _FabricModule
 
 # Each prefix that can stand before the model's own keys, and the `state_dict_prefix` of the releases that wrote it.
 LAYOUTS = {
@@ -34,7 +34,7 @@ def find_prefix(state: Mapping[str, Any], model: Module) -> str:
 
 def _holds(module: Module, key: str) -> bool:
     name, dot, rest = key.partition(".")
-    if isinstance(module, FabricModule):
+    if isinstance(module, _FabricModule):
         return True
     if not dot:
         return name in module._parameters or name in module._buffers

@@ -18,12 +18,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler
 
 from fabric_compat.internals.torch import weights_only_globals
-from fabric_compat.legacy.paths import locate, resolve
-from fabric_compat.legacy.removed_class import Record
-from fabric_compat.lite._module import SavedDDP, _LiteModule
+from fabric_compat.legacy.paths import PICKLE_STAND_INS, locate, resolve
+from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.serialization.plain import RefusedGlobal, as_pickle_module, rename_python_2
 from fabric_compat.serialization.plain_data import plain_data
-from fabric_compat.translate.recipe import class_key
+from fabric_compat.utils.classes import class_key
+from fabric_compat.utils.moved import MOVED_MODULES, find_moved
 
 ACTIVATIONS = (
     *("celu", "elu", "gelu", "glu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "log_sigmoid", "logsigmoid"),
@@ -31,17 +31,12 @@ ACTIVATIONS = (
     "tanh",
 )
 _TORCH_FUNCTIONS: Any = vars(torch._C)["_VariableFunctionsClass"]
-_STAND_INS = {
-    "torch.nn.parallel.distributed.DistributedDataParallel": SavedDDP,
-    "lightning_fabric.wrappers._FabricModule": _LiteModule,
-    "lightning.fabric.wrappers._FabricModule": _LiteModule,
-}
 # The functions that every torchmetrics metric holds.
 _METRIC_FUNCTIONS = {
     "torchmetrics.metric.jit_distributed_available",
     *(f"torchmetrics.utilities.data.dim_zero_{name}" for name in ("cat", "max", "mean", "min", "sum")),
 }
-_ADMITTED_BASES = (Module, Optimizer, LRScheduler, enum.Enum, Record, torch.amp.GradScaler)
+_ADMITTED_BASES = (Module, Optimizer, LRScheduler, enum.Enum, RemovedClass, torch.amp.GradScaler)
 # By name, because they are private, come in two copies or are from packages that may be absent.
 _ADMITTED_BASE_NAMES = frozenset(
     {
@@ -117,8 +112,10 @@ class TrustingUnpickler(pickle.Unpickler):
     """Admits anything, and knows where the classes of the old releases are now."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if f"{module}.{name}" in _STAND_INS:
-            return _STAND_INS[f"{module}.{name}"]
+        if f"{module}.{name}" in PICKLE_STAND_INS:
+            return resolve(PICKLE_STAND_INS[f"{module}.{name}"])
+        if module in MOVED_MODULES:
+            return find_moved(module, name)
         target = locate(module, name)
         found = None if target is None else resolve(target)
         return found if isinstance(found, type) else self.find_current(module, name)

@@ -32,7 +32,7 @@ def keeping_shards() -> Iterator[None]:
         _KEEPS_SHARDS.reset(token)
 
 
-class ShardsState:
+class ShardedStrategy:
     """Its `get_optimizer_state` returns the whole state on every rank, in the layout of the plain optimizer."""
 
     # Whether `state_dict` has to be called on what `setup_module` returned, not on the user's model inside it.

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fabric_compat.internals.private import intercept
+from fabric_compat.internals.torch_optim import intercept
 
 BY_NORM, BY_VALUE = "clip_grad_norm_", "clip_grad_value_"
 _STAND_INS: Any = WeakIdKeyDictionary()
 
 
-def stand_in(weights: Iterable[Tensor], ours: Mapping[str, Callable[..., Any]], announce: Callable[[], None]) -> None:
+def register_clipping(
+    weights: Iterable[Tensor], ours: Mapping[str, Callable[..., Any]], announce: Callable[[], None]
+) -> None:
     """When one of torch's two functions is given any of `weights`, call `announce` and then ours of that name."""
     _intercept_torch()
     _STAND_INS.update(dict.fromkeys(weights, (ours, announce)))

@@ -12,8 +12,8 @@ from lightning.fabric.utilities import move_data_to_device
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 
-from fabric_compat.comm.rank_monitor import attend, roll_call
-from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardsState, refuse_direct_use
+from fabric_compat.comm.rank_monitor import require_all_ranks, start_heartbeat
+from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardedStrategy, refuse_direct_use
 
 
 class ShardedOptimizer(ZeroRedundancyOptimizer):
@@ -46,7 +46,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         return {weight: index for index, weight in enumerate(weights)}
 
     def _gathered(self) -> dict[Any, Any]:
-        roll_call(OPTIMIZER_STATE)
+        require_all_ranks(OPTIMIZER_STATE)
         indices = self._indices()
         shares: list[Any] = [None] * self.world_size
         mine = {indices.get(key, key): move_data_to_device(state, "cpu") for key, state in self.optim.state.items()}
@@ -81,10 +81,10 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         self.state, self._consolidated = self.optim.state, None
 
 
-class DDPShardedStrategy(ShardsState, DDPStrategy):
+class DDPShardedStrategy(ShardedStrategy, DDPStrategy):
     def setup_environment(self) -> None:
         super().setup_environment()
-        attend()
+        start_heartbeat()
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         if isinstance(optimizer, torch.optim.LBFGS):

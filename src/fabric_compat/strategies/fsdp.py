@@ -24,23 +24,24 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from fabric_compat.comm.forward_counter import count_forward_passes
-from fabric_compat.comm.rank_monitor import attend, roll_call
-from fabric_compat.internals.private import ScriptLauncher, is_sharded_by_fsdp
-from fabric_compat.strategies.base import MODEL_LOADING, MODEL_STATE, OPTIMIZER_STATE, ShardsState
-from fabric_compat.strategies.clipping import BY_NORM, refuse_infinite, stand_in
+from fabric_compat.comm.rank_monitor import require_all_ranks, start_heartbeat
+from fabric_compat.internals.fabric_launchers import _SubprocessScriptLauncher
+from fabric_compat.internals.torch_fsdp import _is_fsdp_flattened
+from fabric_compat.strategies.base import MODEL_LOADING, MODEL_STATE, OPTIMIZER_STATE, ShardedStrategy
+from fabric_compat.strategies.clipping import BY_NORM, refuse_infinite, register_clipping
 
 
 class _Root(FullyShardedDataParallel):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        roll_call(MODEL_STATE)
+        require_all_ranks(MODEL_STATE)
         return super().state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        roll_call(MODEL_LOADING)
+        require_all_ranks(MODEL_LOADING)
         return super().load_state_dict(*args, **kwargs)
 
 
-class FSDPStrategy(ShardsState, StockFSDP):
+class FSDPStrategy(ShardedStrategy, StockFSDP):
     checkpoint_io = Strategy.checkpoint_io
     wrapper_holds_weights = True
     copies_models = False
@@ -48,14 +49,14 @@ class FSDPStrategy(ShardsState, StockFSDP):
 
     def _configure_launcher(self) -> None:
         assert self.cluster_environment is not None
-        self._launcher = ScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
+        self._launcher = _SubprocessScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
 
     def setup_environment(self) -> None:
         super().setup_environment()
         if self.root_device.type == "cpu" and self.precision.precision == "bf16-mixed":
             # Fabric's autocasts on CUDA, wherever the model is.
             vars(self.precision)["forward_context"] = partial(torch.autocast, "cpu", torch.bfloat16)
-        attend()
+        start_heartbeat()
 
     def _wrapping(self) -> dict[str, Any]:
         return {
@@ -86,7 +87,7 @@ class FSDPStrategy(ShardsState, StockFSDP):
         count_forward_passes(module)
         if self.sharding_strategy is not ShardingStrategy.NO_SHARD:
             clip = partial(_clip_by_norm, module.process_group, self.root_device)
-            stand_in(module.parameters(), {BY_NORM: clip}, self.on_clipping_by_hand)
+            register_clipping(module.parameters(), {BY_NORM: clip}, self.on_clipping_by_hand)
         return module
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
@@ -106,11 +107,11 @@ class FSDPStrategy(ShardsState, StockFSDP):
         raise ValueError("Under FSDP an optimizer's state can be saved only if its parameters are those of one model.")
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        roll_call(OPTIMIZER_STATE)
+        require_all_ranks(OPTIMIZER_STATE)
         return FullyShardedDataParallel.optim_state_dict(self._model_of(optimizer), optimizer)
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        roll_call("`optimizer.load_state_dict()`")
+        require_all_ranks("`optimizer.load_state_dict()`")
         model = self._model_of(optimizer)
         optimizer.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(model, optimizer, state))
 
@@ -132,8 +133,8 @@ def _clip_by_norm(
         return torch.nn.utils.get_total_norm(gradients, norm_type, foreach=foreach).to(device, torch.float32)
 
     norms = [torch.zeros((), device=device) for _ in range(group.size())]
-    torch.distributed.all_gather(norms, norm_of(filter(is_sharded_by_fsdp, weights)), group)
-    norms.append(norm_of(filterfalse(is_sharded_by_fsdp, weights)))
+    torch.distributed.all_gather(norms, norm_of(filter(_is_fsdp_flattened, weights)), group)
+    norms.append(norm_of(filterfalse(_is_fsdp_flattened, weights)))
     total: Tensor = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
     if error_if_nonfinite:
         refuse_infinite(total)

@@ -8,15 +8,16 @@ from typing import Any
 from fabric_compat.utils.lightning_copies import adopt, joined, with_class
 
 _HOMES = {
-    "DDPShardedStrategy": "ddp_sharded",
-    "DeepSpeedStrategy": "deepspeed.strategy",
-    "FSDPStrategy": "fsdp",
-    **dict.fromkeys(("SingleDeviceXLAStrategy", "XLAStrategy", "XLAAccelerator", "XLAPrecision"), "xla"),
+    "DDPShardedStrategy": "strategies.ddp_sharded",
+    "DeepSpeedStrategy": "strategies.deepspeed.strategy",
+    "FSDPStrategy": "strategies.fsdp",
+    **dict.fromkeys(("SingleDeviceXLAStrategy", "XLAStrategy"), "strategies.xla"),
+    **dict.fromkeys(("XLAAccelerator", "XLAPrecision"), "accelerators.xla"),
 }
 
 
 def class_to_build(package: str, name: str) -> Any:
-    module = f"fabric_compat.strategies.{_HOMES[name]}" if name in _HOMES else f"lightning.fabric.{package}"
+    module = f"fabric_compat.{_HOMES[name]}" if name in _HOMES else f"lightning.fabric.{package}"
     return getattr(import_module(module), name)
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fabric_compat.config.releases import choose_release
 from fabric_compat.diagnostics.warning import warn
 from fabric_compat.translate.precisions import precision_recipe
-from fabric_compat.translate.recipe import Recipe
+from fabric_compat.translate.recipe import ObjectSpec
 from fabric_compat.translate.registry import PRECISION_REGISTRY, STRATEGY_REGISTRY, Registry, Translator
-from fabric_compat.translate.result import Draft, Translation
+from fabric_compat.translate.result import LegacyArguments, Translation
 from fabric_compat.translate.steps import translate_draft
 from fabric_compat.translate.strategies import strategy_recipe
 
@@ -38,7 +38,7 @@ def translate(
     The result has `notes` and `arguments`: `str(arguments)` is the `Fabric(...)` call, and
     `Fabric(**arguments.build())` makes it.
     """
-    draft = Draft(accelerator, strategy, devices, num_nodes, precision, plugins, gpus, tpu_cores)
+    draft = LegacyArguments(accelerator, strategy, devices, num_nodes, precision, plugins, gpus, tpu_cores)
     return translate_draft(draft, choose_release(release).release)
 
 
@@ -54,7 +54,7 @@ def translate_precision(plugin: object) -> Precision:
     return built
 
 
-def _built(recipe: Recipe) -> Any:
+def _built(recipe: ObjectSpec) -> Any:
     from fabric_compat.translate._build import build
 
     # The caller asked for the replacement, so only what gets lost on the way is news.

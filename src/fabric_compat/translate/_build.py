@@ -10,8 +10,8 @@ from lightning.fabric.strategies import STRATEGY_REGISTRY
 
 from fabric_compat.strategies.registry import class_to_build, upgraded
 from fabric_compat.translate.accelerators import hardware_of
-from fabric_compat.translate.recipe import STRATEGY_ATTRIBUTES, Recipe
-from fabric_compat.translate.strategies import ShardedRecipe
+from fabric_compat.translate.recipe import STRATEGY_ATTRIBUTES, ObjectSpec
+from fabric_compat.translate.strategies import ShardedSpec
 from fabric_compat.utils.extras import require_engine_for
 from fabric_compat.utils.lightning_copies import adopt
 
@@ -27,8 +27,12 @@ def build_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
         require_engine_for(strategy)
         entry = STRATEGY_REGISTRY[strategy]
         if entry["strategy"].__module__.startswith("lightning."):
-            given = {**given, "strategy": Recipe("strategies", entry["strategy"].__name__, entry["init_params"])}
-    if hardware == "cpu" and isinstance(given.get("strategy"), Recipe) and given["strategy"].is_a("DeepSpeedStrategy"):
+            given = {**given, "strategy": ObjectSpec("strategies", entry["strategy"].__name__, entry["init_params"])}
+    if (
+        hardware == "cpu"
+        and isinstance(given.get("strategy"), ObjectSpec)
+        and given["strategy"].is_a("DeepSpeedStrategy")
+    ):
         os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Its import would take a GPU, if there is one.
     return {name: build(value) for name, value in given.items()}
 
@@ -36,34 +40,34 @@ def build_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
 def _for_xla(given: Mapping[str, Any]) -> dict[str, Any]:
     keywords = dict(given)
     if isinstance(keywords["accelerator"], str):
-        keywords["accelerator"] = Recipe("accelerators", "XLAAccelerator")
+        keywords["accelerator"] = ObjectSpec("accelerators", "XLAAccelerator")
     accelerator = keywords["accelerator"] = build(keywords["accelerator"])
     strategy, plugins = keywords.get("strategy", "xla"), keywords.get("plugins", ())
-    strategy = Recipe("strategies", "XLAStrategy") if strategy == "xla" else strategy
-    held = strategy.arguments if isinstance(strategy, Recipe) else {}
+    strategy = ObjectSpec("strategies", "XLAStrategy") if strategy == "xla" else strategy
+    held = strategy.arguments if isinstance(strategy, ObjectSpec) else {}
     if keywords.get("devices", "auto") in ("auto", -1):
         keywords["devices"] = 1 if "device" in held else accelerator.auto_device_count()
     devices = held.get("parallel_devices") or accelerator.get_parallel_devices(
         accelerator.parse_devices(keywords["devices"])
     )
-    if isinstance(strategy, Recipe) and strategy.name == "XLAStrategy" and len(devices) == 1:
+    if isinstance(strategy, ObjectSpec) and strategy.name == "XLAStrategy" and len(devices) == 1:
         # torch-xla can no longer spawn for one core.
         parts = {name: held.get(name) for name in ("precision", "checkpoint_io")}
-        strategy = Recipe("strategies", "SingleDeviceXLAStrategy", {"device": devices[0], **parts})
-    if held.get("precision") is None and not any(isinstance(each, Recipe) for each in plugins):
-        plugins = (*plugins, Recipe("plugins", "XLAPrecision", {"precision": keywords.pop("precision", "32-true")}))
+        strategy = ObjectSpec("strategies", "SingleDeviceXLAStrategy", {"device": devices[0], **parts})
+    if held.get("precision") is None and not any(isinstance(each, ObjectSpec) for each in plugins):
+        plugins = (*plugins, ObjectSpec("plugins", "XLAPrecision", {"precision": keywords.pop("precision", "32-true")}))
     return keywords | {"strategy": strategy, "plugins": plugins}
 
 
 def build(value: object) -> Any:
     if isinstance(value, tuple):
         return [build(item) for item in value]
-    if not isinstance(value, Recipe):
+    if not isinstance(value, ObjectSpec):
         return adopt(value)
     arguments = {name: build(item) if name in _PARTS else item for name, item in value.arguments.items()}
     if value.source is None:
         require_engine_for(value.name)
-        cls = class_to_build(value.package, "DDPShardedStrategy" if isinstance(value, ShardedRecipe) else value.name)
+        cls = class_to_build(value.package, "DDPShardedStrategy" if isinstance(value, ShardedSpec) else value.name)
         return cls(**{name: item for name, item in arguments.items() if item is not None})
     own = upgraded(value.source)
     vars(own).update({STRATEGY_ATTRIBUTES[name]: item for name, item in arguments.items()})

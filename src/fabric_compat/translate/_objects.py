@@ -14,29 +14,29 @@ from fabric_compat.translate.accelerators import (
 )
 from fabric_compat.translate.flags import accelerator_name
 from fabric_compat.translate.precisions import is_precision, precision_recipe
-from fabric_compat.translate.recipe import Recipe, code, fabric_lineage, source_of, spell
+from fabric_compat.translate.recipe import ObjectSpec, code, fabric_lineage, source_of, spell
 from fabric_compat.translate.registry import setting
-from fabric_compat.translate.result import Draft
+from fabric_compat.translate.result import LegacyArguments
 from fabric_compat.translate.strategies import is_strategy, strategy_recipe
 
 # A plugin's Fabric class, and the argument by which a strategy can hold one too.
 _PLUGIN_KINDS = {"CheckpointIO": "checkpoint_io", "ClusterEnvironment": "cluster_environment"}
 
 
-def translate_objects(draft: Draft) -> Draft:
+def translate_objects(draft: LegacyArguments) -> LegacyArguments:
     draft = _strategy_out_of_plugins(_unpack_accelerator(_listed_plugins(draft)))
     draft = _accelerator(_strategy(_plugins(draft)))
     _refuse_duplicates(draft)
     return draft
 
 
-def _listed_plugins(draft: Draft) -> Draft:
+def _listed_plugins(draft: LegacyArguments) -> LegacyArguments:
     plugins = draft.plugins
     several = isinstance(plugins, Iterable) and not isinstance(plugins, (str, Mapping))
     return draft.change(plugins=tuple(each for each in (plugins if several else [plugins]) if each is not None))
 
 
-def _unpack_accelerator(draft: Draft) -> Draft:
+def _unpack_accelerator(draft: LegacyArguments) -> LegacyArguments:
     """1.5's accelerators carried the precision plugin and the strategy."""
     if not is_accelerator(draft.accelerator):
         return draft
@@ -47,7 +47,7 @@ def _unpack_accelerator(draft: Draft) -> Draft:
     return draft.change(plugins=plugins, strategy=draft.strategy if strategy is None else strategy)
 
 
-def _strategy_out_of_plugins(draft: Draft) -> Draft:
+def _strategy_out_of_plugins(draft: LegacyArguments) -> LegacyArguments:
     for plugin in draft.plugins:
         if isinstance(plugin, str) or is_strategy(plugin):
             if draft.strategy is not None:
@@ -58,9 +58,9 @@ def _strategy_out_of_plugins(draft: Draft) -> Draft:
     return draft
 
 
-def _plugins(draft: Draft) -> Draft:
+def _plugins(draft: LegacyArguments) -> LegacyArguments:
     plugins = tuple(map(_plugin, draft.plugins))
-    notes = [note for plugin in plugins if isinstance(plugin, Recipe) for note in plugin.notes]
+    notes = [note for plugin in plugins if isinstance(plugin, ObjectSpec) for note in plugin.notes]
     return draft.change(*notes, plugins=plugins)
 
 
@@ -75,10 +75,10 @@ def _plugin(plugin: object) -> object:
     return plugin
 
 
-def _strategy(draft: Draft) -> Draft:
+def _strategy(draft: LegacyArguments) -> LegacyArguments:
     if draft.strategy is None or isinstance(draft.strategy, str):
         return draft
-    if isinstance(draft.strategy, Recipe):
+    if isinstance(draft.strategy, ObjectSpec):
         return draft.change(*draft.strategy.notes)
     if not is_strategy(draft.strategy):
         raise ValueError(f"{spell(strategy=draft.strategy)} is neither a strategy's name nor a strategy object.")
@@ -86,7 +86,7 @@ def _strategy(draft: Draft) -> Draft:
     return draft.change(*recipe.notes, strategy=recipe)
 
 
-def _accelerator(draft: Draft) -> Draft:
+def _accelerator(draft: LegacyArguments) -> LegacyArguments:
     """Fabric takes the accelerator from the flag or from the strategy, never both, so keep it in the flag."""
     flag, inner = draft.accelerator, draft.part("accelerator")
     if is_accelerator(flag):
@@ -99,12 +99,12 @@ def _accelerator(draft: Draft) -> Draft:
         if hardware_of(flag) not in (None, "auto", held, "gpu" if held in ("cuda", "mps") else held):
             raise ValueError(f"accelerator={source_of(flag)} conflicts with the strategy's {inner}. Keep one.")
         flag, draft = inner, draft.change(strategy=draft.strategy.with_arguments(accelerator=None))
-    is_stock = isinstance(flag, Recipe) and flag.source is None
+    is_stock = isinstance(flag, ObjectSpec) and flag.source is None
     return draft.change(accelerator=FABRIC_NAMES[flag.name] if is_stock else flag)
 
 
-def _refuse_duplicates(draft: Draft) -> None:
-    groups = {"precision": [each for each in draft.plugins if isinstance(each, Recipe)]}
+def _refuse_duplicates(draft: LegacyArguments) -> None:
+    groups = {"precision": [each for each in draft.plugins if isinstance(each, ObjectSpec)]}
     for kind, argument in _PLUGIN_KINDS.items():
         groups[argument] = [each for each in draft.plugins if kind in fabric_lineage(each)]
     for argument, plugins in groups.items():

@@ -5,8 +5,9 @@ from __future__ import annotations
 from fabric_compat import legacy
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.legacy.accelerators import ACCELERATOR_PARTS
-from fabric_compat.translate.recipe import Recipe, class_key, code, fabric_lineage, source_of
+from fabric_compat.translate.recipe import ObjectSpec, code, fabric_lineage, source_of
 from fabric_compat.translate.registry import overridden, setting
+from fabric_compat.utils.classes import class_key
 
 FABRIC_NAMES = {"CPUAccelerator": "cpu", "CUDAAccelerator": "cuda", "MPSAccelerator": "mps", "XLAAccelerator": "tpu"}
 _OLD_CLASSES = {
@@ -24,7 +25,7 @@ def is_accelerator(value: object) -> bool:
     return "Accelerator" in fabric_lineage(value) or legacy.Accelerator in type(value).__mro__
 
 
-def accelerator_recipe(old: object, *, unpacked: bool = False) -> Recipe:
+def accelerator_recipe(old: object, *, unpacked: bool = False) -> ObjectSpec:
     """`unpacked` says that the caller has taken out the precision plugin and the strategy that 1.5's classes held."""
     if not is_accelerator(old):
         raise TypeError(f"accelerator={source_of(old)} is not an accelerator object. Pass its name, such as 'cpu'.")
@@ -36,19 +37,19 @@ def accelerator_recipe(old: object, *, unpacked: bool = False) -> Recipe:
     names = overridden(old, base or type(old))
     if base is not None and not names:
         name = _OLD_CLASSES[class_key(base)]
-        return Recipe(
+        return ObjectSpec(
             "accelerators", name, notes=(Note("FC203", source_of(old), code(accelerator=FABRIC_NAMES[name])),)
         )
     lost = [name for name in names if not hasattr(base, name) or "Accelerator" not in fabric_lineage(old)]
     if lost or "Accelerator" not in fabric_lineage(old):
         problem = f"overrides {', '.join(lost)}, which Fabric never calls" if lost else "names no hardware"
         raise TypeError(f"{type(old).__name__} {problem}. Subclass a class from `lightning.fabric.accelerators`.")
-    return Recipe("accelerators", type(old).__name__, source=old)
+    return ObjectSpec("accelerators", type(old).__name__, source=old)
 
 
-def hardware_of(accelerator: str | Recipe | None) -> str | None:
+def hardware_of(accelerator: str | ObjectSpec | None) -> str | None:
     """The name of the hardware that an accelerator flag or object stands for, if it is a known one."""
-    if not isinstance(accelerator, Recipe):
+    if not isinstance(accelerator, ObjectSpec):
         return accelerator
     classes = {accelerator.name, *(cls.__name__ for cls in type(accelerator.source).__mro__)}
     return next((name for cls, name in FABRIC_NAMES.items() if cls in classes), None)

@@ -10,7 +10,7 @@ from typing import Any
 from fabric_compat.diagnostics.old_error_types import mark_old_type
 from fabric_compat.translate.recipe import spell
 from fabric_compat.translate.result import Devices
-from fabric_compat.utils.suggest import way_out
+from fabric_compat.utils.suggest import suggest_choice
 
 ACCELERATORS = ("cpu", "gpu", "cuda", "mps", "tpu", "auto")
 
@@ -46,7 +46,7 @@ def accelerator_name(value: object) -> str:
     if name in STRATEGIES and name not in ACCELERATORS:
         raise ValueError(f"{spell(accelerator=value)} names a strategy. Pass {spell(strategy=name)}.")
     if name not in ACCELERATORS:
-        raise ValueError(f"{spell(accelerator=value)} is not an accelerator. {way_out(value, ACCELERATORS)}")
+        raise ValueError(f"{spell(accelerator=value)} is not an accelerator. {suggest_choice(value, ACCELERATORS)}")
     return name
 
 
@@ -61,7 +61,7 @@ def strategy_name(value: str, registered: Sequence[str] = ()) -> str:
     name = OLD_STRATEGIES.get(name, name)
     known = (*STRATEGIES, *SHARDED_STRATEGIES)
     if name not in known and name not in registered:
-        raise ValueError(f"{spell(strategy=value)} is not a strategy. {way_out(value, known)}")
+        raise ValueError(f"{spell(strategy=value)} is not a strategy. {suggest_choice(value, known)}")
     return name
 
 
@@ -70,7 +70,7 @@ def precision_name(value: object) -> str:
     name = OLD_PRECISIONS.get(text, text)
     if name not in PRECISIONS:
         raise ValueError(
-            f"{spell(precision=value)} is not a precision. {way_out(value, (*OLD_PRECISIONS, *PRECISIONS))}"
+            f"{spell(precision=value)} is not a precision. {suggest_choice(value, (*OLD_PRECISIONS, *PRECISIONS))}"
         )
     return name
 

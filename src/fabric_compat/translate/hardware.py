@@ -6,14 +6,14 @@ from fabric_compat.config.releases import Release
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.translate.accelerators import hardware_of
 from fabric_compat.translate.flags import parse_devices, tpu_devices
-from fabric_compat.translate.recipe import Recipe, code, spell
-from fabric_compat.translate.result import Devices, Draft, Host
+from fabric_compat.translate.recipe import ObjectSpec, code, spell
+from fabric_compat.translate.result import Devices, Host, LegacyArguments
 
 XLA_STRATEGIES = ("XLAStrategy", "SingleDeviceXLAStrategy", "XLAFSDPStrategy")
 _NO_DEVICES: tuple[Devices, ...] = (0, [])
 
 
-def fold_device_flags(draft: Draft, release: Release) -> Draft:
+def fold_device_flags(draft: LegacyArguments, release: Release) -> LegacyArguments:
     """Move `gpus` and `tpu_cores` into `accelerator` and `devices`."""
     if draft.devices is not None:
         draft = _shift_tpu_index(draft.change(devices=parse_devices("devices", draft.devices)), release)
@@ -26,7 +26,7 @@ def fold_device_flags(draft: Draft, release: Release) -> Draft:
     return _with_flag(draft, used) if used else draft
 
 
-def _shift_tpu_index(draft: Draft, release: Release) -> Draft:
+def _shift_tpu_index(draft: LegacyArguments, release: Release) -> LegacyArguments:
     is_old_index = isinstance(draft.devices, list) and draft.devices not in ([], [0])
     if not (release.counts_tpu_cores_from_one and hardware_of(draft.accelerator) == "tpu" and is_old_index):
         return draft
@@ -35,7 +35,9 @@ def _shift_tpu_index(draft: Draft, release: Release) -> Draft:
     return draft.change(Note("FC109", spell(devices=draft.devices), advice), devices=shifted)
 
 
-def _without_empty_flag(draft: Draft, flag: str, value: object, release: Release, *, alone: bool) -> Draft:
+def _without_empty_flag(
+    draft: LegacyArguments, flag: str, value: object, release: Release, *, alone: bool
+) -> LegacyArguments:
     advice = code(accelerator="cpu") if alone and draft.accelerator is None else "the other arguments without it"
     draft = draft.change(Note("FC101" if flag == "gpus" else "FC102", spell(**{flag: value}), advice))
     if alone and release.dropped_devices_beside_no_gpus and draft.devices not in (None, "auto", 1):
@@ -43,7 +45,7 @@ def _without_empty_flag(draft: Draft, flag: str, value: object, release: Release
     return draft
 
 
-def _with_flag(draft: Draft, used: dict[str, object]) -> Draft:
+def _with_flag(draft: LegacyArguments, used: dict[str, object]) -> LegacyArguments:
     flag, value = next(iter(used.items()))
     if flag == "gpus":
         number, hardware, devices = "FC101", "cuda", parse_devices(flag, value)
@@ -68,9 +70,9 @@ def as_process_count(devices: Devices) -> Devices:
     return "auto" if devices == -1 else devices
 
 
-def strategy_hardware(draft: Draft) -> str | None:
+def strategy_hardware(draft: LegacyArguments) -> str | None:
     """The hardware that the strategy object is tied to, if any."""
-    if isinstance(draft.strategy, Recipe) and draft.strategy.is_a(*XLA_STRATEGIES):
+    if isinstance(draft.strategy, ObjectSpec) and draft.strategy.is_a(*XLA_STRATEGIES):
         return "tpu"
     device = next(iter(draft.part("parallel_devices") or [draft.part("device")]))
     if device is None:
@@ -79,7 +81,7 @@ def strategy_hardware(draft: Draft) -> str | None:
     return "tpu" if kind == "xla" else kind
 
 
-def settle_accelerator(draft: Draft, release: Release, host: Host | None) -> Draft:
+def settle_accelerator(draft: LegacyArguments, release: Release, host: Host | None) -> LegacyArguments:
     tied = strategy_hardware(draft)
     if tied is not None and draft.accelerator in (None, "auto", "gpu" if tied in ("cuda", "mps") else tied):
         draft = draft.change(accelerator=tied)
@@ -89,7 +91,7 @@ def settle_accelerator(draft: Draft, release: Release, host: Host | None) -> Dra
         draft = draft.change(Note("FC110", "accelerator=None", code(accelerator="cpu")), accelerator="cpu")
     elif tied is not None and hardware_of(draft.accelerator) not in (tied, None):
         raise ValueError(f"{spell(accelerator=draft.accelerator)} conflicts with the strategy's {tied} device.")
-    if isinstance(draft.accelerator, Recipe):
+    if isinstance(draft.accelerator, ObjectSpec):
         return draft
     name = draft.accelerator or "auto"
     if release.gpu_needs_devices and draft.devices is None and tied is None:
@@ -118,7 +120,7 @@ def _available(name: str, release: Release, host: Host) -> str:
     )
 
 
-def settle_devices(draft: Draft, release: Release) -> Draft:
+def settle_devices(draft: LegacyArguments, release: Release) -> LegacyArguments:
     devices = "auto" if draft.devices is None else draft.devices
     on_cpu = hardware_of(draft.accelerator) == "cpu"
     if on_cpu and release.cpu_devices_below_one_mean_one and devices in (0, -1):
@@ -134,7 +136,7 @@ def settle_devices(draft: Draft, release: Release) -> Draft:
     return draft
 
 
-def _devices_of_strategy(draft: Draft) -> int | None:
+def _devices_of_strategy(draft: LegacyArguments) -> int | None:
     if draft.part("parallel_devices"):
         return len(draft.part("parallel_devices"))
     return None if draft.part("device") is None else 1
@@ -146,7 +148,7 @@ def _count(devices: Devices) -> int | None:
     return devices if isinstance(devices, int) and devices > 0 else None
 
 
-def device_count(draft: Draft, host: Host | None) -> int | None:
+def device_count(draft: LegacyArguments, host: Host | None) -> int | None:
     """How many devices one machine will use, or `None` if only the machine can tell."""
     count = _devices_of_strategy(draft) or _count(draft.devices)
     hardware = hardware_of(draft.accelerator)

@@ -10,8 +10,8 @@ from fabric_compat.diagnostics.notes import Note
 from fabric_compat.translate.accelerators import hardware_of
 from fabric_compat.translate.flags import accelerator_name, node_count, parse_devices, precision_name, strategy_name
 from fabric_compat.translate.hardware import as_process_count, strategy_hardware
-from fabric_compat.translate.recipe import Recipe, spell
-from fabric_compat.translate.result import Devices, Draft
+from fabric_compat.translate.recipe import ObjectSpec, spell
+from fabric_compat.translate.result import Devices, LegacyArguments
 
 _TPU_NAMES = ("tpu_spawn", "single_tpu", "xla", "single_xla")
 
@@ -36,7 +36,7 @@ def _some_devices(value: object) -> Devices:
     return devices
 
 
-def apply_overrides(draft: Draft, overrides: Overrides) -> Draft:
+def apply_overrides(draft: LegacyArguments, overrides: Overrides) -> LegacyArguments:
     if overrides.strategy is not None:
         draft = _without_strategy(draft).change(strategy=overrides.strategy)
     if overrides.accelerator is not None:
@@ -56,19 +56,19 @@ def apply_overrides(draft: Draft, overrides: Overrides) -> Draft:
     return draft if overrides.num_nodes is None else draft.change(num_nodes=overrides.num_nodes)
 
 
-def _may_use_gpu(draft: Draft) -> bool:
+def _may_use_gpu(draft: LegacyArguments) -> bool:
     hardware = strategy_hardware(draft) or hardware_of(draft.accelerator)
     return hardware not in ("cpu", "tpu") and (hardware or draft.accelerator) is not None
 
 
-def _without_strategy(draft: Draft) -> Draft:
+def _without_strategy(draft: LegacyArguments) -> LegacyArguments:
     """Drop the strategy object and keep what it carried."""
     parts = [draft.part(name) for name in ("precision", "checkpoint_io", "cluster_environment")]
     plugins = (*draft.plugins, *(part for part in parts if part is not None))
     return _devices_into_flags(draft).change(strategy=None, plugins=plugins)
 
 
-def _devices_into_flags(draft: Draft) -> Draft:
+def _devices_into_flags(draft: LegacyArguments) -> LegacyArguments:
     hardware = strategy_hardware(draft)
     if hardware is None:
         return draft
@@ -78,7 +78,7 @@ def _devices_into_flags(draft: Draft) -> Draft:
     return draft.change(accelerator=hardware, devices=chosen)
 
 
-def _without_fixed_devices(draft: Draft) -> Draft:
+def _without_fixed_devices(draft: LegacyArguments) -> LegacyArguments:
     if draft.part("device") is not None:
         return _without_strategy(draft)
     if draft.part("parallel_devices"):
@@ -86,14 +86,14 @@ def _without_fixed_devices(draft: Draft) -> Draft:
     return draft
 
 
-def _without_precision_plugin(draft: Draft) -> Draft:
-    plugins = tuple(plugin for plugin in draft.plugins if not isinstance(plugin, Recipe))
+def _without_precision_plugin(draft: LegacyArguments) -> LegacyArguments:
+    plugins = tuple(plugin for plugin in draft.plugins if not isinstance(plugin, ObjectSpec))
     if draft.part("precision") is not None:
         draft = draft.change(strategy=draft.strategy.with_arguments(precision=None))
     return draft.change(plugins=plugins)
 
 
-def _moved(draft: Draft, accelerator: str) -> Draft:
+def _moved(draft: LegacyArguments, accelerator: str) -> LegacyArguments:
     """Let go of everything that is tied to other hardware."""
     target = "cuda" if accelerator == "gpu" else accelerator
     tied = strategy_hardware(draft)
@@ -111,7 +111,7 @@ def _moved(draft: Draft, accelerator: str) -> Draft:
     return draft if hardware_of(draft.accelerator) == target else draft.change(accelerator=accelerator)
 
 
-def _plugin_hardware(plugin: Recipe) -> str | None:
+def _plugin_hardware(plugin: ObjectSpec) -> str | None:
     if plugin.is_a("XLAPrecision"):
         return "tpu"
     device = plugin.arguments.get("device") or getattr(plugin.source, "device", None)

@@ -7,7 +7,7 @@ from typing import Any
 from fabric_compat import legacy
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.translate.flags import precision_name
-from fabric_compat.translate.recipe import Recipe, fabric_lineage, source_of, spell
+from fabric_compat.translate.recipe import ObjectSpec, fabric_lineage, source_of, spell
 from fabric_compat.translate.registry import PRECISION_REGISTRY, setting
 
 translates = PRECISION_REGISTRY.register
@@ -18,32 +18,32 @@ def is_precision(value: object) -> bool:
     return "Precision" in fabric_lineage(value) or PRECISION_REGISTRY.find(value) is not None
 
 
-def precision_recipe(old: object) -> Recipe:
+def precision_recipe(old: object) -> ObjectSpec:
     translator = PRECISION_REGISTRY.find(old)
     new = old if translator is None else translator(old)
-    if not isinstance(new, Recipe):
+    if not isinstance(new, ObjectSpec):
         if "Precision" not in fabric_lineage(new):
             problem = "is not a precision plugin" if translator is None else f"was translated to {source_of(new)}"
             raise TypeError(f"{type(old).__name__} {problem}. Use a class from `lightning.fabric.plugins`.")
-        new = Recipe("plugins", type(new).__name__, source=new)
+        new = ObjectSpec("plugins", type(new).__name__, source=new)
     if translator is None:
         return new
     note = Note("FC202", source_of(old), f"`{new}` from `lightning.fabric.plugins`")
-    return Recipe(new.package, new.name, new.arguments, (note, *new.notes), new.source)
+    return ObjectSpec(new.package, new.name, new.arguments, (note, *new.notes), new.source)
 
 
 @translates(legacy.PrecisionPlugin, f"{_TRAINER}.precision.Precision")
-def full(old: Any) -> Recipe:
+def full(old: Any) -> ObjectSpec:
     """`Precision()`"""
     _require_width(old, "32-true")
-    return Recipe("plugins", "Precision")
+    return ObjectSpec("plugins", "Precision")
 
 
 @translates(legacy.DoublePrecisionPlugin, f"{_TRAINER}.double.DoublePrecision")
-def double(old: Any) -> Recipe:
+def double(old: Any) -> ObjectSpec:
     """`DoublePrecision()`"""
     _require_width(old, "64-true")
-    return Recipe("plugins", "DoublePrecision")
+    return ObjectSpec("plugins", "DoublePrecision")
 
 
 def _require_width(old: Any, name: str) -> None:
@@ -52,31 +52,33 @@ def _require_width(old: Any, name: str) -> None:
 
 
 @translates(legacy.MixedPrecisionPlugin, f"{_TRAINER}.amp.MixedPrecision")
-def mixed(old: Any) -> Recipe:
+def mixed(old: Any) -> ObjectSpec:
     """`MixedPrecision(precision, device, scaler)`"""
     arguments = {"precision": precision_name(old.precision), "device": old.device, "scaler": old.scaler}
-    return Recipe("plugins", "MixedPrecision", arguments)
+    return ObjectSpec("plugins", "MixedPrecision", arguments)
 
 
 @translates(f"{_TRAINER}.half.HalfPrecision")
-def half(old: Any) -> Recipe:
+def half(old: Any) -> ObjectSpec:
     """`HalfPrecision(precision)`"""
-    return Recipe("plugins", "HalfPrecision", {"precision": old.precision})
+    return ObjectSpec("plugins", "HalfPrecision", {"precision": old.precision})
 
 
 @translates(legacy.FullyShardedNativeMixedPrecisionPlugin, f"{_TRAINER}.fsdp.FSDPPrecision")
-def fully_sharded(old: Any) -> Recipe:
+def fully_sharded(old: Any) -> ObjectSpec:
     """`FSDPPrecision(precision, scaler)`"""
     device = setting(old, "device")
     notes = () if device in (None, "cuda") else (Note("FC204", spell(device=device), "the `accelerator` argument"),)
-    return Recipe("plugins", "FSDPPrecision", {"precision": precision_name(old.precision), "scaler": old.scaler}, notes)
+    return ObjectSpec(
+        "plugins", "FSDPPrecision", {"precision": precision_name(old.precision), "scaler": old.scaler}, notes
+    )
 
 
 @translates(legacy.DeepSpeedPrecisionPlugin, f"{_TRAINER}.deepspeed.DeepSpeedPrecision")
-def deepspeed(old: Any) -> Recipe:
+def deepspeed(old: Any) -> ObjectSpec:
     """`DeepSpeedPrecision(precision)`"""
     notes = apex_notes(setting(old, "amp_type"), setting(old, "amp_level"))
-    return Recipe("plugins", "DeepSpeedPrecision", {"precision": precision_name(old.precision)}, notes)
+    return ObjectSpec("plugins", "DeepSpeedPrecision", {"precision": precision_name(old.precision)}, notes)
 
 
 def apex_notes(amp_type: object, amp_level: object) -> tuple[Note, ...]:
@@ -86,12 +88,12 @@ def apex_notes(amp_type: object, amp_level: object) -> tuple[Note, ...]:
 
 
 @translates(legacy.TPUPrecisionPlugin, f"{_TRAINER}.xla.XLAPrecision")
-def tpu(old: Any) -> Recipe:
+def tpu(old: Any) -> ObjectSpec:
     """`XLAPrecision("32-true")` or `XLAPrecision("bf16-true")`"""
-    return Recipe("plugins", "XLAPrecision", {"precision": precision_name(old.precision).replace("mixed", "true")})
+    return ObjectSpec("plugins", "XLAPrecision", {"precision": precision_name(old.precision).replace("mixed", "true")})
 
 
 @translates(legacy.ApexMixedPrecisionPlugin)
-def apex(old: Any) -> Recipe:
+def apex(old: Any) -> ObjectSpec:
     """refused"""
     raise TypeError(f'{type(old).__name__} needs Apex, which Fabric does not support. Pass precision="16-mixed".')

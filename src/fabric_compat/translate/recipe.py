@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any, Literal
 
 from fabric_compat.diagnostics.notes import Note
+from fabric_compat.utils.classes import class_key
 
 Package = Literal["strategies", "plugins", "accelerators"]
 
@@ -26,7 +27,7 @@ STRATEGY_ATTRIBUTES = {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ObjectSpec:
     """`lightning.fabric.<package>.<name>(**arguments)`, or the user's own Fabric object `source` with those parts."""
 
     package: Package
@@ -39,25 +40,19 @@ class Recipe:
         """Whether the object will be an instance of one of these Fabric classes."""
         return self.name in names if self.source is None else not fabric_lineage(self.source).isdisjoint(names)
 
-    def with_arguments(self, **changes: object) -> Recipe:
+    def with_arguments(self, **changes: object) -> ObjectSpec:
         return replace(self, arguments={**self.arguments, **changes})
 
     def imports(self) -> Iterator[tuple[str, str]]:
         if self.source is None:
             yield f"lightning.fabric.{self.package}", self.name
             for value in self.arguments.values():
-                yield from value.imports() if isinstance(value, Recipe) else ()
+                yield from value.imports() if isinstance(value, ObjectSpec) else ()
 
     def __str__(self) -> str:
         if self.source is not None:
             return f"{self.name}(...)"
         return f"{self.name}({spell(**{name: value for name, value in self.arguments.items() if value is not None})})"
-
-
-def class_key(cls: type) -> str:
-    """A class's dotted name, the same in both copies of Lightning that can be installed side by side."""
-    module = cls.__module__.replace("pytorch_lightning", "lightning.pytorch", 1)
-    return f"{module.replace('lightning_fabric', 'lightning.fabric', 1)}.{cls.__qualname__}"
 
 
 def fabric_lineage(value: object) -> frozenset[str]:
@@ -83,7 +78,7 @@ def source_of(value: object) -> str:
         return f"{{{', '.join(f'{source_of(key)}: {source_of(item)}' for key, item in value.items())}}}"
     if isinstance(value, timedelta):
         return f"timedelta(seconds={value.total_seconds():.15g})"
-    if value is None or isinstance(value, (int, float, Recipe)):
+    if value is None or isinstance(value, (int, float, ObjectSpec)):
         return str(value)
     if class_key(type(value)) == "torch.device":
         return f'torch.device("{value}")'

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from fabric_compat.diagnostics.old_error_types import mark_old_type
 from fabric_compat.legacy.methods import OLD_METHODS
-from fabric_compat.translate.recipe import class_key
+from fabric_compat.utils.classes import class_key
 
 Translator = Callable[[Any], Any]
 T = TypeVar("T", bound=Translator)

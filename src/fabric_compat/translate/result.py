@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol
 
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.translate.recipe import Recipe, spell
+from fabric_compat.translate.recipe import ObjectSpec, spell
 
 Devices = int | str | list[int]
 
@@ -30,8 +30,8 @@ class Host(Protocol):
 class FabricArguments:
     """The arguments of `Fabric`. `str()` writes the call, and `build()` makes its keywords."""
 
-    accelerator: str | Recipe = "auto"
-    strategy: str | Recipe = "auto"
+    accelerator: str | ObjectSpec = "auto"
+    strategy: str | ObjectSpec = "auto"
     devices: Devices = "auto"
     num_nodes: int = 1
     precision: str | None = None
@@ -57,7 +57,7 @@ class Translation:
 
 
 @dataclass(frozen=True)
-class Draft:
+class LegacyArguments:
     """The old arguments on their way to `FabricArguments`. `None` means that a flag was not given."""
 
     accelerator: Any = None
@@ -70,14 +70,14 @@ class Draft:
     tpu_cores: Any = None
     notes: tuple[Note, ...] = ()
 
-    def change(self, *notes: Note, **changes: Any) -> Draft:
+    def change(self, *notes: Note, **changes: Any) -> LegacyArguments:
         return replace(self, notes=(*self.notes, *notes), **changes)
 
     def part(self, name: str) -> Any:
         """A constructor argument of the strategy object, if there is one."""
-        return self.strategy.arguments.get(name) if isinstance(self.strategy, Recipe) else None
+        return self.strategy.arguments.get(name) if isinstance(self.strategy, ObjectSpec) else None
 
     @property
-    def precision_plugin(self) -> Recipe | None:
+    def precision_plugin(self) -> ObjectSpec | None:
         found = (*self.plugins, self.part("precision"))
-        return next((plugin for plugin in found if isinstance(plugin, Recipe)), None)
+        return next((plugin for plugin in found if isinstance(plugin, ObjectSpec)), None)

@@ -12,13 +12,13 @@ from fabric_compat.translate.accelerators import hardware_of
 from fabric_compat.translate.flags import SHARDED_STRATEGIES, node_count, precision_name, strategy_name
 from fabric_compat.translate.hardware import device_count, fold_device_flags, settle_accelerator, settle_devices
 from fabric_compat.translate.overrides import apply_overrides
-from fabric_compat.translate.recipe import Recipe, code, spell
-from fabric_compat.translate.result import Draft, FabricArguments, Host, Translation
-from fabric_compat.translate.strategies import ShardedRecipe, as_sharded
+from fabric_compat.translate.recipe import ObjectSpec, code, spell
+from fabric_compat.translate.result import FabricArguments, Host, LegacyArguments, Translation
+from fabric_compat.translate.strategies import ShardedSpec, as_sharded
 
 
 def translate_draft(
-    draft: Draft, release: Release, overrides: Overrides | None = None, host: Host | None = None
+    draft: LegacyArguments, release: Release, overrides: Overrides | None = None, host: Host | None = None
 ) -> Translation:
     """Without a `host`, choices that depend on the machine are left to Fabric."""
     arguments, as_written = translate_overridden(draft, release, overrides or Overrides(), host)
@@ -26,7 +26,7 @@ def translate_draft(
 
 
 def translate_overridden(
-    draft: Draft, release: Release, overrides: Overrides, host: Host | None
+    draft: LegacyArguments, release: Release, overrides: Overrides, host: Host | None
 ) -> tuple[FabricArguments, Translation]:
     """Return the arguments to run with, and the translation of the program as it is written, for the advice."""
     draft = fold_device_flags(translate_objects(draft), release)
@@ -42,7 +42,7 @@ def translate_overridden(
     return as_run.arguments, Translation(as_written.arguments, (*as_written.notes, *of_overrides))
 
 
-def _settle(draft: Draft, release: Release, overrides: Overrides, host: Host | None) -> Translation:
+def _settle(draft: LegacyArguments, release: Release, overrides: Overrides, host: Host | None) -> Translation:
     if overrides.accelerator is not None and draft.devices is None:
         draft = draft.change(devices="auto")
     draft = _rename_strategy(draft.change(num_nodes=node_count(draft.num_nodes)), release)
@@ -55,19 +55,19 @@ def _settle(draft: Draft, release: Release, overrides: Overrides, host: Host | N
     return Translation(arguments, draft.notes)
 
 
-def _rename_strategy(draft: Draft, release: Release) -> Draft:
+def _rename_strategy(draft: LegacyArguments, release: Release) -> LegacyArguments:
     if isinstance(old := draft.strategy, str):
         name = strategy_name(old, _registered_names())
         if name in SHARDED_STRATEGIES:
             start = {"start_method": "spawn"} if SHARDED_STRATEGIES[name] == "ddp_spawn" else {}
-            recipe = as_sharded(Recipe("strategies", "DDPStrategy", start), spell(strategy=old))
+            recipe = as_sharded(ObjectSpec("strategies", "DDPStrategy", start), spell(strategy=old))
             draft = draft.change(*recipe.notes, strategy=recipe)
         else:
             # Fabric lists "single_xla" but cannot build it from the name, which carries no device.
             new = code(accelerator="tpu", devices=1) if name == "single_xla" else code(strategy=name)
             renamed = [Note("FC104", spell(strategy=old), new)] if name != old.strip().lower() else []
             draft = draft.change(*renamed, strategy=name)
-    if isinstance(draft.strategy, ShardedRecipe) and not release.accepts_sharded:
+    if isinstance(draft.strategy, ShardedSpec) and not release.accepts_sharded:
         note = draft.strategy.notes[0]
         raise RuntimeError(f"`{note.old}` was removed in Lightning {release.name}. Use {note.new}.")
     is_bare = draft.accelerator is None and draft.devices is None and draft.num_nodes == 1
@@ -76,7 +76,7 @@ def _rename_strategy(draft: Draft, release: Release) -> Draft:
     return draft
 
 
-def _devices_of_mesh(draft: Draft) -> Draft:
+def _devices_of_mesh(draft: LegacyArguments) -> LegacyArguments:
     wanted = getattr(getattr(draft.strategy, "source", None), "processes_wanted", None)
     if wanted is None or draft.devices not in (None, "auto"):
         return draft
@@ -89,14 +89,14 @@ def _registered_names() -> list[str]:
     return [] if strategies is None else list(strategies.STRATEGY_REGISTRY)
 
 
-def _settle_strategy(draft: Draft, release: Release, host: Host | None) -> Draft:
+def _settle_strategy(draft: LegacyArguments, release: Release, host: Host | None) -> LegacyArguments:
     count = device_count(draft, host)
     if draft.strategy == "single_xla":
         return draft.change(strategy=None, devices=draft.devices if count == 1 else 1)
     if draft.strategy is None:
         draft = _default_strategy(draft, release, host, count)
     if draft.strategy == "dp" and hardware_of(draft.accelerator) == "cpu" and not release.dp_on_cpu_is_ddp:
-        strategy = Recipe("strategies", "DataParallelStrategy")
+        strategy = ObjectSpec("strategies", "DataParallelStrategy")
         return draft.change(Note("FC112", 'strategy="dp"', code(strategy=strategy)), strategy=strategy)
     spawns = draft.strategy in ("ddp_spawn", "ddp_fork", "ddp_notebook") or draft.part("start_method") not in (
         None,
@@ -108,7 +108,9 @@ def _settle_strategy(draft: Draft, release: Release, host: Host | None) -> Draft
     return draft
 
 
-def _default_strategy(draft: Draft, release: Release, host: Host | None, count: int | None) -> Draft:
+def _default_strategy(
+    draft: LegacyArguments, release: Release, host: Host | None, count: int | None
+) -> LegacyArguments:
     if count == 1 or draft.num_nodes > 1 or hardware_of(draft.accelerator) == "tpu":
         return draft
     name = release.default_parallel_strategy
@@ -119,7 +121,7 @@ def _default_strategy(draft: Draft, release: Release, host: Host | None, count: 
     return draft.change(Note("FC111", "strategy=None", code(strategy=name)), strategy=name)
 
 
-def _settle_precision(draft: Draft, release: Release, *, from_script: bool) -> Draft:
+def _settle_precision(draft: LegacyArguments, release: Release, *, from_script: bool) -> LegacyArguments:
     old = draft.precision
     name = "32-true" if old is None else precision_name(old)
     if name == "32-true":

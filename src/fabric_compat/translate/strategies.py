@@ -14,7 +14,7 @@ from fabric_compat.legacy.strategies import DEEPSPEED_OPTIONS, HOOKS, TrainerOnl
 from fabric_compat.translate.accelerators import accelerator_recipe
 from fabric_compat.translate.flags import tpu_index
 from fabric_compat.translate.precisions import precision_recipe
-from fabric_compat.translate.recipe import STRATEGY_ATTRIBUTES, Recipe, code, fabric_lineage, source_of, spell
+from fabric_compat.translate.recipe import STRATEGY_ATTRIBUTES, ObjectSpec, code, fabric_lineage, source_of, spell
 from fabric_compat.translate.registry import STRATEGY_REGISTRY, setting
 
 translates = STRATEGY_REGISTRY.register
@@ -36,7 +36,7 @@ NO_TARGET = {
 }
 
 
-class ShardedRecipe(Recipe):
+class ShardedSpec(ObjectSpec):
     """A `DDPStrategy` on plain Fabric, which has nothing nearer. It is built as our subclass that shards."""
 
 
@@ -49,24 +49,24 @@ def is_distribution(value: object) -> bool:
     return any(cls.__module__ == "fabric_compat.distribution._distributions" for cls in type(value).__mro__)
 
 
-def strategy_recipe(old: Any) -> Recipe:
+def strategy_recipe(old: Any) -> ObjectSpec:
     old = old.as_strategy() if is_distribution(old) else old
     translator = STRATEGY_REGISTRY.find(old)
     new = old if translator is None else translator(old)
-    if not isinstance(new, Recipe):
+    if not isinstance(new, ObjectSpec):
         if "Strategy" not in fabric_lineage(new):
             problem = "is not a strategy" if translator is None else f"was translated to {source_of(new)}"
             raise TypeError(f"{source_of(old)} {problem}. Use a name, or a class from `lightning.fabric.strategies`.")
         held = {name: vars(new)[attribute] for name, attribute in STRATEGY_ATTRIBUTES.items() if attribute in vars(new)}
-        new = Recipe("strategies", type(new).__name__, held, source=new)
+        new = ObjectSpec("strategies", type(new).__name__, held, source=new)
     new = _with_translated_parts(new)
-    if translator is None or isinstance(new, ShardedRecipe):
+    if translator is None or isinstance(new, ShardedSpec):
         return new
     note = Note("FC201", source_of(old), f"`{new}` from `lightning.fabric.strategies`")
     return replace(new, notes=(note, *new.notes))
 
 
-def _with_translated_parts(recipe: Recipe) -> Recipe:
+def _with_translated_parts(recipe: ObjectSpec) -> ObjectSpec:
     translators = {"accelerator": accelerator_recipe, "precision": precision_recipe}
     parts = {
         name: translator(part)
@@ -79,14 +79,14 @@ def _with_translated_parts(recipe: Recipe) -> Recipe:
     return replace(recipe.with_arguments(**parts), notes=(*recipe.notes, *notes))
 
 
-def _recipe(old: object, name: str, copied: Iterable[str] = (), **arguments: object) -> Recipe:
+def _recipe(old: object, name: str, copied: Iterable[str] = (), **arguments: object) -> ObjectSpec:
     given = {each: setting(old, each) for each in ("accelerator", "checkpoint_io", *copied)}
     given = {**given, "precision": setting(old, "precision_plugin"), **arguments}
     if given.get("timeout") == _DEFAULT_TIMEOUT:
         del given["timeout"]
     dropped = {each: value for each in NO_TARGET if (value := vars(old).get(each) or _trainer_setting(old, each))}
     notes = tuple(Note("FC204", spell(**{each: value}), NO_TARGET[each]) for each, value in dropped.items())
-    return Recipe("strategies", name, {key: value for key, value in given.items() if value is not None}, notes)
+    return ObjectSpec("strategies", name, {key: value for key, value in given.items() if value is not None}, notes)
 
 
 def _trainer_setting(old: object, name: str) -> object:
@@ -98,7 +98,7 @@ def _keywords(old: object) -> Mapping[str, object]:
     return dict(setting(old, "ddp_kwargs") or {})
 
 
-def _ignoring_keywords(old: object, recipe: Recipe, advice: str) -> Recipe:
+def _ignoring_keywords(old: object, recipe: ObjectSpec, advice: str) -> ObjectSpec:
     notes = [
         Note("FC204", spell(**{name: value}), advice)
         for name, value in _keywords(old).items()
@@ -107,7 +107,7 @@ def _ignoring_keywords(old: object, recipe: Recipe, advice: str) -> Recipe:
     return replace(recipe, notes=(*recipe.notes, *notes))
 
 
-def _ddp(old: object, default_start: str, keywords: Mapping[str, object]) -> Recipe:
+def _ddp(old: object, default_start: str, keywords: Mapping[str, object]) -> ObjectSpec:
     start = setting(old, "start_method") or default_start
     copied = ("parallel_devices", "cluster_environment", "process_group_backend", "timeout")
     # A Trainer class keeps what it does not know for torch's DDP, 1.5's arguments included.
@@ -120,57 +120,57 @@ def _ddp(old: object, default_start: str, keywords: Mapping[str, object]) -> Rec
 
 
 @translates(legacy.DDPStrategy, f"{_TRAINER}.ddp.DDPStrategy")
-def ddp(old: Any) -> Recipe:
+def ddp(old: Any) -> ObjectSpec:
     """`DDPStrategy(...)`"""
     return _ddp(old, "popen", _keywords(old))
 
 
 @translates(legacy.DDPSpawnStrategy)
-def ddp_spawn(old: Any) -> Recipe:
+def ddp_spawn(old: Any) -> ObjectSpec:
     """`DDPStrategy(start_method="spawn", ...)`"""
     return _ddp(old, "spawn", _keywords(old))
 
 
 @translates(legacy.DDPShardedStrategy, legacy.DDPSpawnShardedStrategy)
-def sharded(old: Any) -> Recipe:
+def sharded(old: Any) -> ObjectSpec:
     """`DDPStrategy(...)` with a `ZeroRedundancyOptimizer`"""
     kept = {name: value for name, value in _keywords(old).items() if name in _SHARDED_KEYWORDS}
     recipe = _ddp(old, "spawn" if isinstance(old, legacy.DDPSpawnShardedStrategy) else "popen", kept)
     return _ignoring_keywords(old, as_sharded(recipe, source_of(old)), "no FairScale arguments")
 
 
-def as_sharded(ddp: Recipe, old: str) -> Recipe:
-    return ShardedRecipe(ddp.package, ddp.name, ddp.arguments, (Note("FC205", old, SHARDED_REPLACEMENT), *ddp.notes))
+def as_sharded(ddp: ObjectSpec, old: str) -> ObjectSpec:
+    return ShardedSpec(ddp.package, ddp.name, ddp.arguments, (Note("FC205", old, SHARDED_REPLACEMENT), *ddp.notes))
 
 
 @translates(legacy.DataParallelStrategy)
-def data_parallel(old: Any) -> Recipe:
+def data_parallel(old: Any) -> ObjectSpec:
     """`DataParallelStrategy(...)`"""
     return _recipe(old, "DataParallelStrategy", ["parallel_devices"])
 
 
 @translates(legacy.SingleDeviceStrategy, f"{_TRAINER}.single_device.SingleDeviceStrategy")
-def single_device(old: Any) -> Recipe:
+def single_device(old: Any) -> ObjectSpec:
     """`SingleDeviceStrategy(...)`"""
     given = (setting(old, "device"), setting(old, "root_device"), "cpu")
     return _recipe(old, "SingleDeviceStrategy", device=next(each for each in given if each is not None))
 
 
 @translates(legacy.SingleTPUStrategy)
-def single_tpu(old: Any) -> Recipe:
+def single_tpu(old: Any) -> ObjectSpec:
     """`SingleDeviceXLAStrategy(device=core - 1, ...)`"""
     core = getattr(old.device, "index", old.device)
     return _recipe(old, "SingleDeviceXLAStrategy", device=tpu_index("device", [core]) if core else 0)
 
 
 @translates(f"{_TRAINER}.single_xla.SingleDeviceXLAStrategy")
-def single_xla(old: Any) -> Recipe:
+def single_xla(old: Any) -> ObjectSpec:
     """`SingleDeviceXLAStrategy(...)`"""
     return _recipe(old, "SingleDeviceXLAStrategy", device=old.root_device.index)
 
 
 @translates(legacy.TPUSpawnStrategy, f"{_TRAINER}.xla.XLAStrategy")
-def tpu_spawn(old: Any) -> Recipe:
+def tpu_spawn(old: Any) -> ObjectSpec:
     """`XLAStrategy(...)`"""
     # The old class left each core with the weights it had built.
     synced = setting(old, "sync_module_states") or False
@@ -179,7 +179,7 @@ def tpu_spawn(old: Any) -> Recipe:
 
 
 @translates(legacy.DeepSpeedStrategy, f"{_TRAINER}.deepspeed.DeepSpeedStrategy")
-def deepspeed(old: Any) -> Recipe:
+def deepspeed(old: Any) -> ObjectSpec:
     """`DeepSpeedStrategy(...)`"""
     options = {name: setting(old, name) for name in (*DEEPSPEED_OPTIONS, "exclude_frozen_parameters")}
     if options["logging_batch_size_per_gpu"] == "auto":
@@ -197,7 +197,7 @@ def deepspeed(old: Any) -> Recipe:
     f"{_TRAINER}.fsdp.FSDPStrategy",
     f"{_TRAINER}.model_parallel.ModelParallelStrategy",
 )
-def trainer_only(old: Any) -> Recipe:
+def trainer_only(old: Any) -> ObjectSpec:
     """refused"""
     error = TypeError(
         f"{type(old).__name__} is a Trainer feature with no translation. Use a class from "

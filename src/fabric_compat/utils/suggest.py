@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 
-def way_out(value: object, choices: Iterable[str]) -> str:
+def suggest_choice(value: object, choices: Iterable[str]) -> str:
     """Suggest the nearest choice, or list them all when none is near."""
     names = list(choices)
     return did_you_mean(value, names) or f"Choose from {', '.join(names)}."

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fabric_compat.utils.suggest import way_out
+from fabric_compat.utils.suggest import suggest_choice
 from fabric_compat.weights.files.text import read_toml, settings_of, shown
 
 VERSION = 1
@@ -110,7 +110,7 @@ def _fusion(table: object, place: str) -> Fusion:
     _refuse_unknown(given, _FUSION_SETTINGS, place)
     parts, order = given.get("parts"), str(given.get("order")).strip().lower()
     if order not in ORDERS:
-        raise ValueError(f"{place} has the order {shown(given.get('order'))}. {way_out(order, ORDERS)}")
+        raise ValueError(f"{place} has the order {shown(given.get('order'))}. {suggest_choice(order, ORDERS)}")
     if not isinstance(parts, (list, tuple)) or len(parts) < 2 or (order in QKV_ORDERS and len(parts) != 3):
         wanted = "the names of query, key and value" if order in QKV_ORDERS else "two or more names"
         raise ValueError(f"{place}.parts must list {wanted} for the order {order!r}, but is {shown(parts)}.")
@@ -137,7 +137,7 @@ def _flag(value: object, place: str) -> bool:
 def _refuse_unknown(given: Collection[str], known: Sequence[str], place: str) -> None:
     for name in given:
         if name not in known:
-            raise ValueError(f"{place} has no setting {shown(name)}. {way_out(name, known)}")
+            raise ValueError(f"{place} has no setting {shown(name)}. {suggest_choice(name, known)}")
 
 
 def _refuse_repeats(names: Sequence[str], fault: str) -> None:

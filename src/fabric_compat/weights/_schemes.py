@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from fabric_compat.utils.suggest import way_out
+from fabric_compat.utils.suggest import suggest_choice
 from fabric_compat.weights._rules import WeightRules
 from fabric_compat.weights.files.text import shown
 
@@ -74,7 +74,9 @@ def rules_of(model: object) -> WeightRules:
     if isinstance(given, str) and (given.lower().endswith(".toml") or os.path.isfile(given)):
         return WeightRules.from_toml(given)
     if isinstance(given, str):
-        raise ValueError(f"There are no rules called {shown(given)}, and no such file. {way_out(given, SCHEMES)}")
+        raise ValueError(
+            f"There are no rules called {shown(given)}, and no such file. {suggest_choice(given, SCHEMES)}"
+        )
     raise ValueError(
         f"{shown(given)} does not say how to convert. Pass {' or '.join(map(repr, SCHEMES))}, a WeightRules, "
         "a TOML file, or a model class with one of these as its `weight_rules`."

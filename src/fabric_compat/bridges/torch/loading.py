@@ -12,7 +12,7 @@ from functools import wraps
 from typing import Any
 
 from fabric_compat.bridges.callers import is_program
-from fabric_compat.bridges.patching import are_bridges_on
+from fabric_compat.bridges.switch import are_bridges_on
 from fabric_compat.config.settings import read_overrides
 
 # Lightning's subclass of `torch.nn.Module` has `to` and `cuda` of its own.

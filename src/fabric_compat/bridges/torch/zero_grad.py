@@ -5,25 +5,28 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FunctionType
 
-from torch.nn import Module
-from torch.optim import Optimizer
 
-_FUNCTIONS = (inspect.unwrap(Optimizer.zero_grad), inspect.unwrap(Module.zero_grad))
+def _list_functions() -> list[FunctionType]:
+    from torch.nn import Module
+    from torch.optim import Optimizer
+
+    return [inspect.unwrap(Optimizer.zero_grad), inspect.unwrap(Module.zero_grad)]
 
 
 def leave_zeros() -> None:
     """Change the default itself, since programs also call it on objects that never went through `setup`."""
-    for function in _FUNCTIONS:
+    for function in _list_functions():
         function.__defaults__ = (False,)
 
 
 @contextmanager
 def leaving_zeros() -> Iterator[None]:
-    before = [function.__defaults__ for function in _FUNCTIONS]
+    before = [function.__defaults__ for function in _list_functions()]
     leave_zeros()
     try:
         yield
     finally:
-        for function, defaults in zip(_FUNCTIONS, before, strict=True):
+        for function, defaults in zip(_list_functions(), before, strict=True):
             function.__defaults__ = defaults

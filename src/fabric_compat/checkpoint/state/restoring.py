@@ -8,16 +8,16 @@ from typing import Any
 
 from fabric_compat.checkpoint.state.restore_plan import Reading
 from fabric_compat.checkpoint.state.snapshot import Branch, filled, saved_fields
-from fabric_compat.checkpoint.store.directory import Commit, Series
+from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Commit
 from fabric_compat.checkpoint.store.payload import Payload
-from fabric_compat.comm.coordinator import Team
+from fabric_compat.comm.coordinator import Coordinator
 from fabric_compat.comm.data_axis import data_shards
 from fabric_compat.utils import rng
 
 _NOTHING = Branch({}, "", {})
 
 
-def restored(series: Series, number: int, trees: Mapping[str, Branch], team: Team) -> Any:
+def restored(series: CheckpointDirectory, number: int, trees: Mapping[str, Branch], team: Coordinator) -> Any:
     """The main state: filled if `trees` has it, else as plain values. The process is rewound if it has side state."""
     reading, state = team.all(lambda: _read(series, number, trees, team))
     try:
@@ -32,7 +32,7 @@ def restored(series: Series, number: int, trees: Mapping[str, Branch], team: Tea
     return state
 
 
-def _shards_saved(series: Series, number: int, commit: Commit, team: Team) -> list[int]:
+def _shards_saved(series: CheckpointDirectory, number: int, commit: Commit, team: Coordinator) -> list[int]:
     """The data shard of each rank that wrote. What a rank keeps for itself belongs to its shard."""
     if len(commit.ranks) == 1:  # Also one host of a `MultihostCheckpoint`.
         return [0]
@@ -40,7 +40,9 @@ def _shards_saved(series: Series, number: int, commit: Commit, team: Team) -> li
         return payload.tree.get("data_shards") or list(range(len(commit.ranks)))
 
 
-def _read(series: Series, number: int, trees: Mapping[str, Branch], team: Team) -> tuple[Reading, Any]:
+def _read(
+    series: CheckpointDirectory, number: int, trees: Mapping[str, Branch], team: Coordinator
+) -> tuple[Reading, Any]:
     commit = series.commit_of(number)
     saved = _shards_saved(series, number, commit, team)
     now = (team.size > 1 and data_shards()) or list(range(team.size))

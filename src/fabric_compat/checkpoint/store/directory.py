@@ -74,7 +74,7 @@ class Retention:
         return [each for each in older if each not in best]
 
 
-class Series:
+class CheckpointDirectory:
     def __init__(self, directory: str, name: str, options: Mapping[str, Any]) -> None:
         self.directory, self.name, self.storage = directory, name, Storage(directory, options)
 

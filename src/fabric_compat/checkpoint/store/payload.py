@@ -15,7 +15,7 @@ from typing import IO, Any, Literal
 import torch
 from torch import Tensor
 
-from fabric_compat.checkpoint.store.directory import Commit, DamagedCheckpointError, Receipt, Series
+from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Commit, DamagedCheckpointError, Receipt
 from fabric_compat.checkpoint.store.shards import Offsets, fill, is_sharded
 from fabric_compat.checkpoint.store.values import Stored, as_it_was
 
@@ -80,7 +80,7 @@ def _blocks(tensor: Tensor) -> Iterator[memoryview]:
         yield from (whole[start : start + _BLOCK_BYTES] for start in range(0, len(whole), _BLOCK_BYTES))
 
 
-def write_payload(series: Series, number: int, token: str, rank: int, snapshot: Snapshot) -> Receipt:
+def write_payload(series: CheckpointDirectory, number: int, token: str, rank: int, snapshot: Snapshot) -> Receipt:
     entries: list[dict[str, Any]] = []
     size = 0
 
@@ -115,7 +115,7 @@ class _Helper(ThreadPoolExecutor):
 class Payload(ExitStack):
     """A committed checkpoint, as one rank reads it. Whatever it reads, it checks."""
 
-    def __init__(self, series: Series, number: int, commit: Commit, rank: int) -> None:
+    def __init__(self, series: CheckpointDirectory, number: int, commit: Commit, rank: int) -> None:
         super().__init__()
         self._series, self._number, self._commit, self._rank = series, number, commit, rank
         self._entries: dict[int, dict[str, list[dict[str, Any]]]] = {}

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from fabric_compat.data.resume.sampler_replay import END, MAX_RECORDS, Draws, Position
-from fabric_compat.data.resume.workers import Carrying, Continuing, ShiftedIterator
+from fabric_compat.data.resume.sampler_replay import END, MAX_RECORDS, Position, SamplerReplay
+from fabric_compat.data.resume.workers import CollateWithRngState, RestoreWorkerRng, ShiftedIterator
 from fabric_compat.launch.preemption import shielding_new_workers
 from fabric_compat.utils.rng import GENERATORS, SHARED, set_state, set_states, state_of, states_of
 
@@ -189,7 +189,7 @@ def from_the_start_of_its_pass(state: dict[str, Any]) -> dict[str, Any]:
 class _Pass:
     """The iterator of a registered loader. A restore rewinds it in place."""
 
-    draws: Draws
+    draws: SamplerReplay
     # The wrapper's count of passes before this one.
     _number: int
 
@@ -242,7 +242,7 @@ class _Pass:
             tracker.seeding, tracker.workers = None, {}
         self.is_over, self.workers, self.workers_at_start = False, tracker.workers, dict(tracker.workers)
         self._number = getattr(tracker.wrapper, "_num_iter_calls", 0) - 1
-        self.draws = Draws({**SHARED, **tracker.own_generators()}, Position(tracker.epochs()))
+        self.draws = SamplerReplay({**SHARED, **tracker.own_generators()}, Position(tracker.epochs()))
         if earlier is None:
             self._inner = self.draws.draw(self._iterator) if self.is_iterable else self._iterator()
         else:
@@ -287,9 +287,9 @@ class _Pass:
             set_state(view.generator, tracker.seeding)
         if not view.num_workers:
             return view._get_iterator()
-        view.collate_fn = Carrying(view.collate_fn)
+        view.collate_fn = CollateWithRngState(view.collate_fn)
         with shielding_new_workers() as is_shielded:
-            view.worker_init_fn = Continuing(view.worker_init_fn, dict(tracker.workers), is_shielded)
+            view.worker_init_fn = RestoreWorkerRng(view.worker_init_fn, dict(tracker.workers), is_shielded)
             iterator = ShiftedIterator(view, skipped) if skipped else view._get_iterator()
         tracker.persistent = (iterator, indices) if self._persists else None
         return iterator
@@ -303,7 +303,7 @@ def _note_seeding(tracker: Tracker) -> None:
         tracker.seeding = state_of(tracker.loader.generator or torch.default_generator)
 
 
-def _starting(tracker: Tracker, draws: Draws, is_asked_twice: bool) -> Callable[[], Iterator[Any]]:
+def _starting(tracker: Tracker, draws: SamplerReplay, is_asked_twice: bool) -> Callable[[], Iterator[Any]]:
     """New workers ask twice. If they stand in for persistent ones, which ask once, the first time must draw nothing."""
     ignored = iter([True] * is_asked_twice)
 

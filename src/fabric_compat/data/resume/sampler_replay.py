@@ -29,7 +29,7 @@ class Position:
     checksum: int = 0
 
 
-class Draws:
+class SamplerReplay:
     def __init__(self, generators: Mapping[str, Any], position: Position) -> None:
         self.generators, self.position = generators, position
         self._left: dict[str, Any] = {}

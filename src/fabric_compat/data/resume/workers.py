@@ -9,13 +9,13 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from fabric_compat.internals.private import WorkerIterator
+from fabric_compat.internals.torch_data import _MultiProcessingDataLoaderIter
 from fabric_compat.launch.preemption import obey_only_the_parent
 from fabric_compat.utils.rng import SHARED, set_states, states_of
 
 
 @dataclass(frozen=True)
-class Carrying:
+class CollateWithRngState:
     collate: Callable[[Any], Any]
 
     def __call__(self, samples: Any) -> list[Any]:
@@ -26,7 +26,7 @@ class Carrying:
 
 
 @dataclass(frozen=True)
-class Continuing:
+class RestoreWorkerRng:
     initialise: Callable[[int], None] | None
     states: Mapping[int, bytes]
     is_shielded: bool
@@ -40,7 +40,7 @@ class Continuing:
             set_states(SHARED, pickle.loads(self.states[worker]))
 
 
-class ShiftedIterator(WorkerIterator):
+class ShiftedIterator(_MultiProcessingDataLoaderIter):
     """Gives its first batch to the worker whose turn it is after `skipped` batches."""
 
     def __init__(self, loader: Any, skipped: int) -> None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fabric_compat.distribution.dtensor.groups import Axis, local
-from fabric_compat.internals.private import after_backward
+from fabric_compat.internals.torch_autograd import after_backward
 
 BUCKET_BYTES = 25 * 2**20
 

@@ -39,7 +39,7 @@ def span(length: int, index: int, count: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class MeshGroups:
     # Its data axis comes first, as FSDP wants it.
     mesh: TorchMesh
     axes: Mapping[str, Axis]
@@ -71,7 +71,7 @@ def _own_group(lines: Sequence[Sequence[int]], timeout: timedelta) -> Any:
     return made[lines, timeout]
 
 
-def join_grid(mesh: DeviceMesh, data_axis: str, device: torch.device, timeout: timedelta) -> Grid:
+def join_grid(mesh: DeviceMesh, data_axis: str, device: torch.device, timeout: timedelta) -> MeshGroups:
     names = [data_axis, *(name for name in mesh.axis_names if name != data_axis)]
     ranks = ranks_of(mesh).transpose([mesh.axis_names.index(name) for name in names])
     place = np.argwhere(ranks == dist.get_rank())[0].tolist()
@@ -81,7 +81,7 @@ def join_grid(mesh: DeviceMesh, data_axis: str, device: torch.device, timeout: t
         axes[name] = Axis(name, place[at], size, _own_group(lines, timeout))
     groups, layout = [axis.group for axis in axes.values()], torch.tensor(ranks.tolist(), device="cpu")
     joined = TorchMesh.from_group(groups, device.type, layout, mesh_dim_names=tuple(names))
-    return Grid(joined, axes, axes[data_axis], device, tuple(np.ravel(ranks[place[0]]).tolist()))
+    return MeshGroups(joined, axes, axes[data_axis], device, tuple(np.ravel(ranks[place[0]]).tolist()))
 
 
 def placements_for(axes: Axes, mesh: TorchMesh) -> list[Placement]:

@@ -17,17 +17,17 @@ from torch.nn import functional
 from fabric_compat.distribution._mesh import Axes
 from fabric_compat.distribution.dtensor.collectives import averaging, cut, gathered, shared, summed
 from fabric_compat.distribution.dtensor.full_inputs import sum_gradients_of_whole_inputs
-from fabric_compat.distribution.dtensor.groups import Axis, Grid, splits_of, trainable_local
+from fabric_compat.distribution.dtensor.groups import Axis, MeshGroups, splits_of, trainable_local
 from fabric_compat.distribution.planning.layer_types import Features, features_of
-from fabric_compat.internals.private import is_in_backward
+from fabric_compat.internals.torch_autograd import is_in_backward
 from fabric_compat.strategies.base import CANNOT_COPY
 
 
 @dataclass(eq=False)
-class Activity:
+class ForwardState:
     """What the layers of one model share."""
 
-    grid: Grid
+    grid: MeshGroups
     # How many calls of its modules are open.
     depth: int = 0
     # During a trial, it is shown each layer's part of the input, and returns what to go on with.
@@ -63,7 +63,7 @@ class Split:
         return {axis.name: dim for axis, dim in pairs if axis is not None}
 
 
-def part_of(weight: Tensor, wanted: Mapping[str, int], grid: Grid) -> Tensor:
+def part_of(weight: Tensor, wanted: Mapping[str, int], grid: MeshGroups) -> Tensor:
     """An ordinary tensor that is split exactly as `wanted`, and passes its gradient on to `weight`."""
     part, splits = trainable_local(weight), splits_of(weight)
     if splits == wanted:
@@ -80,7 +80,7 @@ def part_of(weight: Tensor, wanted: Mapping[str, int], grid: Grid) -> Tensor:
 
 
 class _Gathering(nn.Module):
-    _mesh_activity: Activity
+    _mesh_activity: ForwardState
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
@@ -96,7 +96,7 @@ def _finished(layer: Any, output: Tensor) -> Tensor:
     return gathered(output, split.outputs, -1, split.shape[split.features.outputs])
 
 
-def _own_inputs(split: Split, axis: Axis, inputs: Tensor, activity: Activity) -> Tensor:
+def _own_inputs(split: Split, axis: Axis, inputs: Tensor, activity: ForwardState) -> Tensor:
     length = split.shape[split.features.inputs]
     if inputs.shape[-1] == length:
         return cut(inputs, axis, -1)
@@ -171,7 +171,7 @@ def _sharded_class(own: type, kind: str | None) -> Any:
     return type(own)(own.__name__, (_Gathering, *bases), names)
 
 
-def split_of(layer: nn.Module, path: str, axes: Axes, grid: Grid) -> Split | None:
+def split_of(layer: nn.Module, path: str, axes: Axes, grid: MeshGroups) -> Split | None:
     """`axes` is the layout of the layer's weight."""
     features = features_of(layer)
     if features is None or vars(layer).get("scale_grad_by_freq"):
@@ -184,7 +184,7 @@ def split_of(layer: nn.Module, path: str, axes: Axes, grid: Grid) -> Split | Non
     return Split(path, features, shape, inputs, named[features.outputs])
 
 
-def compute_with_shards(layer: nn.Module, split: Split | None, activity: Activity) -> None:
+def compute_with_shards(layer: nn.Module, split: Split | None, activity: ForwardState) -> None:
     vars(layer).update(_mesh_split=split, _mesh_activity=activity)
     own: type = type(layer)
     layer.__class__ = _sharded_class(own, None if split is None else split.features.kind)

@@ -14,10 +14,10 @@ from torch.distributed.tensor import DTensor
 
 from fabric_compat.comm.forward_counter import begin_pass, end_pass
 from fabric_compat.distribution.dtensor.averaging import Averager
-from fabric_compat.distribution.dtensor.groups import Grid, splits_of
+from fabric_compat.distribution.dtensor.groups import MeshGroups, splits_of
 from fabric_compat.distribution.dtensor.initialising import is_unset
 from fabric_compat.distribution.dtensor.layers import (
-    Activity,
+    ForwardState,
     Split,
     compute_with_shards,
     holds_shards,
@@ -26,12 +26,13 @@ from fabric_compat.distribution.dtensor.layers import (
 )
 from fabric_compat.distribution.dtensor.optimizers import follow_weights, was_replaced
 from fabric_compat.distribution.dtensor.placing import Placed, place_model
-from fabric_compat.distribution.dtensor.randomness import Agreement, share_generators
+from fabric_compat.distribution.dtensor.randomness import ConsistencyCheck, share_generators
 from fabric_compat.distribution.dtensor.reductions import combine_reductions, keep_gradient_split
 from fabric_compat.distribution.dtensor.state import hook_model_state
 from fabric_compat.distribution.dtensor.trial import try_split_outputs
 from fabric_compat.distribution.planning.plan import Plan
-from fabric_compat.internals.private import is_in_backward, start_fsdp
+from fabric_compat.internals.torch_autograd import is_in_backward
+from fabric_compat.internals.torch_dtensor import start_fsdp
 from fabric_compat.strategies.base import CANNOT_COPY
 
 
@@ -63,7 +64,7 @@ def refuse_second_setup(model: nn.Module) -> None:
             )
 
 
-def shard_model(model: nn.Module, plan: Plan, grid: Grid) -> Calls:
+def shard_model(model: nn.Module, plan: Plan, grid: MeshGroups) -> Calls:
     before = dict(model.named_parameters())
     layouts = {name: grid.effective(weight.axes) for weight in plan.weights for name in weight.names}
     splits = {
@@ -72,7 +73,7 @@ def shard_model(model: nn.Module, plan: Plan, grid: Grid) -> Calls:
     }
     placed = place_model(model, plan, grid)
     follow_weights({before[name]: weight for name, weight in model.named_parameters()}, grid)
-    activity = Activity(grid)
+    activity = ForwardState(grid)
     for layer, split in splits.items():
         if any(isinstance(each, DTensor) for each in layer._parameters.values()):
             compute_with_shards(layer, split, activity)
@@ -87,7 +88,7 @@ def shard_model(model: nn.Module, plan: Plan, grid: Grid) -> Calls:
     return Calls(model, placed, {layer: split for layer, split in splits.items() if split}, activity)
 
 
-def _averager(model: nn.Module, grid: Grid, *, overlaps: bool) -> Averager | None:
+def _averager(model: nn.Module, grid: MeshGroups, *, overlaps: bool) -> Averager | None:
     if grid.data.size == 1:
         return None
     weights: list[Tensor] = [each for each in model.parameters() if grid.data.name not in splits_of(each)]
@@ -96,12 +97,14 @@ def _averager(model: nn.Module, grid: Grid, *, overlaps: bool) -> Averager | Non
 
 
 class Calls:
-    def __init__(self, model: nn.Module, placed: Placed, splits: dict[nn.Module, Split], activity: Activity) -> None:
+    def __init__(
+        self, model: nn.Module, placed: Placed, splits: dict[nn.Module, Split], activity: ForwardState
+    ) -> None:
         grid = activity.grid
         self.model, self.placed, self.splits, self.activity = model, placed, splits, activity
         # FSDP sends on the same group, and the order of the two has to be the same on every rank.
         self.averager = _averager(model, grid, overlaps=not placed.units)
-        self.agreement = Agreement(grid) if len(grid.partners) > 1 else None
+        self.agreement = ConsistencyCheck(grid) if len(grid.partners) > 1 else None
         self.weights, self.is_sharded = list(model.parameters()), holds_shards(model)
         together = range(dist.get_world_size()) if placed.units else grid.partners
         self.peer = together[(together.index(dist.get_rank()) + 1) % len(together)]

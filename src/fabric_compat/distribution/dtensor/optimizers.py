@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fabric_compat.distribution.dtensor.groups import Grid, local, splits_of
+from fabric_compat.distribution.dtensor.groups import MeshGroups, local, splits_of
 from fabric_compat.distribution.dtensor.state import cut_optimizer_state, hook_optimizer_state
-from fabric_compat.strategies.clipping import BY_NORM, BY_VALUE, refuse_infinite, stand_in
+from fabric_compat.strategies.clipping import BY_NORM, BY_VALUE, refuse_infinite, register_clipping
 
 _SUCCESSORS: Any = WeakIdKeyDictionary()
 _checked: WeakSet[Optimizer] = WeakSet()
@@ -29,12 +29,14 @@ def was_replaced(weight: Tensor) -> bool:
     return weight in _SUCCESSORS
 
 
-def follow_weights(successors: Mapping[Tensor, Tensor], grid: Grid) -> None:
+def follow_weights(successors: Mapping[Tensor, Tensor], grid: MeshGroups) -> None:
     """`successors` has each parameter as it was before sharding, and as it is now."""
     replaced = {old: new for old, new in successors.items() if old is not new}
     _SUCCESSORS.update(replaced)
     ours: dict[str, Any] = {BY_NORM: partial(_clip_by_norm, grid), BY_VALUE: _clip_by_value}
-    stand_in([*replaced, *(each for each in replaced.values() if isinstance(each, DTensor))], ours, lambda: None)
+    register_clipping(
+        [*replaced, *(each for each in replaced.values() if isinstance(each, DTensor))], ours, lambda: None
+    )
     _checked.clear()
     _watch_all_optimizers()
 
@@ -80,7 +82,7 @@ def _gradients(weights: Sequence[Tensor]) -> list[Tensor]:
 
 @torch.no_grad()
 def _clip_by_norm(
-    grid: Grid,
+    grid: MeshGroups,
     weights: Sequence[Tensor],
     max_norm: float,
     norm_type: float = 2.0,

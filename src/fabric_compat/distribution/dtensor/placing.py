@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
 from fabric_compat.distribution._mesh import Axes
-from fabric_compat.distribution.dtensor.groups import Grid, placements_for, sharded
+from fabric_compat.distribution.dtensor.groups import MeshGroups, placements_for, sharded
 from fabric_compat.distribution.dtensor.initialising import initialise, is_unset, unset_like
 from fabric_compat.distribution.dtensor.randomness import drawing_as_rank_zero
 from fabric_compat.distribution.planning.plan import Plan
@@ -98,7 +98,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class _Placing:
-    def __init__(self, model: nn.Module, plan: Plan, grid: Grid, meta: Collection[str]) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, grid: MeshGroups, meta: Collection[str]) -> None:
         self.grid = grid
         layouts = {weight.names[0]: grid.effective(weight.axes) for weight in plan.weights}
         slots = {id(each): _Slot(name, [], layouts.get(name, ()), name in meta) for name, each in _named_tensors(model)}
@@ -173,7 +173,7 @@ class _Placing:
         self.units.append(module)
 
 
-def place_model(model: nn.Module, plan: Plan, grid: Grid) -> Placed:
+def place_model(model: nn.Module, plan: Plan, grid: MeshGroups) -> Placed:
     meta = _meta_on_rank_zero(model, plan)
     placing = _Placing(model, plan, grid, meta)
     for slot in placing.slots:

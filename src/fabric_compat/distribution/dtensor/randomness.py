@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fabric_compat.distribution.dtensor.groups import Grid
-from fabric_compat.internals.private import default_store
+from fabric_compat.distribution.dtensor.groups import MeshGroups
+from fabric_compat.internals.torch_distributed import _get_default_store
 from fabric_compat.utils.rng import SHARED, set_states, state_of, states_of
 from fabric_compat.utils.tree import tensors_in
 
@@ -29,7 +29,7 @@ def generators_of(device: torch.device) -> dict[str, Any]:
     return {**SHARED, "cuda": torch.cuda.default_generators[device.index]}
 
 
-def share_generators(grid: Grid) -> None:
+def share_generators(grid: MeshGroups) -> None:
     """Give each rank the random state of the first in its data shard."""
     states = [states_of(generators_of(grid.device))]
     for axis in grid.model_axes:
@@ -58,11 +58,11 @@ def drawing_as_rank_zero(device: torch.device) -> Iterator[None]:
     set_states(generators, {name: state for name, state in own.items() if state != first[0][name]})
 
 
-class Agreement:
+class ConsistencyCheck:
     """Compares some forward passes among the ranks of a data shard. It goes through the store, and waits for nobody."""
 
-    def __init__(self, grid: Grid) -> None:
-        self._store = dist.PrefixStore(f"fabric-compat/mesh/{next(_models)}/{grid.data.index}", default_store())
+    def __init__(self, grid: MeshGroups) -> None:
+        self._store = dist.PrefixStore(f"fabric-compat/mesh/{next(_models)}/{grid.data.index}", _get_default_store())
         self._generator = generators_of(grid.device).get("cuda", torch.default_generator)
         self._passes = 0
         self._random_before: bytes | None = None

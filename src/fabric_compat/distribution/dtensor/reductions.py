@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.experimental import implicit_replication
 
-from fabric_compat.comm.rank_monitor import roll_call
+from fabric_compat.comm.rank_monitor import require_all_ranks
 from fabric_compat.distribution.dtensor.groups import is_uneven, sharded_like, whole
-from fabric_compat.internals.private import intercept_sharded
+from fabric_compat.internals.torch_dtensor import intercept_sharded
 
 # torch computes these on each part.
 _BY_PARTS = (
@@ -63,7 +63,7 @@ def _reduce(name: str, operator: Callable[..., Any], *args: Any, **kwargs: Any) 
     if not inputs or not all(_axis_names.issuperset(each.device_mesh.mesh_dim_names or [""]) for each in inputs):
         return operator(*args, **kwargs)
     if not _open_steps and not all(placement.is_replicate() for each in inputs for placement in each.placements):
-        roll_call("A sum or a norm of a split weight or gradient", because="each has a part of it", advice="")
+        require_all_ranks("A sum or a norm of a split weight or gradient", because="each has a part of it", advice="")
     # An empty part has no maximum, and torch 2.9 gives each part the same weight in a mean.
     if name in _ON_THE_WHOLE or is_uneven(args[0]):
         return _on_the_whole(operator, inputs[0].device_mesh, args, kwargs)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from fabric_compat.comm.rank_monitor import roll_call
+from fabric_compat.comm.rank_monitor import require_all_ranks
 from fabric_compat.distribution.dtensor.groups import sharded, sharded_like, whole
 from fabric_compat.strategies.base import MODEL_STATE, OPTIMIZER_STATE, keeps_shards
 
@@ -26,7 +26,7 @@ class _GatherWeights:
         if keeps_shards():
             return
         if self._destination() is not state:
-            roll_call(MODEL_STATE)
+            require_all_ranks(MODEL_STATE)
             # A plain dict, which a caller may pass, takes no weak reference.
             self._destination, self._keys = (lambda: None) if type(state) is dict else weakref.ref(state), {}
         for name, weight in module._parameters.items():
@@ -80,7 +80,7 @@ def _gather_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict
     is_sharded = any(isinstance(each, DTensor) for group in optimizer.param_groups for each in group["params"])
     if keeps_shards() or not is_sharded:
         return saved
-    roll_call(OPTIMIZER_STATE)
+    require_all_ranks(OPTIMIZER_STATE)
     state = {
         index: {name: _whole(value) for name, value in values.items()} if isinstance(values, dict) else values
         for index, values in sorted(saved["state"].items(), key=lambda pair: str(pair[0]))

@@ -13,23 +13,24 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from fabric_compat.comm.data_axis import DataAxis, follow_mesh
-from fabric_compat.comm.rank_monitor import attend
+from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.distribution._distributions import Distribution, check_job, shards_of
 from fabric_compat.distribution._mesh import ranks_of
-from fabric_compat.distribution.dtensor.groups import Grid, join_grid
+from fabric_compat.distribution.dtensor.groups import MeshGroups, join_grid
 from fabric_compat.distribution.dtensor.model import Calls, MeshModel, refuse_second_setup, shard_model
 from fabric_compat.distribution.dtensor.optimizers import MeshScaler, rebind
 from fabric_compat.distribution.dtensor.randomness import share_generators
 from fabric_compat.distribution.dtensor.reductions import stepping_together
 from fabric_compat.distribution.planning.plan import plan_for
-from fabric_compat.internals.private import IS_INTERACTIVE, BackwardSyncControl, collective_timeout
-from fabric_compat.strategies.base import ShardsState
+from fabric_compat.internals.fabric_launchers import _IS_INTERACTIVE
+from fabric_compat.internals.fabric_strategies import _BackwardSyncControl, collective_timeout
+from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.utils.lightning_copies import joined
 
 
 class _OfDistribution(DDPStrategy):
     def __init__(self, distribution: Distribution, **options: Any) -> None:
-        super().__init__(**{"start_method": "fork" if IS_INTERACTIVE else "popen", **options})
+        super().__init__(**{"start_method": "fork" if _IS_INTERACTIVE else "popen", **options})
         self.distribution = distribution
 
     @property
@@ -57,17 +58,17 @@ class ReplicatedStrategy(_OfDistribution):
         return super().setup_module(module)
 
 
-class _SyncControl(BackwardSyncControl):
+class _SyncControl(_BackwardSyncControl):
     def no_backward_sync(self, module: Any, enabled: bool) -> AbstractContextManager[Any]:
         return module.no_sync() if enabled else nullcontext()
 
 
-class MeshStrategy(ShardsState, _OfDistribution):
+class MeshStrategy(ShardedStrategy, _OfDistribution):
     """Uses DDP's ways of launching and communicating, but not its wrapper."""
 
     copies_models = False
     moves_models = True
-    _grid: Grid | None = None
+    _grid: MeshGroups | None = None
 
     def __init__(self, distribution: Distribution, **options: Any) -> None:
         super().__init__(distribution, **options)
@@ -78,7 +79,7 @@ class MeshStrategy(ShardsState, _OfDistribution):
         self._used_rules: set[str] = set()
 
     @property
-    def grid(self) -> Grid:
+    def grid(self) -> MeshGroups:
         if self._grid is None:
             raise RuntimeError("The processes of the mesh have not started. Make this call inside `run`.")
         return self._grid
@@ -103,7 +104,7 @@ class MeshStrategy(ShardsState, _OfDistribution):
             self._models: WeakSet[Calls] = WeakSet()
         share_generators(self._grid)
         follow_mesh(self.data_axis)
-        attend()
+        start_heartbeat()
 
     def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
         if not empty_init:

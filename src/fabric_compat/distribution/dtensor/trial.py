@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fabric_compat.distribution.dtensor.layers import Activity, Split
+from fabric_compat.distribution.dtensor.layers import ForwardState, Split
 from fabric_compat.distribution.dtensor.randomness import keeping_generators
 from fabric_compat.utils.tree import map_tensors, tensors_in
 
 
-def try_split_outputs(module: nn.Module, arguments: Any, splits: Sequence[Split], activity: Activity) -> None:
+def try_split_outputs(module: nn.Module, arguments: Any, splits: Sequence[Split], activity: ForwardState) -> None:
     """Run `module` with gathered outputs, then with split ones. Each layer has to get the same input both times."""
     expected: list[Tensor] = []
     reached: set[Split] = set()
@@ -65,7 +65,7 @@ def _set(splits: Sequence[Split], stays_split: bool) -> None:
 
 
 def _outputs(
-    module: nn.Module, arguments: Any, activity: Activity, watch: Callable[[Split, Tensor], Tensor]
+    module: nn.Module, arguments: Any, activity: ForwardState, watch: Callable[[Split, Tensor], Tensor]
 ) -> list[Tensor]:
     args, kwargs = _copied(arguments)
     activity.watch = watch
@@ -113,7 +113,7 @@ def _is_close(actual: Tensor, expected: Tensor) -> bool:
     return bool(torch.dist(actual, expected) <= tolerance * torch.linalg.vector_norm(expected))
 
 
-def _first_of_any_rank(faults: Sequence[str], activity: Activity) -> str | None:
+def _first_of_any_rank(faults: Sequence[str], activity: ForwardState) -> str | None:
     fault = next(iter(faults), None)
     for axis in activity.grid.model_axes:
         found: list[str | None] = [None] * axis.size

@@ -16,7 +16,7 @@ from fabric_compat.launch.supervisor.status_directory import (
     CLEANUP_SECONDS,
     POLL_SECONDS,
     Failure,
-    Ledger,
+    StatusDirectory,
 )
 
 _SETTLE_SECONDS = 0.3
@@ -31,8 +31,8 @@ class Child:
 
 
 @dataclass
-class Family:
-    ledger: Ledger
+class ChildProcesses:
+    ledger: StatusDirectory
     # The parent's own rank, if it is one.
     own_ranks: Sequence[int] = ()
     children: list[Child] = field(default_factory=list)
@@ -68,12 +68,13 @@ class Family:
         final = [failure for failure in self._noted().values() if failure.is_final]
         if self.was_told_to_terminate:
             return any(
-                each.rank in self.own_ranks or not (each.is_echo or each.what.startswith("exited")) for each in final
+                each.rank in self.own_ranks or not (each.is_secondary or each.what.startswith("exited"))
+                for each in final
             )
         return bool(final) or any(self.exit_codes().values())
 
     def first_cause(self) -> Failure:
-        if (cause := self._likeliest()).is_echo:
+        if (cause := self._likeliest()).is_secondary:
             time.sleep(_SETTLE_SECONDS)
             return self._likeliest()
         return cause
@@ -91,7 +92,7 @@ class Family:
             if each.is_final or codes.get(rank) is not None or now - each.time < CLEANUP_SECONDS
         }
         silent = [_from_exit_code(rank, code, now) for rank, code in codes.items() if code and rank not in current]
-        return min([*current.values(), *silent] or noted.values(), key=lambda each: (each.is_echo, each.time))
+        return min([*current.values(), *silent] or noted.values(), key=lambda each: (each.is_secondary, each.time))
 
     def end(self, *, since: float | None = None, number: int | None = STOP) -> None:
         """Have every child unwind. Kill one that does not answer, or takes too long."""

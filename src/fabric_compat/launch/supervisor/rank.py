@@ -14,14 +14,15 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import NoReturn
 
-from fabric_compat.internals.private import collectives_entered
+from fabric_compat.comm.abort import set_abort_handler
+from fabric_compat.internals.torch_distributed import collectives_entered
 from fabric_compat.launch.supervisor.signals import SignalTap
 from fabric_compat.launch.supervisor.status_directory import (
     ANSWER_SECONDS,
     CLEANUP_SECONDS,
     POLL_SECONDS,
     Failure,
-    Ledger,
+    StatusDirectory,
     last_line,
 )
 from fabric_compat.launch.supervisor.workers import end_workers_with_their_rank
@@ -56,7 +57,7 @@ class Parent:
 class ThisRank:
     """Notes this process's failure in the ledger, and unwinds it when it is told to stop."""
 
-    def __init__(self, ledger: Ledger, rank: int) -> None:
+    def __init__(self, ledger: StatusDirectory, rank: int) -> None:
         self.ledger, self.rank = ledger, rank
         self._pid = os.getpid()
         self._unwinding = False
@@ -69,8 +70,7 @@ class ThisRank:
         return os.getpid() == self._pid
 
     def listen(self) -> None:
-        global _listening
-        _listening = self
+        set_abort_handler(lambda error: self.note(error, is_final=True))
         end_workers_with_their_rank()
         if threading.current_thread() is threading.main_thread():
             signal.signal(STOP, self._on_stop)
@@ -113,7 +113,7 @@ class ThisRank:
             self._unwinding = True
             if isinstance(error, KeyboardInterrupt):
                 _hide_echoes_behind(error)
-            if not (self.is_this_process and Failure.of(self.rank, error, is_final=True).is_echo):
+            if not (self.is_this_process and Failure.of(self.rank, error, is_final=True).is_secondary):
                 earlier(kind, error, trace)
             self.note(error, is_final=True)
 
@@ -126,11 +126,11 @@ class ThisRank:
         atexit.register(on_exit)
         after_exit_handlers(self.leave_if_ended)
 
-    def condemn(self, code: int, line: Callable[[], str | None]) -> None:
+    def set_exit_status(self, code: int, line: Callable[[], str | None]) -> None:
         self._verdict = self._verdict or (code, line)
 
     def end(self) -> NoReturn:
-        """From another thread, after `condemn`: have the main thread unwind, and leave without it if it does not."""
+        """From another thread, after `set_exit_status`: make the main thread unwind, or exit without it."""
         start = time.time()
         while (waited := time.time() - start) < CLEANUP_SECONDS:
             if waited > ANSWER_SECONDS and not self.ledger.has_answered(self.rank, start):
@@ -153,19 +153,9 @@ class ThisRank:
 def _hide_echoes_behind(error: BaseException) -> None:
     """A rank that is interrupted in a collective notices only when that breaks, which is not worth a traceback."""
     while (earlier := error.__context__) is not None:
-        if Failure.of(0, earlier, is_final=False).is_echo:
+        if Failure.of(0, earlier, is_final=False).is_secondary:
             error.__suppress_context__ = True
         error = earlier
-
-
-_listening: ThisRank | None = None
-
-
-def fail_from_thread(error: Exception) -> None:
-    """End the job with `error`, which cannot be raised because the main thread is stuck in a collective."""
-    if _listening is None or not _listening.is_this_process:
-        leave(1, f"{type(error).__name__}: {error}")
-    _listening.note(error, is_final=True)
 
 
 def is_in_collective() -> bool:
@@ -176,7 +166,7 @@ def is_in_collective() -> bool:
 class ChildRank(ThisRank):
     """A rank that our launcher started. It ends when the parent is killed, or has left it in a collective."""
 
-    def __init__(self, ledger: Ledger, rank: int, parent: Parent) -> None:
+    def __init__(self, ledger: StatusDirectory, rank: int, parent: Parent) -> None:
         super().__init__(ledger, rank)
         self._parent = parent
         self._signals = SignalTap(claims_term=False)
@@ -192,8 +182,8 @@ class ChildRank(ThisRank):
             stuck_for = stuck_for + POLL_SECONDS if last is not None and collectives_entered() > last else 0.0
             if stuck_for > _STUCK_SECONDS:
                 what = f"waited in a collective for {self._parent.name}, which had already reached its end"
-                self.ledger.post_failure(self.rank, Failure(self.rank, what, is_echo=True, time=time.time()))
-                self.condemn(1, lambda: None)
+                self.ledger.post_failure(self.rank, Failure(self.rank, what, is_secondary=True, time=time.time()))
+                self.set_exit_status(1, lambda: None)
                 break
         self.end()
 
@@ -210,11 +200,11 @@ class ChildRank(ThisRank):
         if self._parent.is_alive():
             return False
         line = last_line(f"{self._parent.name} (process {self._parent.pid}) was killed")
-        self.condemn(1, lambda: line if self.ledger.close() else None)
+        self.set_exit_status(1, lambda: line if self.ledger.close() else None)
         return True
 
     def look_for_parent(self) -> None:
         """On the way out. A killed parent's connections close just before it is seen to be gone."""
-        if (failure := self.ledger.failure(self.rank)) is not None and failure.is_echo:
+        if (failure := self.ledger.failure(self.rank)) is not None and failure.is_secondary:
             time.sleep(2 * POLL_SECONDS)
         self._is_orphan()

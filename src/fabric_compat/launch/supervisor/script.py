@@ -14,8 +14,8 @@ from subprocess import Popen
 
 import torch.distributed as dist
 
-from fabric_compat.internals.private import collectives_entered
-from fabric_compat.launch.supervisor.child_processes import Child, Family
+from fabric_compat.internals.torch_distributed import collectives_entered
+from fabric_compat.launch.supervisor.child_processes import Child, ChildProcesses
 from fabric_compat.launch.supervisor.rank import PARENT_FINISHED, ChildRank, Parent, ThisRank, is_in_collective
 from fabric_compat.launch.supervisor.signals import SignalTap
 from fabric_compat.launch.supervisor.status_directory import (
@@ -23,7 +23,7 @@ from fabric_compat.launch.supervisor.status_directory import (
     CLEANUP_SECONDS,
     POLL_SECONDS,
     Failure,
-    Ledger,
+    StatusDirectory,
 )
 from fabric_compat.utils.exiting import after_exit_handlers, say
 
@@ -37,7 +37,9 @@ def join_parent() -> None:
     global _this_rank
     if (text := os.environ.pop(_PARENT_VARIABLE, None)) is not None:
         folder, pid, first = json.loads(text)
-        _this_rank = ChildRank(Ledger(folder), first + int(os.environ["LOCAL_RANK"]), Parent(pid, f"rank {first}"))
+        _this_rank = ChildRank(
+            StatusDirectory(folder), first + int(os.environ["LOCAL_RANK"]), Parent(pid, f"rank {first}")
+        )
         _this_rank.hook_into_exit(_this_rank.look_for_parent)
 
 
@@ -48,18 +50,18 @@ def noting_failures() -> AbstractContextManager[None]:
 def start_scripts(start: Callable[[], Sequence[Popen[bytes]]], rank: int) -> None:
     """Call `start`, which starts the ranks that follow `rank`, and watch over them until this process ends."""
     global _this_rank
-    ledger = Ledger.create()
+    ledger = StatusDirectory.create()
     os.environ[_PARENT_VARIABLE] = json.dumps([ledger.folder, os.getpid(), rank])
     try:
         processes = start()
     finally:
         del os.environ[_PARENT_VARIABLE]
     children = [Child(rank + index, each.pid, each.poll) for index, each in enumerate(processes, 1)]
-    _this_rank = _FirstRank(Family(ledger, [rank], children))
+    _this_rank = _FirstRank(ChildProcesses(ledger, [rank], children))
 
 
 class _FirstRank(ThisRank):
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: ChildProcesses) -> None:
         super().__init__(family.ledger, family.own_ranks[0])
         self._family = family
         self._signals = SignalTap()
@@ -97,7 +99,7 @@ class _FirstRank(ThisRank):
             if self._is_decided or not (cause or self._family.has_failed()):
                 return self._verdict is not None
             first = cause or self._family.first_cause()
-            self.condemn(first.exit_code, lambda: self._last_words(first))
+            self.set_exit_status(first.exit_code, lambda: self._last_words(first))
             self._family.end()
             self._is_decided = True
             return True
@@ -106,7 +108,7 @@ class _FirstRank(ThisRank):
         self._family.send(signal.SIGKILL)
         self.ledger.close()
         # An echo was not printed when it was raised.
-        return f"{cause.traceback if cause.is_echo else ''}{cause}"
+        return f"{cause.traceback if cause.is_secondary else ''}{cause}"
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -134,7 +136,7 @@ class _FirstRank(ThisRank):
     def _end_after_caught_error(self) -> bool:
         """`run` failed here alone and the script caught that. Its exit code stands, but the others must not go on."""
         own = self.ledger.failure(self.rank)
-        if own is None or own.is_echo or self._family.was_told_to_terminate:
+        if own is None or own.is_secondary or self._family.was_told_to_terminate:
             return False
         others = [self.ledger.failure(child.rank) for child in self._family.living()]
         if all(others) or time.time() - own.time < ANSWER_SECONDS:

@@ -13,10 +13,16 @@ from operator import attrgetter
 import torch.multiprocessing
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
-from fabric_compat.launch.supervisor.child_processes import Child, Family
+from fabric_compat.launch.supervisor.child_processes import Child, ChildProcesses
 from fabric_compat.launch.supervisor.rank import ChildRank, Parent
 from fabric_compat.launch.supervisor.signals import SignalTap
-from fabric_compat.launch.supervisor.status_directory import ANSWER_SECONDS, POLL_SECONDS, Failure, Ledger, last_line
+from fabric_compat.launch.supervisor.status_directory import (
+    ANSWER_SECONDS,
+    POLL_SECONDS,
+    Failure,
+    StatusDirectory,
+    last_line,
+)
 from fabric_compat.utils.exiting import leave
 
 
@@ -24,7 +30,7 @@ def run_ranks(function: Callable[[int], None], ranks: range, start_method: str) 
     """Call `function(local rank)` in a new process for each of `ranks`. If one fails, end all and raise its cause."""
     name = f"the parent of rank {ranks[0]}" + (f" to rank {ranks[-1]}" if len(ranks) > 1 else "")
     parent = Parent(os.getpid(), name, is_direct=start_method != "forkserver")
-    family = Family(Ledger.create())
+    family = ChildProcesses(StatusDirectory.create())
     context = torch.multiprocessing.get_context(start_method)
     signals, done = SignalTap(), threading.Event()
     listener = threading.Thread(target=_listen, args=(signals, family, parent, done), daemon=True)
@@ -50,7 +56,7 @@ def run_ranks(function: Callable[[int], None], ranks: range, start_method: str) 
         family.ledger.close()
 
 
-def _be_rank(function: Callable[[int], None], index: int, ledger: Ledger, rank: int, parent: Parent) -> None:
+def _be_rank(function: Callable[[int], None], index: int, ledger: StatusDirectory, rank: int, parent: Parent) -> None:
     this = ChildRank(ledger, rank, parent)
     try:
         function(index)
@@ -58,11 +64,13 @@ def _be_rank(function: Callable[[int], None], index: int, ledger: Ledger, rank: 
         this.note(error, is_final=True)
         this.look_for_parent()
         # The parent prints the traceback, and only the first.
-        this.condemn(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1, lambda: None)
+        this.set_exit_status(
+            error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1, lambda: None
+        )
     this.leave_if_ended()
 
 
-def _listen(signals: SignalTap, family: Family, parent: Parent, done: threading.Event) -> None:
+def _listen(signals: SignalTap, family: ChildProcesses, parent: Parent, done: threading.Event) -> None:
     is_last_look = False
     while not is_last_look:
         is_last_look = done.is_set()
@@ -77,14 +85,14 @@ def _listen(signals: SignalTap, family: Family, parent: Parent, done: threading.
             leave(128 + signal.SIGTERM, last_line(f"{parent.name} received SIGTERM"))
 
 
-def _wait(family: Family) -> None:
+def _wait(family: ChildProcesses) -> None:
     while family.living() and not family.has_failed():
         time.sleep(POLL_SECONDS / 2)
     if family.has_failed() or any(family.exit_codes().values()):
         raise _error_for(family.first_cause(), family)
 
 
-def _error_for(cause: Failure, family: Family) -> Exception:
+def _error_for(cause: Failure, family: ChildProcesses) -> Exception:
     """The types that torch's own spawning raises, since programs catch them."""
     index, child = next((index, each) for index, each in enumerate(family.children) if each.rank == cause.rank)
     if cause.traceback and not cause.what.startswith("exited"):
@@ -92,7 +100,7 @@ def _error_for(cause: Failure, family: Family) -> Exception:
     return ProcessExitedException(f"\n{cause}", index, child.pid, family.exit_codes()[cause.rank] or cause.exit_code)
 
 
-def _pass_on_interrupt(family: Family) -> None:
+def _pass_on_interrupt(family: ChildProcesses) -> None:
     """A terminal sends Ctrl-C to every process, and `kill` only to this one. Each rank should get it once."""
     since = time.time() - ANSWER_SECONDS
     time.sleep(2 * POLL_SECONDS)

@@ -33,7 +33,7 @@ class Failure:
     exit_code: int = 1
     traceback: str = ""
     # Whether it only follows from the end of another rank.
-    is_echo: bool = False
+    is_secondary: bool = False
     # An exception that has left `run` may still be caught.
     is_final: bool = True
     time: float = 0.0
@@ -46,8 +46,8 @@ class Failure:
             what, code = "was interrupted by SIGINT (KeyboardInterrupt)", 130
         elif isinstance(error, SystemExit) and isinstance(error.code, int):
             what, code = f"exited with code {error.code}", error.code
-        is_echo = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) is not None
-        return cls(rank, what, code, "".join(traceback.format_exception(error)), is_echo, is_final, time.time())
+        is_secondary = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) is not None
+        return cls(rank, what, code, "".join(traceback.format_exception(error)), is_secondary, is_final, time.time())
 
     def __str__(self) -> str:
         return last_line(f"rank {self.rank} {self.what}")
@@ -58,11 +58,11 @@ def last_line(cause: str) -> str:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class StatusDirectory:
     folder: str
 
     @classmethod
-    def create(cls) -> Ledger:
+    def create(cls) -> StatusDirectory:
         return cls(tempfile.mkdtemp(prefix="fabric-compat-"))
 
     def close(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import libcst as cst
 
-from fabric_compat.legacy.removed_class import Record, fits
+from fabric_compat.legacy.removed_class import RemovedClass, fits
 from fabric_compat.migrate.analysis.names import is_lite_class, is_named_fabric, record_class
 from fabric_compat.migrate.analysis.program import Program
 from fabric_compat.migrate.analysis.values import (
@@ -24,9 +24,9 @@ from fabric_compat.migrate.analysis.values import (
     Value,
 )
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal, positions
-from fabric_compat.translate.result import Draft
+from fabric_compat.translate.result import LegacyArguments
 
-FLAGS = tuple(each.name for each in fields(Draft) if each.name != "notes")
+FLAGS = tuple(each.name for each in fields(LegacyArguments) if each.name != "notes")
 _FLAGS_OF_FABRIC = (*FLAGS[:6], "callbacks", "loggers")
 
 
@@ -79,7 +79,7 @@ def constructs(callee: Value, program: Program) -> bool:
     return isinstance(callee, LiteMember) and callee.name == "__init__"
 
 
-def parameters_of(call: cst.Call, cls: type[Record], program: Program) -> dict[int, str]:
+def parameters_of(call: cst.Call, cls: type[RemovedClass], program: Program) -> dict[int, str]:
     """The parameter that each argument of a removed class's call goes to. Raises if the releases disagree."""
     plain = [literal(each.value) for each in call.args if not each.keyword and not each.star]
     if any(each.star == "*" for each in call.args):
@@ -116,7 +116,7 @@ def _stand_in(node: cst.BaseExpression, program: Program) -> Any:
     return object() if any("lightning" in each for each in paths) else literal(node)
 
 
-def record_of(call: cst.Call, cls: type[Record], program: Program) -> Record:
+def record_of(call: cst.Call, cls: type[RemovedClass], program: Program) -> RemovedClass:
     """The inert object that the call would make. Arguments behind a `**` are missing from it."""
     given = {
         name: _argument(name, call.args[index].value, program)

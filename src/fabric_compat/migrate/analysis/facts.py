@@ -21,8 +21,8 @@ from fabric_compat.migrate.editing.helpers import FLAGS_HELPER, HELPER_NAMES
 from fabric_compat.translate.accelerators import hardware_of
 from fabric_compat.translate.flags import precision_name
 from fabric_compat.translate.hardware import device_count
-from fabric_compat.translate.recipe import Recipe
-from fabric_compat.translate.result import Draft, FabricArguments
+from fabric_compat.translate.recipe import ObjectSpec
+from fabric_compat.translate.result import FabricArguments, LegacyArguments
 from fabric_compat.translate.steps import translate_draft
 
 # A value of each kind that matters, for a flag that is only known at run time.
@@ -183,7 +183,7 @@ class Facts:
     def _jobs(self, options: dict[str, list[Any]]) -> Iterator[Job]:
         for values in itertools.islice(itertools.product(*options.values()), _MAX_COMBINATIONS):
             with suppress(TypeError, ValueError, RuntimeError):
-                draft = Draft().change(**dict(zip(options, values, strict=True)))
+                draft = LegacyArguments().change(**dict(zip(options, values, strict=True)))
                 yield from _jobs_for(
                     translate_draft(draft, self.program.release).arguments,
                     self.program.release.default_parallel_strategy,
@@ -205,13 +205,13 @@ class Facts:
 
 
 def _jobs_for(arguments: FabricArguments, default_strategy: str) -> Iterator[Job]:
-    draft = Draft(arguments.accelerator, arguments.strategy, arguments.devices, plugins=arguments.plugins)
+    draft = LegacyArguments(arguments.accelerator, arguments.strategy, arguments.devices, plugins=arguments.plugins)
     strategy, hardware, plugin = draft.strategy, hardware_of(draft.accelerator), draft.precision_plugin
     precision = arguments.precision or "32-true"
     if plugin is not None:
         precision = precision_name(plugin.arguments.get("precision", 64 if "Double" in plugin.name else 32))
     count = device_count(draft, None)
-    if isinstance(strategy, Recipe):
+    if isinstance(strategy, ObjectSpec):
         names = [f"{strategy.name} {strategy.arguments.get('start_method', '')}".lower().replace("dataparallel", "dp ")]
     elif strategy != "auto":
         names = ["ddp" if strategy == "dp" and hardware == "cpu" else strategy]

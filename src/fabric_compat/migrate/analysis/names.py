@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from fabric_compat import legacy
 from fabric_compat.config.releases import Release
 from fabric_compat.legacy.paths import COPIES, MIRRORS, locate, old_modules, successor_of
-from fabric_compat.legacy.removed_class import Record
+from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.translate.accelerators import accelerator_recipe
 from fabric_compat.translate.recipe import Package
 from fabric_compat.translate.registry import PRECISION_REGISTRY, STRATEGY_REGISTRY
@@ -93,7 +93,7 @@ def _is_part(path: str) -> bool:
     return rest is not None and rest.startswith(_PARTS)
 
 
-def record_class(path: str) -> type[Record] | None:
+def record_class(path: str) -> type[RemovedClass] | None:
     """The removed class whose arguments a strategy, precision or accelerator class of this path took."""
     name = path.rpartition(".")[2]
     name = _SAME_AS.get(name, name) if is_in_fabric(path) else name
@@ -101,7 +101,7 @@ def record_class(path: str) -> type[Record] | None:
     return getattr(legacy, name) if is_record else None
 
 
-def fabric_class(record: type[Record]) -> tuple[Package, str] | None:
+def fabric_class(record: type[RemovedClass]) -> tuple[Package, str] | None:
     """The Fabric class that a removed one is translated to. `None` if it is refused."""
     if issubclass(record, legacy.Accelerator):
         return "accelerators", "Accelerator" if record is legacy.Accelerator else accelerator_recipe(record()).name

@@ -12,7 +12,7 @@ from fabric_compat.config.project import configured, escape
 from fabric_compat.config.releases import Choice, choose_release, release_named
 from fabric_compat.diagnostics.notes import MESSAGES
 from fabric_compat.migrate.project.files import Ignore
-from fabric_compat.utils.suggest import way_out
+from fabric_compat.utils.suggest import suggest_choice
 
 _RELEASE_IN_CODE = re.compile(
     r"(?:^[ \t]*class \w+\(|\bLite\(|\binstall\()[^()]*(?:\([^()]*\)[^()]*)*\brelease ?= ?[\"']([\w.]+)[\"']",
@@ -27,7 +27,7 @@ def codes(values: object, place: str) -> tuple[str, ...]:
     found = tuple(code for each in values for code in re.findall(r"[^\s,]+", each.upper()))
     for code in found:
         if not any(each.startswith(code) for each in MESSAGES):
-            raise ValueError(f"{place}: there is no code {code!r}. {way_out(code, MESSAGES)}")
+            raise ValueError(f"{place}: there is no code {code!r}. {suggest_choice(code, MESSAGES)}")
     return found
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import libcst as cst
 
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.legacy.removed_class import Record
+from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.migrate._rule import Context, Finding, rule
 from fabric_compat.migrate.analysis.arguments import FLAGS, Construction, constructs, record_of
 from fabric_compat.migrate.analysis.facts import HARMLESS_CALLS
@@ -20,8 +20,8 @@ from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_na
 from fabric_compat.migrate.editing.editor import Editor
 from fabric_compat.migrate.editing.flags import changed_keywords
 from fabric_compat.migrate.editing.helpers import FLAGS_HELPER, flags_helper
-from fabric_compat.translate.recipe import Recipe
-from fabric_compat.translate.result import Draft, FabricArguments, Translation
+from fabric_compat.translate.recipe import ObjectSpec
+from fabric_compat.translate.result import FabricArguments, LegacyArguments, Translation
 from fabric_compat.translate.steps import translate_draft
 
 # The objects' own rule reports these.
@@ -93,7 +93,7 @@ def _translation(old: Mapping[str, Any], at: Context) -> Translation | None:
     if not all(_can_stay_inline(name, old, at) for name in unknown):
         return None
     stand_ins = {name: _INLINE[name][0] if name in _INLINE else None for name in unknown}
-    translation = translate_draft(Draft().change(**{**old, **stand_ins}), at.release)
+    translation = translate_draft(LegacyArguments().change(**{**old, **stand_ins}), at.release)
     depends_on_count = any(each.code == "FC111" for each in translation.notes)
     if depends_on_count and translation.arguments.strategy == "ddp_spawn" and at.source.document.notebook:
         return replace(translation, arguments=replace(translation.arguments, strategy="ddp_notebook"))
@@ -118,7 +118,7 @@ def _in_place(found: Construction, old: Mapping[str, Any], translation: Translat
     names = keywords.names | {places[name]: None for name in places if name == "release"}
     changes = {name: _with_default(name) for name in _INLINE if old.get(name) is NOT_LITERAL}
     changes = {name: change for name, change in changes.items() if _may_be_none(found.given[name])}
-    if isinstance(translation.arguments.strategy, Recipe) and old.get("strategy") is None and old.get("plugins"):
+    if isinstance(translation.arguments.strategy, ObjectSpec) and old.get("strategy") is None and old.get("plugins"):
         if isinstance(old["plugins"], list) and len(list(at.facts.flattened(found.given["plugins"]))) > 1:
             raise ValueError("move the strategy from `plugins=` to `strategy=`.")
         if isinstance(old["plugins"], list):
@@ -156,13 +156,13 @@ def _new_values(found: Construction, old: Mapping[str, Any], arguments: FabricAr
         new["plugins"] = ()
     if found.is_named_fabric and isinstance(old.get("devices"), list):
         del new["devices"]  # A TPU core's index may have been shifted by an earlier migration.
-    if isinstance(strategy := new["strategy"], Recipe):
+    if isinstance(strategy := new["strategy"], ObjectSpec):
         del new["strategy"]
         if any(isinstance(old.get(name), str) for name in ("strategy", "plugins")):
             if strategy.name != "DDPStrategy":
                 raise ValueError(f"write `strategy={strategy}`.")
             new["strategy"] = "ddp_spawn" if strategy.arguments else "ddp"
-    if isinstance(old.get("strategy"), Record) and old["strategy"].accelerator is not None:
+    if isinstance(old.get("strategy"), RemovedClass) and old["strategy"].accelerator is not None:
         # Fabric refuses an accelerator in both places, and assumes CUDA for mixed precision when it has an object.
         if arguments.accelerator == "cpu" and str(arguments.precision).endswith("mixed"):
             raise ValueError('take the accelerator out of the strategy, and pass `accelerator="cpu"`.')

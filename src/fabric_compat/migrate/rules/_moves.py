@@ -10,7 +10,7 @@ from fabric_compat import legacy
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.legacy.paths import MIRRORS, old_modules
 from fabric_compat.legacy.removed import REMOVED
-from fabric_compat.legacy.removed_class import Record
+from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.migrate._rule import Context
 from fabric_compat.migrate.analysis import names
 from fabric_compat.migrate.analysis.names import FABRIC
@@ -74,7 +74,9 @@ def _move(code: str, old: str, new: str) -> Move | None:
     return None if old == new else Move(new, Note(code, old, f"`{new}`"))
 
 
-def _record_to_fabric(path: str, record: type[Record], use: cst.CSTNode | None, at: Context) -> Move | Stuck | None:
+def _record_to_fabric(
+    path: str, record: type[RemovedClass], use: cst.CSTNode | None, at: Context
+) -> Move | Stuck | None:
     found, name = names.fabric_class(record), path.rpartition(".")[2]
     if found is None:
         return Stuck(Note("FC501", path, f"It was a Trainer feature. Choose a class from `{FABRIC}`."))
@@ -90,7 +92,7 @@ def _record_to_fabric(path: str, record: type[Record], use: cst.CSTNode | None, 
     return _move(_CODES[package], path, f"{FABRIC}.{package}.{new}")
 
 
-def _record_to_trainer(path: str, record: type[Record]) -> Move | Stuck | None:
+def _record_to_trainer(path: str, record: type[RemovedClass]) -> Move | Stuck | None:
     package, new = names.fabric_class(record) or ("", "")
     if package != "accelerators" and new not in _IN_THE_TRAINER:
         return Stuck(Note("FC501", path, "The Trainer has no such class now."))

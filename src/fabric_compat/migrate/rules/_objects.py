@@ -8,13 +8,13 @@ import libcst as cst
 
 from fabric_compat import legacy
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.legacy.removed_class import Record
+from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.migrate._rule import Context, Finding, rewriting, rule
 from fabric_compat.migrate.analysis.arguments import Opaque, parameters_of, record_of
 from fabric_compat.migrate.analysis.names import fabric_class, is_in_fabric, provided_target, record_class
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, last_name, literal
 from fabric_compat.translate.precisions import precision_recipe
-from fabric_compat.translate.recipe import Recipe, source_of
+from fabric_compat.translate.recipe import ObjectSpec, source_of
 from fabric_compat.translate.strategies import strategy_recipe
 
 _RENAMED = {"precision_plugin": "precision"}
@@ -36,7 +36,7 @@ def objects(call: cst.Call, at: Context) -> Iterator[Finding]:
         yield at.finding(call, "FC505", f"{str(error).rstrip('.')}.")
 
 
-def _rewritten(call: cst.Call, cls: type[Record], at: Context, *, is_for_trainer: bool) -> Iterator[Finding]:
+def _rewritten(call: cst.Call, cls: type[RemovedClass], at: Context, *, is_for_trainer: bool) -> Iterator[Finding]:
     if issubclass(cls, legacy.Accelerator):
         if call.args:
             raise TypeError("pass what it holds as `plugins=` and `strategy=`")
@@ -68,4 +68,4 @@ def _rewritten(call: cst.Call, cls: type[Record], at: Context, *, is_for_trainer
 
 
 def _is_plain(value: object) -> bool:
-    return value is not None and not isinstance(value, (Opaque, Recipe))
+    return value is not None and not isinstance(value, (Opaque, ObjectSpec))

@@ -19,7 +19,7 @@ from fabric_compat.migrate.editing.calls import NOT_LITERAL, arguments, is_starr
 from fabric_compat.migrate.editing.flags import BECOME_DEVICES, changed_keywords
 from fabric_compat.translate.flags import OLD_STRATEGIES, STRATEGIES
 from fabric_compat.translate.recipe import code, spell
-from fabric_compat.translate.result import Draft, Translation
+from fabric_compat.translate.result import LegacyArguments, Translation
 from fabric_compat.translate.steps import translate_draft
 
 _FLAGS = ("accelerator", "strategy", "devices", "num_nodes", "precision")
@@ -101,7 +101,9 @@ def _translated(flags: dict[str, Any], keeps_strategy: bool) -> Translation:
         flags.setdefault("devices", flags.pop("num_processes"))
     if flags.get("accelerator") in STRATEGIES and flags["accelerator"] != "auto":
         flags["strategy"] = flags.pop("accelerator")
-    return translate_draft(Draft().change(**flags | ({"strategy": "ddp"} if keeps_strategy else {})), _RELEASE)
+    return translate_draft(
+        LegacyArguments().change(**flags | ({"strategy": "ddp"} if keeps_strategy else {})), _RELEASE
+    )
 
 
 def _has_strategy_plugin(call: cst.Call, at: Context) -> bool:

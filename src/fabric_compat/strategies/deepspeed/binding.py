@@ -26,7 +26,7 @@ _PER_LAYER = re.compile("adafactor|adamp$|sgdp$|lamb|lars|larc|muon|novograd|sha
 _OF_MODEL: Any = WeakIdKeyDictionary()
 
 
-class Trained:
+class EngineBinding:
     def __init__(self, model: Module, optimizer: Optimizer, initialize: Callable[[], Any]) -> None:
         self.optimizer, self._own_groups = optimizer, optimizer.param_groups
         self.layout: Layout = [(group, group["params"]) for group in optimizer.param_groups]

@@ -19,19 +19,19 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from fabric_compat.comm.forward_counter import count_forward_passes
-from fabric_compat.comm.rank_monitor import attend, roll_call
-from fabric_compat.internals.private import refuse_skipped_devices
-from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardsState
-from fabric_compat.strategies.clipping import BY_NORM, BY_VALUE, stand_in
+from fabric_compat.comm.rank_monitor import require_all_ranks, start_heartbeat
+from fabric_compat.internals.deepspeed import _validate_device_index_selection
+from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardedStrategy
+from fabric_compat.strategies.clipping import BY_NORM, BY_VALUE, register_clipping
 from fabric_compat.strategies.deepspeed import gradients, weights
-from fabric_compat.strategies.deepspeed.binding import Trained
+from fabric_compat.strategies.deepspeed.binding import EngineBinding
 from fabric_compat.strategies.deepspeed.config import completed, for_frozen_model, read_config, with_cast_buffers
 from fabric_compat.strategies.deepspeed.state import load_whole_state, whole_state
 
 
-class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
+class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
     copies_models = False
-    _trained: tuple[Trained, ...] = ()
+    _trained: tuple[EngineBinding, ...] = ()
 
     def _load_config(self, config: Any) -> dict[str, Any] | None:
         config = os.environ.get(self.DEEPSPEED_ENV_VAR) if config is None else config
@@ -55,7 +55,7 @@ class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
             # Only inference uses it, and compiling it takes minutes.
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         else:
-            refuse_skipped_devices(self.parallel_devices or [])
+            _validate_device_index_selection(self.parallel_devices or [])
         reset_seed()
         DDPStrategy._setup_distributed(self)
         self._init_deepspeed_distributed()
@@ -66,7 +66,7 @@ class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
             self._config_initialized = True
         if self.zero_stage_3:
             weights.gather_for_state_dicts()
-        attend()
+        start_heartbeat()
 
     def _engine_for(self, module: Module, optimizer: Optimizer | None, config: Any) -> Any:
         import deepspeed
@@ -102,24 +102,24 @@ class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
             raise TypeError('DeepSpeed cannot step LBFGS. Pass strategy="ddp".')
         loaded = optimizer.state_dict() if any(optimizer.state.values()) else None
         optimizer.state.clear()
-        trained = Trained(module, optimizer, lambda: self._engine_for(module, optimizer, self.config))
+        trained = EngineBinding(module, optimizer, lambda: self._engine_for(module, optimizer, self.config))
         self._deepspeed_engine = engine = trained.engine
         self._set_deepspeed_activation_checkpointing()
         self._trained += (trained,)
         gradients.OWNERS.update(dict.fromkeys(trained.weights, weakref.ref(engine)))
         ours: Any = {BY_NORM: gradients.clip_by_norm, BY_VALUE: gradients.clip_by_value}
-        stand_in(trained.weights, ours, self.on_clipping_by_hand)
+        register_clipping(trained.weights, ours, self.on_clipping_by_hand)
         if loaded is not None:
             self.load_optimizer_state(optimizer, loaded)
         return engine, [optimizer], scheduler
 
-    def _find(self, part: object) -> Trained | None:
+    def _find(self, part: object) -> EngineBinding | None:
         return next((each for each in self._trained if part is each.engine or part is each.optimizer), None)
 
     def trains(self, engine: Any) -> bool:
         return self._find(engine) is not None or engine.optimizer_name() is not None
 
-    def _of(self, optimizer: object) -> Trained:
+    def _of(self, optimizer: object) -> EngineBinding:
         if (trained := self._find(optimizer)) is None:
             raise ValueError("Under DeepSpeed an optimizer has to be set up with its model: `setup(model, optimizer)`.")
         return trained
@@ -149,7 +149,7 @@ class DeepSpeedStrategy(ShardsState, StockDeepSpeed):
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         trained = self._of(optimizer)
         if trained.engine.zero_optimization():
-            roll_call(OPTIMIZER_STATE)
+            require_all_ranks(OPTIMIZER_STATE)
         with trained.with_engine() as engine:
             trained.follow_weights()
             return whole_state(engine, trained.layout)

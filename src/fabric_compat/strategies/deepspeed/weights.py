@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.nn import Module, Parameter
 
-from fabric_compat.comm.rank_monitor import roll_call
+from fabric_compat.comm.rank_monitor import require_all_ranks
 from fabric_compat.strategies.base import MODEL_LOADING, MODEL_STATE
 
 ENGINES: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -38,7 +38,7 @@ class _Calls:
 
         needed = [each for each in _partitioned(layer).values() if not getattr(each, _GATHERED_BY_CALLER, 0)]
         if needed and (self.token is None or self.token() is not token):
-            roll_call(self.what)
+            require_all_ranks(self.what)
             # Weakly if possible, because a `state_dict` is large. A list cannot be, and is small.
             self.token = (lambda: token) if type(token) in (list, dict) else weakref.ref(token)
             for engine in ENGINES:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from fabric_compat.comm.rank_monitor import roll_call
+from fabric_compat.comm.rank_monitor import require_all_ranks
 from fabric_compat.weights._rules import WeightRules
 from fabric_compat.weights._schemes import rules_of
 from fabric_compat.weights.files.folder import EMBEDDING, HEAD, Folder, read_folder
@@ -71,7 +71,7 @@ def load(model: Module, source: object, rules: object, config: object, strict: b
 
 
 def _meet_the_other_ranks() -> None:
-    roll_call("`load_hf_weights`", because="each fills its own copy or part of the model", advice="")
+    require_all_ranks("`load_hf_weights`", because="each fills its own copy or part of the model", advice="")
 
 
 def _as_they_are(folder: Folder) -> dict[str, Recipe]:

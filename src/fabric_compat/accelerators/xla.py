@@ -1,0 +1,115 @@
+"""TPUs, and torch-xla's CPU backend. Nothing here queries a cloud metadata server unless the machine has a TPU."""
+
+from __future__ import annotations
+
+import copy
+import io
+import os
+import pickle
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from lightning.fabric import accelerators, plugins
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+BACKEND_VARIABLE = "PJRT_DEVICE"
+
+CPU_DEVICES_VARIABLE = "CPU_NUM_DEVICES"
+
+
+def has_tpu_chips() -> bool:
+    """Counting chips reads PCI ids. Every other question to torch-xla goes to a cloud metadata server."""
+    if find_spec("torch_xla") is None:
+        return False
+    had_backend = BACKEND_VARIABLE in os.environ
+    found = bool(import_module("torch_xla._internal.tpu").num_available_chips())
+    if not (found or had_backend):
+        os.environ.pop(BACKEND_VARIABLE, None)  # The import falls back to the CPU, which the user has not chosen.
+    return found
+
+
+def is_rehearsal() -> bool:
+    return os.environ.get(BACKEND_VARIABLE) == "CPU" and find_spec("torch_xla") is not None
+
+
+class XLAAccelerator(accelerators.XLAAccelerator):
+    def __init__(self) -> None:
+        super().__init__()
+        if is_rehearsal():
+            print(f"fabric-compat: {BACKEND_VARIABLE}=CPU, so the TPU is simulated on the CPU", file=sys.stderr)
+
+    @staticmethod
+    def is_available() -> bool:  # type: ignore[override]
+        return is_rehearsal() or has_tpu_chips()
+
+    @staticmethod
+    def auto_device_count() -> int:  # type: ignore[override]
+        if is_rehearsal():
+            return int(os.environ.get(CPU_DEVICES_VARIABLE, 1))
+        return accelerators.XLAAccelerator.auto_device_count() if has_tpu_chips() else 0
+
+    @staticmethod
+    def parse_devices(devices: Any) -> Any:
+        if not is_rehearsal():
+            return accelerators.XLAAccelerator.parse_devices(devices)
+        if isinstance(devices, int) and devices not in (1, XLAAccelerator.auto_device_count()):
+            raise ValueError(
+                f"The program asks for {devices} TPU cores, and XLA's CPU backend is dependable only with one. "
+                "Rehearse with `fabric-compat run --devices 1`."
+            )
+        return devices
+
+    @staticmethod
+    def get_parallel_devices(devices: Any) -> list[torch.device]:
+        return [torch.device("xla", index) for index in (range(devices) if isinstance(devices, int) else devices)]
+
+
+class XLAPrecision(plugins.XLAPrecision):
+    """Casts the model and its inputs. Fabric sets XLA_USE_BF16, which is ignored once an XLA tensor has been used."""
+
+    def __init__(self, precision: Any) -> None:
+        super().__init__(precision)
+        self.take_over()
+
+    def take_over(self) -> None:
+        if self.precision != "32-true":
+            self.teardown()
+        if self.precision == "16-true":
+            raise ValueError('A TPU has no float16, and precision="16-true" would run in float32. Pass "bf16-true".')
+
+    def convert_module(self, module: Module) -> Module:
+        return module if self.precision == "32-true" else module.to(self._desired_dtype)
+
+    def convert_input(self, data: Any) -> Any:
+        return _cast(data, self._desired_dtype)
+
+    def convert_output(self, data: Any) -> Any:
+        return _cast(data, torch.get_default_dtype())
+
+
+def _cast(data: Any, dtype: torch.dtype) -> Any:
+    return apply_to_collection(data, Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each)
+
+
+def on_cpu(content: Any) -> Any:
+    """`content`, or if it holds XLA tensors a copy with CPU tensors in their place, wherever they are."""
+    tensors: dict[int, Tensor] = {}
+
+    class Finder(pickle.Pickler):
+        def persistent_id(self, value: object) -> int | None:
+            return id(tensors.setdefault(id(value), value)) if isinstance(value, Tensor) else None
+
+    Finder(io.BytesIO()).dump(content)
+    if not any(each.device.type == "xla" for each in tensors.values()):
+        return content
+    return copy.deepcopy(content, {key: _cpu_twin(each) for key, each in tensors.items()})
+
+
+def _cpu_twin(tensor: Tensor) -> Tensor:
+    twin = tensor.detach().cpu()
+    return Parameter(twin, tensor.requires_grad) if isinstance(tensor, Parameter) else twin

@@ -1,0 +1,1 @@
+"""Stubs only. Pickles from earlier releases name these modules; see `utils/moved.py`."""

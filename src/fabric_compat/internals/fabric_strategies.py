@@ -1,0 +1,26 @@
+"""Private names of Fabric's strategies."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+
+from lightning.fabric.strategies import Strategy
+
+from fabric_compat.internals.missing import explain_missing_name
+
+with explain_missing_name("lightning", needed_for="Distributed training"):
+    from lightning.fabric.strategies.strategy import _BackwardSyncControl, _Sharded
+
+__all__ = ["_BackwardSyncControl", "_Sharded"]
+
+
+def collective_timeout(strategy: Strategy) -> timedelta:
+    return getattr(strategy, "_timeout", None) or timedelta(minutes=30)
+
+
+def set_default_backend(strategy: Strategy, backend: str) -> bool:
+    """Choose the process group's backend, unless the strategy has none or has chosen. Return whether it took."""
+    if getattr(strategy, "_process_group_backend", "none") is not None:
+        return False
+    vars(strategy)["_process_group_backend"] = backend
+    return True

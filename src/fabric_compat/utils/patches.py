@@ -1,0 +1,221 @@
+"""Every change that this package makes to another library or to the whole process.
+
+Code makes such a change through one of the `Patch` objects below, so a search for its name finds the place.
+The manual's list of patches is generated from them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+PATCHES: list[Patch] = []
+
+
+class Patch:
+    """One kind of global change, with the steps that undo what has been applied so far.
+
+    Args:
+        when: What makes the change.
+        target: What is changed.
+        reason: Why it is changed, as a sentence.
+        undone: When this package undoes the change.
+    """
+
+    def __init__(self, *, when: str, target: str, reason: str, undone: str = "Never") -> None:
+        self.when, self.target, self.reason, self.undone = when, target, reason, undone
+        self._undo_steps: list[Callable[[], object]] = []
+        PATCHES.append(self)
+
+    @property
+    def is_applied(self) -> bool:
+        return bool(self._undo_steps)
+
+    def record(self, undo: Callable[[], object]) -> None:
+        """Record how to undo a change that the caller has made, such as adding a hook or a signal handler."""
+        self._undo_steps.append(undo)
+
+    def set_attribute(self, owner: object, name: str, value: object) -> None:
+        """Set an attribute of a module, class, function or other object."""
+        own = getattr(owner, "__dict__", {})
+        # `__defaults__`, `__class__` and `cell_contents` are stored by a descriptor of the type.
+        is_in_descriptor = any(hasattr(vars(cls).get(name), "__set__") for cls in type(owner).__mro__)
+        if is_in_descriptor or name in own:
+            previous = getattr(owner, name) if is_in_descriptor else own[name]
+            setattr(owner, name, value)
+            self.record(lambda: setattr(owner, name, previous))
+        else:
+            setattr(owner, name, value)
+            self.record(lambda: delattr(owner, name))
+
+    def set_item(self, mapping: MutableMapping[K, V], key: K, value: V) -> None:
+        """Set an entry of a mapping, such as `os.environ` or a module's `vars`."""
+        if key in mapping:
+            previous = mapping[key]
+            self.record(lambda: mapping.__setitem__(key, previous))
+        else:
+            self.record(lambda: mapping.pop(key, None))
+        mapping[key] = value
+
+    def undo(self, *, keep: int = 0) -> None:
+        """Undo the recorded changes, newest first, except for the oldest `keep`."""
+        while len(self._undo_steps) > keep:
+            self._undo_steps.pop()()
+
+    @contextmanager
+    def temporarily(self) -> Iterator[None]:
+        """Undo, at the end of the block, the changes that were recorded inside it."""
+        count = len(self._undo_steps)
+        try:
+            yield
+        finally:
+            self.undo(keep=count)
+
+
+IMPORT_HOOK = Patch(
+    when="`run`, `install`",
+    target="`sys.meta_path`, and the class of Lightning's modules",
+    reason="The hook provides the old import paths, and applies bridges when their library is imported.",
+)
+PAUSED_COLLECTOR = Patch(
+    when="`run`, `install`",
+    target="The garbage collector",
+    reason="Importing torch and Lightning is faster without it.",
+    undone="After the import",
+)
+CHILD_ENVIRONMENT = Patch(
+    when="`run`, `install`",
+    target="`PYTHONPATH`, `HYDRA_FULL_ERROR`, the `FABRIC_COMPAT_*` variables and, on request, "
+    "`TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD`",
+    reason="Child processes get the same import hook and settings.",
+)
+OLD_SIGNATURES = Patch(
+    when="`run`, `install`",
+    target="The constructors and subclass checks of Lightning's strategies, precision plugins and accelerators",
+    reason="These classes kept their names, and old programs pass them old arguments.",
+)
+OLD_SUBCLASSES = Patch(
+    when="`run`, `install`",
+    target="`__init_subclass__` and the old methods of Lightning's base classes, such as `ClusterEnvironment`",
+    reason="Subclasses that were written for 1.x implement other methods.",
+)
+TRAINER_WARNING = Patch(
+    when="`run`, `install`",
+    target="`Trainer.__init__`",
+    reason="A `Trainer` program is told that the selected release does not apply to it.",
+)
+BRIDGES = Patch(
+    when="`run`, `install`",
+    target="The names and functions in the list of bridges",
+    reason="Old programs use what these libraries have removed.",
+)
+TORCH_LOAD = Patch(
+    when="`run`, `install`",
+    target="`torch.load` and torch's safe globals",
+    reason="Old programs load plain data and their own models with a bare `torch.load`.",
+)
+FAILURE_ADVICE = Patch(
+    when="`run`",
+    target="An exit hook",
+    reason="One line of advice follows an error that has a known cause.",
+)
+CPU_REHEARSAL = Patch(
+    when="`--accelerator cpu`",
+    target="`.cuda()`, `.to()`, the tensor factories and `torch.cuda`",
+    reason="A GPU program can be rehearsed on the CPU.",
+    undone="By an `install` with other hardware",
+)
+CUDNN_DEFAULTS = Patch(
+    when="The constructor of `Lite`",
+    target="cuDNN's benchmark flag, and deterministic mode",
+    reason="Releases 1.5 to 1.7 reset both.",
+)
+WARNING_FILTERS = Patch(
+    when="The first warning",
+    target="`warnings.filters`",
+    reason="Python hides a `DeprecationWarning` outside `__main__`.",
+)
+ENGINE_VARIABLES = Patch(
+    when="The constructor of `Lite`",
+    target="`DS_ACCELERATOR` or `CPU_NUM_DEVICES`, if unset",
+    reason="DeepSpeed and torch-xla choose their devices from these variables.",
+)
+ZERO_GRAD_DEFAULT = Patch(
+    when="`Lite.run`",
+    target="The default of `zero_grad` on `Optimizer` and `Module`",
+    reason="torch 1.x left zeros where 2.x leaves `None`.",
+    undone="After `run`, unless the program works outside it",
+)
+LOADER_ARGUMENTS = Patch(
+    when="`Lite.run`",
+    target="The constructors of `DataLoader` and `BatchSampler`",
+    reason="Their arguments are recorded, so that a loader can be rebuilt with a distributed sampler.",
+    undone="After `run`",
+)
+BACKWARD_FLAG = Patch(
+    when="`Lite.backward`",
+    target="A global flag in Fabric's wrappers",
+    reason="Fabric rejects a backward pass that it has not started.",
+    undone="After the call",
+)
+METHOD_GUARD = Patch(
+    when="A call of a model's own method",
+    target="A global forward hook",
+    reason="The hook detects a method that runs layers without DDP's knowledge.",
+    undone="After the call",
+)
+SUPERVISOR = Patch(
+    when="Launching ranks",
+    target="Signal handlers, the wake-up descriptor, `sys.excepthook`, and exit and fork hooks",
+    reason="A failure of one rank ends all ranks, and its cause is printed last.",
+    undone="Partly, when the ranks have ended",
+)
+RANK_MONITOR = Patch(
+    when="A call that needs every rank",
+    target="An exit hook",
+    reason="The other ranks learn that this rank has ended.",
+)
+PREEMPTION = Patch(
+    when="`preemptible=True`",
+    target="The handlers of SIGTERM and SIGUSR1",
+    reason="The job saves a checkpoint before it ends.",
+)
+GRADIENT_CLIPPING = Patch(
+    when="FSDP, DeepSpeed, XLA and meshes",
+    target="`clip_grad_norm_` and `clip_grad_value_`",
+    reason="Clipping must see the full gradient, not one shard.",
+)
+DEEPSPEED_ZERO_GRAD = Patch(
+    when="DeepSpeed",
+    target="`Module.zero_grad`",
+    reason="ZeRO keeps gradients outside the parameters.",
+)
+DEEPSPEED_CPU_OPERATOR = Patch(
+    when="DeepSpeed on the CPU",
+    target="One of DeepSpeed's compiled operators",
+    reason="It is switched off, because it would be compiled at start-up.",
+)
+DEEPSPEED_STATE_DICT = Patch(
+    when="DeepSpeed stage 3",
+    target="`Module._save_to_state_dict` and `_load_from_state_dict`",
+    reason="Parameters are empty between uses, so they are gathered layer by layer.",
+)
+DTENSOR_REDUCTIONS = Patch(
+    when="Meshes",
+    target="DTensor's handlers of sums, norms and similar operators",
+    reason="A sum or norm of a sharded weight gives the value of the full weight.",
+)
+MESH_OPTIMIZER_HOOK = Patch(
+    when="Meshes",
+    target="A step hook on all optimizers",
+    reason="An optimizer that holds replaced parameters would train nothing.",
+)
+VERIFY_PROBE = Patch(
+    when="`verify`",
+    target="`sys.meta_path`, seeding functions, loaders, `backward` and global hooks, in the two programs",
+    reason="The probe records each optimizer step.",
+)
