@@ -5,7 +5,7 @@ import sys
 import pytest
 from torch.testing import assert_close
 
-from fabric_compat._settings import SWITCHES_VARIABLE
+from fabric_compat.config.settings import SWITCHES_VARIABLE
 from support import PROGRAMS, compiling, execute, run, write
 from support.training import every_release, network, on_cpu, train, with_optimizer
 

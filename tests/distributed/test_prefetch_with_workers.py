@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from fabric_compat.checkpoint import Checkpoint
-from fabric_compat.lite import _prefetch
-from fabric_compat.metrics._passes import current_batch
+from fabric_compat.data import prefetch as _prefetch
+from fabric_compat.data.iterations import current_batch
 from support import fake_cuda, wait_until
 from support.fake_cuda import prefetching
 

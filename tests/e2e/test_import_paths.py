@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from fabric_compat.legacy._paths import COPIES
+from fabric_compat.legacy.paths import COPIES
 from support import execute
 
 HARNESS = """

@@ -25,7 +25,7 @@ def test_a_program_without_metrics_does_not_load_them(tmp_path):
         print("RESULT", json.dumps(sorted(each for each in sys.modules if each.startswith("fabric_compat.metrics."))))
     """
     loaded = execute([sys.executable, write(tmp_path / "plain.py", source)], tmp_path).result
-    assert loaded == ["fabric_compat.metrics._passes", "fabric_compat.metrics._peers"]
+    assert loaded == ["fabric_compat.data.iterations", "fabric_compat.comm.peers"]
 
 
 @pytest.mark.xla

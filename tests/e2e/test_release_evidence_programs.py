@@ -13,7 +13,7 @@ def test_run_names_the_evidence_in_one_line_without_torch_or_libcst(project):
     assert run(script, cwd=project).stderr == expected
     code = """if True:
         import pathlib, sys
-        from fabric_compat.releases import choose_release
+        from fabric_compat.config.releases import choose_release
         choice = choose_release(folders=[], read_pins=True, scripts=[pathlib.Path(sys.argv[1])])
         print(choice.release.name, {"torch", "libcst"} & set(sys.modules))
     """

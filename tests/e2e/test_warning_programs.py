@@ -10,8 +10,8 @@ from support import execute, run, write
 # Python's own filters. The cause is outside `__main__`, where Python hides a DeprecationWarning.
 
 LIBRARY = """
-    from fabric_compat.translate._notes import Note
-    from fabric_compat.translate._warn import warn
+    from fabric_compat.diagnostics.notes import Note
+    from fabric_compat.diagnostics.warning import warn
 
     for _ in range(2):
         warn(Note("FC101", "gpus=1", "`devices=1`"))

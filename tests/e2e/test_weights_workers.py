@@ -7,8 +7,9 @@ import sys
 import psutil
 import pytest
 
-from fabric_compat.weights import _jobs, _pool
 from fabric_compat.weights import convert_hf_safetensors_multiprocess as convert
+from fabric_compat.weights import jobs as _jobs
+from fabric_compat.weights.files import pool as _pool
 from support import conversion_faults, execute, write
 from support.conversion_faults import SECOND, cut, refused
 from support.hf_folders import (
@@ -63,7 +64,8 @@ def test_an_error_in_a_worker_reaches_the_caller(tmp_path, src, dst, processes):
 def test_after_a_kill_between_the_renames_the_next_run_tidies_up(tmp_path, src, dst):
     program = """if True:
         import os, pathlib, sys
-        from fabric_compat.weights import _pool, convert_hf_safetensors_multiprocess
+        from fabric_compat.weights import convert_hf_safetensors_multiprocess
+        from fabric_compat.weights.files import pool as _pool
 
         _pool.SMALL_JOB_BYTES, stock = 0, pathlib.Path.rename
         pathlib.Path.rename = lambda path, to: os.kill(os.getpid(), 9) if path.name == "new" else stock(path, to)

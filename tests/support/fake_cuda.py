@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fabric_compat import Lite
-from fabric_compat.lite import _prefetch
+from fabric_compat.data import prefetch as _prefetch
 
 
 class FakeCuda:

@@ -4,7 +4,7 @@ import pytest
 
 from fabric_compat.bridges import bridge_call, bridge_name
 from fabric_compat.bridges.table import list_bridges
-from fabric_compat.translate._notes import MESSAGES
+from fabric_compat.diagnostics.notes import MESSAGES
 
 
 @pytest.mark.parametrize("target", ["numpy.float", "numpy:", ":float", "numpy:a b", None])

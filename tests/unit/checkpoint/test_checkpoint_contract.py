@@ -20,7 +20,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from fabric_compat.checkpoint import Checkpoint, CheckpointInfo, MultihostCheckpoint, load_state_dict, safe_normpath
-from fabric_compat.checkpoint._series import MARKER, _crc_of
+from fabric_compat.checkpoint.store.directory import MARKER, _crc_of
 from support.training import on_cpu
 
 

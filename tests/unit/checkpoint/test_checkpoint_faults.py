@@ -8,8 +8,9 @@ import uuid
 
 import pytest
 
-from fabric_compat.checkpoint import Checkpoint, _storage, load_state_dict
-from fabric_compat.checkpoint._series import MARKER
+from fabric_compat.checkpoint import Checkpoint, load_state_dict
+from fabric_compat.checkpoint.store import storage as _storage
+from fabric_compat.checkpoint.store.directory import MARKER
 from support.checkpoint_runs import a_whole_run, run_of, state_at
 
 

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from fabric_compat.cli import main
 from fabric_compat.config.releases import choose_release
 from fabric_compat.config.sources import MAX_SOURCE_FILES, find_script, read_program
-from fabric_compat.releases import choose_release
 from support import projects, write
 
 LITE = """

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.specifiers import SpecifierSet
 
-from fabric_compat import _project
-from fabric_compat._project import MAX_FILE_BYTES, MAX_INCLUDE_DEPTH
-from fabric_compat.releases import choose_release, release_named
+from fabric_compat.config import project as _project
+from fabric_compat.config.project import MAX_FILE_BYTES, MAX_INCLUDE_DEPTH
+from fabric_compat.config.releases import choose_release, release_named
 from support import projects, write
 from support.projects import VARIABLE, configure, pin
 

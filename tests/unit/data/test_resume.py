@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, Sampler, WeightedRandomSampler
 
-from fabric_compat.checkpoint import Checkpoint, _draws
+from fabric_compat.checkpoint import Checkpoint
+from fabric_compat.data.resume import sampler_replay as _draws
 from support.loaders import (
     SIZE,
     Augmented,

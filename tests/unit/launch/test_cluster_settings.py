@@ -3,7 +3,7 @@
 import pytest
 
 from fabric_compat import Lite
-from fabric_compat.engines._waiting import name_ranks
+from fabric_compat.comm.waiting import name_ranks
 
 TORCHRUN_OF_TWO = {"TORCHELASTIC_RUN_ID": "a", "RANK": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0"}
 TORCHRUN_OF_TWO |= {"LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "2"}

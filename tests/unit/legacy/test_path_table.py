@@ -1,7 +1,7 @@
 """The table of old import paths."""
 
-from fabric_compat.legacy._paths import EVERYTHING_ELSE, old_modules
-from fabric_compat.legacy._removed import REMOVED
+from fabric_compat.legacy.paths import EVERYTHING_ELSE, old_modules
+from fabric_compat.legacy.removed import REMOVED
 
 
 def test_no_name_is_both_provided_and_refused():

@@ -18,7 +18,6 @@ from fabric_compat.checkpoint import Checkpoint
 from fabric_compat.comm.wire import packed, unpacked
 from fabric_compat.data.padding import layout_of
 from fabric_compat.metrics import Metric
-from fabric_compat.metrics._wire import packed, unpacked
 from programs.metric_zoo import COMPOUND, CORE, ZOO, Seen, samples
 from support import write
 from support.metric_program import OLD_PROGRAM

@@ -10,7 +10,6 @@ from lightning.fabric.wrappers import _FabricModule
 from fabric_compat.diagnostics.notes import MESSAGES
 from fabric_compat.migrate.editing.helpers import HELPER_NAMES
 from fabric_compat.migrate.rules._model import WRAPPER_METHODS
-from fabric_compat.translate._notes import MESSAGES
 from support import ROOT
 from support.migrating import command
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fabric_compat.engines.zero._config import MAX_CONFIG_BYTES, completed, read_config
+from fabric_compat.strategies.deepspeed.config import MAX_CONFIG_BYTES, completed, read_config
 
 pytestmark = pytest.mark.deepspeed
 

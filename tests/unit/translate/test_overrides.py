@@ -2,11 +2,11 @@
 
 import pytest
 
-from fabric_compat._settings import Overrides
-from fabric_compat.releases import RELEASES
+from fabric_compat.config.releases import RELEASES
+from fabric_compat.config.settings import Overrides
 from fabric_compat.translate import translate
-from fabric_compat.translate._result import Draft
-from fabric_compat.translate._steps import translate_draft
+from fabric_compat.translate.result import LegacyArguments
+from fabric_compat.translate.steps import translate_draft
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,9 @@ from fabric_compat.translate._steps import translate_draft
     ],
 )
 def test_only_float16_from_a_gpu_becomes_32_bits(arguments, override, precision):
-    moved = translate_draft(Draft(**arguments), RELEASES["1.7"], Overrides(accelerator="cpu", precision=override))
+    moved = translate_draft(
+        LegacyArguments(**arguments), RELEASES["1.7"], Overrides(accelerator="cpu", precision=override)
+    )
     assert moved.arguments.precision == precision
     assert ("FC320" in [note.code for note in moved.notes]) == (precision is None)
     assert [note for note in moved.notes if note.code != "FC320"] == list(translate(**arguments, release="1.7").notes)

@@ -14,7 +14,7 @@ from fabric_compat.translate import (
     translate_precision,
     translate_strategy,
 )
-from fabric_compat.translate._registry import PRECISION_REGISTRY, STRATEGY_REGISTRY
+from fabric_compat.translate.registry import PRECISION_REGISTRY, STRATEGY_REGISTRY
 from support.translating import built, codes, part
 
 

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fabric_compat.weights import WeightRules, _text
+from fabric_compat.weights import WeightRules
 from fabric_compat.weights import convert_hf_safetensors_multiprocess as convert
-from fabric_compat.weights._names import backwards, forwards
+from fabric_compat.weights.files import text as _text
+from fabric_compat.weights.planning.names import backwards, forwards
 from support import SAMPLES
 from support.hf_folders import FUSE, INDEX, assert_same, tensors_in, write_folder
 

@@ -1,0 +1,12 @@
+"""Type aliases for values whose content only their owner knows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+# What `state_dict()` returns, of a model, an optimizer or any other object.
+StateDict = dict[str, Any]
+# A JSON object or a TOML table.
+Json = dict[str, Any]
+# Keyword arguments that are passed on to a function of another library or of the user's program.
+Kwargs = dict[str, Any]
