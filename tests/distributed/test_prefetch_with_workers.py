@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from fabric_compat.checkpoint import Checkpoint
 from fabric_compat.data import prefetch as _prefetch
-from fabric_compat.data.iterations import current_batch
+from fabric_compat.data.iterations import find_current_batch
 from support import fake_cuda, wait_until
 from support.fake_cuda import prefetching
 
@@ -114,7 +114,7 @@ def test_a_checkpoint_has_the_position_of_the_step_and_a_restore_drops_what_was_
 def test_metrics_learn_of_the_padding_with_the_batch_that_has_it(cuda, fast_workers):
     sampler = DistributedSampler(range(7), 2, 1, shuffle=False)
     loader = prefetching(DataLoader(range(7), 2, sampler=sampler, num_workers=1))
-    assert [current_batch(batch, None, in_this_thread=True).repeats for batch in loader] == [(), (1,)]
+    assert [find_current_batch(batch, None, in_this_thread=True).repeats for batch in loader] == [(), (1,)]
 
 
 class FailsAtTwo(Noisy):

@@ -19,8 +19,10 @@ from torch.utils.data import (
     Subset,
 )
 
+from fabric_compat.data.samplers import check_num_replicas
 
-class DatasetPart(Subset[Any]):
+
+class DatasetShard(Subset[Any]):
     """Padded with repeats as `DistributedSampler` pads, so that every shard takes the same number of steps."""
 
     def __init__(self, dataset: Any, index: int, count: int) -> None:
@@ -29,7 +31,7 @@ class DatasetPart(Subset[Any]):
         self.any_padded = len(dataset) % count != 0
 
 
-class StreamPart(IterableDataset[Any]):
+class IterableDatasetShard(IterableDataset[Any]):
     """Every shard reads the whole stream and keeps one item of each round. A last, short round is repeated."""
 
     def __init__(self, dataset: Any, index: int, count: int) -> None:
@@ -44,15 +46,15 @@ class StreamPart(IterableDataset[Any]):
             yield one_round[self.index % len(one_round)]
 
 
-def part_of(data: Any, index: int, count: int) -> Any:
-    if count == 1 or isinstance(data, (DatasetPart, StreamPart)):
+def shard_data(data: Any, index: int, count: int) -> Any:
+    if count == 1 or isinstance(data, (DatasetShard, IterableDatasetShard)):
         return data
     if isinstance(data, DataLoader):
         return _part_of_loader(data, index, count)
     if isinstance(data, IterableDataset):
-        return StreamPart(data, index, count)
+        return IterableDatasetShard(data, index, count)
     if hasattr(data, "__getitem__") and hasattr(data, "__len__"):
-        return DatasetPart(data, index, count)
+        return DatasetShard(data, index, count)
     raise TypeError(
         f"`distribute_dataset` takes a torch DataLoader or Dataset, not {type(data).__name__}. "
         "Call it before `setup_dataloaders`, or use that alone."
@@ -61,14 +63,14 @@ def part_of(data: Any, index: int, count: int) -> Any:
 
 def _part_of_loader(loader: DataLoader[Any], index: int, count: int) -> DataLoader[Any]:
     result, batches = copy.copy(loader), loader.batch_sampler
-    if isinstance(loader.dataset, (IterableDataset, DatasetPart)):
-        vars(result).update(dataset=part_of(loader.dataset, index, count), _iterator=None)
+    if isinstance(loader.dataset, (IterableDataset, DatasetShard)):
+        vars(result).update(dataset=shard_data(loader.dataset, index, count), _iterator=None)
         return result
     if not (batches is None or type(batches) is BatchSampler):
         raise TypeError(f"Cannot split a {type(batches).__name__}. Pass the loader to `setup_dataloaders` instead.")
     own: Any = loader.sampler if batches is None else batches.sampler
     if isinstance(own, DistributedSampler):
-        check_sampler(own, index, count)
+        check_num_replicas(own, index, count)
         return loader
     sampler: DistributedSampler[Any]
     if type(own) is SequentialSampler or (type(own) is RandomSampler and len(own) == len(own.data_source)):
@@ -79,12 +81,3 @@ def _part_of_loader(loader: DataLoader[Any], index: int, count: int) -> DataLoad
     batches = None if batches is None else BatchSampler(sampler, batches.batch_size, batches.drop_last)
     vars(result).update(sampler=sampler, batch_sampler=batches, _iterator=None)
     return result
-
-
-def check_sampler(sampler: DistributedSampler[Any], index: int, count: int) -> None:
-    if sampler.num_replicas not in (1, count):
-        raise ValueError(
-            f"The loader's {type(sampler).__name__} splits the data {sampler.num_replicas} ways, but the mesh has "
-            f"{count} data shard(s), and the ranks of one need the same batch. Leave the sampler to "
-            f"`setup_dataloaders`, or give it num_replicas={count} and, on this process, rank={index}."
-        )

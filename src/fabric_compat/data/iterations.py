@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import get_ident
@@ -54,14 +54,19 @@ class Layout(Protocol):
     def batch(self, step: int) -> Batch | None: ...
 
 
-now = itertools.count().__next__
+next_tick = itertools.count().__next__
 
 
-class Pass:
-    def __init__(self, layout: Layout, created: int, jump: Callable[[], int | None] | None) -> None:
+class ResumableLoader:
+    def _pop_resumed_step(self) -> int | None:
+        raise NotImplementedError
+
+
+class LoaderIteration:
+    def __init__(self, loader: object, layout: Layout, created: int) -> None:
         self.layout, self.thread = layout, get_ident()
         # Tells the step of the first batch after a restore.
-        self.jump = jump
+        self.jump = loader._pop_resumed_step if isinstance(loader, ResumableLoader) else None
         # When it handed over its latest batch, and the one before.
         self.latest = self.previous = created
         self.step, self.is_used = 0, False
@@ -71,8 +76,8 @@ class Pass:
         # By reader, the rows that came in batches of its size since it ended. `None` once another pass has begun.
         self.late_rows: Counter[int] | None = None
 
-    def note(self, batch: T) -> T:
-        self.previous, self.latest = self.latest, now()
+    def record_batch(self, batch: T) -> T:
+        self.previous, self.latest = self.latest, next_tick()
         self.step = (self.jump and self.jump()) or self.step + 1
         if self.step == self.marked_step:
             self.marked = [weakref.ref(each) for each in _leaves(batch) if isinstance(each, Tensor)]
@@ -86,12 +91,12 @@ class Pass:
             )
 
 
-_live: list[Pass] = []
-_ended: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
+_live: list[LoaderIteration] = []
+_ended: weakref.WeakKeyDictionary[Any, LoaderIteration] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
-def running(loader: object, current: Pass) -> Iterator[None]:
+def track_iteration(loader: object, current: LoaderIteration) -> Iterator[None]:
     _ended.pop(loader, None)
     _live.append(current)
     for each in list(_ended.values()):
@@ -106,7 +111,7 @@ def running(loader: object, current: Pass) -> Iterator[None]:
             _ended[loader], current.late_rows = current, Counter()
 
 
-def current_batch(data: object, reader: object, *, in_this_thread: bool) -> Batch | None:
+def find_current_batch(data: object, reader: object, *, in_this_thread: bool) -> Batch | None:
     """The batch from which the `data` of a metric or a gather was computed, if anything is known of one."""
     live, ended = (
         [each for each in passes if each.step and (each.thread == get_ident() or not in_this_thread)]
@@ -124,7 +129,7 @@ def current_batch(data: object, reader: object, *, in_this_thread: bool) -> Batc
     return batch
 
 
-def _batch_of(current: Pass, live: list[Pass]) -> Batch | None:
+def _batch_of(current: LoaderIteration, live: list[LoaderIteration]) -> Batch | None:
     current.is_used = True
     if current.thread != get_ident() and current.layout.padded_length is not None:
         raise UnknownPadding("its loader pads, and is read in another thread, which may be some batches ahead")
@@ -137,7 +142,7 @@ def _batch_of(current: Pass, live: list[Pass]) -> Batch | None:
     return None
 
 
-def _refuse_late_use(earlier: Pass, data: object) -> None:
+def _refuse_late_use(earlier: LoaderIteration, data: object) -> None:
     marked = {id(each()) for each in earlier.marked} - {id(None)}
     if any(id(each) in marked or id(each._base) in marked for each in _leaves(data) if isinstance(each, Tensor)):
         raise UnknownPadding("it is from a loader that pads, but not from the batch which that loader gave last")
@@ -149,7 +154,7 @@ def _refuse_whole_pass(length: int | None, data: object, current: Batch | None) 
         raise UnknownPadding(f"it has {length} rows, as many as a padded pass over a loader that has ended")
 
 
-def _refuse_kept_batches(ended: Pass, data: object, current: Batch | None, reader: int) -> None:
+def _refuse_kept_batches(ended: LoaderIteration, data: object, current: Batch | None, reader: int) -> None:
     """Outputs that a program has kept come in the sizes of the pass, and the last of them has the padding."""
     layout = ended.layout
     if ended.late_rows is None or layout.last_step != ended.step:

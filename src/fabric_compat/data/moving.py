@@ -28,12 +28,12 @@ def map_plain(on_tensor: Callable[[Tensor], Any], on_other: Callable[[Any], Any]
     return tuple(result) if kind is tuple else result
 
 
-def tensor_mover(device: torch.device) -> Callable[[Tensor], Tensor]:
+def make_tensor_mover(device: torch.device) -> Callable[[Tensor], Tensor]:
     if device == torch.device("cpu"):
         return Tensor.cpu
     non_blocking = device.type not in ("cpu", "mps")
     return lambda tensor: tensor.to(device, non_blocking=non_blocking)
 
 
-def other_mover(device: torch.device) -> Callable[[Any], Any]:
+def make_object_mover(device: torch.device) -> Callable[[Any], Any]:
     return lambda value: move_data_to_device(value, device)

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
-from fabric_compat.data.datasets import DatasetPart, StreamPart
+from fabric_compat.data.datasets import DatasetShard, IterableDatasetShard
 from fabric_compat.data.iterations import Batch, Layout, UnknownPadding
 
 _RECORD = "_fabric_compat_record"
@@ -79,7 +79,7 @@ class _InOrder:
 class _Streamed:
     """Only the last round of a stream can be short, and it has been read by the time its batch is handed over."""
 
-    stream: StreamPart
+    stream: IterableDatasetShard
     batch_size: int | None
     last_step = None
 
@@ -159,22 +159,24 @@ def _noting(batches: Iterator[Any], record: list[Any]) -> Iterator[Any]:
         yield indices
 
 
-def layout_of(loader: Any) -> Layout:
+def find_padding(loader: Any) -> Layout:
     """For the pass that is about to begin."""
     loader = loader if isinstance(loader, DataLoader) else getattr(loader, "_loader", None)  # torch-xla's wrapper
     if not isinstance(loader, DataLoader):
         return _Unknown()
     source = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     sampler = _distributed_sampler(source)
-    parts = [each for each in _datasets(loader.dataset) if isinstance(each, (DatasetPart, StreamPart))]
+    parts = [each for each in _datasets(loader.dataset) if isinstance(each, (DatasetShard, IterableDatasetShard))]
     if parts and parts[0] is loader.dataset and sampler is None:
-        return _by_stream(loader, parts[0]) if isinstance(parts[0], StreamPart) else _by_dataset(loader, source)
-    if any(isinstance(each, StreamPart) or each.any_padded for each in parts):
+        return (
+            _by_stream(loader, parts[0]) if isinstance(parts[0], IterableDatasetShard) else _by_dataset(loader, source)
+        )
+    if any(isinstance(each, IterableDatasetShard) or each.any_padded for each in parts):
         return _Unknown("a padded part from `distribute_dataset` is inside another dataset, or is split again", 0)
     return _Unknown() if sampler is None else _by_sampler(loader, source, sampler)
 
 
-def _by_stream(loader: DataLoader[Any], stream: StreamPart) -> Layout:
+def _by_stream(loader: DataLoader[Any], stream: IterableDatasetShard) -> Layout:
     if loader.num_workers:
         return _Unknown("a stream from `distribute_dataset` may pad, which is seen only with `num_workers=0`", 0)
     stream.items_read = 0

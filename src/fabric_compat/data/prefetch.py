@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric_compat.data.moving import map_plain, other_mover, tensor_mover
+from fabric_compat.data.moving import make_object_mover, make_tensor_mover, map_plain
 from fabric_compat.internals.torch_data import _MultiProcessingDataLoaderIter, next_result, replace_result_queue
 
 
-def prefetched(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
+def prefetch_batches(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
     copier = _Copier(device)
     for batch in batches:
         moved = copier.take(batch)
@@ -31,7 +31,7 @@ def prefetched(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
 class _Copier:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, _side_stream(device)
-        self._move_tensor, self._move_other = tensor_mover(device), other_mover(device)
+        self._move_tensor, self._move_other = make_tensor_mover(device), make_object_mover(device)
         # Each original is kept beside its copy, so that its id stays its own.
         self._started: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
 

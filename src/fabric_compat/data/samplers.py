@@ -22,14 +22,14 @@ def has_own_plain_batch_sampler(loader: DataLoader[Any]) -> bool:
     return type(loader.batch_sampler) is BatchSampler and loader.batch_size is None
 
 
-def sampler_to_split(loader: DataLoader[Any], release: Release) -> Any:
+def find_sampler_to_shard(loader: DataLoader[Any], release: Release) -> Any:
     if has_own_plain_batch_sampler(loader) and not release.drops_plain_batch_sampler:
         return loader.batch_sampler.sampler  # type: ignore[union-attr]
     return loader.sampler
 
 
-def distributed_sampler(loader: DataLoader[Any], release: Release, **kwargs: Any) -> DistributedSampler[Any]:
-    sampler = sampler_to_split(loader, release)
+def build_distributed_sampler(loader: DataLoader[Any], release: Release, **kwargs: Any) -> DistributedSampler[Any]:
+    sampler = find_sampler_to_shard(loader, release)
     is_stock = isinstance(sampler, (RandomSampler, SequentialSampler))
     kwargs.setdefault("shuffle", release.shuffles_unshuffled_loaders or isinstance(sampler, RandomSampler))
     kwargs.setdefault("seed", int(os.environ.get("PL_GLOBAL_SEED", 0)))
@@ -56,7 +56,7 @@ class EpochWatch:
         return type(self.sampler).set_epoch(self.sampler, *args, **kwargs)
 
 
-def samplers_with_epochs(loader: Any, release: Release) -> list[Any]:
+def find_epoch_samplers(loader: Any, release: Release) -> list[Any]:
     """The samplers whose epoch follows the count of passes."""
     candidates = [] if release.set_epoch == "manual" else [getattr(loader, "sampler", None)]
     if release.set_epoch in ("until called", "overwritten throughout"):
@@ -70,8 +70,17 @@ def samplers_with_epochs(loader: Any, release: Release) -> list[Any]:
     return watchable
 
 
-def start_pass(sampler: Any, number: int) -> None:
+def advance_epoch(sampler: Any, number: int) -> None:
     if not isinstance(sampler.set_epoch, EpochWatch):
         sampler.set_epoch(number)
     elif not sampler.set_epoch.called:
         type(sampler).set_epoch(sampler, number)
+
+
+def check_num_replicas(sampler: DistributedSampler[Any], index: int, count: int) -> None:
+    if sampler.num_replicas not in (1, count):
+        raise ValueError(
+            f"The loader's {type(sampler).__name__} splits the data {sampler.num_replicas} ways, but the mesh has "
+            f"{count} data shard(s), and the ranks of one need the same batch. Leave the sampler to "
+            f"`setup_dataloaders`, or give it num_replicas={count} and, on this process, rank={index}."
+        )

@@ -102,10 +102,10 @@ class Distribution:
         """This process's part of a `DataLoader` or a dataset. The batch size stays that of one data shard."""
         if self.num_processes == 1 or not self.auto_shard_dataset:
             return dataset
-        from fabric_compat.data.datasets import part_of
+        from fabric_compat.data.datasets import shard_data
 
         check_job(self.device_mesh, self.num_processes)
-        return part_of(dataset, shards_of(self)[self.process_id], sizes_of(self.device_mesh)[self.batch_dim_name])
+        return shard_data(dataset, shards_of(self)[self.process_id], sizes_of(self.device_mesh)[self.batch_dim_name])
 
     def as_strategy(self, **options: Any) -> Strategy:
         """A strategy for plain Fabric or `Lite`. `options` are `DDPStrategy`'s, such as `start_method` or `timeout`."""

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from fabric_compat.bridges.lightning.seeding import seed_for
 from fabric_compat.config.releases import choose_release, release_named
 from fabric_compat.config.settings import SpeedOptions, with_inherited
-from fabric_compat.data.samplers import distributed_sampler
+from fabric_compat.data.samplers import build_distributed_sampler
 from fabric_compat.diagnostics.errors import errors_of
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
@@ -414,7 +414,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         return needs_distributed_sampler(self.__held, dataloader)
 
     def _get_distributed_sampler(self, dataloader: DataLoader[Any], **kwargs: Any) -> DistributedSampler[Any]:
-        return distributed_sampler(dataloader, self.__held.release, **kwargs)
+        return build_distributed_sampler(dataloader, self.__held.release, **kwargs)
 
 
 def _run(lite: Lite, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,11 +14,11 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 
 from fabric_compat.bridges.lightning.seeding import seed_worker
 from fabric_compat.config.releases import Release
-from fabric_compat.data.iterations import Pass, now, running
-from fabric_compat.data.moving import map_plain, other_mover, tensor_mover
-from fabric_compat.data.padding import layout_of
-from fabric_compat.data.prefetch import prefetched
-from fabric_compat.data.samplers import has_own_plain_batch_sampler, start_pass
+from fabric_compat.data.iterations import LoaderIteration, next_tick, track_iteration
+from fabric_compat.data.moving import make_object_mover, make_tensor_mover, map_plain
+from fabric_compat.data.padding import find_padding
+from fabric_compat.data.prefetch import prefetch_batches
+from fabric_compat.data.samplers import advance_epoch, has_own_plain_batch_sampler
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
 from fabric_compat.internals.fabric_data import _update_dataloader
@@ -43,24 +43,23 @@ class _LiteDataLoader(_FabricDataLoader):
 
     def __iter__(self) -> Iterator[Any]:
         # `zip` asks for all its iterators before the first batch, and a loop inside another asks after one.
-        return self._batches(now())
+        return self._batches(next_tick())
 
     def _batches(self, created: int) -> Iterator[Any]:
         for sampler in self._epoch_samplers:
-            start_pass(sampler, self._num_iter_calls)
+            advance_epoch(sampler, self._num_iter_calls)
         self._num_iter_calls += 1
         loader, device = self._dataloader, self._device
-        # A loader that `Checkpoint` resumes does not start at its first batch.
-        current = Pass(layout_of(loader), created, getattr(loader, "_batches_given", None))
-        with running(self, current):
+        current = LoaderIteration(loader, find_padding(loader), created)
+        with track_iteration(self, current):
             if device is None:
-                yield from map(current.note, loader)
+                yield from map(current.record_batch, loader)
             elif self._lite_prefetches:
-                yield from map(current.note, prefetched(iter(loader), device))
+                yield from map(current.record_batch, prefetch_batches(iter(loader), device))
             else:
-                on_tensor, on_other = tensor_mover(device), other_mover(device)
+                on_tensor, on_other = make_tensor_mover(device), make_object_mover(device)
                 for batch in loader:
-                    yield current.note(map_plain(on_tensor, on_other, batch))
+                    yield current.record_batch(map_plain(on_tensor, on_other, batch))
 
 
 def prepared(loader: DataLoader[Any], sampler: Any, release: Release, rank: int) -> DataLoader[Any]:

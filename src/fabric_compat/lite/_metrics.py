@@ -13,7 +13,7 @@ from fabric_compat.lite._state import LiteState
 
 
 def set_up_metrics(held: LiteState, metrics: tuple[Any, ...]) -> None:
-    from fabric_compat.metrics.synced import set_up
+    from fabric_compat.metrics.synced import attach_metrics
 
     with errors_of(held.release):
         held.fabric.require_launched()
@@ -21,14 +21,14 @@ def set_up_metrics(held: LiteState, metrics: tuple[Any, ...]) -> None:
             raise RuntimeError(
                 "`setup_metrics` needs this process's device, which it has only in `run`. Call it there."
             )
-        set_up(metrics, held.strategy, held.strategy.root_device)
+        attach_metrics(metrics, held.strategy, held.strategy.root_device)
 
 
 def gather_samples(held: LiteState, data: Any, as_objects: bool) -> Any:
-    from fabric_compat.metrics.gathering import gather
+    from fabric_compat.metrics.gathering import gather_without_padding
 
     held.fabric.require_launched()
-    return gather(data, peers_of(held.strategy), held.strategy.root_device, as_objects)
+    return gather_without_padding(data, peers_of(held.strategy), held.strategy.root_device, as_objects)
 
 
 def check_gather(held: LiteState, data: Any, group: Any) -> None:

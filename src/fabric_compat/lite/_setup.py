@@ -12,8 +12,8 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from fabric_compat.data.datasets import DatasetPart, check_sampler
-from fabric_compat.data.samplers import sampler_to_split, samplers_with_epochs
+from fabric_compat.data.datasets import DatasetShard
+from fabric_compat.data.samplers import check_num_replicas, find_epoch_samplers, find_sampler_to_shard
 from fabric_compat.diagnostics.errors import errors_of
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
@@ -129,15 +129,17 @@ def set_up_loaders(lite: Lite, held: LiteState, loaders: Sequence[Any], distribu
             raise ValueError("`setup_dataloaders` needs at least one loader.")
         for loader in loaders:
             _check_loader(loader)
-            if mesh_axis is not None and isinstance(own := sampler_to_split(loader, held.release), DistributedSampler):
-                check_sampler(own, mesh_axis.index, mesh_axis.size)
+            if mesh_axis is not None and isinstance(
+                own := find_sampler_to_shard(loader, held.release), DistributedSampler
+            ):
+                check_num_replicas(own, mesh_axis.index, mesh_axis.size)
         samplers = [_sampler(lite, held, loader) if distribute else None for loader in loaders]
     device = lite.device if move and not isinstance(held.strategy, XLAStrategy) else None
     wrapped = []
     for loader, sampler in zip(loaders, samplers, strict=True):
         # The workers of one data shard have to draw the same random numbers.
         loader = prepared(loader, sampler, held.release, lite.global_rank if mesh_axis is None else mesh_axis.index)
-        with_epochs = samplers_with_epochs(loader, held.release)
+        with_epochs = find_epoch_samplers(loader, held.release)
         prefetch = held.switches.prefetch and can_prefetch(loader, lite.device, move)
         wrapped.append(
             _LiteDataLoader(held.strategy.process_dataloader(loader), device, with_epochs, prefetch=prefetch)
@@ -158,8 +160,8 @@ def _check_loader(loader: object) -> None:
 def needs_distributed_sampler(held: LiteState, loader: DataLoader[Any]) -> bool:
     return (
         getattr(held.strategy, "distributed_sampler_kwargs", None) is not None
-        and not isinstance(sampler_to_split(loader, held.release), DistributedSampler)
-        and not isinstance(loader.dataset, (IterableDataset, DatasetPart))
+        and not isinstance(find_sampler_to_shard(loader, held.release), DistributedSampler)
+        and not isinstance(loader.dataset, (IterableDataset, DatasetShard))
     )
 
 

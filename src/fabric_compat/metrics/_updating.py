@@ -9,7 +9,7 @@ from typing import Any
 
 from torchmetrics.wrappers import Running
 
-from fabric_compat.data.iterations import Batch, UnknownPadding, current_batch
+from fabric_compat.data.iterations import Batch, UnknownPadding, find_current_batch
 from fabric_compat.metrics._link import metrics_in
 from fabric_compat.metrics._trimming import Arguments, trimmed
 
@@ -32,7 +32,7 @@ def without_padding(root: Any, method: Callable[..., Any], arguments: Arguments,
             return method(*args, **kwargs)
     metrics = metrics_in(root)
     try:
-        batch = current_batch(arguments, root, in_this_thread=peers.is_xla)
+        batch = find_current_batch(arguments, root, in_this_thread=peers.is_xla)
         if batch is not None and batch.is_padded and batch.size is not None:
             args, kwargs = trimmed(args, kwargs, batch)
     except UnknownPadding as error:

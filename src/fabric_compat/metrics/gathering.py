@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fabric_compat.comm.exchange import Call, meet
 from fabric_compat.comm.peers import Peers
-from fabric_compat.data.iterations import Batch, UnknownPadding, current_batch
+from fabric_compat.data.iterations import Batch, UnknownPadding, find_current_batch
 from fabric_compat.metrics._rows import dealt_order, joined
 from fabric_compat.metrics._trimming import ARRAYS, kept_rows, like
 
@@ -21,14 +21,16 @@ Batches = Sequence[Batch | None]
 _ADVICE = "Gather inside the loop over one loader, with one row for each sample, and flatten or average afterwards."
 
 
-def gather(data: Any, peers: Peers, device: torch.device, as_objects: bool) -> Any:
+def gather_without_padding(data: Any, peers: Peers, device: torch.device, as_objects: bool) -> Any:
     """Every rank gets every rank's data first and judges it then, so that all come to the same end."""
 
     def offer() -> tuple[Any, Batch | None]:
         if as_objects and not isinstance(data, (list, tuple, *ARRAYS)):
             raise TypeError(f"`use_gather_object=True` takes a list with one item a sample, not {type(data).__name__}.")
         try:
-            return data, None if peers.size == 1 else current_batch(data, gather, in_this_thread=peers.is_xla)
+            return data, None if peers.size == 1 else find_current_batch(
+                data, gather_without_padding, in_this_thread=peers.is_xla
+            )
         except UnknownPadding as error:
             raise UnknownPadding(f"the padding cannot be left out, because {error}. {_ADVICE}") from None
 

@@ -141,7 +141,7 @@ def _meeting(metric: Metric, compute: Function) -> Function:
     return meeting
 
 
-def set_up(metrics: tuple[Any, ...], strategy: object, device: torch.device) -> None:
+def attach_metrics(metrics: tuple[Any, ...], strategy: object, device: torch.device) -> None:
     if not metrics:
         raise ValueError("`setup_metrics` needs at least one metric.")
     for each in metrics:

@@ -36,6 +36,8 @@ _MODULES = {
 # The exceptions: names that have changed, or that are in another module than their neighbours.
 _NAMES = {
     "_settings.Switches": "config.settings.SpeedOptions",
+    "distribution._datasets.DatasetPart": "data.datasets.DatasetShard",
+    "distribution._datasets.StreamPart": "data.datasets.IterableDatasetShard",
     "engines._private.HeldFabric": "internals.fabric.InnerFabric",
     "engines._xla.XLAAccelerator": "accelerators.xla.XLAAccelerator",
     "engines._xla.XLAPrecision": "accelerators.xla.XLAPrecision",

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from fabric_compat.data.datasets import part_of
+from fabric_compat.data.datasets import shard_data
 from fabric_compat.distribution import (
     DataParallel,
     DeviceMesh,
@@ -269,6 +269,6 @@ def test_a_ranks_data_shard_is_its_coordinate(shape, data):
 @given(st.integers(1, 30), st.integers(2, 5), st.sampled_from(["dataset", "loader", "shuffled"]))
 def test_the_parts_of_a_dataset_are_equally_long_and_leave_nothing_out(length, count, kind):
     data = range(length) if kind == "dataset" else DataLoader(range(length), None, shuffle=kind == "shuffled")
-    parts = [list(part_of(data, index, count)) for index in range(count)]
+    parts = [list(shard_data(data, index, count)) for index in range(count)]
     assert {len(part) for part in parts} == {-(-length // count)}
     assert {each for part in parts for each in part} == set(range(length))

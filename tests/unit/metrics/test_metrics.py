@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 from fabric_compat import Lite
 from fabric_compat.checkpoint import Checkpoint
 from fabric_compat.comm.wire import packed, unpacked
-from fabric_compat.data.padding import layout_of
+from fabric_compat.data.padding import find_padding
 from fabric_compat.metrics import Metric
 from programs.metric_zoo import COMPOUND, CORE, ZOO, Seen, samples
 from support import write
@@ -213,7 +213,7 @@ def test_the_rows_that_are_kept_are_the_dataset(seed):
     kept, padded_steps = [], set()
     for index in range(count):
         loader = DataLoader(data, size, sampler=DistributedSampler(data, count, index, seed=seed))
-        batches = [(each, layout_of(loader).batch(step)) for step, each in enumerate(loader, 1)]
+        batches = [(each, find_padding(loader).batch(step)) for step, each in enumerate(loader, 1)]
         kept += [int(rows[row]) for rows, batch in batches for row in batch.kept]
         padded_steps.add(tuple(batch.is_padded for _, batch in batches))
     assert sorted(kept) == list(data)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from fabric_compat.data.iterations import ResumableLoader
 from fabric_compat.data.resume.sampler_replay import END, MAX_RECORDS, Position, SamplerReplay
 from fabric_compat.data.resume.workers import CollateWithRngState, RestoreWorkerRng, ShiftedIterator
 from fabric_compat.launch.preemption import shielding_new_workers
@@ -44,12 +45,12 @@ def tracker_of(loader: Any, place: str) -> Tracker:
     return tracker
 
 
-class _Tracked(DataLoader[Any]):
+class _Tracked(DataLoader[Any], ResumableLoader):
     def __iter__(self) -> Any:
         tracker = vars(self).get(_TRACKER)
         return _Pass(tracker) if tracker and tracker.loader is self else super().__iter__()
 
-    def _batches_given(self) -> int | None:
+    def _pop_resumed_step(self) -> int | None:
         """With the first batch after a restore, how many the pass has given. Metrics find the padding by it."""
         tracker = self.__dict__.get(_TRACKER)
         if tracker is None or tracker.resumed_at is None:
