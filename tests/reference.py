@@ -6,7 +6,7 @@ from fabric_compat.bridges.table import list_bridges
 from fabric_compat.diagnostics.notes import ADVICE, MESSAGES
 from fabric_compat.translate.flags import OLD_PRECISIONS, OLD_STRATEGIES, REFUSED_STRATEGIES
 from fabric_compat.translate.registry import PRECISION_REGISTRY, STRATEGY_REGISTRY
-from fabric_compat.translate.strategies import NO_TARGET
+from fabric_compat.translate.strategies import IGNORED_ARGUMENTS
 from support import ROOT
 
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -65,7 +65,9 @@ PARTS = {
     "names": names,
     "strategies": lambda: classes(STRATEGY_REGISTRY),
     "precisions": lambda: classes(PRECISION_REGISTRY),
-    "ignored": lambda: table(["Argument", "Use instead"], [(f"`{name}`", new) for name, new in NO_TARGET.items()]),
+    "ignored": lambda: table(
+        ["Argument", "Use instead"], [(f"`{name}`", new) for name, new in IGNORED_ARGUMENTS.items()]
+    ),
     "codes": codes,
     "bridges": bridges,
 }

@@ -12,7 +12,7 @@ from lightning.fabric.strategies import DDPStrategy, SingleDeviceStrategy
 
 from fabric_compat.internals import private as _private
 from fabric_compat.internals import torch as internals
-from fabric_compat.translate.recipe import STRATEGY_ATTRIBUTES
+from fabric_compat.translate.spec import STRATEGY_ATTRIBUTES
 from support import ROOT
 
 SOURCE = ROOT / "src" / "fabric_compat"

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from fabric_compat.legacy.paths import COPIES
+from fabric_compat.legacy.paths import TRAINER_TO_FABRIC
 from support import execute
 
 HARNESS = """
@@ -74,15 +74,15 @@ TABLES = {
     """,
     "every removed name": """
         from importlib import import_module
-        from fabric_compat.legacy.removed import REMOVED, refusal
+        from fabric_compat.legacy.removed import REMOVED, explain_removal
 
         for path in REMOVED:
             module, _, name = path.rpartition(".")
             if not module or hasattr(import_module(module), "__path__"):
-                assert raises(ImportError, f"import {path}") == refusal(path), path
+                assert raises(ImportError, f"import {path}") == explain_removal(path), path
             if module:
-                assert raises(ImportError, f"from {module} import {name}") == refusal(path), path
-                assert raises(AttributeError, f"import {module}; {path}") == refusal(path), path
+                assert raises(ImportError, f"from {module} import {name}") == explain_removal(path), path
+                assert raises(AttributeError, f"import {module}; {path}") == explain_removal(path), path
                 assert not hasattr(import_module(module), name), path
     """,
 }
@@ -360,7 +360,9 @@ def in_copy(source, trainer, fabric, mirror):
 CHECKS = {
     **{
         f"{name} in {trainer}": in_copy(source, trainer, fabric, mirror)
-        for (trainer, fabric), mirror in zip(COPIES.items(), ("lightning_lite", "lightning.lite"), strict=True)
+        for (trainer, fabric), mirror in zip(
+            TRAINER_TO_FABRIC.items(), ("lightning_lite", "lightning.lite"), strict=True
+        )
         for name, source in IN_EACH_COPY.items()
     },
     **TABLES,

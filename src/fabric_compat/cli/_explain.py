@@ -21,12 +21,12 @@ from fabric_compat.config.releases import choose_release
 def explain(lightning: str | None, **flags: str | None) -> None:
     """Print the Fabric call that is equivalent to these old arguments, and what changed."""
     from fabric_compat.translate.result import LegacyArguments
-    from fabric_compat.translate.steps import translate_draft
+    from fabric_compat.translate.steps import translate_arguments
 
     with short_errors():
         choice = requested(lightning) or choose_release()
         draft = LegacyArguments().change(**{name: _as_in_code(text) for name, text in flags.items()})
-        translation = translate_draft(draft, choice.release)
+        translation = translate_arguments(draft, choice.release)
     announce(choice)
     click.echo(translation.arguments)
     for note in translation.notes:

@@ -41,7 +41,7 @@ zero_stage_3
 OLD_METHODS = frozenset(_NAMES.split())
 
 # Steps of Lite's old implementation that have no counterpart now, so an override would never be called.
-LOST_HOOKS = (
+REMOVED_LITE_HOOKS = (
     *("_move_model_to_device", "_run_impl", "_run_with_setup", "_run_with_sharded_context"),
     *("_run_with_strategy_setup", "_setup_dataloader"),
 )

@@ -11,9 +11,9 @@ from typing import Any
 Names = Mapping[str, str]
 
 # Lightning is installed twice. Each copy's Trainer package, and the Fabric package that it is built on.
-COPIES = {"pytorch_lightning": "lightning_fabric", "lightning.pytorch": "lightning.fabric"}
+TRAINER_TO_FABRIC = {"pytorch_lightning": "lightning_fabric", "lightning.pytorch": "lightning.fabric"}
 # The packages of 1.8. What they do not list below is looked up at the same path in their successor.
-MIRRORS = {"lightning_lite": "lightning_fabric", "lightning.lite": "lightning.fabric"}
+LITE_TO_FABRIC = {"lightning_lite": "lightning_fabric", "lightning.lite": "lightning.fabric"}
 EVERYTHING_ELSE = "*"
 
 
@@ -258,7 +258,7 @@ REBINDINGS = {
 
 def _expanded() -> Iterator[tuple[str, Names]]:
     yield "lightning", _STANDALONE_LITE
-    for (trainer, fabric), mirror in zip(COPIES.items(), MIRRORS, strict=True):
+    for (trainer, fabric), mirror in zip(TRAINER_TO_FABRIC.items(), LITE_TO_FABRIC, strict=True):
         for root, table in ((trainer, _TRAINER), (fabric, _FABRIC), (mirror, _STANDALONE)):
             for path, names in table.items():
                 targets = {name: target.format(trainer=trainer, fabric=fabric) for name, target in names.items()}
@@ -271,9 +271,9 @@ def old_modules() -> Mapping[str, Names]:
     return dict(_expanded())
 
 
-def successor_of(module: str) -> str | None:
+def find_successor(module: str) -> str | None:
     """The module that has the rest of an old module's names, if one does."""
-    for mirror, successor in MIRRORS.items():
+    for mirror, successor in LITE_TO_FABRIC.items():
         if module == mirror or module.startswith(f"{mirror}."):
             return successor + module.removeprefix(mirror)
     return old_modules().get(module, {}).get(EVERYTHING_ELSE)
@@ -281,7 +281,7 @@ def successor_of(module: str) -> str | None:
 
 def locate(module: str, name: str) -> str | None:
     """The target of an old name. One that is only guessed to be in a successor may not exist."""
-    successor = successor_of(module)
+    successor = find_successor(module)
     return old_modules().get(module, {}).get(name) or (successor and f"{successor}:{name}")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fabric_compat.legacy.paths import COPIES, MIRRORS
+from fabric_compat.legacy.paths import LITE_TO_FABRIC, TRAINER_TO_FABRIC
 
 _LOOPS = "It was part of the Trainer's loop API. Write the loop in `run` instead."
 _TRAINER = "It was a Trainer feature that Lite never used. Remove the import, or stay on Lightning 1.x for that part."
@@ -76,12 +76,12 @@ _APP_NAMES = """
 
 REMOVED = dict.fromkeys(_APP_NAMES.split(), _APPS) | {
     f"{trainer}.{path}": advice
-    for trainer in COPIES
+    for trainer in TRAINER_TO_FABRIC
     for advice, paths in _BELOW_TRAINER.items()
     for path in paths.split()
 }
-REMOVED |= {f"{mirror}.{path}": _UTILITY for mirror in MIRRORS for path in _BELOW_1_8}
+REMOVED |= {f"{mirror}.{path}": _UTILITY for mirror in LITE_TO_FABRIC for path in _BELOW_1_8}
 
 
-def refusal(path: str) -> str:
+def explain_removal(path: str) -> str:
     return f"`{path}` was removed from Lightning, and fabric_compat does not provide it. {REMOVED[path]}"

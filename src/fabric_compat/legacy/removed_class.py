@@ -33,7 +33,7 @@ def _is_io(value: object) -> bool:
     return hasattr(value, "save_checkpoint")
 
 
-def fits(name: str, value: object) -> bool:
+def fits_parameter(name: str, value: object) -> bool:
     if value is None:
         return name != "zero_optimization"
     return name not in _FITS or _FITS[name](value)
@@ -81,7 +81,7 @@ class RemovedClass(metaclass=RemovedClassType):
 
     def _bind(self, args: Sequence[object]) -> dict[str, object]:
         for signature in self._signatures:
-            if len(args) <= len(signature) and all(map(fits, signature, args)):
+            if len(args) <= len(signature) and all(map(fits_parameter, signature, args)):
                 return dict(zip(signature, args, strict=False))
         raise TypeError(
             f"{type(self).__name__}{tuple(args)!r} fits no release's order of arguments. Pass them by keyword."

@@ -53,8 +53,8 @@ from fabric_compat.lite._subclassing import (
 )
 from fabric_compat.lite._switches import check_switches
 from fabric_compat.serialization import checkpoint_io
-from fabric_compat.translate.recipe import code, spell
 from fabric_compat.translate.result import LegacyArguments
+from fabric_compat.translate.spec import format_keywords, quote_keywords
 
 T = TypeVar("T")
 PathOrUrl = str | os.PathLike[str]
@@ -209,7 +209,13 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         if replace_sampler is not None:
             if use_distributed_sampler not in (None, replace_sampler):
                 raise TypeError("`replace_sampler` is the old name of `use_distributed_sampler`. Pass only one.")
-            warn(Note("FC301", spell(replace_sampler=replace_sampler), code(use_distributed_sampler=replace_sampler)))
+            warn(
+                Note(
+                    "FC301",
+                    format_keywords(replace_sampler=replace_sampler),
+                    quote_keywords(use_distributed_sampler=replace_sampler),
+                )
+            )
             use_distributed_sampler = replace_sampler
         distribute = use_distributed_sampler is None or use_distributed_sampler
         wrapped = set_up_loaders(self, self.__held, dataloaders, distribute, move_to_device)

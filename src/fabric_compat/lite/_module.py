@@ -30,7 +30,7 @@ from fabric_compat.lite._old_privates import real_precision
 from fabric_compat.lite._unsynced import UnsyncedGradientCheck
 from fabric_compat.serialization.key_layouts import LAYOUTS, find_prefix, without_prefix
 from fabric_compat.strategies.base import CANNOT_COPY, ShardedStrategy
-from fabric_compat.translate.flags import precision_name
+from fabric_compat.translate.flags import parse_precision
 from fabric_compat.utils.tree import map_tensors
 
 PICKLE_FORMAT = 1
@@ -226,7 +226,7 @@ def _setup_of_old_pickle(state: dict[str, Any]) -> dict[str, Any]:
         release, plugin = "1.8", state.pop("_precision")
     else:
         release, plugin = "2", state.pop("_strategy").precision
-    name: Any = precision_name(plugin.precision)
+    name: Any = parse_precision(plugin.precision)
     if name.endswith("mixed"):
         precision: Precision = MixedPrecision(name, getattr(plugin, "device", "cuda"), getattr(plugin, "scaler", None))
     else:

@@ -18,8 +18,8 @@ from fabric_compat.config.releases import Release
 from fabric_compat.config.settings import Overrides, read_overrides
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.translate.flags import OLD_PRECISIONS
-from fabric_compat.translate.recipe import code, spell
 from fabric_compat.translate.result import LegacyArguments
+from fabric_compat.translate.spec import format_keywords, quote_keywords
 
 _COMMAND_VARIABLE = "LT_CLI_USED"
 # The arguments that the command passed in variables, each with the value that a script has if it passes none.
@@ -59,7 +59,7 @@ def _apply_command_variables(draft: LegacyArguments, overrides: Overrides) -> Le
         agrees = own is None or _SYNONYMS.get(str(own), str(own)) in (default, _SYNONYMS.get(value, value))
         if was_started_by_command() and not agrees:
             raise ValueError(
-                f"The script passes {spell(**{name: own})}, which conflicts with {variable}={value} from the command "
+                f"The script passes {format_keywords(**{name: own})}, which conflicts with {variable}={value} from the command "
                 "that started it. Remove one of the two."
             )
         draft = draft.change(**{name: value})
@@ -87,7 +87,7 @@ def _take_devices_from_torchrun(draft: LegacyArguments, overrides: Overrides) ->
     if world_size == 1:
         return draft
     shape = {"devices": devices, "num_nodes": world_size // devices}
-    return draft.change(Note("FC409", "devices=None", code(**shape)), **shape)
+    return draft.change(Note("FC409", "devices=None", quote_keywords(**shape)), **shape)
 
 
 def _script_never_launches() -> bool:

@@ -27,10 +27,10 @@ from fabric_compat.lite._old_privates import PrecisionView
 from fabric_compat.lite._shortcuts import passive_precision
 from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.strategies.xla import XLAStrategy
-from fabric_compat.translate.hardware import device_count
-from fabric_compat.translate.recipe import ObjectSpec, code, fabric_lineage
+from fabric_compat.translate.hardware import count_devices
 from fabric_compat.translate.result import FabricArguments, LegacyArguments
-from fabric_compat.translate.steps import translate_overridden
+from fabric_compat.translate.spec import ObjectSpec, list_fabric_bases, quote_keywords
+from fabric_compat.translate.steps import translate_with_overrides
 
 _BACKEND_VARIABLE = "PL_TORCH_DISTRIBUTED_BACKEND"
 
@@ -77,11 +77,11 @@ def hold(
     overrides, host = read_overrides(), ThisHost(release)
     if draft.strategy in (None, "auto") and distribution() is not None:
         draft = draft.change(strategy=distribution())
-    arguments, as_written = translate_overridden(draft, release, overrides, host)
+    arguments, as_written = translate_with_overrides(draft, release, overrides, host)
     keywords = arguments.build()
     plugins = keywords["plugins"] = list(keywords.get("plugins", ()))
     given = [*plugins, getattr(keywords.get("strategy"), "cluster_environment", None)]
-    environments = [each for each in given if "ClusterEnvironment" in fabric_lineage(each)]
+    environments = [each for each in given if "ClusterEnvironment" in list_fabric_bases(each)]
     for environment in environments:
         honour_old_methods(type(environment))
     if not environments:
@@ -120,7 +120,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _cluster_environment(arguments: FabricArguments, host: ThisHost) -> object:
-    count = device_count(LegacyArguments(arguments.accelerator, arguments.strategy, arguments.devices), host)
+    count = count_devices(LegacyArguments(arguments.accelerator, arguments.strategy, arguments.devices), host)
     return (detect_cluster(host.release, (count or 1) * arguments.num_nodes) or LightningEnvironment)()
 
 
@@ -140,5 +140,5 @@ def _backend_note(fabric: InnerFabric, release: Release) -> list[Note]:
     backend = os.environ.get(_BACKEND_VARIABLE)
     if not (backend and release.reads_backend_variable and set_default_backend(fabric.strategy, backend)):
         return []
-    new = code(strategy=ObjectSpec("strategies", "DDPStrategy", {"process_group_backend": backend}))
+    new = quote_keywords(strategy=ObjectSpec("strategies", "DDPStrategy", {"process_group_backend": backend}))
     return [Note("FC113", f"{_BACKEND_VARIABLE}={backend}", new)]

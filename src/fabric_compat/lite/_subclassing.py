@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from fabric_compat.legacy.methods import LOST_HOOKS
+from fabric_compat.legacy.methods import REMOVED_LITE_HOOKS
 from fabric_compat.lite._old_privates import real_precision
 from fabric_compat.translate.precisions import is_precision
 from fabric_compat.translate.strategies import is_strategy
@@ -58,7 +58,7 @@ def yield_to_later_bases(cls: type, lite: type) -> None:
 
 
 def refuse_lost_hooks(cls: type) -> None:
-    if lost := [name for name in LOST_HOOKS if hasattr(cls, name)]:
+    if lost := [name for name in REMOVED_LITE_HOOKS if hasattr(cls, name)]:
         raise TypeError(
             f"{cls.__name__} overrides {', '.join(lost)}, a private step that no longer exists and would never be "
             "called. Override the public method around it (`setup`, `setup_dataloaders`, `to_device` or `run`)."

@@ -10,8 +10,8 @@ from typing import Any
 
 from fabric_compat.bridges.callers import get_instruction
 from fabric_compat.config.releases import choose_release
-from fabric_compat.legacy.paths import EVERYTHING_ELSE, REBINDINGS, locate, old_modules, resolve, successor_of
-from fabric_compat.legacy.removed import REMOVED, refusal
+from fabric_compat.legacy.paths import EVERYTHING_ELSE, REBINDINGS, find_successor, locate, old_modules, resolve
+from fabric_compat.legacy.removed import REMOVED, explain_removal
 
 LIGHTNING_PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
 _INSIDERS = {*LIGHTNING_PACKAGES, "fabric_compat", "importlib", "_frozen_importlib"}
@@ -21,7 +21,7 @@ _WITH_REMOVED_NAMES = {path.rpartition(".")[0] for path in REMOVED}
 
 def add_old_names(module: ModuleType) -> None:
     name = module.__name__
-    has_old_names = name in old_modules() or name in _WITH_REMOVED_NAMES or successor_of(name) is not None
+    has_old_names = name in old_modules() or name in _WITH_REMOVED_NAMES or find_successor(name) is not None
     if type(module) is ModuleType and (has_old_names or not REBINDINGS.keys().isdisjoint(vars(module))):
         module.__class__ = _OldModule
 
@@ -48,26 +48,28 @@ class _OldModule(ModuleType):
         module, path = self.__name__, f"{self.__name__}.{name}"
         is_made_by_us = vars(self).get("__file__") is None
         if name == "__all__" and (is_made_by_us or _package_of(sys._getframe(1)) not in _INSIDERS):
-            successor = successor_of(module)
+            successor = find_successor(module)
             listed = successor and resolve(f"{successor}:__all__")
             return _with_old_names(self, listed or [each for each in dir(self) if not each.startswith("_")])
         if path in REMOVED:
             # `from ... import` replaces an AttributeError with a message of its own.
-            raise (ImportError if get_instruction(sys._getframe(1)) == "IMPORT_FROM" else AttributeError)(refusal(path))
+            raise (ImportError if get_instruction(sys._getframe(1)) == "IMPORT_FROM" else AttributeError)(
+                explain_removal(path)
+            )
         # Lightning keeps a few old modules alive in `sys.modules` only.
         if path in old_modules() or path in sys.modules:
             return import_module(path)
         is_dunder = name.startswith("__") and name != "__version__"
         target = None if is_dunder else locate(module, name)
         value = None if target is None else resolve(target)
-        if isinstance(value, ModuleType) and successor_of(path) == value.__name__:
+        if isinstance(value, ModuleType) and find_successor(path) == value.__name__:
             return import_module(path)
         if value is None:
             raise AttributeError(f"module {module!r} has no attribute {name!r}", name=name, obj=self)
         return value
 
     def __dir__(self) -> list[str]:
-        successor = successor_of(self.__name__)
+        successor = find_successor(self.__name__)
         inherited = (successor and resolve(f"{successor}:__dict__")) or ()
         return sorted({*super().__dir__(), *old_modules().get(self.__name__, ()), *inherited} - {EVERYTHING_ELSE})
 

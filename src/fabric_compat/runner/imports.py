@@ -19,8 +19,8 @@ from fabric_compat.bridges.removed_names import find_removed_module
 from fabric_compat.bridges.table import list_bridges_of, load_users_bridges
 from fabric_compat.bridges.torch.loading import DEVICE_MIXIN_MODULES, allow_plain_data, stay_on_cpu_when_told
 from fabric_compat.config import settings
-from fabric_compat.legacy.paths import old_modules, successor_of
-from fabric_compat.legacy.removed import REMOVED, refusal
+from fabric_compat.legacy.paths import find_successor, old_modules
+from fabric_compat.legacy.removed import REMOVED, explain_removal
 from fabric_compat.runner._modules import LIGHTNING_PACKAGES, add_old_names
 
 _PACKAGES = {*LIGHTNING_PACKAGES, "lightning_lite", "lightning_app"}
@@ -78,12 +78,12 @@ class _Finder:
             return ModuleSpec(name, _OldModuleLoader(), is_package=True)  # type: ignore[arg-type]
         # A program that only asks whether the module exists gets its answer rather than an error.
         if name in REMOVED and sys._getframe(2).f_code.co_name != "find_spec":
-            raise ModuleNotFoundError(refusal(name))
+            raise ModuleNotFoundError(explain_removal(name))
         return spec
 
 
 def _has_successor(name: str) -> bool:
-    successor = successor_of(name)
+    successor = find_successor(name)
     try:
         return successor is not None and (successor in sys.modules or find_spec(successor) is not None)
     except ModuleNotFoundError:

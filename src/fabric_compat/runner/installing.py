@@ -37,9 +37,9 @@ def install(
 
 def publish(release: Release, overrides: Overrides, switches: SpeedOptions, *, trust_checkpoints: bool) -> None:
     """Put the settings into the environment. Nothing changes if one of them is invalid."""
-    from fabric_compat.translate.overrides import checked
+    from fabric_compat.translate.overrides import parse_overrides
 
-    merged = replace(settings.read_overrides(), **checked(overrides).given())
+    merged = replace(settings.read_overrides(), **parse_overrides(overrides).given())
     settings.write_switches(settings.with_inherited(switches))
     os.environ[settings.RELEASE_VARIABLE] = release.name
     settings.write_overrides(merged)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from fabric_compat.config.releases import choose_release
 from fabric_compat.diagnostics.warning import warn
-from fabric_compat.translate.precisions import precision_recipe
-from fabric_compat.translate.recipe import ObjectSpec
+from fabric_compat.translate.precisions import precision_to_spec
 from fabric_compat.translate.registry import PRECISION_REGISTRY, STRATEGY_REGISTRY, Registry, Translator
 from fabric_compat.translate.result import LegacyArguments, Translation
-from fabric_compat.translate.steps import translate_draft
-from fabric_compat.translate.strategies import strategy_recipe
+from fabric_compat.translate.spec import ObjectSpec
+from fabric_compat.translate.steps import translate_arguments
+from fabric_compat.translate.strategies import strategy_to_spec
 
 if TYPE_CHECKING:
     from lightning.fabric.plugins import Precision
@@ -39,18 +39,18 @@ def translate(
     `Fabric(**arguments.build())` makes it.
     """
     draft = LegacyArguments(accelerator, strategy, devices, num_nodes, precision, plugins, gpus, tpu_cores)
-    return translate_draft(draft, choose_release(release).release)
+    return translate_arguments(draft, choose_release(release).release)
 
 
 def translate_strategy(strategy: object) -> Strategy:
     """Return the Fabric strategy for an old or Trainer strategy object. Arguments that it cannot take are warned of."""
-    built: Strategy = _built(strategy_recipe(strategy))
+    built: Strategy = _built(strategy_to_spec(strategy))
     return built
 
 
 def translate_precision(plugin: object) -> Precision:
     """Return the Fabric precision for an old or Trainer plugin. Arguments that it cannot take are warned of."""
-    built: Precision = _built(precision_recipe(plugin))
+    built: Precision = _built(precision_to_spec(plugin))
     return built
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from lightning.fabric.strategies import STRATEGY_REGISTRY
 
 from fabric_compat.strategies.registry import class_to_build, upgraded
-from fabric_compat.translate.accelerators import hardware_of
-from fabric_compat.translate.recipe import STRATEGY_ATTRIBUTES, ObjectSpec
+from fabric_compat.translate.accelerators import get_hardware
+from fabric_compat.translate.spec import STRATEGY_ATTRIBUTES, ObjectSpec
 from fabric_compat.translate.strategies import ShardedSpec
 from fabric_compat.utils.extras import require_engine_for
 from fabric_compat.utils.lightning_copies import adopt
@@ -20,7 +20,7 @@ _PARTS = ("accelerator", "precision", "cluster_environment", "checkpoint_io")
 
 def build_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     """Make the keywords of `Fabric`. Where a name would get a class with a known fault, ours is passed instead."""
-    hardware, strategy = hardware_of(given.get("accelerator")), given.get("strategy")
+    hardware, strategy = get_hardware(given.get("accelerator")), given.get("strategy")
     if hardware == "tpu":
         given = _for_xla(given)
     elif isinstance(strategy, str) and strategy.startswith(("deepspeed", "fsdp")):

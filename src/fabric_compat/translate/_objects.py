@@ -8,16 +8,16 @@ from fabric_compat.diagnostics.notes import Note
 from fabric_compat.legacy.accelerators import ACCELERATOR_PARTS
 from fabric_compat.translate.accelerators import (
     FABRIC_NAMES,
-    accelerator_recipe,
-    hardware_of,
+    accelerator_to_spec,
+    get_hardware,
     is_accelerator,
 )
-from fabric_compat.translate.flags import accelerator_name
-from fabric_compat.translate.precisions import is_precision, precision_recipe
-from fabric_compat.translate.recipe import ObjectSpec, code, fabric_lineage, source_of, spell
-from fabric_compat.translate.registry import setting
+from fabric_compat.translate.flags import parse_accelerator
+from fabric_compat.translate.precisions import is_precision, precision_to_spec
+from fabric_compat.translate.registry import read_argument
 from fabric_compat.translate.result import LegacyArguments
-from fabric_compat.translate.strategies import is_strategy, strategy_recipe
+from fabric_compat.translate.spec import ObjectSpec, format_keywords, format_source, list_fabric_bases, quote_keywords
+from fabric_compat.translate.strategies import is_strategy, strategy_to_spec
 
 # A plugin's Fabric class, and the argument by which a strategy can hold one too.
 _PLUGIN_KINDS = {"CheckpointIO": "checkpoint_io", "ClusterEnvironment": "cluster_environment"}
@@ -40,9 +40,11 @@ def _unpack_accelerator(draft: LegacyArguments) -> LegacyArguments:
     """1.5's accelerators carried the precision plugin and the strategy."""
     if not is_accelerator(draft.accelerator):
         return draft
-    precision, strategy = (setting(draft.accelerator, name) for name in ACCELERATOR_PARTS)
+    precision, strategy = (read_argument(draft.accelerator, name) for name in ACCELERATOR_PARTS)
     if strategy is not None and draft.strategy is not None:
-        raise ValueError(f"{spell(accelerator=draft.accelerator, strategy=draft.strategy)} give two strategies.")
+        raise ValueError(
+            f"{format_keywords(accelerator=draft.accelerator, strategy=draft.strategy)} give two strategies."
+        )
     plugins = draft.plugins if precision is None else (*draft.plugins, precision)
     return draft.change(plugins=plugins, strategy=draft.strategy if strategy is None else strategy)
 
@@ -51,10 +53,14 @@ def _strategy_out_of_plugins(draft: LegacyArguments) -> LegacyArguments:
     for plugin in draft.plugins:
         if isinstance(plugin, str) or is_strategy(plugin):
             if draft.strategy is not None:
-                raise ValueError(f"{spell(strategy=draft.strategy, plugins=plugin)} give two strategies. Keep one.")
-            new = plugin if isinstance(plugin, str) else strategy_recipe(plugin)
+                raise ValueError(
+                    f"{format_keywords(strategy=draft.strategy, plugins=plugin)} give two strategies. Keep one."
+                )
+            new = plugin if isinstance(plugin, str) else strategy_to_spec(plugin)
             rest = tuple(each for each in draft.plugins if each is not plugin)
-            draft = draft.change(Note("FC105", spell(plugins=plugin), code(strategy=new)), strategy=new, plugins=rest)
+            draft = draft.change(
+                Note("FC105", format_keywords(plugins=plugin), quote_keywords(strategy=new)), strategy=new, plugins=rest
+            )
     return draft
 
 
@@ -66,10 +72,10 @@ def _plugins(draft: LegacyArguments) -> LegacyArguments:
 
 def _plugin(plugin: object) -> object:
     if is_precision(plugin):
-        return precision_recipe(plugin)
-    if fabric_lineage(plugin).isdisjoint(_PLUGIN_KINDS):
+        return precision_to_spec(plugin)
+    if list_fabric_bases(plugin).isdisjoint(_PLUGIN_KINDS):
         raise TypeError(
-            f"{spell(plugins=plugin)} is not a plugin. "
+            f"{format_keywords(plugins=plugin)} is not a plugin. "
             "Pass a precision, a `CheckpointIO` or a `ClusterEnvironment` from `lightning.fabric.plugins`."
         )
     return plugin
@@ -81,8 +87,10 @@ def _strategy(draft: LegacyArguments) -> LegacyArguments:
     if isinstance(draft.strategy, ObjectSpec):
         return draft.change(*draft.strategy.notes)
     if not is_strategy(draft.strategy):
-        raise ValueError(f"{spell(strategy=draft.strategy)} is neither a strategy's name nor a strategy object.")
-    recipe = strategy_recipe(draft.strategy)
+        raise ValueError(
+            f"{format_keywords(strategy=draft.strategy)} is neither a strategy's name nor a strategy object."
+        )
+    recipe = strategy_to_spec(draft.strategy)
     return draft.change(*recipe.notes, strategy=recipe)
 
 
@@ -90,14 +98,14 @@ def _accelerator(draft: LegacyArguments) -> LegacyArguments:
     """Fabric takes the accelerator from the flag or from the strategy, never both, so keep it in the flag."""
     flag, inner = draft.accelerator, draft.part("accelerator")
     if is_accelerator(flag):
-        flag = accelerator_recipe(flag, unpacked=True)
+        flag = accelerator_to_spec(flag, unpacked=True)
         draft = draft.change(*flag.notes)
     elif flag is not None:
-        flag = accelerator_name(flag)
+        flag = parse_accelerator(flag)
     if inner is not None:
-        held = hardware_of(inner)
-        if hardware_of(flag) not in (None, "auto", held, "gpu" if held in ("cuda", "mps") else held):
-            raise ValueError(f"accelerator={source_of(flag)} conflicts with the strategy's {inner}. Keep one.")
+        held = get_hardware(inner)
+        if get_hardware(flag) not in (None, "auto", held, "gpu" if held in ("cuda", "mps") else held):
+            raise ValueError(f"accelerator={format_source(flag)} conflicts with the strategy's {inner}. Keep one.")
         flag, draft = inner, draft.change(strategy=draft.strategy.with_arguments(accelerator=None))
     is_stock = isinstance(flag, ObjectSpec) and flag.source is None
     return draft.change(accelerator=FABRIC_NAMES[flag.name] if is_stock else flag)
@@ -106,8 +114,8 @@ def _accelerator(draft: LegacyArguments) -> LegacyArguments:
 def _refuse_duplicates(draft: LegacyArguments) -> None:
     groups = {"precision": [each for each in draft.plugins if isinstance(each, ObjectSpec)]}
     for kind, argument in _PLUGIN_KINDS.items():
-        groups[argument] = [each for each in draft.plugins if kind in fabric_lineage(each)]
+        groups[argument] = [each for each in draft.plugins if kind in list_fabric_bases(each)]
     for argument, plugins in groups.items():
         given = [each for each in (*plugins, draft.part(argument)) if each is not None]
         if len(given) > 1:
-            raise ValueError(f"{' and '.join(map(source_of, given))} both set the {argument}. Keep one.")
+            raise ValueError(f"{' and '.join(map(format_source, given))} both set the {argument}. Keep one.")

@@ -1,4 +1,4 @@
-"""A stub for old pickles, which name this module. The code is in `translate/recipe.py`."""
+"""A stub for old pickles, which name this module. The code is in `translate/spec.py`."""
 
 from functools import partial
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from fabric_compat import legacy
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.legacy.accelerators import ACCELERATOR_PARTS
-from fabric_compat.translate.recipe import ObjectSpec, code, fabric_lineage, source_of
-from fabric_compat.translate.registry import overridden, setting
+from fabric_compat.translate.registry import list_overridden, read_argument
+from fabric_compat.translate.spec import ObjectSpec, format_source, list_fabric_bases, quote_keywords
 from fabric_compat.utils.classes import class_key
 
 FABRIC_NAMES = {"CPUAccelerator": "cpu", "CUDAAccelerator": "cuda", "MPSAccelerator": "mps", "XLAAccelerator": "tpu"}
@@ -22,32 +22,34 @@ _OLD_CLASSES = {
 
 
 def is_accelerator(value: object) -> bool:
-    return "Accelerator" in fabric_lineage(value) or legacy.Accelerator in type(value).__mro__
+    return "Accelerator" in list_fabric_bases(value) or legacy.Accelerator in type(value).__mro__
 
 
-def accelerator_recipe(old: object, *, unpacked: bool = False) -> ObjectSpec:
+def accelerator_to_spec(old: object, *, unpacked: bool = False) -> ObjectSpec:
     """`unpacked` says that the caller has taken out the precision plugin and the strategy that 1.5's classes held."""
     if not is_accelerator(old):
-        raise TypeError(f"accelerator={source_of(old)} is not an accelerator object. Pass its name, such as 'cpu'.")
-    if not unpacked and any(setting(old, name) is not None for name in ACCELERATOR_PARTS):
+        raise TypeError(f"accelerator={format_source(old)} is not an accelerator object. Pass its name, such as 'cpu'.")
+    if not unpacked and any(read_argument(old, name) is not None for name in ACCELERATOR_PARTS):
         raise ValueError(
-            f"{source_of(old)} holds a plugin of its own, so pass it as `accelerator=`, not in a strategy."
+            f"{format_source(old)} holds a plugin of its own, so pass it as `accelerator=`, not in a strategy."
         )
     base = next((cls for cls in type(old).__mro__ if class_key(cls) in _OLD_CLASSES), None)
-    names = overridden(old, base or type(old))
+    names = list_overridden(old, base or type(old))
     if base is not None and not names:
         name = _OLD_CLASSES[class_key(base)]
         return ObjectSpec(
-            "accelerators", name, notes=(Note("FC203", source_of(old), code(accelerator=FABRIC_NAMES[name])),)
+            "accelerators",
+            name,
+            notes=(Note("FC203", format_source(old), quote_keywords(accelerator=FABRIC_NAMES[name])),),
         )
-    lost = [name for name in names if not hasattr(base, name) or "Accelerator" not in fabric_lineage(old)]
-    if lost or "Accelerator" not in fabric_lineage(old):
+    lost = [name for name in names if not hasattr(base, name) or "Accelerator" not in list_fabric_bases(old)]
+    if lost or "Accelerator" not in list_fabric_bases(old):
         problem = f"overrides {', '.join(lost)}, which Fabric never calls" if lost else "names no hardware"
         raise TypeError(f"{type(old).__name__} {problem}. Subclass a class from `lightning.fabric.accelerators`.")
     return ObjectSpec("accelerators", type(old).__name__, source=old)
 
 
-def hardware_of(accelerator: str | ObjectSpec | None) -> str | None:
+def get_hardware(accelerator: str | ObjectSpec | None) -> str | None:
     """The name of the hardware that an accelerator flag or object stands for, if it is a known one."""
     if not isinstance(accelerator, ObjectSpec):
         return accelerator

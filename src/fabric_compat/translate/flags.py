@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from fabric_compat.diagnostics.old_error_types import mark_old_type
-from fabric_compat.translate.recipe import spell
 from fabric_compat.translate.result import Devices
+from fabric_compat.translate.spec import format_keywords
 from fabric_compat.utils.suggest import suggest_choice
 
 ACCELERATORS = ("cpu", "gpu", "cuda", "mps", "tpu", "auto")
@@ -39,47 +39,53 @@ REFUSED_STRATEGIES = {"ddp2": "ddp", "ddp_cpu": "ddp_spawn", "horovod": "ddp", "
 MAX_TPU_CORES = 8
 
 
-def accelerator_name(value: object) -> str:
+def parse_accelerator(value: object) -> str:
     if not isinstance(value, str):
-        raise ValueError(f"{spell(accelerator=value)} is neither an accelerator's name nor an accelerator object.")
+        raise ValueError(
+            f"{format_keywords(accelerator=value)} is neither an accelerator's name nor an accelerator object."
+        )
     name = value.strip().lower()
     if name in STRATEGIES and name not in ACCELERATORS:
-        raise ValueError(f"{spell(accelerator=value)} names a strategy. Pass {spell(strategy=name)}.")
+        raise ValueError(
+            f"{format_keywords(accelerator=value)} names a strategy. Pass {format_keywords(strategy=name)}."
+        )
     if name not in ACCELERATORS:
-        raise ValueError(f"{spell(accelerator=value)} is not an accelerator. {suggest_choice(value, ACCELERATORS)}")
+        raise ValueError(
+            f"{format_keywords(accelerator=value)} is not an accelerator. {suggest_choice(value, ACCELERATORS)}"
+        )
     return name
 
 
-def strategy_name(value: str, registered: Sequence[str] = ()) -> str:
+def parse_strategy(value: str, registered: Sequence[str] = ()) -> str:
     """Return the current name. The two sharded names stay as they are, because their fate depends on the release."""
     name = value.strip().lower()
     if name in REFUSED_STRATEGIES:
         raise ValueError(
-            f"{spell(strategy=value)} was a Trainer feature that Lite never had. "
-            f"The nearest is {spell(strategy=REFUSED_STRATEGIES[name])}."
+            f"{format_keywords(strategy=value)} was a Trainer feature that Lite never had. "
+            f"The nearest is {format_keywords(strategy=REFUSED_STRATEGIES[name])}."
         )
     name = OLD_STRATEGIES.get(name, name)
     known = (*STRATEGIES, *SHARDED_STRATEGIES)
     if name not in known and name not in registered:
-        raise ValueError(f"{spell(strategy=value)} is not a strategy. {suggest_choice(value, known)}")
+        raise ValueError(f"{format_keywords(strategy=value)} is not a strategy. {suggest_choice(value, known)}")
     return name
 
 
-def precision_name(value: object) -> str:
+def parse_precision(value: object) -> str:
     text = str(value).strip().lower()
     name = OLD_PRECISIONS.get(text, text)
     if name not in PRECISIONS:
         raise ValueError(
-            f"{spell(precision=value)} is not a precision. {suggest_choice(value, (*OLD_PRECISIONS, *PRECISIONS))}"
+            f"{format_keywords(precision=value)} is not a precision. {suggest_choice(value, (*OLD_PRECISIONS, *PRECISIONS))}"
         )
     return name
 
 
-def node_count(value: Any) -> int:
+def parse_num_nodes(value: Any) -> int:
     if value is None:
         return 1
     if not re.fullmatch(r"0*[1-9]\d{0,8}", str(value)):
-        raise ValueError(f"{spell(num_nodes=value)} must be a whole number of machines, 1 or more.")
+        raise ValueError(f"{format_keywords(num_nodes=value)} must be a whole number of machines, 1 or more.")
     return int(value)
 
 
@@ -89,12 +95,14 @@ def parse_devices(flag: str, value: Any) -> Devices:
         parsed = _from_text(value) if isinstance(value, str) else _from_numbers(value)
     except (TypeError, ValueError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
-        message = f'{spell(**{flag: value})} is not a count (2), a list of indices ([0, 1] or "0,1") or "auto".'
+        message = (
+            f'{format_keywords(**{flag: value})} is not a count (2), a list of indices ([0, 1] or "0,1") or "auto".'
+        )
         raise mark_old_type(kind(message), "MisconfigurationException") from None
     if isinstance(parsed, int) and parsed < -1:
-        raise ValueError(f"{spell(**{flag: value})} is negative. Pass a count, or -1 for all devices.")
+        raise ValueError(f"{format_keywords(**{flag: value})} is negative. Pass a count, or -1 for all devices.")
     if isinstance(parsed, list) and (len(set(parsed)) < len(parsed) or min(parsed, default=0) < 0):
-        message = f"{spell(**{flag: value})} must list each index once, and none below 0."
+        message = f"{format_keywords(**{flag: value})} must list each index once, and none below 0."
         raise mark_old_type(ValueError(message), "MisconfigurationException")
     return parsed
 
@@ -114,15 +122,17 @@ def _from_numbers(value: Any) -> Devices:
     return operator.index(value)
 
 
-def tpu_devices(flag: str, value: Any) -> Devices:
+def parse_tpu_cores(flag: str, value: Any) -> Devices:
     """Read an old choice of TPU cores, whose indices ran from 1, as Fabric's `devices`."""
     cores = parse_devices(flag, value)
     if not isinstance(cores, list):
         return "auto" if cores == -1 else cores
-    return [tpu_index(flag, cores)]
+    return [to_tpu_index(flag, cores)]
 
 
-def tpu_index(flag: str, cores: list[int]) -> int:
+def to_tpu_index(flag: str, cores: list[int]) -> int:
     if len(cores) != 1 or not 1 <= cores[0] <= MAX_TPU_CORES:
-        raise ValueError(f"{spell(**{flag: cores})} must be a count, or one core from [1] to [{MAX_TPU_CORES}].")
+        raise ValueError(
+            f"{format_keywords(**{flag: cores})} must be a count, or one core from [1] to [{MAX_TPU_CORES}]."
+        )
     return cores[0] - 1

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from fabric_compat.config.releases import Release
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.translate.accelerators import hardware_of
-from fabric_compat.translate.flags import parse_devices, tpu_devices
-from fabric_compat.translate.recipe import ObjectSpec, code, spell
+from fabric_compat.translate.accelerators import get_hardware
+from fabric_compat.translate.flags import parse_devices, parse_tpu_cores
 from fabric_compat.translate.result import Devices, Host, LegacyArguments
+from fabric_compat.translate.spec import ObjectSpec, format_keywords, quote_keywords
 
 XLA_STRATEGIES = ("XLAStrategy", "SingleDeviceXLAStrategy", "XLAFSDPStrategy")
 _NO_DEVICES: tuple[Devices, ...] = (0, [])
 
 
-def fold_device_flags(draft: LegacyArguments, release: Release) -> LegacyArguments:
+def translate_device_flags(draft: LegacyArguments, release: Release) -> LegacyArguments:
     """Move `gpus` and `tpu_cores` into `accelerator` and `devices`."""
     if draft.devices is not None:
         draft = _shift_tpu_index(draft.change(devices=parse_devices("devices", draft.devices)), release)
@@ -28,20 +28,24 @@ def fold_device_flags(draft: LegacyArguments, release: Release) -> LegacyArgumen
 
 def _shift_tpu_index(draft: LegacyArguments, release: Release) -> LegacyArguments:
     is_old_index = isinstance(draft.devices, list) and draft.devices not in ([], [0])
-    if not (release.counts_tpu_cores_from_one and hardware_of(draft.accelerator) == "tpu" and is_old_index):
+    if not (release.counts_tpu_cores_from_one and get_hardware(draft.accelerator) == "tpu" and is_old_index):
         return draft
-    shifted = tpu_devices("devices", draft.devices)
-    advice = f'{code(devices=shifted)} on Fabric or with `release="2"`'
-    return draft.change(Note("FC109", spell(devices=draft.devices), advice), devices=shifted)
+    shifted = parse_tpu_cores("devices", draft.devices)
+    advice = f'{quote_keywords(devices=shifted)} on Fabric or with `release="2"`'
+    return draft.change(Note("FC109", format_keywords(devices=draft.devices), advice), devices=shifted)
 
 
 def _without_empty_flag(
     draft: LegacyArguments, flag: str, value: object, release: Release, *, alone: bool
 ) -> LegacyArguments:
-    advice = code(accelerator="cpu") if alone and draft.accelerator is None else "the other arguments without it"
-    draft = draft.change(Note("FC101" if flag == "gpus" else "FC102", spell(**{flag: value}), advice))
+    advice = (
+        quote_keywords(accelerator="cpu") if alone and draft.accelerator is None else "the other arguments without it"
+    )
+    draft = draft.change(Note("FC101" if flag == "gpus" else "FC102", format_keywords(**{flag: value}), advice))
     if alone and release.dropped_devices_beside_no_gpus and draft.devices not in (None, "auto", 1):
-        return draft.change(Note("FC402", spell(devices=draft.devices, **{flag: value}), code(devices="auto")))
+        return draft.change(
+            Note("FC402", format_keywords(devices=draft.devices, **{flag: value}), quote_keywords(devices="auto"))
+        )
     return draft
 
 
@@ -50,16 +54,16 @@ def _with_flag(draft: LegacyArguments, used: dict[str, object]) -> LegacyArgumen
     if flag == "gpus":
         number, hardware, devices = "FC101", "cuda", parse_devices(flag, value)
     else:
-        number, hardware, devices = "FC102", "tpu", tpu_devices(flag, value)
+        number, hardware, devices = "FC102", "tpu", parse_tpu_cores(flag, value)
     accelerator = hardware if draft.accelerator in (None, "gpu") else draft.accelerator
-    if hardware_of(accelerator) == "cpu":
+    if get_hardware(accelerator) == "cpu":
         devices = as_process_count(devices)
-    advice = code(accelerator=accelerator, devices=devices)
-    notes = [Note(number, spell(**{flag: value}), advice)]
+    advice = quote_keywords(accelerator=accelerator, devices=devices)
+    notes = [Note(number, format_keywords(**{flag: value}), advice)]
     if draft.devices is not None:
-        notes.append(Note("FC106", spell(devices=draft.devices, **{flag: value}), advice))
+        notes.append(Note("FC106", format_keywords(devices=draft.devices, **{flag: value}), advice))
     if len(used) > 1:
-        notes.append(Note("FC107", spell(**used), advice))
+        notes.append(Note("FC107", format_keywords(**used), advice))
     return draft.change(*notes, accelerator=accelerator, devices=devices)
 
 
@@ -70,7 +74,7 @@ def as_process_count(devices: Devices) -> Devices:
     return "auto" if devices == -1 else devices
 
 
-def strategy_hardware(draft: LegacyArguments) -> str | None:
+def get_strategy_hardware(draft: LegacyArguments) -> str | None:
     """The hardware that the strategy object is tied to, if any."""
     if isinstance(draft.strategy, ObjectSpec) and draft.strategy.is_a(*XLA_STRATEGIES):
         return "tpu"
@@ -81,16 +85,18 @@ def strategy_hardware(draft: LegacyArguments) -> str | None:
     return "tpu" if kind == "xla" else kind
 
 
-def settle_accelerator(draft: LegacyArguments, release: Release, host: Host | None) -> LegacyArguments:
-    tied = strategy_hardware(draft)
+def choose_accelerator(draft: LegacyArguments, release: Release, host: Host | None) -> LegacyArguments:
+    tied = get_strategy_hardware(draft)
     if tied is not None and draft.accelerator in (None, "auto", "gpu" if tied in ("cuda", "mps") else tied):
         draft = draft.change(accelerator=tied)
     elif draft.accelerator is None and draft.strategy in ("xla", "xla_fsdp", "single_xla"):
         draft = draft.change(accelerator="tpu")
     elif draft.accelerator is None and release.default_accelerator == "cpu":
-        draft = draft.change(Note("FC110", "accelerator=None", code(accelerator="cpu")), accelerator="cpu")
-    elif tied is not None and hardware_of(draft.accelerator) not in (tied, None):
-        raise ValueError(f"{spell(accelerator=draft.accelerator)} conflicts with the strategy's {tied} device.")
+        draft = draft.change(Note("FC110", "accelerator=None", quote_keywords(accelerator="cpu")), accelerator="cpu")
+    elif tied is not None and get_hardware(draft.accelerator) not in (tied, None):
+        raise ValueError(
+            f"{format_keywords(accelerator=draft.accelerator)} conflicts with the strategy's {tied} device."
+        )
     if isinstance(draft.accelerator, ObjectSpec):
         return draft
     name = draft.accelerator or "auto"
@@ -115,24 +121,30 @@ def _available(name: str, release: Release, host: Host) -> str:
     missing = "TPU that torch-xla can use (the `xla` extra installs it)" if name == "tpu" else "such GPU"
     rehearsal = " To rehearse on torch-xla's CPU backend, set PJRT_DEVICE=CPU." if name == "tpu" else ""
     raise RuntimeError(
-        f"{spell(accelerator=name)} was requested, but this machine has no {missing}. "
+        f"{format_keywords(accelerator=name)} was requested, but this machine has no {missing}. "
         f'To use the CPU, pass accelerator="cpu" or start with `fabric-compat run --accelerator cpu`.{rehearsal}'
     )
 
 
-def settle_devices(draft: LegacyArguments, release: Release) -> LegacyArguments:
+def choose_devices(draft: LegacyArguments, release: Release) -> LegacyArguments:
     devices = "auto" if draft.devices is None else draft.devices
-    on_cpu = hardware_of(draft.accelerator) == "cpu"
+    on_cpu = get_hardware(draft.accelerator) == "cpu"
     if on_cpu and release.cpu_devices_below_one_mean_one and devices in (0, -1):
         devices = 1
     if devices in _NO_DEVICES:
-        raise ValueError(f"{spell(devices=devices)} leaves nothing to run on. Pass 1 or more, or leave it out.")
+        raise ValueError(
+            f"{format_keywords(devices=devices)} leaves nothing to run on. Pass 1 or more, or leave it out."
+        )
     if on_cpu and (devices == -1 or isinstance(devices, list)):
-        raise TypeError(f"{spell(devices=devices)} names GPUs, but on the CPU `devices` is a number of processes.")
+        raise TypeError(
+            f"{format_keywords(devices=devices)} names GPUs, but on the CPU `devices` is a number of processes."
+        )
     draft = draft.change(devices=devices)
     fixed = _devices_of_strategy(draft)
     if fixed is not None and _count(devices) not in (None, fixed):
-        return draft.change(Note("FC114", spell(devices=devices), code(devices=fixed)), devices="auto")
+        return draft.change(
+            Note("FC114", format_keywords(devices=devices), quote_keywords(devices=fixed)), devices="auto"
+        )
     return draft
 
 
@@ -148,10 +160,10 @@ def _count(devices: Devices) -> int | None:
     return devices if isinstance(devices, int) and devices > 0 else None
 
 
-def device_count(draft: LegacyArguments, host: Host | None) -> int | None:
+def count_devices(draft: LegacyArguments, host: Host | None) -> int | None:
     """How many devices one machine will use, or `None` if only the machine can tell."""
     count = _devices_of_strategy(draft) or _count(draft.devices)
-    hardware = hardware_of(draft.accelerator)
+    hardware = get_hardware(draft.accelerator)
     if count is None and hardware in ("cpu", "mps"):
         return 1
     return host.gpus if count is None and host is not None and hardware == "cuda" else count

@@ -7,24 +7,30 @@ from typing import Any
 
 from fabric_compat.config.settings import Overrides
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.translate.accelerators import hardware_of
-from fabric_compat.translate.flags import accelerator_name, node_count, parse_devices, precision_name, strategy_name
-from fabric_compat.translate.hardware import as_process_count, strategy_hardware
-from fabric_compat.translate.recipe import ObjectSpec, spell
+from fabric_compat.translate.accelerators import get_hardware
+from fabric_compat.translate.flags import (
+    parse_accelerator,
+    parse_devices,
+    parse_num_nodes,
+    parse_precision,
+    parse_strategy,
+)
+from fabric_compat.translate.hardware import as_process_count, get_strategy_hardware
 from fabric_compat.translate.result import Devices, LegacyArguments
+from fabric_compat.translate.spec import ObjectSpec, format_keywords
 
 _TPU_NAMES = ("tpu_spawn", "single_tpu", "xla", "single_xla")
 
 
-def checked(overrides: Overrides) -> Overrides:
+def parse_overrides(overrides: Overrides) -> Overrides:
     """Refuse a bad value now, rather than when the program gets to its constructor."""
     readers: dict[str, Callable[[Any], Any]] = {
-        "accelerator": accelerator_name,
-        "strategy": lambda value: strategy_name(str(value)),
+        "accelerator": parse_accelerator,
+        "strategy": lambda value: parse_strategy(str(value)),
         "devices": _some_devices,
-        "num_nodes": node_count,
+        "num_nodes": parse_num_nodes,
         # "16" stays as it is, because what it means depends on the hardware.
-        "precision": lambda value: precision_name(value) and str(value),
+        "precision": lambda value: parse_precision(value) and str(value),
     }
     return Overrides(**{name: readers[name](value) for name, value in overrides.given().items()})
 
@@ -32,7 +38,7 @@ def checked(overrides: Overrides) -> Overrides:
 def _some_devices(value: object) -> Devices:
     devices = parse_devices("devices", value)
     if not devices:
-        raise ValueError(f"{spell(devices=value)} leaves nothing to run on. Pass 1 or more, or leave it out.")
+        raise ValueError(f"{format_keywords(devices=value)} leaves nothing to run on. Pass 1 or more, or leave it out.")
     return devices
 
 
@@ -40,12 +46,14 @@ def apply_overrides(draft: LegacyArguments, overrides: Overrides) -> LegacyArgum
     if overrides.strategy is not None:
         draft = _without_strategy(draft).change(strategy=overrides.strategy)
     if overrides.accelerator is not None:
-        accelerator = accelerator_name(overrides.accelerator)
+        accelerator = parse_accelerator(overrides.accelerator)
         leaves_gpu = accelerator == "cpu" and _may_use_gpu(draft)
         draft = _moved(draft, accelerator)
         if leaves_gpu and overrides.precision is None and str(draft.precision).strip() in ("16", "16-mixed"):
             # The CPU's autocast covers other operations than CUDA's, so code that relies on the latter can fail.
-            note = Note("FC320", spell(precision=draft.precision), "`--precision bf16` to rehearse mixed precision")
+            note = Note(
+                "FC320", format_keywords(precision=draft.precision), "`--precision bf16` to rehearse mixed precision"
+            )
             draft = draft.change(note, precision=32)
     if overrides.devices is not None:
         draft = _without_fixed_devices(draft).change(devices=parse_devices("devices", overrides.devices))
@@ -57,7 +65,7 @@ def apply_overrides(draft: LegacyArguments, overrides: Overrides) -> LegacyArgum
 
 
 def _may_use_gpu(draft: LegacyArguments) -> bool:
-    hardware = strategy_hardware(draft) or hardware_of(draft.accelerator)
+    hardware = get_strategy_hardware(draft) or get_hardware(draft.accelerator)
     return hardware not in ("cpu", "tpu") and (hardware or draft.accelerator) is not None
 
 
@@ -69,7 +77,7 @@ def _without_strategy(draft: LegacyArguments) -> LegacyArguments:
 
 
 def _devices_into_flags(draft: LegacyArguments) -> LegacyArguments:
-    hardware = strategy_hardware(draft)
+    hardware = get_strategy_hardware(draft)
     if hardware is None:
         return draft
     devices = draft.part("parallel_devices") or [each for each in [draft.part("device")] if each is not None]
@@ -96,7 +104,7 @@ def _without_precision_plugin(draft: LegacyArguments) -> LegacyArguments:
 def _moved(draft: LegacyArguments, accelerator: str) -> LegacyArguments:
     """Let go of everything that is tied to other hardware."""
     target = "cuda" if accelerator == "gpu" else accelerator
-    tied = strategy_hardware(draft)
+    tied = get_strategy_hardware(draft)
     if target != "tpu" and (tied == "tpu" or draft.strategy in _TPU_NAMES):
         draft = _without_strategy(draft)
     elif tied not in (None, target):
@@ -108,7 +116,7 @@ def _moved(draft: LegacyArguments, accelerator: str) -> LegacyArguments:
         precision = plugin.arguments.get("precision") or getattr(plugin.source, "precision", None)
         draft = _without_precision_plugin(draft).change(precision=str(precision).partition("-")[0])
     # An accelerator object for the same hardware may hold the user's own behaviour.
-    return draft if hardware_of(draft.accelerator) == target else draft.change(accelerator=accelerator)
+    return draft if get_hardware(draft.accelerator) == target else draft.change(accelerator=accelerator)
 
 
 def _plugin_hardware(plugin: ObjectSpec) -> str | None:

@@ -21,19 +21,27 @@ class Registry:
 
     kind: str
     translators: dict[type | str, Translator] = field(default_factory=dict)
+    fabric_classes: dict[type | str, str | None] = field(default_factory=dict)
 
-    def register(self, *classes: type | str) -> Callable[[T], T]:
+    def register(self, *classes: type | str, to: str | None = None) -> Callable[[T], T]:
+        """Register a translator for `classes`. `to` names the Fabric class that it returns, for `migrate` to write."""
+
         def decorate(translator: T) -> T:
             self.translators.update(dict.fromkeys(classes, translator))
+            self.fabric_classes.update(dict.fromkeys(classes, to))
             return translator
 
         return decorate
+
+    def find_fabric_class(self, cls: type) -> str | None:
+        """Return the name of the Fabric class that `cls` is translated to, if its translator was given one."""
+        return next((self.fabric_classes[base] for base in cls.__mro__ if base in self.translators), None)
 
     def find(self, old: object) -> Translator | None:
         """Return the nearest translator, unless `old` behaves differently from the class it was written for."""
         for cls in type(old).__mro__:
             if translator := self.translators.get(cls) or self.translators.get(class_key(cls)):
-                if names := overridden(old, cls):
+                if names := list_overridden(old, cls):
                     error = TypeError(
                         f"{type(old).__name__} overrides {', '.join(names)} of {cls.__name__}, which a translation "
                         f"would lose. Subclass Fabric's own {self.kind} class instead, or add a translation with "
@@ -44,7 +52,7 @@ class Registry:
         return None
 
 
-def overridden(old: object, base: type) -> Sequence[str]:
+def list_overridden(old: object, base: type) -> Sequence[str]:
     """The methods and properties of `base`, past or present, that `old` or its classes replace."""
     in_classes = [name for cls in type(old).__mro__ if cls not in base.__mro__ for name in vars(cls)]
     on_object = [name for name, value in getattr(old, "__dict__", {}).items() if callable(value)]
@@ -65,7 +73,7 @@ STRATEGY_REGISTRY = Registry("strategy")
 PRECISION_REGISTRY = Registry("precision")
 
 
-def setting(old: object, name: str) -> Any:
+def read_argument(old: object, name: str) -> Any:
     """Read what `old` was given. Its properties are no use: they invent a default for what it was not given."""
     held = vars(old)
     return held[name] if name in held else held.get(f"_{name}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol
 
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.translate.recipe import ObjectSpec, spell
+from fabric_compat.translate.spec import ObjectSpec, format_keywords
 
 Devices = int | str | list[int]
 
@@ -47,7 +47,7 @@ class FabricArguments:
         return build_keywords(self._given())
 
     def __str__(self) -> str:
-        return f"Fabric({spell(**self._given())})"
+        return f"Fabric({format_keywords(**self._given())})"
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,18 @@ from fabric_compat import legacy
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.old_error_types import mark_old_type
 from fabric_compat.legacy.strategies import DEEPSPEED_OPTIONS, HOOKS, TrainerOnlyStrategy
-from fabric_compat.translate.accelerators import accelerator_recipe
-from fabric_compat.translate.flags import tpu_index
-from fabric_compat.translate.precisions import precision_recipe
-from fabric_compat.translate.recipe import STRATEGY_ATTRIBUTES, ObjectSpec, code, fabric_lineage, source_of, spell
-from fabric_compat.translate.registry import STRATEGY_REGISTRY, setting
+from fabric_compat.translate.accelerators import accelerator_to_spec
+from fabric_compat.translate.flags import to_tpu_index
+from fabric_compat.translate.precisions import precision_to_spec
+from fabric_compat.translate.registry import STRATEGY_REGISTRY, read_argument
+from fabric_compat.translate.spec import (
+    STRATEGY_ATTRIBUTES,
+    ObjectSpec,
+    format_keywords,
+    format_source,
+    list_fabric_bases,
+    quote_keywords,
+)
 
 translates = STRATEGY_REGISTRY.register
 _TRAINER = "lightning.pytorch.strategies"
@@ -27,7 +34,7 @@ SHARDED_REPLACEMENT = (
 _SHARDED_KEYWORDS = ("broadcast_buffers", "find_unused_parameters")
 
 # Arguments that Lite accepted and never applied, or that Fabric has no place for.
-NO_TARGET = {
+IGNORED_ARGUMENTS = {
     **dict.fromkeys(HOOKS, "`register_comm_hook` on torch's DistributedDataParallel"),
     "model_averaging_period": "torch's `PostLocalSGDOptimizer`",
     "sync_batchnorm": "`torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)` before `setup`",
@@ -41,7 +48,7 @@ class ShardedSpec(ObjectSpec):
 
 
 def is_strategy(value: object) -> bool:
-    return "Strategy" in fabric_lineage(value) or is_distribution(value) or STRATEGY_REGISTRY.find(value) is not None
+    return "Strategy" in list_fabric_bases(value) or is_distribution(value) or STRATEGY_REGISTRY.find(value) is not None
 
 
 def is_distribution(value: object) -> bool:
@@ -49,25 +56,27 @@ def is_distribution(value: object) -> bool:
     return any(cls.__module__ == "fabric_compat.distribution._distributions" for cls in type(value).__mro__)
 
 
-def strategy_recipe(old: Any) -> ObjectSpec:
+def strategy_to_spec(old: Any) -> ObjectSpec:
     old = old.as_strategy() if is_distribution(old) else old
     translator = STRATEGY_REGISTRY.find(old)
     new = old if translator is None else translator(old)
     if not isinstance(new, ObjectSpec):
-        if "Strategy" not in fabric_lineage(new):
-            problem = "is not a strategy" if translator is None else f"was translated to {source_of(new)}"
-            raise TypeError(f"{source_of(old)} {problem}. Use a name, or a class from `lightning.fabric.strategies`.")
+        if "Strategy" not in list_fabric_bases(new):
+            problem = "is not a strategy" if translator is None else f"was translated to {format_source(new)}"
+            raise TypeError(
+                f"{format_source(old)} {problem}. Use a name, or a class from `lightning.fabric.strategies`."
+            )
         held = {name: vars(new)[attribute] for name, attribute in STRATEGY_ATTRIBUTES.items() if attribute in vars(new)}
         new = ObjectSpec("strategies", type(new).__name__, held, source=new)
     new = _with_translated_parts(new)
     if translator is None or isinstance(new, ShardedSpec):
         return new
-    note = Note("FC201", source_of(old), f"`{new}` from `lightning.fabric.strategies`")
+    note = Note("FC201", format_source(old), f"`{new}` from `lightning.fabric.strategies`")
     return replace(new, notes=(note, *new.notes))
 
 
 def _with_translated_parts(recipe: ObjectSpec) -> ObjectSpec:
-    translators = {"accelerator": accelerator_recipe, "precision": precision_recipe}
+    translators = {"accelerator": accelerator_to_spec, "precision": precision_to_spec}
     parts = {
         name: translator(part)
         for name, translator in translators.items()
@@ -80,12 +89,16 @@ def _with_translated_parts(recipe: ObjectSpec) -> ObjectSpec:
 
 
 def _recipe(old: object, name: str, copied: Iterable[str] = (), **arguments: object) -> ObjectSpec:
-    given = {each: setting(old, each) for each in ("accelerator", "checkpoint_io", *copied)}
-    given = {**given, "precision": setting(old, "precision_plugin"), **arguments}
+    given = {each: read_argument(old, each) for each in ("accelerator", "checkpoint_io", *copied)}
+    given = {**given, "precision": read_argument(old, "precision_plugin"), **arguments}
     if given.get("timeout") == _DEFAULT_TIMEOUT:
         del given["timeout"]
-    dropped = {each: value for each in NO_TARGET if (value := vars(old).get(each) or _trainer_setting(old, each))}
-    notes = tuple(Note("FC204", spell(**{each: value}), NO_TARGET[each]) for each, value in dropped.items())
+    dropped = {
+        each: value for each in IGNORED_ARGUMENTS if (value := vars(old).get(each) or _trainer_setting(old, each))
+    }
+    notes = tuple(
+        Note("FC204", format_keywords(**{each: value}), IGNORED_ARGUMENTS[each]) for each, value in dropped.items()
+    )
     return ObjectSpec("strategies", name, {key: value for key, value in given.items() if value is not None}, notes)
 
 
@@ -95,12 +108,12 @@ def _trainer_setting(old: object, name: str) -> object:
 
 
 def _keywords(old: object) -> Mapping[str, object]:
-    return dict(setting(old, "ddp_kwargs") or {})
+    return dict(read_argument(old, "ddp_kwargs") or {})
 
 
 def _ignoring_keywords(old: object, recipe: ObjectSpec, advice: str) -> ObjectSpec:
     notes = [
-        Note("FC204", spell(**{name: value}), advice)
+        Note("FC204", format_keywords(**{name: value}), advice)
         for name, value in _keywords(old).items()
         if name not in recipe.arguments
     ]
@@ -108,80 +121,82 @@ def _ignoring_keywords(old: object, recipe: ObjectSpec, advice: str) -> ObjectSp
 
 
 def _ddp(old: object, default_start: str, keywords: Mapping[str, object]) -> ObjectSpec:
-    start = setting(old, "start_method") or default_start
+    start = read_argument(old, "start_method") or default_start
     copied = ("parallel_devices", "cluster_environment", "process_group_backend", "timeout")
     # A Trainer class keeps what it does not know for torch's DDP, 1.5's arguments included.
     notes = [
-        Note("FC204", spell(**{key: value}), NO_TARGET[key]) for key, value in keywords.items() if key in NO_TARGET
+        Note("FC204", format_keywords(**{key: value}), IGNORED_ARGUMENTS[key])
+        for key, value in keywords.items()
+        if key in IGNORED_ARGUMENTS
     ]
-    passed = {key: value for key, value in keywords.items() if key not in NO_TARGET}
+    passed = {key: value for key, value in keywords.items() if key not in IGNORED_ARGUMENTS}
     recipe = _recipe(old, "DDPStrategy", copied, start_method=None if start == "popen" else start, **passed)
     return replace(recipe, notes=(*recipe.notes, *notes))
 
 
-@translates(legacy.DDPStrategy, f"{_TRAINER}.ddp.DDPStrategy")
+@translates(legacy.DDPStrategy, f"{_TRAINER}.ddp.DDPStrategy", to="DDPStrategy")
 def ddp(old: Any) -> ObjectSpec:
     """`DDPStrategy(...)`"""
     return _ddp(old, "popen", _keywords(old))
 
 
-@translates(legacy.DDPSpawnStrategy)
+@translates(legacy.DDPSpawnStrategy, to="DDPStrategy")
 def ddp_spawn(old: Any) -> ObjectSpec:
     """`DDPStrategy(start_method="spawn", ...)`"""
     return _ddp(old, "spawn", _keywords(old))
 
 
-@translates(legacy.DDPShardedStrategy, legacy.DDPSpawnShardedStrategy)
+@translates(legacy.DDPShardedStrategy, legacy.DDPSpawnShardedStrategy, to="DDPStrategy")
 def sharded(old: Any) -> ObjectSpec:
     """`DDPStrategy(...)` with a `ZeroRedundancyOptimizer`"""
     kept = {name: value for name, value in _keywords(old).items() if name in _SHARDED_KEYWORDS}
     recipe = _ddp(old, "spawn" if isinstance(old, legacy.DDPSpawnShardedStrategy) else "popen", kept)
-    return _ignoring_keywords(old, as_sharded(recipe, source_of(old)), "no FairScale arguments")
+    return _ignoring_keywords(old, as_sharded(recipe, format_source(old)), "no FairScale arguments")
 
 
 def as_sharded(ddp: ObjectSpec, old: str) -> ObjectSpec:
     return ShardedSpec(ddp.package, ddp.name, ddp.arguments, (Note("FC205", old, SHARDED_REPLACEMENT), *ddp.notes))
 
 
-@translates(legacy.DataParallelStrategy)
+@translates(legacy.DataParallelStrategy, to="DataParallelStrategy")
 def data_parallel(old: Any) -> ObjectSpec:
     """`DataParallelStrategy(...)`"""
     return _recipe(old, "DataParallelStrategy", ["parallel_devices"])
 
 
-@translates(legacy.SingleDeviceStrategy, f"{_TRAINER}.single_device.SingleDeviceStrategy")
+@translates(legacy.SingleDeviceStrategy, f"{_TRAINER}.single_device.SingleDeviceStrategy", to="SingleDeviceStrategy")
 def single_device(old: Any) -> ObjectSpec:
     """`SingleDeviceStrategy(...)`"""
-    given = (setting(old, "device"), setting(old, "root_device"), "cpu")
+    given = (read_argument(old, "device"), read_argument(old, "root_device"), "cpu")
     return _recipe(old, "SingleDeviceStrategy", device=next(each for each in given if each is not None))
 
 
-@translates(legacy.SingleTPUStrategy)
+@translates(legacy.SingleTPUStrategy, to="SingleDeviceXLAStrategy")
 def single_tpu(old: Any) -> ObjectSpec:
     """`SingleDeviceXLAStrategy(device=core - 1, ...)`"""
     core = getattr(old.device, "index", old.device)
-    return _recipe(old, "SingleDeviceXLAStrategy", device=tpu_index("device", [core]) if core else 0)
+    return _recipe(old, "SingleDeviceXLAStrategy", device=to_tpu_index("device", [core]) if core else 0)
 
 
-@translates(f"{_TRAINER}.single_xla.SingleDeviceXLAStrategy")
+@translates(f"{_TRAINER}.single_xla.SingleDeviceXLAStrategy", to="SingleDeviceXLAStrategy")
 def single_xla(old: Any) -> ObjectSpec:
     """`SingleDeviceXLAStrategy(...)`"""
     return _recipe(old, "SingleDeviceXLAStrategy", device=old.root_device.index)
 
 
-@translates(legacy.TPUSpawnStrategy, f"{_TRAINER}.xla.XLAStrategy")
+@translates(legacy.TPUSpawnStrategy, f"{_TRAINER}.xla.XLAStrategy", to="XLAStrategy")
 def tpu_spawn(old: Any) -> ObjectSpec:
     """`XLAStrategy(...)`"""
     # The old class left each core with the weights it had built.
-    synced = setting(old, "sync_module_states") or False
+    synced = read_argument(old, "sync_module_states") or False
     recipe = _recipe(old, "XLAStrategy", ["parallel_devices"], sync_module_states=synced)
-    return _ignoring_keywords(old, recipe, code(strategy="xla"))
+    return _ignoring_keywords(old, recipe, quote_keywords(strategy="xla"))
 
 
-@translates(legacy.DeepSpeedStrategy, f"{_TRAINER}.deepspeed.DeepSpeedStrategy")
+@translates(legacy.DeepSpeedStrategy, f"{_TRAINER}.deepspeed.DeepSpeedStrategy", to="DeepSpeedStrategy")
 def deepspeed(old: Any) -> ObjectSpec:
     """`DeepSpeedStrategy(...)`"""
-    options = {name: setting(old, name) for name in (*DEEPSPEED_OPTIONS, "exclude_frozen_parameters")}
+    options = {name: read_argument(old, name) for name in (*DEEPSPEED_OPTIONS, "exclude_frozen_parameters")}
     if options["logging_batch_size_per_gpu"] == "auto":
         options["logging_batch_size_per_gpu"] = None
     if "remote_device" not in vars(old):

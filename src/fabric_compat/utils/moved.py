@@ -30,7 +30,7 @@ _MODULES = {
     "metrics._synced": "metrics.synced",
     "releases": "config.releases",
     "translate._notes": "diagnostics.notes",
-    "translate._recipe": "translate.recipe",
+    "translate._recipe": "translate.spec",
     "translate._result": "translate.result",
 }
 # The exceptions: names that have changed, or that are in another module than their neighbours.
@@ -42,7 +42,7 @@ _NAMES = {
     "engines._xla.XLAAccelerator": "accelerators.xla.XLAAccelerator",
     "engines._xla.XLAPrecision": "accelerators.xla.XLAPrecision",
     "lite._held.Held": "lite._state.LiteState",
-    "translate._recipe.Recipe": "translate.recipe.ObjectSpec",
+    "translate._recipe.Recipe": "translate.spec.ObjectSpec",
 }
 MOVED_MODULES = frozenset(_PREFIX + module for module in _MODULES)
 

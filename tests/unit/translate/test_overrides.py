@@ -6,7 +6,7 @@ from fabric_compat.config.releases import RELEASES
 from fabric_compat.config.settings import Overrides
 from fabric_compat.translate import translate
 from fabric_compat.translate.result import LegacyArguments
-from fabric_compat.translate.steps import translate_draft
+from fabric_compat.translate.steps import translate_arguments
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ from fabric_compat.translate.steps import translate_draft
     ],
 )
 def test_only_float16_from_a_gpu_becomes_32_bits(arguments, override, precision):
-    moved = translate_draft(
+    moved = translate_arguments(
         LegacyArguments(**arguments), RELEASES["1.7"], Overrides(accelerator="cpu", precision=override)
     )
     assert moved.arguments.precision == precision

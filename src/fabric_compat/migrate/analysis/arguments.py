@@ -10,7 +10,7 @@ from typing import Any
 
 import libcst as cst
 
-from fabric_compat.legacy.removed_class import RemovedClass, fits
+from fabric_compat.legacy.removed_class import RemovedClass, fits_parameter
 from fabric_compat.migrate.analysis.names import is_lite_class, is_named_fabric, record_class
 from fabric_compat.migrate.analysis.program import Program
 from fabric_compat.migrate.analysis.values import (
@@ -90,7 +90,9 @@ def parameters_of(call: cst.Call, cls: type[RemovedClass], program: Program) -> 
         tuple(order[: len(plain)])
         for order in cls._signatures
         if len(order) >= len(plain)
-        and all(fits(name, value) for name, value, known in zip(order, stand_ins, is_known, strict=False) if known)
+        and all(
+            fits_parameter(name, value) for name, value, known in zip(order, stand_ins, is_known, strict=False) if known
+        )
     }
     # Where the position holds None, it does not matter whose it is.
     readings = {tuple(name for name, value in zip(order, plain, strict=True) if value is not None) for order in orders}

@@ -18,12 +18,12 @@ from fabric_compat.migrate.analysis.program import Program, parameter_order
 from fabric_compat.migrate.analysis.values import Defined, External, Instance, Made, Several, Value
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal, positions, receiver
 from fabric_compat.migrate.editing.helpers import FLAGS_HELPER, HELPER_NAMES
-from fabric_compat.translate.accelerators import hardware_of
-from fabric_compat.translate.flags import precision_name
-from fabric_compat.translate.hardware import device_count
-from fabric_compat.translate.recipe import ObjectSpec
+from fabric_compat.translate.accelerators import get_hardware
+from fabric_compat.translate.flags import parse_precision
+from fabric_compat.translate.hardware import count_devices
 from fabric_compat.translate.result import FabricArguments, LegacyArguments
-from fabric_compat.translate.steps import translate_draft
+from fabric_compat.translate.spec import ObjectSpec
+from fabric_compat.translate.steps import translate_arguments
 
 # A value of each kind that matters, for a flag that is only known at run time.
 _SAMPLES: dict[str, list[Any]] = {
@@ -185,7 +185,7 @@ class Facts:
             with suppress(TypeError, ValueError, RuntimeError):
                 draft = LegacyArguments().change(**dict(zip(options, values, strict=True)))
                 yield from _jobs_for(
-                    translate_draft(draft, self.program.release).arguments,
+                    translate_arguments(draft, self.program.release).arguments,
                     self.program.release.default_parallel_strategy,
                 )
 
@@ -206,11 +206,11 @@ class Facts:
 
 def _jobs_for(arguments: FabricArguments, default_strategy: str) -> Iterator[Job]:
     draft = LegacyArguments(arguments.accelerator, arguments.strategy, arguments.devices, plugins=arguments.plugins)
-    strategy, hardware, plugin = draft.strategy, hardware_of(draft.accelerator), draft.precision_plugin
+    strategy, hardware, plugin = draft.strategy, get_hardware(draft.accelerator), draft.precision_plugin
     precision = arguments.precision or "32-true"
     if plugin is not None:
-        precision = precision_name(plugin.arguments.get("precision", 64 if "Double" in plugin.name else 32))
-    count = device_count(draft, None)
+        precision = parse_precision(plugin.arguments.get("precision", 64 if "Double" in plugin.name else 32))
+    count = count_devices(draft, None)
     if isinstance(strategy, ObjectSpec):
         names = [f"{strategy.name} {strategy.arguments.get('start_method', '')}".lower().replace("dataparallel", "dp ")]
     elif strategy != "auto":

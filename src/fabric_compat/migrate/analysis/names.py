@@ -9,14 +9,14 @@ from importlib.util import find_spec
 
 from fabric_compat import legacy
 from fabric_compat.config.releases import Release
-from fabric_compat.legacy.paths import COPIES, MIRRORS, locate, old_modules, successor_of
+from fabric_compat.legacy.paths import LITE_TO_FABRIC, TRAINER_TO_FABRIC, find_successor, locate, old_modules
 from fabric_compat.legacy.removed_class import RemovedClass
-from fabric_compat.translate.accelerators import accelerator_recipe
-from fabric_compat.translate.recipe import Package
+from fabric_compat.translate.accelerators import accelerator_to_spec
 from fabric_compat.translate.registry import PRECISION_REGISTRY, STRATEGY_REGISTRY
+from fabric_compat.translate.spec import Package
 
 FABRIC = "lightning.fabric"
-_TRAINERS, _FABRICS = tuple(COPIES), (*COPIES.values(), *MIRRORS)
+_TRAINERS, _FABRICS = tuple(TRAINER_TO_FABRIC), (*TRAINER_TO_FABRIC.values(), *LITE_TO_FABRIC)
 _FABRIC_CLASS = re.compile(r"(lightning|lightning[._]fabric(\.fabric)?)\.Fabric")
 _OUR_LITE = ("fabric_compat.Lite", "fabric_compat.LightningLite")
 _PARTS = ("strategies", "plugins", "accelerators")
@@ -104,13 +104,11 @@ def record_class(path: str) -> type[RemovedClass] | None:
 def fabric_class(record: type[RemovedClass]) -> tuple[Package, str] | None:
     """The Fabric class that a removed one is translated to. `None` if it is refused."""
     if issubclass(record, legacy.Accelerator):
-        return "accelerators", "Accelerator" if record is legacy.Accelerator else accelerator_recipe(record()).name
+        return "accelerators", "Accelerator" if record is legacy.Accelerator else accelerator_to_spec(record()).name
     package: Package = "strategies" if issubclass(record, legacy.Strategy) else "plugins"
-    translators = (STRATEGY_REGISTRY if package == "strategies" else PRECISION_REGISTRY).translators
-    translator = next(translators[base] for base in record.__mro__ if base in translators)
-    named = re.match(r"`(\w+)\(", translator.__doc__ or "")
-    base = vars(record).get("_successor")
-    return (package, named[1]) if named else (package, base) if base else None
+    registry = STRATEGY_REGISTRY if package == "strategies" else PRECISION_REGISTRY
+    name = registry.find_fabric_class(record) or vars(record).get("_successor")
+    return (package, name) if name else None
 
 
 def fabric_target(path: str) -> str | None:
@@ -129,7 +127,7 @@ def fabric_target(path: str) -> str | None:
 
 def is_gone(module: str) -> bool:
     """Whether the installed Lightning lacks this old module. It is looked for on disk, not imported."""
-    return (module in old_modules() or successor_of(module) is not None) and not is_installed(module)
+    return (module in old_modules() or find_successor(module) is not None) and not is_installed(module)
 
 
 @cache

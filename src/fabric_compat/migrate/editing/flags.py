@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from fabric_compat.translate.recipe import source_of
 from fabric_compat.translate.result import FabricArguments
+from fabric_compat.translate.spec import format_source
 
 _DEFAULTS = {each.name: each.default for each in fields(FabricArguments)}
 BECOME_DEVICES = ("gpus", "tpu_cores", "num_processes")
@@ -34,7 +34,7 @@ def changed_keywords(places: Mapping[str, int], old: Mapping[str, Any], new: Map
         if value == default and name in places and (old[name] != default or default is None):
             names[places[name]] = None
         elif value != old.get(name, default):
-            values[name] = source_of(value)
+            values[name] = format_source(value)
     if "devices" in values and "devices" not in places:
         names.update({places[flag]: "devices" for flag in [each for each in BECOME_DEVICES if each in places][:1]})
     return Keywords(names, values)

@@ -8,7 +8,7 @@ from fabric_compat.config.releases import Release
 from fabric_compat.migrate.analysis.names import FABRIC
 from fabric_compat.migrate.editing.editor import Helper
 from fabric_compat.translate.flags import OLD_PRECISIONS, OLD_STRATEGIES
-from fabric_compat.translate.recipe import source_of
+from fabric_compat.translate.spec import format_source
 
 SAVE = Helper(
     "save_on_rank_zero",
@@ -84,13 +84,13 @@ def flags_helper(release: Release, possible: Collection[str]) -> Helper:
             strategy = strategy.lower().replace("{_SUFFIX}", "")
         """: "strategy" in possible,
         f"""
-            strategy = {source_of(_RENAMED)}.get(strategy, strategy)
+            strategy = {format_source(_RENAMED)}.get(strategy, strategy)
         """: "strategy" in possible and ("tpu" in possible or release.has_old_fabric),
         """
         accelerator = accelerator or ("tpu" if strategy == "xla" else None)
         """: "strategy" in possible and "tpu" in possible,
         f"""
-        precision = {source_of(_MIXED)}.get(precision, precision)
+        precision = {format_source(_MIXED)}.get(precision, precision)
         """: "precision" in possible,
         """
         if accelerator == "tpu" and str(precision).endswith("mixed"):

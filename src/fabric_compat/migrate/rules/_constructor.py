@@ -20,9 +20,9 @@ from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_na
 from fabric_compat.migrate.editing.editor import Editor
 from fabric_compat.migrate.editing.flags import changed_keywords
 from fabric_compat.migrate.editing.helpers import FLAGS_HELPER, flags_helper
-from fabric_compat.translate.recipe import ObjectSpec
 from fabric_compat.translate.result import FabricArguments, LegacyArguments, Translation
-from fabric_compat.translate.steps import translate_draft
+from fabric_compat.translate.spec import ObjectSpec
+from fabric_compat.translate.steps import translate_arguments
 
 # The objects' own rule reports these.
 _OF_OBJECTS = ("FC201", "FC202", "FC203", "FC204")
@@ -93,7 +93,7 @@ def _translation(old: Mapping[str, Any], at: Context) -> Translation | None:
     if not all(_can_stay_inline(name, old, at) for name in unknown):
         return None
     stand_ins = {name: _INLINE[name][0] if name in _INLINE else None for name in unknown}
-    translation = translate_draft(LegacyArguments().change(**{**old, **stand_ins}), at.release)
+    translation = translate_arguments(LegacyArguments().change(**{**old, **stand_ins}), at.release)
     depends_on_count = any(each.code == "FC111" for each in translation.notes)
     if depends_on_count and translation.arguments.strategy == "ddp_spawn" and at.source.document.notebook:
         return replace(translation, arguments=replace(translation.arguments, strategy="ddp_notebook"))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.legacy.paths import MIRRORS, old_modules, successor_of
+from fabric_compat.legacy.paths import LITE_TO_FABRIC, find_successor, old_modules
 from fabric_compat.legacy.removed import REMOVED
 from fabric_compat.migrate._rule import Context, Finding, rule
 from fabric_compat.migrate.analysis.names import is_gone
@@ -70,7 +70,7 @@ def _findings(site: cst.CSTNode, bound: list[tuple[str, Binding]], at: Context) 
     if not (moved or is_broken) or (is_stuck and not moved):
         return
     # `import a.b` also binds `a`, which other code may go on using.
-    is_root = is_dotted and binding.imported != written and binding.imported not in MIRRORS
+    is_root = is_dotted and binding.imported != written and binding.imported not in LITE_TO_FABRIC
     retires = is_broken if is_star or is_dotted else len(moved) == len(references)
 
     def fix(editor: Editor) -> None:
@@ -87,7 +87,7 @@ def _findings(site: cst.CSTNode, bound: list[tuple[str, Binding]], at: Context) 
 
 
 def _is_gone(module: str) -> bool:
-    is_module = module in old_modules() or (module.rpartition(".")[2].islower() and successor_of(module) is not None)
+    is_module = module in old_modules() or (module.rpartition(".")[2].islower() and find_successor(module) is not None)
     return module in REMOVED or (is_module and is_gone(module))
 
 
@@ -148,7 +148,7 @@ def _along_chain(node: cst.BaseExpression, path: str, at: Context) -> _Reference
         is_module = goes_on and path.rpartition(".")[2].lower() == path.rpartition(".")[2] and path not in REMOVED
         if not is_module or not isinstance(parent, cst.Attribute):
             return _Reference(node, path, move_of(path, node, at))
-        if path not in old_modules() and successor_of(path) is None and (move := move_of(path, node, at)):
+        if path not in old_modules() and find_successor(path) is None and (move := move_of(path, node, at)):
             return _Reference(node, path, move)
         node, path = parent, f"{path}.{parent.attr.value}"
 

@@ -8,7 +8,7 @@ import libcst as cst
 
 from fabric_compat import legacy
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.legacy.paths import MIRRORS, old_modules
+from fabric_compat.legacy.paths import LITE_TO_FABRIC, old_modules
 from fabric_compat.legacy.removed import REMOVED
 from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.migrate._rule import Context
@@ -116,7 +116,7 @@ def _to_lite(path: str, at: Context) -> Move | Stuck | None:
         return _move("FC500", path, path.replace("lightning_fabric", FABRIC))
     if target is None or needs_install(path):
         return None
-    new = names.fabric_target(path) if _is_ours(path) or path.startswith(tuple(MIRRORS)) else target
+    new = names.fabric_target(path) if _is_ours(path) or path.startswith(tuple(LITE_TO_FABRIC)) else target
     return _move("FC500", path, (new or target).replace(":", "."))
 
 

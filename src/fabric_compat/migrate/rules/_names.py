@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.legacy.methods import LOST_HOOKS
+from fabric_compat.legacy.methods import REMOVED_LITE_HOOKS
 from fabric_compat.migrate._rule import Context, Finding, changing, renaming, rule
 from fabric_compat.migrate.analysis.values import UNKNOWN, Instance
 from fabric_compat.migrate.editing.calls import attribute_of, last_name, literal
@@ -22,7 +22,7 @@ _PRIVATE = {
 _OF_STRATEGIES = {"precision_plugin": "precision", "reduce": "all_reduce"}
 # Read-only in Fabric, or used by its own methods.
 CLAIMED = ("accelerator", "call", "logger", "loggers", "strategy", "_callbacks", "_launched", "_loggers")
-_HOOKS = (*LOST_HOOKS, "_get_distributed_sampler", "_requires_distributed_sampler")
+_HOOKS = (*REMOVED_LITE_HOOKS, "_get_distributed_sampler", "_requires_distributed_sampler")
 
 
 @rule(cst.Attribute)

@@ -13,9 +13,9 @@ from fabric_compat.migrate._rule import Context, Finding, rewriting, rule
 from fabric_compat.migrate.analysis.arguments import Opaque, parameters_of, record_of
 from fabric_compat.migrate.analysis.names import fabric_class, is_in_fabric, provided_target, record_class
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, last_name, literal
-from fabric_compat.translate.precisions import precision_recipe
-from fabric_compat.translate.recipe import ObjectSpec, source_of
-from fabric_compat.translate.strategies import strategy_recipe
+from fabric_compat.translate.precisions import precision_to_spec
+from fabric_compat.translate.spec import ObjectSpec, format_source
+from fabric_compat.translate.strategies import strategy_to_spec
 
 _RENAMED = {"precision_plugin": "precision"}
 # They stay whatever the translation knows of them. An object among them has a rewrite of its own.
@@ -43,14 +43,14 @@ def _rewritten(call: cst.Call, cls: type[RemovedClass], at: Context, *, is_for_t
         return
     is_strategy = issubclass(cls, legacy.Strategy)
     record = record_of(call, cls, at.program)
-    recipe = strategy_recipe(record) if is_strategy else precision_recipe(record)
+    recipe = strategy_to_spec(record) if is_strategy else precision_to_spec(record)
     yield from (
         Finding(call, (each,)) for each in recipe.notes if each.code in ("FC204", "FC205") and not is_for_trainer
     )
     if any(each.star for each in call.args) and recipe.name != "DDPStrategy":
         yield at.finding(call, "FC505", "compare the arguments behind the `**` with those of Fabric's class.")
     names: dict[int, str | None] = {}
-    values = {name: source_of(value) for name, value in recipe.arguments.items() if _is_plain(value)}
+    values = {name: format_source(value) for name, value in recipe.arguments.items() if _is_plain(value)}
     for index, old in parameters_of(call, cls, at.program).items():
         new, value = (old if is_for_trainer else _RENAMED.get(old, old)), literal(call.args[index].value)
         is_kept = new in recipe.arguments or (value is not None and ((is_strategy and new in _PARTS) or is_for_trainer))

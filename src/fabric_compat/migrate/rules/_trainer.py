@@ -18,9 +18,9 @@ from fabric_compat.migrate.analysis.values import Made
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, arguments, is_starred, last_name, literal, positions
 from fabric_compat.migrate.editing.flags import BECOME_DEVICES, changed_keywords
 from fabric_compat.translate.flags import OLD_STRATEGIES, STRATEGIES
-from fabric_compat.translate.recipe import code, spell
 from fabric_compat.translate.result import LegacyArguments, Translation
-from fabric_compat.translate.steps import translate_draft
+from fabric_compat.translate.spec import format_keywords, quote_keywords
+from fabric_compat.translate.steps import translate_arguments
 
 _FLAGS = ("accelerator", "strategy", "devices", "num_nodes", "precision")
 _SEARCHED = ("ddp", "ddp_spawn", "ddp_fork", "ddp_notebook")
@@ -86,9 +86,11 @@ def _flags(call: cst.Call, at: Context) -> Iterator[Finding]:
         name = "ddp" if strategy == "auto" and translation.arguments.num_nodes > 1 else strategy
         new["strategy"] = _SEARCHING.format(name) if name in _SEARCHED else name
         if name in _SEARCHED:
-            notes.append(Note("FC562", spell(strategy=old.get("strategy")), code(strategy=new["strategy"])))
+            notes.append(
+                Note("FC562", format_keywords(strategy=old.get("strategy")), quote_keywords(strategy=new["strategy"]))
+            )
         elif len(notes) < len(translation.notes):
-            advice = f"{code(strategy=_SEARCHING.format('ddp_spawn'))} on several GPUs"
+            advice = f"{quote_keywords(strategy=_SEARCHING.format('ddp_spawn'))} on several GPUs"
             yield at.finding(call.func, "FC562", advice, old="strategy=None")
     keywords = changed_keywords(positions(call, ()), old, new)
     if keywords.change_something:
@@ -101,7 +103,7 @@ def _translated(flags: dict[str, Any], keeps_strategy: bool) -> Translation:
         flags.setdefault("devices", flags.pop("num_processes"))
     if flags.get("accelerator") in STRATEGIES and flags["accelerator"] != "auto":
         flags["strategy"] = flags.pop("accelerator")
-    return translate_draft(
+    return translate_arguments(
         LegacyArguments().change(**flags | ({"strategy": "ddp"} if keeps_strategy else {})), _RELEASE
     )
 

@@ -38,7 +38,7 @@ class ObjectSpec:
 
     def is_a(self, *names: str) -> bool:
         """Whether the object will be an instance of one of these Fabric classes."""
-        return self.name in names if self.source is None else not fabric_lineage(self.source).isdisjoint(names)
+        return self.name in names if self.source is None else not list_fabric_bases(self.source).isdisjoint(names)
 
     def with_arguments(self, **changes: object) -> ObjectSpec:
         return replace(self, arguments={**self.arguments, **changes})
@@ -52,30 +52,30 @@ class ObjectSpec:
     def __str__(self) -> str:
         if self.source is not None:
             return f"{self.name}(...)"
-        return f"{self.name}({spell(**{name: value for name, value in self.arguments.items() if value is not None})})"
+        return f"{self.name}({format_keywords(**{name: value for name, value in self.arguments.items() if value is not None})})"
 
 
-def fabric_lineage(value: object) -> frozenset[str]:
+def list_fabric_bases(value: object) -> frozenset[str]:
     """The names of the Fabric classes, of either copy, that `value` is an instance of."""
     return frozenset(cls.__name__ for cls in type(value).__mro__ if class_key(cls).startswith("lightning.fabric."))
 
 
-def spell(**arguments: object) -> str:
+def format_keywords(**arguments: object) -> str:
     """Write keyword arguments as source code."""
-    return ", ".join(f"{name}={source_of(value)}" for name, value in arguments.items())
+    return ", ".join(f"{name}={format_source(value)}" for name, value in arguments.items())
 
 
-def code(**arguments: object) -> str:
-    return f"`{spell(**arguments)}`"
+def quote_keywords(**arguments: object) -> str:
+    return f"`{format_keywords(**arguments)}`"
 
 
-def source_of(value: object) -> str:
+def format_source(value: object) -> str:
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, (list, tuple)):
-        return f"[{', '.join(map(source_of, value))}]"
+        return f"[{', '.join(map(format_source, value))}]"
     if isinstance(value, Mapping):
-        return f"{{{', '.join(f'{source_of(key)}: {source_of(item)}' for key, item in value.items())}}}"
+        return f"{{{', '.join(f'{format_source(key)}: {format_source(item)}' for key, item in value.items())}}}"
     if isinstance(value, timedelta):
         return f"timedelta(seconds={value.total_seconds():.15g})"
     if value is None or isinstance(value, (int, float, ObjectSpec)):
