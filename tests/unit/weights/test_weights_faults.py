@@ -8,6 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fabric_compat.weights import convert_hf_safetensors_multiprocess as convert
+from fabric_compat.weights import export_hf_safetensors
+from fabric_compat.weights import jobs as _jobs
+from fabric_compat.weights.files import pool as _pool
 from support import conversion_faults, write
 from support.conversion_faults import SECOND, cut, refused
 from support.hf_folders import (

@@ -11,6 +11,7 @@ from torch import nn
 from fabric_compat import Lite
 from fabric_compat.weights import WeightRules, load_hf_weights
 from fabric_compat.weights import convert_hf_safetensors_multiprocess as convert
+from fabric_compat.weights import jobs as _jobs
 from fabric_compat.weights.live.slices import SliceReader
 from support.hf_folders import (
     CONFIG,
