@@ -1,11 +1,20 @@
 PYTHON ?= python3
+# The oldest Python that we support. pyenv offers it only when it is selected.
+OLDEST_PYTHON ?= PYENV_VERSION=3.10 python3.10
 BIN = .venv/bin
+INSTALL = $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# The environment of `test-fast`. `.venv-xla` has the oldest Python and torch.
+VENV ?= .venv
 PYTEST_OPTIONS ?= -n 2 -q
 
-.PHONY: demo test test-full test-xla test-slurm test-gpu lint docs bench bench-gpu
+.PHONY: demo test-fast test test-full test-xla test-slurm test-gpu lint docs bench bench-gpu
 
-demo: .venv/ready
+demo: .venv/demo-ready
 	$(BIN)/fabric-compat run examples/train.py
+
+# The tests that start no process.
+test-fast: $(VENV)/ready
+	$(VENV)/bin/pytest $(PYTEST_OPTIONS) --cov=fabric_compat tests/unit
 
 test: .venv/ready
 	$(BIN)/pytest $(PYTEST_OPTIONS)
@@ -44,19 +53,25 @@ bench: .venv/ready .venv-litgpt/ready
 bench-gpu: .venv/ready
 	$(BIN)/python benchmarks/gpu.py
 
-# torch comes first, so that nothing else chooses its version. The source is compiled once, because with
-# PYTHONDONTWRITEBYTECODE each of the tests' processes would compile it again.
-.venv/ready: pyproject.toml
+# The package alone, which is all that the example needs.
+.venv/demo-ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[deepspeed,test,test-full,docs,lint]'
+	$(INSTALL) --editable .
+	touch $@
+
+# Everything is compiled once, because with PYTHONDONTWRITEBYTECODE each of the tests' processes would compile it again.
+# Some packages ship files for a later Python, which do not compile and are not used.
+.venv/ready: .venv/demo-ready
+	$(INSTALL) --editable '.[deepspeed,test,test-full,docs,lint]'
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	$(BIN)/python -m compileall -q src
 	touch $@
 
 .venv-xla/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-xla
+	$(OLDEST_PYTHON) -m venv .venv-xla
 	.venv-xla/bin/pip install --quiet torch==2.9.0 torch-xla==2.9.0 torchvision==0.24.0
 	.venv-xla/bin/pip install --quiet --editable '.[xla,test]'
+	.venv-xla/bin/python -m compileall -q src
 	touch $@
 
 # litgpt pins an old huggingface-hub, which needs an old transformers. All else, torch included, comes from `.venv`.
