@@ -12,9 +12,14 @@ _PREFIX = "fabric_compat."
 # Old module: the module that has its names.
 _MODULES = {
     "_settings": "config.settings",
+    "checkpoint._payload": "checkpoint.store.payload",
+    "checkpoint._series": "checkpoint.store.directory",
+    "checkpoint._storage": "checkpoint.store.storage",
     "distribution._datasets": "data.datasets",
     "distribution._optimizers": "distribution.dtensor.optimizers",
+    "distribution._report": "distribution.planning.report",
     "distribution._strategy": "distribution.dtensor.strategy",
+    "engines._clusters": "launch.clusters",
     "engines._copies": "utils.lightning_copies",
     "engines._fsdp": "strategies.fsdp",
     "engines._private": "internals.fabric",
@@ -26,16 +31,23 @@ _MODULES = {
     "legacy._strategies": "legacy.strategies",
     "lite._errors": "diagnostics.errors",
     "lite._held": "lite._state",
+    "lite._io": "serialization.checkpoint_io",
+    "lite._loading": "serialization.loading",
     "lite._samplers": "data.samplers",
+    "metrics._passes": "data.iterations",
     "metrics._synced": "metrics.synced",
     "releases": "config.releases",
+    "runner._install": "runner.installing",
+    "runner._old_helpers": "bridges.lightning.old_helpers",
     "translate._notes": "diagnostics.notes",
     "translate._recipe": "translate.spec",
     "translate._result": "translate.result",
+    "weights._fusion": "weights.planning.fusion",
 }
 # The exceptions: names that have changed, or that are in another module than their neighbours.
 _NAMES = {
     "_settings.Switches": "config.settings.SpeedOptions",
+    "checkpoint._series.Series": "checkpoint.store.directory.CheckpointDirectory",
     "distribution._datasets.DatasetPart": "data.datasets.DatasetShard",
     "distribution._datasets.StreamPart": "data.datasets.IterableDatasetShard",
     "engines._private.HeldFabric": "internals.fabric.InnerFabric",

@@ -1,0 +1,7 @@
+"""A stub for old pickles, which name this module. The code is in `checkpoint/store/storage.py`."""
+
+from functools import partial
+
+from fabric_compat.utils.moved import find_moved
+
+__getattr__ = partial(find_moved, __name__)
