@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from fabric_compat.utils.exiting import leave
+from fabric_compat.utils.exiting import exit_now
 
 
 class Background:
@@ -37,4 +37,4 @@ class Background:
         self._thread.join()
         if self._error is not None:
             traceback.print_exception(self._error, file=sys.stderr)
-            leave(1, f"fabric-compat: saving {self._path} in the background failed: {self._error}")
+            exit_now(1, f"fabric-compat: saving {self._path} in the background failed: {self._error}")

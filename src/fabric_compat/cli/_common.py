@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import click
 
-from fabric_compat.config.releases import DEFAULT, Choice, release_named
+from fabric_compat.config.releases import DEFAULT, ReleaseChoice, release_named
 
 lightning_option = click.option(
     "--lightning",
@@ -37,15 +37,15 @@ class PassesArguments(click.Command):
             raise click.UsageError(f"{error.format_message()} {self.epilog}", ctx) from None
 
 
-def requested(lightning: str | None) -> Choice | None:
-    return None if lightning is None else Choice(release_named(lightning, "--lightning"), "from --lightning")
+def requested(lightning: str | None) -> ReleaseChoice | None:
+    return None if lightning is None else ReleaseChoice(release_named(lightning, "--lightning"), "from --lightning")
 
 
-def announce(choice: Choice) -> None:
+def announce(choice: ReleaseChoice) -> None:
     """Say which release was chosen and why, on stderr so that the program's own output stays as it is."""
     click.echo(f"fabric-compat: {describe_choice(choice)}", err=True)
 
 
-def describe_choice(choice: Choice) -> str:
+def describe_choice(choice: ReleaseChoice) -> str:
     whose = "default" if choice.release is DEFAULT else f"Lightning {choice.release.name}"
     return f"{whose} behaviour ({choice.reason})"

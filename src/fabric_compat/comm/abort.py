@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from fabric_compat.utils.exiting import leave
+from fabric_compat.utils.exiting import exit_now
 
 # By process id, because a fork inherits this module but not the supervisor.
 _handlers: dict[int, Callable[[Exception], None]] = {}
@@ -19,5 +19,5 @@ def set_abort_handler(handler: Callable[[Exception], None]) -> None:
 def fail_from_thread(error: Exception) -> None:
     """End the job with `error`, through the supervisor if this process has one."""
     if (handler := _handlers.get(os.getpid())) is None:
-        leave(1, f"{type(error).__name__}: {error}")
+        exit_now(1, f"{type(error).__name__}: {error}")
     handler(error)

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fabric_compat.config.files import INSTRUCTION_FILES, LOCK_FILES, REQUIREMENT_FILES, find_lightning_pins, walk_up
-from fabric_compat.config.project import Pin, nearest_pins
+from fabric_compat.config.project import Pin, find_nearest_pins
 from fabric_compat.config.spellings import SERIES, Spelling, find_spellings
 
 
@@ -61,7 +61,7 @@ class _Evidence:
 
     @cached_property
     def pins(self) -> list[Pin]:
-        return list(next(filter(None, map(nearest_pins, self.folders)), []))
+        return list(next(filter(None, map(find_nearest_pins, self.folders)), []))
 
     @cached_property
     def spellings(self) -> list[Spelling]:

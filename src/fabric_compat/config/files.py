@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from fabric_compat.config.project import LIGHTNING_NAME, PIN_FILES, Pin, project_folders, read_text
+from fabric_compat.config.project import LIGHTNING_NAME, PIN_FILES, Pin, read_text, walk_project_folders
 from fabric_compat.config.requirements import Requirement, read_instructions, read_requirements
 
 MAX_FILES_OF_A_KIND = 30
@@ -102,4 +102,4 @@ def _read_lightning_pins(kind: FileKind, path: Path, text: str) -> list[Pin]:
 
 def walk_up(starts: Sequence[Path]) -> list[Path]:
     """Return the project folders at and above each start, nearest first and each once."""
-    return list(dict.fromkeys(folder for start in starts for folder in project_folders(start)))
+    return list(dict.fromkeys(folder for start in starts for folder in walk_project_folders(start)))

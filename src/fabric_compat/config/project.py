@@ -112,7 +112,7 @@ def read_text(path: Path) -> str:
     return "\n".join(data.decode(encoding, errors="replace").splitlines())
 
 
-def project_folders(start: Path) -> Iterator[Path]:
+def walk_project_folders(start: Path) -> Iterator[Path]:
     """Yield `start` and its parents, up to the root of its git checkout. The home folder is nobody's project."""
     home = Path(os.path.realpath(os.path.expanduser("~")))
     for folder in (start, *start.parents):
@@ -122,13 +122,13 @@ def project_folders(start: Path) -> Iterator[Path]:
 
 
 def configured_release(start: Path) -> tuple[object, str] | None:
-    found = configured("lightning", start)
+    found = read_setting("lightning", start)
     return found and (found[0], format_path(found[1]))
 
 
-def configured(key: str, start: Path) -> tuple[object, Path] | None:
+def read_setting(key: str, start: Path) -> tuple[object, Path] | None:
     """Return a setting of `[tool.fabric-compat]`, and the nearest `pyproject.toml` that has it."""
-    for folder in project_folders(start):
+    for folder in walk_project_folders(start):
         path = folder / "pyproject.toml"
         table = _our_table(path) if os.path.isfile(path) else {}
         if key in table:
@@ -162,9 +162,9 @@ def _our_table(path: Path) -> dict[str, object]:
     return table
 
 
-def nearest_pins(start: Path) -> Sequence[Pin]:
+def find_nearest_pins(start: Path) -> Sequence[Pin]:
     """Return the constraints on Lightning in the nearest folder that has any. A repeated one is listed once."""
-    for folder in project_folders(start):
+    for folder in walk_project_folders(start):
         seen: set[Path] = set()
         pins: dict[str, Pin] = {}
         for path in _pin_files(folder):

@@ -20,6 +20,20 @@ __all__: list[str] = []
 
 Start = Literal["popen", "spawn"]
 
+# The children under which the old model wrappers kept the model. Their names start the keys of an old `state_dict`.
+WRAPPER_CHILDREN = ("_module", "_forward_module", "_original_module")
+# Each prefix that can stand before the model's own keys, and the `state_dict_prefix` of the releases that wrote it.
+KEY_PREFIXES = {
+    "": "",
+    "_original_module.": "_forward_module.",
+    "_forward_module.": "_forward_module.",
+    "_forward_module.module.": "_forward_module.",
+    "_module.": "_module.",
+    "_module.module.": "_module.",
+}
+# Matches the longest of those prefixes. `migrate` writes this very text into users' files, so it must not change.
+KEY_PREFIX_PATTERN = r"^((_module|_forward_module)\.(module\.)?|_original_module\.)"
+
 
 @dataclass(frozen=True, repr=False)
 class Release:
@@ -225,7 +239,7 @@ RELEASES = {release.name: release for release in (_V15, _V16, _V17, _V18, _V19, 
 
 
 @dataclass(frozen=True)
-class Choice:
+class ReleaseChoice:
     release: Release
     reason: str
 
@@ -247,28 +261,28 @@ def choose_release(
     read_pins: bool = False,
     scripts: Sequence[Path] = (),
     sources: Mapping[Path, str] | None = None,
-) -> Choice:
+) -> ReleaseChoice:
     """Take the first of: `given`, the variable, `pyproject.toml`, the project's pins and spellings, the default.
 
     Spellings are looked for in `scripts` and the modules that they import, and in `sources`, which are already read.
     """
     if given is not None:
-        return Choice(release_named(given), "as requested")
+        return ReleaseChoice(release_named(given), "as requested")
     if value := os.environ.get(RELEASE_VARIABLE, "").strip():
-        return Choice(release_named(value, RELEASE_VARIABLE), f"from {RELEASE_VARIABLE}")
+        return ReleaseChoice(release_named(value, RELEASE_VARIABLE), f"from {RELEASE_VARIABLE}")
     folders = _program_folders() if folders is None else folders
     for folder in folders:
         if configured := configured_release(folder):
             place = f"[tool.fabric-compat] in {configured[1]}"
-            return Choice(release_named(configured[0], place), f"from {place}")
+            return ReleaseChoice(release_named(configured[0], place), f"from {place}")
     if not read_pins:
-        return Choice(DEFAULT, "no release is named or pinned")
+        return ReleaseChoice(DEFAULT, "no release is named or pinned")
     # Every process of a job imports this module, and only the commands come this far.
     from fabric_compat.config.evidence import infer_release
     from fabric_compat.config.sources import read_program
 
     name, reason = infer_release(folders, lambda: {**read_program(scripts), **(sources or {})})
-    return Choice(RELEASES[name], reason)
+    return ReleaseChoice(RELEASES[name], reason)
 
 
 def _program_folders() -> list[Path]:

@@ -16,6 +16,14 @@ BRIDGES_VARIABLE = "FABRIC_COMPAT_BRIDGES"
 # Set by `verify`: for both programs, and for the one that must do without the old import paths.
 PROBE_VARIABLE = "FABRIC_COMPAT_PROBE"
 PLAIN_VARIABLE = "FABRIC_COMPAT_PLAIN"
+# Set by the probe of `verify` once it has seeded a program, for the processes that the program starts.
+SEEDED_VARIABLE = "FABRIC_COMPAT_SEEDED"
+# Set by users: how many seconds a rank waits for the others in a call that needs them all, and at the rendezvous
+# before it reports which ranks are missing.
+TIMEOUT_VARIABLE = "FABRIC_COMPAT_COLLECTIVE_TIMEOUT"
+RENDEZVOUS_REPORT_VARIABLE = "FABRIC_COMPAT_RENDEZVOUS_REPORT"
+# Set by the process that launches ranks, so that they can find and watch it.
+PARENT_VARIABLE = "FABRIC_COMPAT_PARENT"
 _STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "runner", "_startup")
 
 # Whether this process has the old import paths.
@@ -66,7 +74,7 @@ class SpeedOptions:
                 raise TypeError(f"{name}={value!r} is a switch. Pass True or False.")
 
 
-def with_inherited(switches: SpeedOptions) -> SpeedOptions:
+def add_inherited_options(switches: SpeedOptions) -> SpeedOptions:
     """These switches, and those that `run` or `install` has turned on."""
     text = os.environ.get(SWITCHES_VARIABLE, "")
     if not set(text.split()) <= {field.name for field in fields(SpeedOptions)}:
@@ -76,7 +84,7 @@ def with_inherited(switches: SpeedOptions) -> SpeedOptions:
     return SpeedOptions(**{name: is_on or name in text.split() for name, is_on in asdict(switches).items()})
 
 
-def write_switches(switches: SpeedOptions) -> None:
+def write_speed_options(switches: SpeedOptions) -> None:
     if names := [name for name, is_on in asdict(switches).items() if is_on]:
         os.environ[SWITCHES_VARIABLE] = " ".join(names)
 
@@ -104,10 +112,10 @@ def trust_checkpoints() -> None:
 
 def provide_paths_to_children() -> None:
     """Have every Python that starts from this environment provide the old import paths."""
-    os.environ["PYTHONPATH"] = with_startup_folder(os.environ.get("PYTHONPATH"))
+    os.environ["PYTHONPATH"] = prepend_startup_folder(os.environ.get("PYTHONPATH"))
 
 
-def with_startup_folder(python_path: str | None) -> str:
+def prepend_startup_folder(python_path: str | None) -> str:
     # An empty entry stands for the current folder, so an empty variable must not become one.
     entries = python_path.split(os.pathsep) if python_path else []
     return os.pathsep.join([_STARTUP_FOLDER, *(each for each in entries if each != _STARTUP_FOLDER)])

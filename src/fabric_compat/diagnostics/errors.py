@@ -20,7 +20,7 @@ class UnsupportedStrategyError(TypeError, NotImplementedError):
 
 
 @contextmanager
-def errors_of(release: Release) -> Iterator[None]:
+def convert_errors(release: Release) -> Iterator[None]:
     try:
         yield
     except (*_BUILTINS, MisconfigurationException) as error:

@@ -14,7 +14,17 @@ from fabric_compat.diagnostics.notes import Note
 
 Filter = tuple[str, Any, type[Warning], Any, int]
 
-_LIBRARIES = frozenset({"fabric_compat", "lightning", "lightning_fabric", "pytorch_lightning", "torch", "contextlib"})
+_LIBRARIES = frozenset(
+    {
+        "fabric_compat",
+        "lightning",
+        "lightning_fabric",
+        "lightning_utilities",
+        "pytorch_lightning",
+        "torch",
+        "contextlib",
+    }
+)
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID", "JSM_NAMESPACE_RANK")
 _PYTHONS_OWN_FILTER = ("default", None, DeprecationWarning, "__main__", 0)
 
@@ -52,10 +62,15 @@ def warn_at(frame: FrameType, note: Note) -> None:
     warnings.warn_explicit(str(note), LiteDeprecationWarning, file, frame.f_lineno, str(module), registry)
 
 
-def warn_of_switch(message: str) -> None:
-    """Nothing is deprecated here, so a filter for old spellings must not hide it."""
+def warn_on_rank_zero(message: str) -> None:
+    """Issue a `UserWarning` at the user's line, on rank zero only. Filters for old spellings do not hide it."""
     if is_rank_zero():
-        warnings.warn(message, UserWarning, stacklevel=_depth_of_user_code())
+        warn_user(message)
+
+
+def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
+    """Issue any warning at the user's line, on this rank. Use it in place of `warnings.warn` with a `stacklevel`."""
+    warnings.warn(message, category, stacklevel=_depth_of_user_code())
 
 
 def is_rank_zero() -> bool:
@@ -105,7 +120,7 @@ def _filter_of_option(option: str) -> Filter | None:
     return action, starts, _CATEGORIES[category], place, int(line or 0)
 
 
-def our_filters() -> list[Filter]:
+def export_filters() -> list[Filter]:
     """The filters that decide about our warnings, narrowed to them, for a spawned process to adopt."""
     _show_by_default()
     return [
@@ -115,5 +130,5 @@ def our_filters() -> list[Filter]:
     ]
 
 
-def adopt_filters(filters: Iterable[Filter]) -> None:
+def install_filters(filters: Iterable[Filter]) -> None:
     cast("list[Filter]", warnings.filters)[:0] = filters

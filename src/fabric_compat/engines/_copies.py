@@ -1,4 +1,4 @@
-"""A stub for old pickles, which name this module. The code is in `utils/lightning_copies.py`."""
+"""A stub for old pickles, which name this module. The code is in `utils/classes.py`."""
 
 from functools import partial
 

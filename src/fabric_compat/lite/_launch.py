@@ -22,9 +22,9 @@ from fabric_compat.bridges.torch.zero_grad import leave_zeros, leaving_zeros
 from fabric_compat.comm.data_axis import follow_mesh
 from fabric_compat.comm.rank_monitor import stop_heartbeat
 from fabric_compat.config import settings
-from fabric_compat.diagnostics.errors import errors_of
+from fabric_compat.diagnostics.errors import convert_errors
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.diagnostics.warning import Filter, adopt_filters, our_filters, warn
+from fabric_compat.diagnostics.warning import Filter, export_filters, install_filters, warn
 from fabric_compat.internals.fabric_data import _replace_dunder_methods
 from fabric_compat.internals.fabric_launchers import start_method
 from fabric_compat.launch.clusters import check_task_counts
@@ -81,7 +81,7 @@ def start_here(held: LiteState, *, reseed: bool = True) -> None:
 def _check_task_counts(held: LiteState) -> None:
     if not torch.distributed.is_initialized():  # Or this is a second, smaller Lite inside a job that fits.
         processes, nodes = (getattr(held.strategy, name, 1) for name in ("num_processes", "num_nodes"))
-        with errors_of(held.release):
+        with convert_errors(held.release):
             check_task_counts(held.fabric.connector.cluster_environment, processes, nodes)
 
 
@@ -161,7 +161,7 @@ class _SpawnedCall:
     def __call__(self) -> None:
         held = self.held
         if self.own_generators is not None and start_method(held.strategy) != "fork":
-            adopt_filters(self.filters)
+            install_filters(self.filters)
             if held.strategy.root_device.type == "cpu":
                 unshare_weights(gc.get_objects())
             if not held.release.spawn_carries_generators:
@@ -184,7 +184,7 @@ def _spawn(held: LiteState, function: Callable[[], Any], reachable: object) -> A
         warn(Note("FC404", f"{type(model).__name__}(...)", "`return model.state_dict()` from `run`"))
     _check_task_counts(held)
     with tempfile.TemporaryDirectory(prefix="fabric-compat-") as folder:
-        call = _SpawnedCall(held, function, Path(folder, "result.pt"), our_filters())
+        call = _SpawnedCall(held, function, Path(folder, "result.pt"), export_filters())
         call_in_new_processes(held.strategy, call)
         outcome = torch.load(call.result, weights_only=False)
     if "value" not in outcome:

@@ -21,9 +21,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from fabric_compat.bridges.lightning.seeding import seed_for
 from fabric_compat.config.releases import choose_release, release_named
-from fabric_compat.config.settings import SpeedOptions, with_inherited
+from fabric_compat.config.settings import SpeedOptions, add_inherited_options
 from fabric_compat.data.samplers import build_distributed_sampler
-from fabric_compat.diagnostics.errors import errors_of
+from fabric_compat.diagnostics.errors import convert_errors
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
 from fabric_compat.internals.fabric_strategies import _Sharded
@@ -97,13 +97,13 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         compile: bool = False,
         prefetch: bool = False,
     ) -> None:
-        switches = with_inherited(SpeedOptions(compile, prefetch))
+        switches = add_inherited_options(SpeedOptions(compile, prefetch))
         cls = type(self)
         chosen = choose_release(cls.__release if release is None else release).release
         if chosen.requires_run and cls.run is Lite.run:
             raise TypeError(f"Can't instantiate {cls.__name__} without a `run` method. Subclass it and write one.")
         draft = LegacyArguments(accelerator, strategy, devices, num_nodes, precision, plugins, gpus, tpu_cores)
-        with errors_of(chosen):
+        with convert_errors(chosen):
             if chosen.works_before_run:
                 refuse_lost_hooks(cls)
             with follow_old_command(draft, chosen, has_run=cls.run is not Lite.run) as (draft, never_launches):

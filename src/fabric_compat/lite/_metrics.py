@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from fabric_compat.comm.peers import peers_of
-from fabric_compat.diagnostics.errors import errors_of
+from fabric_compat.diagnostics.errors import convert_errors
 from fabric_compat.lite._launch import spawns
 from fabric_compat.lite._state import LiteState
 
@@ -15,7 +15,7 @@ from fabric_compat.lite._state import LiteState
 def set_up_metrics(held: LiteState, metrics: tuple[Any, ...]) -> None:
     from fabric_compat.metrics.synced import attach_metrics
 
-    with errors_of(held.release):
+    with convert_errors(held.release):
         held.fabric.require_launched()
         if spawns(held) and not held.started:
             raise RuntimeError(

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from fabric_compat.data.datasets import DatasetShard
 from fabric_compat.data.samplers import check_num_replicas, find_epoch_samplers, find_sampler_to_shard
-from fabric_compat.diagnostics.errors import errors_of
+from fabric_compat.diagnostics.errors import convert_errors
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
 from fabric_compat.internals.fabric_wrappers import (
@@ -44,7 +44,7 @@ def set_up_model(
     lite: Lite, held: LiteState, model: Any, optimizers: Sequence[Optimizer], scheduler: Any, move: bool
 ) -> list[Any]:
     """Return the wrapped model, the wrapped optimizers and the scheduler, if there is one."""
-    with errors_of(held.release):
+    with convert_errors(held.release):
         _check_model(model)
         _check_optimizers(optimizers)
         _require_ranks(held)
@@ -73,7 +73,7 @@ def set_up_model(
 
 
 def set_up_optimizers(held: LiteState, optimizers: Sequence[Optimizer]) -> list[Any]:
-    with errors_of(held.release):
+    with convert_errors(held.release):
         held.fabric.require_separate_optimizer_setup(optimizers)
     return _wrapped(held, [held.strategy.setup_optimizer(optimizer) for optimizer in optimizers])
 
@@ -122,7 +122,7 @@ def _announce(lite: Lite, held: LiteState, wrapper: _LiteModule, optimizers: lis
 
 
 def set_up_loaders(lite: Lite, held: LiteState, loaders: Sequence[Any], distribute: bool, move: bool) -> list[Any]:
-    with errors_of(held.release):
+    with convert_errors(held.release):
         held.fabric.require_launched()
         mesh_axis = getattr(held.strategy, "data_axis", None)
         if not loaders and held.release.requires_a_loader:

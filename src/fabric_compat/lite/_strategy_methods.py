@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from fabric_compat.config.releases import Release
 from fabric_compat.lite._reducing import reduce_in_place, reduce_leaving_sum
 from fabric_compat.serialization import checkpoint_io
-from fabric_compat.utils.lightning_copies import joined
+from fabric_compat.utils.classes import combine_classes
 from fabric_compat.utils.overriding import find_stock_class, is_overridden
 
 _SETUP = "setup_module_and_optimizers"
@@ -51,7 +51,7 @@ def add_old_methods(strategy: Any, release: Release) -> None:
     methods = strategy._lite_methods = _choose_methods(strategy, release)
     overridden = [name for name in methods if is_overridden(type(strategy), name)]
     if overridden and not isinstance(strategy, _BelowOverrides):
-        strategy.__class__ = joined(strategy.__class__, _BelowOverrides, find_stock_class(type(strategy)))
+        strategy.__class__ = combine_classes(strategy.__class__, _BelowOverrides, find_stock_class(type(strategy)))
     if not release.has_old_strategy_methods:
         return
     for name in methods.keys() - overridden:

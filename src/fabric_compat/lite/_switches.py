@@ -9,7 +9,7 @@ from lightning.fabric.accelerators import CUDAAccelerator, XLAAccelerator
 from lightning.fabric.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, Strategy
 
 from fabric_compat.config.settings import SpeedOptions
-from fabric_compat.diagnostics.warning import warn_of_switch
+from fabric_compat.diagnostics.warning import warn_on_rank_zero
 from fabric_compat.distribution.dtensor.strategy import MeshStrategy
 
 _PREFETCH = "`--prefetch` (`prefetch=True`)"
@@ -24,7 +24,7 @@ def check_switches(switches: SpeedOptions, strategy: Strategy) -> None:
         )
     if switches.prefetch and not isinstance(strategy.accelerator, CUDAAccelerator):
         found = type(strategy.accelerator).__name__
-        warn_of_switch(f"{_PREFETCH} has no effect: it copies batches to a CUDA device, and this job uses {found}.")
+        warn_on_rank_zero(f"{_PREFETCH} has no effect: it copies batches to a CUDA device, and this job uses {found}.")
 
 
 def _compiles(strategy: Strategy) -> bool:
@@ -39,9 +39,9 @@ def can_prefetch(loader: Any, device: torch.device, move: bool) -> bool:
     if device.type != "cuda":  # The constructor has said so.
         return False
     if not move:
-        warn_of_switch(f"{_PREFETCH} has no effect on a loader that is set up with `move_to_device=False`.")
+        warn_on_rank_zero(f"{_PREFETCH} has no effect on a loader that is set up with `move_to_device=False`.")
     elif not (loader.num_workers and loader.pin_memory):
-        warn_of_switch(
+        warn_on_rank_zero(
             f"{_PREFETCH} does little for a loader with num_workers={loader.num_workers} and "
             f"pin_memory={loader.pin_memory}. Only workers load ahead, and only pinned memory is copied without a wait."
         )

@@ -17,7 +17,7 @@ from fabric_compat.data.moving import map_plain
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
 from fabric_compat.internals.torch_autograd import after_backward
-from fabric_compat.utils.tree import tensors_in
+from fabric_compat.utils.tree import find_tensors
 
 # After this many calls that could have made gradients, a method is handed out as it is and costs nothing more.
 WATCHED_CALLS = 20
@@ -60,7 +60,7 @@ class UnsyncedGradientCheck:
         finally:
             for handle in handles:
                 handle.remove()
-        for tensor in tensors_in(output):
+        for tensor in find_tensors(output):
             if (weight := _find_weight(tensor, weights, inputs)) is not None:
                 node: Any = tensor.grad_fn
                 node.register_prehook(partial(self._await_gradient, name, weight))

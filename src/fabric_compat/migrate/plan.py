@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from fabric_compat.config.releases import Choice, Release
+from fabric_compat.config.releases import Release, ReleaseChoice
 from fabric_compat.migrate.project.config import Selection
 from fabric_compat.migrate.project.document import Document, read_document
 from fabric_compat.migrate.project.files import is_source, neighbours, source_files
@@ -27,7 +27,7 @@ class Plan:
     outcomes: list[Outcome] = field(default_factory=list)
     # Why a file could not be read or rewritten.
     errors: dict[Path, str] = field(default_factory=dict)
-    choices: list[Choice] = field(default_factory=list)
+    choices: list[ReleaseChoice] = field(default_factory=list)
     files: int = 0
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fabric_compat.config.files import LOCK_FILES, REQUIREMENT_FILES, find_lightning_pins
-from fabric_compat.config.project import Pin, configured, escape, nearest_pins
+from fabric_compat.config.project import Pin, escape, find_nearest_pins, read_setting
 from fabric_compat.diagnostics.notes import Note
 
 _TODO_LINE = re.compile(r'[\s"]*#( TODO\(FC|   )')
@@ -103,11 +103,11 @@ def stale_pins(folders: Sequence[Path]) -> list[Line]:
 
 def _find_pins(folder: Path) -> list[Pin]:
     others = (pin for kind in (LOCK_FILES, REQUIREMENT_FILES) for pin in find_lightning_pins(kind, [folder]))
-    return [*others, *nearest_pins(folder)]
+    return [*others, *find_nearest_pins(folder)]
 
 
 def _is_our_setting(pin: Pin) -> bool:
-    return configured("lightning", pin.path.parent) == (pin.specifier, pin.path)
+    return read_setting("lightning", pin.path.parent) == (pin.specifier, pin.path)
 
 
 def _keeps_out_2(pin: Pin) -> bool:

@@ -40,7 +40,7 @@ def publish(release: Release, overrides: Overrides, switches: SpeedOptions, *, t
     from fabric_compat.translate.overrides import parse_overrides
 
     merged = replace(settings.read_overrides(), **parse_overrides(overrides).given())
-    settings.write_switches(settings.with_inherited(switches))
+    settings.write_speed_options(settings.add_inherited_options(switches))
     os.environ[settings.RELEASE_VARIABLE] = release.name
     settings.write_overrides(merged)
     if trust_checkpoints:

@@ -15,8 +15,7 @@ from fabric_compat.accelerators.xla import on_cpu
 from fabric_compat.config.releases import Release
 from fabric_compat.serialization.loading import load_file
 from fabric_compat.serialization.saving import save_file
-from fabric_compat.utils.classes import class_key
-from fabric_compat.utils.lightning_copies import joined, with_class
+from fabric_compat.utils.classes import class_key, combine_classes, view_as_class
 from fabric_compat.utils.overriding import find_stock_class, is_overridden
 
 _STOCK = class_key(TorchCheckpointIO)
@@ -38,13 +37,13 @@ def _with_our_files(io: Any) -> Any:
     if isinstance(io, _OurFiles):
         return io
     if class_key(type(io)) in (_STOCK, class_key(XLACheckpointIO)) or io is None:
-        return with_class(TorchCheckpointIO(), joined(_OurFiles, TorchCheckpointIO))
+        return view_as_class(TorchCheckpointIO(), combine_classes(_OurFiles, TorchCheckpointIO))
     if "_checkpoint_io" in vars(io):  # AsyncCheckpointIO, which wraps another or leaves the choice to the strategy.
         io._checkpoint_io = _with_our_files(io._checkpoint_io)
         return io
     stock = next((base for base in type(io).__mro__ if class_key(base) == _STOCK), None)
     own: type = type(io)
-    return io if stock is None else with_class(io, joined(own, joined(_OurFiles, stock)))
+    return io if stock is None else view_as_class(io, combine_classes(own, combine_classes(_OurFiles, stock)))
 
 
 def _is_path(value: object) -> bool:

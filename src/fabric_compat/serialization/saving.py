@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import errno
-import glob
 import os
-import posixpath
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -13,7 +11,7 @@ from typing import IO, Any
 import fsspec
 import torch
 
-from fabric_compat.utils.atomic import replacing, temporary_name
+from fabric_compat.utils.atomic import replace_file, replace_remote_file
 
 
 def local_path(target: str | os.PathLike[str]) -> Path | None:
@@ -43,7 +41,7 @@ def _save_local(content: object, path: Path) -> None:
             _stream(content, file)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
+    with replace_file(path) as file:
         _stream(content, file)
 
 
@@ -57,21 +55,8 @@ def refuse_folder(files: Any, path: str, url: str) -> None:
 def _save_remote(content: object, url: str) -> None:
     files, path = fsspec.core.url_to_fs(url)
     refuse_folder(files, path, url)
-    folder = posixpath.dirname(path)
-    temporary = posixpath.join(folder, temporary_name())
-    files.makedirs(folder, exist_ok=True)
-    try:
-        with files.open(temporary, "wb") as file:
-            _stream(content, file)
-        if glob.has_magic(path):  # `mv` would read `run[1]/last.pt` as a pattern.
-            files.cp_file(temporary, path)
-            files.rm_file(temporary)
-        else:
-            files.mv(temporary, path)
-    except BaseException:
-        with suppress(OSError):
-            files.rm_file(temporary)
-        raise
+    with replace_remote_file(files, path) as file:
+        _stream(content, file)
 
 
 class _Writer:

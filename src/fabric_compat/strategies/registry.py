@@ -5,7 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-from fabric_compat.utils.lightning_copies import adopt, joined, with_class
+from fabric_compat.utils.classes import combine_classes, view_as_class
+from fabric_compat.utils.lightning_copies import convert_standalone
 
 _HOMES = {
     "DDPShardedStrategy": "strategies.ddp_sharded",
@@ -27,9 +28,9 @@ def upgraded(value: Any) -> Any:
     stock: Any = next((base for base in own.__mro__ if _is_fabrics(base) and base.__name__ in _HOMES), None)
     # By the MRO, because under `run` the two copies of a class answer `isinstance` for each other.
     if stock is None or (ours := class_to_build("", stock.__name__)) in own.__mro__:
-        return adopt(value)
-    base = ours if stock in ours.__mro__ else joined(ours, stock)
-    twin = with_class(value, ours if own is stock else joined(own, base))
+        return convert_standalone(value)
+    base = ours if stock in ours.__mro__ else combine_classes(ours, stock)
+    twin = view_as_class(value, ours if own is stock else combine_classes(own, base))
     if hasattr(ours, "take_over"):
         twin.take_over()
     return twin

@@ -12,8 +12,8 @@ from fabric_compat.strategies.registry import class_to_build, upgraded
 from fabric_compat.translate.accelerators import get_hardware
 from fabric_compat.translate.spec import STRATEGY_ATTRIBUTES, ObjectSpec
 from fabric_compat.translate.strategies import ShardedSpec
-from fabric_compat.utils.extras import require_engine_for
-from fabric_compat.utils.lightning_copies import adopt
+from fabric_compat.utils.extras import check_engine_installed
+from fabric_compat.utils.lightning_copies import convert_standalone
 
 _PARTS = ("accelerator", "precision", "cluster_environment", "checkpoint_io")
 
@@ -24,7 +24,7 @@ def build_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     if hardware == "tpu":
         given = _for_xla(given)
     elif isinstance(strategy, str) and strategy.startswith(("deepspeed", "fsdp")):
-        require_engine_for(strategy)
+        check_engine_installed(strategy)
         entry = STRATEGY_REGISTRY[strategy]
         if entry["strategy"].__module__.startswith("lightning."):
             given = {**given, "strategy": ObjectSpec("strategies", entry["strategy"].__name__, entry["init_params"])}
@@ -63,10 +63,10 @@ def build(value: object) -> Any:
     if isinstance(value, tuple):
         return [build(item) for item in value]
     if not isinstance(value, ObjectSpec):
-        return adopt(value)
+        return convert_standalone(value)
     arguments = {name: build(item) if name in _PARTS else item for name, item in value.arguments.items()}
     if value.source is None:
-        require_engine_for(value.name)
+        check_engine_installed(value.name)
         cls = class_to_build(value.package, "DDPShardedStrategy" if isinstance(value, ShardedSpec) else value.name)
         return cls(**{name: item for name, item in arguments.items() if item is not None})
     own = upgraded(value.source)

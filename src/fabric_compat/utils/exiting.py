@@ -18,12 +18,12 @@ _FLUSH_SECONDS = 1.0
 _PAUSE_SECONDS = 0.1
 
 
-def say(line: str) -> None:
+def print_to_stderr(line: str) -> None:
     with suppress(OSError):
         os.write(2, f"{line}\n".encode(errors="replace"))
 
 
-def leave(code: int, line: str | None) -> NoReturn:
+def exit_now(code: int, line: str | None) -> NoReturn:
     """Skip the interpreter's teardown, in which a broken process group can hang, abort or print."""
     try:
         for worker in multiprocessing.active_children():
@@ -36,7 +36,7 @@ def leave(code: int, line: str | None) -> NoReturn:
         except RuntimeError:  # From Python 3.12, no thread starts during shutdown.
             _flush_files()
         if line is not None:
-            say(line)
+            print_to_stderr(line)
     finally:
         os._exit(code)
 
@@ -62,6 +62,6 @@ class _CalledWhenDropped:
         self.function()
 
 
-def after_exit_handlers(function: Callable[[], None]) -> None:
+def call_after_exit_handlers(function: Callable[[], None]) -> None:
     """`atexit` calls earlier handlers later, but drops their arguments only when it has called them all."""
     atexit.register(id, _CalledWhenDropped(function))

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 _PACKAGES = {"deepspeed": "deepspeed", "xla": "torch_xla"}
 
 
-def require_engine_for(name: str) -> None:
+def check_engine_installed(name: str) -> None:
     """Raise if the strategy or class called `name` needs an engine that is not installed."""
     for extra, package in _PACKAGES.items():
         if extra in name.lower() and find_spec(package) is None:

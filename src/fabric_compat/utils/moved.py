@@ -20,7 +20,7 @@ _MODULES = {
     "distribution._report": "distribution.planning.report",
     "distribution._strategy": "distribution.dtensor.strategy",
     "engines._clusters": "launch.clusters",
-    "engines._copies": "utils.lightning_copies",
+    "engines._copies": "utils.classes",
     "engines._fsdp": "strategies.fsdp",
     "engines._private": "internals.fabric",
     "engines._seeding": "bridges.lightning.seeding",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fabric_compat.utils import lightning_copies
+from fabric_compat.utils.classes import is_combined
 
 _STOCK_PACKAGES = ("fabric_compat", "lightning", "lightning_fabric", "pytorch_lightning")
 
@@ -23,7 +23,5 @@ def is_overridden(cls: type, name: str) -> bool:
 def find_stock_class(cls: type) -> Any:
     """Return the nearest stock strategy among the bases of `cls`. Classes that only join others do not count."""
     return next(
-        base
-        for base in cls.__mro__
-        if is_stock(base) and base.__module__ != lightning_copies.__name__ and hasattr(base, "root_device")
+        base for base in cls.__mro__ if is_stock(base) and not is_combined(base) and hasattr(base, "root_device")
     )

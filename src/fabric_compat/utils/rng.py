@@ -1,25 +1,46 @@
-"""The states of random generators, as plain values that can be compared."""
+"""Capture and restore random generators. Their states are plain values, which can be compared and pickled."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-# What a sampler or a dataset draws from unless it has a generator of its own.
-SHARED: dict[str, Any] = {"torch": torch.default_generator, "python": random, "numpy": np.random}
+from fabric_compat.utils.types import StateDict
+
+GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+# The CPU's default generators, from which a sampler or a dataset draws unless it has its own. The keys are stored.
+GLOBAL_GENERATORS: dict[str, object] = {"torch": torch.default_generator, "python": random, "numpy": np.random}
 
 
-def state_of(generator: Any) -> Any:
+def get_process_generators() -> dict[str, object]:
+    """Return the global generators, and that of this rank's GPU if CUDA is in use. No CUDA context is created."""
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return GLOBAL_GENERATORS
+    return {**GLOBAL_GENERATORS, "cuda": torch.cuda.default_generators[torch.cuda.current_device()]}
+
+
+def get_device_generators(device: torch.device) -> dict[str, object]:
+    """Return the global generators, and that of `device` if it is a GPU. CUDA is initialized if need be."""
+    if device.type != "cuda":
+        return GLOBAL_GENERATORS
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    return {**GLOBAL_GENERATORS, "cuda": torch.cuda.default_generators[device.index]}
+
+
+def get_state(generator: Any) -> Any:
+    """Return the state of one of the `GENERATOR_TYPES` or `GLOBAL_GENERATORS`. For torch's it is `bytes`."""
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
-        return _with_lists(generator.bit_generator.state)
-    return generator.getstate() if hasattr(generator, "getstate") else _with_lists(generator.get_state(legacy=False))
+        return _replace_arrays(generator.bit_generator.state)
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    return _replace_arrays(generator.get_state(legacy=False))
 
 
 def set_state(generator: Any, state: Any) -> None:
@@ -31,23 +52,28 @@ def set_state(generator: Any, state: Any) -> None:
         (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
 
 
-def _with_lists(state: Any) -> Any:
+def _replace_arrays(state: object) -> object:
     if isinstance(state, dict):
-        return {key: _with_lists(value) for key, value in state.items()}
+        return {key: _replace_arrays(value) for key, value in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
-def states_of(generators: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: state_of(each) for name, each in generators.items()}
+def get_states(generators: Mapping[str, object]) -> StateDict:
+    """Return the state of each generator. `get_states(GLOBAL_GENERATORS)` captures `random`, NumPy and torch."""
+    return {name: get_state(generator) for name, generator in generators.items()}
 
 
-def set_states(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+def set_states(generators: Mapping[str, object], states: Mapping[str, object]) -> None:
+    """Restore each generator that has a state under its name, and leave the others alone."""
     for name in generators.keys() & states.keys():
         set_state(generators[name], states[name])
 
 
-def of_this_process() -> dict[str, Any]:
-    """Only this rank's GPU, and only if it is in use: asking would create a context."""
-    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        return SHARED
-    return {**SHARED, "cuda": torch.cuda.default_generators[torch.cuda.current_device()]}
+@contextmanager
+def preserve_states(generators: Mapping[str, object]) -> Iterator[None]:
+    """Undo whatever the block draws from these generators."""
+    before = get_states(generators)
+    try:
+        yield
+    finally:
+        set_states(generators, before)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from fabric_compat.config.settings import PLAIN_VARIABLE, PROBE_VARIABLE, with_startup_folder
+from fabric_compat.config.settings import PLAIN_VARIABLE, PROBE_VARIABLE, prepend_startup_folder
 from fabric_compat.verify._probe import Orders
 from fabric_compat.verify._steps import Step
 
@@ -44,7 +44,7 @@ def trace(launch: Launch, steps: int, seed: int, timeout: float) -> Trace:
             **os.environ,
             PROBE_VARIABLE: json.dumps(asdict(Orders(name, steps, seed, os.getpid()))),
             PLAIN_VARIABLE: "1" * launch.is_plain,
-            "PYTHONPATH": with_startup_folder(os.environ.get("PYTHONPATH")),
+            "PYTHONPATH": prepend_startup_folder(os.environ.get("PYTHONPATH")),
             "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
             "PYTHONUNBUFFERED": "1",
             # What the killed processes leave behind goes with the folder.

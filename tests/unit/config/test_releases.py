@@ -277,7 +277,7 @@ def test_any_text_gives_pins_that_can_be_read_or_an_error_with_the_way_out(proje
     def law(rest, start):
         write(project / "requirements.txt", f"lightning{start}{rest}")
         try:
-            assert {found.admits("1.6.5") for found in _project.nearest_pins(project)} <= {True, False}
+            assert {found.admits("1.6.5") for found in _project.find_nearest_pins(project)} <= {True, False}
         except ValueError as error:
             assert "--lightning" in str(error)
 

@@ -19,7 +19,7 @@ from fabric_compat.bridges.lightning.old_subclasses import (
 )
 from fabric_compat.config.releases import choose_release
 from fabric_compat.legacy.accelerators import ACCELERATOR_PARTS
-from fabric_compat.utils import lightning_copies
+from fabric_compat.utils.classes import is_combined
 from fabric_compat.utils.overriding import is_stock
 
 Init = Callable[..., None]
@@ -107,11 +107,7 @@ def _count_namesakes_as_instances(base: Any, record: type | None = None) -> None
 
     def subclass_hook(asked: type, candidate: type) -> Any:
         held = {cls.__name__ for cls in candidate.__mro__ if cls.__module__.startswith("lightning.fabric.")}
-        is_namesake = (
-            is_stock(asked)
-            and asked.__module__ != lightning_copies.__name__
-            and asked.__name__.removesuffix("Plugin") in held
-        )
+        is_namesake = is_stock(asked) and not is_combined(asked) and asked.__name__.removesuffix("Plugin") in held
         return True if is_namesake or (asked is base and record in candidate.__mro__) else NotImplemented
 
     base.__subclasshook__ = classmethod(subclass_hook)

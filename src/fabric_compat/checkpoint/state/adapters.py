@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fabric_compat.checkpoint.state.restore_plan import Reading, check_fields
 from fabric_compat.data.resume.loaders import Tracker, from_the_start_of_its_pass
-from fabric_compat.utils.rng import set_state, state_of
+from fabric_compat.utils.rng import get_state, set_state
 
 # What a metric that is set up notes about its updates.
 _NOTES = ("_rows_by_update", "_refusal")
@@ -61,7 +61,7 @@ class SchedulerPart(Part):
 
 class GeneratorPart(Part):
     def saved(self) -> Any:
-        return state_of(self.target)
+        return get_state(self.target)
 
     def load(self, state: Any) -> None:
         set_state(self.target, state)

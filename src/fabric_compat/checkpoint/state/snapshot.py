@@ -96,7 +96,7 @@ def _node(value: Any, place: str, is_side: bool, depth: int) -> Node:
         if not is_side:
             raise TypeError(f"Cannot serialize {place}, a loader. Register it: `Checkpoint(folder, {{name: loader}})`.")
         return LoaderPart(tracker_of(value, place), place)
-    if isinstance(value, rng.GENERATORS):
+    if isinstance(value, rng.GENERATOR_TYPES):
         return GeneratorPart(value, place)
     if (part := _part_for(value, place)) is not None:
         return part
@@ -173,7 +173,7 @@ def snapshot_of(trees: Mapping[str, Branch]) -> Snapshot:
         return {"type": "dict", "value": pairs, "versions": None}
 
     tree = {name: encode(each, name == "side") for name, each in trees.items()}
-    tree["random"] = encode(Leaf(rng.states_of(rng.of_this_process()), "random"), True)
+    tree["random"] = encode(Leaf(rng.get_states(rng.get_process_generators()), "random"), True)
     if (shards := data_shards()) is not None:
         tree["data_shards"] = shards
     return Snapshot(tree, tuple(pieces))

@@ -20,7 +20,7 @@ from fabric_compat.data.iterations import ResumableLoader
 from fabric_compat.data.resume.sampler_replay import END, MAX_RECORDS, Position, SamplerReplay
 from fabric_compat.data.resume.workers import CollateWithRngState, RestoreWorkerRng, ShiftedIterator
 from fabric_compat.launch.preemption import shielding_new_workers
-from fabric_compat.utils.rng import GENERATORS, SHARED, set_state, set_states, state_of, states_of
+from fabric_compat.utils.rng import GENERATOR_TYPES, GLOBAL_GENERATORS, get_state, get_states, set_state, set_states
 
 _TRACKER = "_checkpoint_tracker"
 
@@ -144,7 +144,7 @@ class Tracker:
     def own_generators(self) -> dict[str, Any]:
         holders = enumerate([self.loader, *self._samplers()])
         values = ((f"{at}.{name}", each) for at, one in holders for name, each in getattr(one, "__dict__", {}).items())
-        return {name: each for name, each in values if isinstance(each, GENERATORS)}
+        return {name: each for name, each in values if isinstance(each, GENERATOR_TYPES)}
 
     def epochs(self) -> list[int | None]:
         return [epoch if isinstance(epoch := getattr(each, "epoch", None), int) else None for each in self._samplers()]
@@ -170,7 +170,7 @@ class Tracker:
             "passes": getattr(self.wrapper, "_num_iter_calls", 0) - (live is not None and self.wrapper is not None),
             "position": None if live is None else asdict(live.draws.position),
             "epochs": self.epochs(),
-            "generators": states_of(self.own_generators()),
+            "generators": get_states(self.own_generators()),
             "seeding": self.seeding if live is None else live.seeding,
             "workers": {worker: pickle.loads(state) for worker, state in workers.items()},
         }
@@ -243,7 +243,7 @@ class _Pass:
             tracker.seeding, tracker.workers = None, {}
         self.is_over, self.workers, self.workers_at_start = False, tracker.workers, dict(tracker.workers)
         self._number = getattr(tracker.wrapper, "_num_iter_calls", 0) - 1
-        self.draws = SamplerReplay({**SHARED, **tracker.own_generators()}, Position(tracker.epochs()))
+        self.draws = SamplerReplay({**GLOBAL_GENERATORS, **tracker.own_generators()}, Position(tracker.epochs()))
         if earlier is None:
             self._inner = self.draws.draw(self._iterator) if self.is_iterable else self._iterator()
         else:
@@ -301,7 +301,7 @@ _TOO_MANY = f"it drew from the shared generators in more than {MAX_RECORDS} batc
 
 def _note_seeding(tracker: Tracker) -> None:
     if tracker.seeding is None:
-        tracker.seeding = state_of(tracker.loader.generator or torch.default_generator)
+        tracker.seeding = get_state(tracker.loader.generator or torch.default_generator)
 
 
 def _starting(tracker: Tracker, draws: SamplerReplay, is_asked_twice: bool) -> Callable[[], Iterator[Any]]:

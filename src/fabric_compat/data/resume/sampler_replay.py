@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from fabric_compat.utils.rng import set_states, states_of
+from fabric_compat.utils.rng import get_states, set_states
 
 T = TypeVar("T")
 MAX_RECORDS = 2000
@@ -38,9 +38,9 @@ class SamplerReplay:
     def draw(self, function: Callable[[], T]) -> T:
         position = self.position
         set_states(self.generators, self._script.get(position.draws, {}))
-        before = states_of(self.generators)
+        before = get_states(self.generators)
         result = function()
-        used = {name: state for name, state in states_of(self.generators).items() if state != before[name]}
+        used = {name: state for name, state in get_states(self.generators).items() if state != before[name]}
         if moved := {name: before[name] for name in used if before[name] != self._left.get(name)}:
             position.has_all_records = len(position.records) < MAX_RECORDS
             position.records.update({position.draws: moved} if position.has_all_records else {})
@@ -63,7 +63,7 @@ class SamplerReplay:
     @contextmanager
     def replaying(self, earlier: Position) -> Iterator[None]:
         """Each draw gets the generators as it had them in `earlier`. Afterwards they are as they are now."""
-        now, self._script = states_of(self.generators), earlier.records
+        now, self._script = get_states(self.generators), earlier.records
         try:
             yield
         finally:

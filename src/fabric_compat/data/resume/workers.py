@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 
 from fabric_compat.internals.torch_data import _MultiProcessingDataLoaderIter
 from fabric_compat.launch.preemption import obey_only_the_parent
-from fabric_compat.utils.rng import SHARED, set_states, states_of
+from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_states, set_states
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class CollateWithRngState:
         batch, worker = self.collate(samples), get_worker_info()
         assert worker is not None
         # As bytes, which pinning passes over. They go no further than the process that owns the worker.
-        return [batch, worker.id, pickle.dumps(states_of(SHARED))]
+        return [batch, worker.id, pickle.dumps(get_states(GLOBAL_GENERATORS))]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class RestoreWorkerRng:
         if self.initialise is not None:
             self.initialise(worker)
         if worker in self.states:
-            set_states(SHARED, pickle.loads(self.states[worker]))
+            set_states(GLOBAL_GENERATORS, pickle.loads(self.states[worker]))
 
 
 class ShiftedIterator(_MultiProcessingDataLoaderIter):

@@ -33,10 +33,11 @@ from fabric_compat.distribution.dtensor.trial import try_split_outputs
 from fabric_compat.distribution.planning.plan import Plan
 from fabric_compat.internals.torch_autograd import is_in_backward
 from fabric_compat.internals.torch_dtensor import start_fsdp
+from fabric_compat.internals.unwrap import ParallelWrapper
 from fabric_compat.strategies.base import CANNOT_COPY
 
 
-class MeshModel(nn.Module):
+class MeshModel(ParallelWrapper):
     """Has the place and the `no_sync` of DDP's wrapper. The work is done by hooks, which see every way in."""
 
     def __init__(self, module: nn.Module, calls: Calls) -> None:

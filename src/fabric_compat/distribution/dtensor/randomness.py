@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fabric_compat.distribution.dtensor.groups import MeshGroups
 from fabric_compat.internals.torch_distributed import _get_default_store
-from fabric_compat.utils.rng import SHARED, set_states, state_of, states_of
-from fabric_compat.utils.tree import tensors_in
+from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_state, get_states, set_states
+from fabric_compat.utils.tree import find_tensors
 
 FIRST_CHECKS = 3
 CHECK_EVERY = 50
@@ -24,14 +24,14 @@ _models = itertools.count()
 
 def generators_of(device: torch.device) -> dict[str, Any]:
     if device.type != "cuda":
-        return SHARED
+        return GLOBAL_GENERATORS
     torch.cuda.init()  # type: ignore[no-untyped-call]
-    return {**SHARED, "cuda": torch.cuda.default_generators[device.index]}
+    return {**GLOBAL_GENERATORS, "cuda": torch.cuda.default_generators[device.index]}
 
 
 def share_generators(grid: MeshGroups) -> None:
     """Give each rank the random state of the first in its data shard."""
-    states = [states_of(generators_of(grid.device))]
+    states = [get_states(generators_of(grid.device))]
     for axis in grid.model_axes:
         dist.broadcast_object_list(states, dist.get_global_rank(axis.group, 0), axis.group)
     set_states(generators_of(grid.device), states[0])
@@ -39,7 +39,7 @@ def share_generators(grid: MeshGroups) -> None:
 
 @contextmanager
 def keeping_generators(device: torch.device) -> Iterator[None]:
-    before = states_of(generators_of(device))
+    before = get_states(generators_of(device))
     try:
         yield
     finally:
@@ -50,7 +50,7 @@ def keeping_generators(device: torch.device) -> Iterator[None]:
 def drawing_as_rank_zero(device: torch.device) -> Iterator[None]:
     """A rank that was seeded differently gets its own state back afterwards."""
     generators = generators_of(device)
-    own = states_of(generators)
+    own = get_states(generators)
     first = [own]
     dist.broadcast_object_list(first, 0)
     set_states(generators, first[0])
@@ -71,16 +71,16 @@ class ConsistencyCheck:
         self._passes += 1
         self._random_before = None
         if self._passes <= FIRST_CHECKS or self._passes % CHECK_EVERY == 0:
-            self._random_before = state_of(self._generator)
+            self._random_before = get_state(self._generator)
             self._compare(
                 "inputs",
-                [_digest(each) for each in tensors_in(arguments)],
+                [_digest(each) for each in find_tensors(arguments)],
                 "Split the data with `setup_dataloaders` or `distribute_dataset`, not by `global_rank`, and call the "
                 "model on all ranks.",
             )
 
     def after_forward(self) -> None:
-        if self._random_before is not None and self._random_before != state_of(self._generator):
+        if self._random_before is not None and self._random_before != get_state(self._generator):
             self._compare(
                 "random numbers",
                 zlib.crc32(self._random_before),

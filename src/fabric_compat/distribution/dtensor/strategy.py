@@ -25,7 +25,7 @@ from fabric_compat.distribution.planning.plan import plan_for
 from fabric_compat.internals.fabric_launchers import _IS_INTERACTIVE
 from fabric_compat.internals.fabric_strategies import _BackwardSyncControl, collective_timeout
 from fabric_compat.strategies.base import ShardedStrategy
-from fabric_compat.utils.lightning_copies import joined
+from fabric_compat.utils.classes import combine_classes
 
 
 class _OfDistribution(DDPStrategy):
@@ -132,7 +132,7 @@ class MeshStrategy(ShardedStrategy, _OfDistribution):
         scaler: Any = getattr(self.precision, "scaler", None)
         if isinstance(scaler, torch.amp.GradScaler) and not isinstance(scaler, MeshScaler):
             own: type = type(scaler)
-            scaler.__class__ = MeshScaler if own is torch.amp.GradScaler else joined(MeshScaler, own)
+            scaler.__class__ = MeshScaler if own is torch.amp.GradScaler else combine_classes(MeshScaler, own)
         return optimizer
 
     def backward(self, tensor: torch.Tensor, module: Module | None, *args: Any, **kwargs: Any) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fabric_compat.distribution.dtensor.layers import ForwardState, Split
 from fabric_compat.distribution.dtensor.randomness import keeping_generators
-from fabric_compat.utils.tree import map_tensors, tensors_in
+from fabric_compat.utils.tree import find_tensors, map_tensors
 
 
 def try_split_outputs(module: nn.Module, arguments: Any, splits: Sequence[Split], activity: ForwardState) -> None:
@@ -71,7 +71,7 @@ def _outputs(
     activity.watch = watch
     try:
         with torch.no_grad(), keeping_generators(activity.grid.device), _evaluating(module):
-            return tensors_in(module(*args, **kwargs))
+            return find_tensors(module(*args, **kwargs))
     finally:
         activity.watch = None
         torch.clear_autocast_cache()  # Casts that were made without gradients must not be used for the real pass.

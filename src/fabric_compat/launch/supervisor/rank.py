@@ -26,7 +26,7 @@ from fabric_compat.launch.supervisor.status_directory import (
     last_line,
 )
 from fabric_compat.launch.supervisor.workers import end_workers_with_their_rank
-from fabric_compat.utils.exiting import after_exit_handlers, leave
+from fabric_compat.utils.exiting import call_after_exit_handlers, exit_now
 
 # Not TERM, which a program may answer by saving and putting its job back in the queue. By default URG does nothing.
 STOP = getattr(signal, "SIGURG", signal.SIGTERM)
@@ -124,7 +124,7 @@ class ThisRank:
 
         sys.excepthook = excepthook
         atexit.register(on_exit)
-        after_exit_handlers(self.leave_if_ended)
+        call_after_exit_handlers(self.leave_if_ended)
 
     def set_exit_status(self, code: int, line: Callable[[], str | None]) -> None:
         self._verdict = self._verdict or (code, line)
@@ -147,7 +147,7 @@ class ThisRank:
     def _leave(self) -> NoReturn:
         assert self._verdict is not None
         with self._leaving:
-            leave(self._verdict[0], self._verdict[1]())
+            exit_now(self._verdict[0], self._verdict[1]())
 
 
 def _hide_echoes_behind(error: BaseException) -> None:

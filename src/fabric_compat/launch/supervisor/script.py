@@ -25,7 +25,7 @@ from fabric_compat.launch.supervisor.status_directory import (
     Failure,
     StatusDirectory,
 )
-from fabric_compat.utils.exiting import after_exit_handlers, say
+from fabric_compat.utils.exiting import call_after_exit_handlers, print_to_stderr
 
 _PARENT_VARIABLE = "FABRIC_COMPAT_PARENT"
 
@@ -70,7 +70,7 @@ class _FirstRank(ThisRank):
         self._afterword: str | None = None
         self.listen()
         self.hook_into_exit(self._wait_for_children)
-        after_exit_handlers(self._say_afterword)
+        call_after_exit_handlers(self._say_afterword)
         threading.Thread(target=self._watch, name="fabric-compat-watch", daemon=True).start()
 
     def _watch(self) -> None:
@@ -150,4 +150,4 @@ class _FirstRank(ThisRank):
         if self.is_this_process and self._verdict is None:
             self.ledger.close()
             if self._afterword is not None:
-                say(self._afterword)
+                print_to_stderr(self._afterword)

@@ -23,7 +23,7 @@ from fabric_compat.launch.supervisor.status_directory import (
     StatusDirectory,
     last_line,
 )
-from fabric_compat.utils.exiting import leave
+from fabric_compat.utils.exiting import exit_now
 
 
 def run_ranks(function: Callable[[int], None], ranks: range, start_method: str) -> None:
@@ -82,7 +82,7 @@ def _listen(signals: SignalTap, family: ChildProcesses, parent: Parent, done: th
         else:
             family.end()
             family.ledger.close()
-            leave(128 + signal.SIGTERM, last_line(f"{parent.name} received SIGTERM"))
+            exit_now(128 + signal.SIGTERM, last_line(f"{parent.name} received SIGTERM"))
 
 
 def _wait(family: ChildProcesses) -> None:

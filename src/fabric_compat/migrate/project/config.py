@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fabric_compat.config.project import configured, escape
-from fabric_compat.config.releases import Choice, choose_release, release_named
+from fabric_compat.config.project import escape, read_setting
+from fabric_compat.config.releases import ReleaseChoice, choose_release, release_named
 from fabric_compat.diagnostics.notes import MESSAGES
 from fabric_compat.migrate.project.files import Ignore
 from fabric_compat.utils.suggest import suggest_choice
@@ -33,7 +33,7 @@ def codes(values: object, place: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Selection:
-    release: Choice | None = None
+    release: ReleaseChoice | None = None
     select: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
 
@@ -47,28 +47,28 @@ class Selection:
         patterns = _excluded(path.parent)
         return patterns is not None and bool(patterns.verdict(path, False))
 
-    def release_for(self, path: Path, program: Mapping[Path, str]) -> Choice:
+    def release_for(self, path: Path, program: Mapping[Path, str]) -> ReleaseChoice:
         """Choose the release as `run` would for `path`. `program` has the code of the files that are read with it."""
         ours = (code for code in program.values() if "fabric_compat" in code)
         for found in filter(None, map(_RELEASE_IN_CODE.search, ours)):
-            return Choice(release_named(found[1], escape(path)), "named in the code")
+            return ReleaseChoice(release_named(found[1], escape(path)), "named in the code")
         return self.release or _release(path, tuple(program.items()))
 
 
 @cache
-def _release(path: Path, program: tuple[tuple[Path, str], ...]) -> Choice:
+def _release(path: Path, program: tuple[tuple[Path, str], ...]) -> ReleaseChoice:
     return choose_release(folders=[path.parent], read_pins=True, scripts=[path], sources=dict(program))
 
 
 @cache
 def _codes(key: str, folder: Path) -> tuple[str, ...]:
-    found = configured(key, folder)
+    found = read_setting(key, folder)
     return () if found is None else codes(found[0], f"{key} in {escape(found[1])}")
 
 
 @cache
 def _excluded(folder: Path) -> Ignore | None:
-    if (found := configured("exclude", folder)) is None:
+    if (found := read_setting("exclude", folder)) is None:
         return None
     patterns, path = found
     if not isinstance(patterns, list) or not all(isinstance(each, str) for each in patterns):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fabric_compat.migrate.project.notebook import Notebook
-from fabric_compat.utils.atomic import replacing
+from fabric_compat.utils.atomic import replace_file
 
 MAX_FILE_BYTES = 500 * 2**20
 _MARKS = {
@@ -50,7 +50,7 @@ class Document:
         target = self.path.resolve()
         if not os.access(target, os.W_OK):
             raise PermissionError(13, "Permission denied")
-        with replacing(target) as file:
+        with replace_file(target) as file:
             file.write(self.mark + text.encode(self.encoding))
 
 

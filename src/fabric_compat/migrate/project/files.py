@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from fabric_compat.config.project import project_folders, read_text
+from fabric_compat.config.project import read_text, walk_project_folders
 
 SUFFIXES = (".py", ".ipynb")
 _NEVER = frozenset({".git", ".hg", ".ipynb_checkpoints", "__pycache__", "node_modules"})
@@ -52,7 +52,7 @@ def _is_ignored(path: Path, is_folder: bool, ignores: Sequence[Ignore]) -> bool:
 
 def source_files(folder: Path) -> Iterator[Path]:
     """The files below `folder` that git would not ignore. A folder that was asked for by name is never ignored."""
-    above = [each for parent in reversed(list(project_folders(folder))[1:]) for each in _gitignore(parent)]
+    above = [each for parent in reversed(list(walk_project_folders(folder))[1:]) for each in _gitignore(parent)]
     pending = [(folder, [each for each in above if not each.verdict(folder, True)])]
     while pending:
         current, inherited = pending.pop()
@@ -78,7 +78,7 @@ def neighbours(path: Path) -> Iterator[Path]:
     """The rest of the project that `path` is a part of, in which its base classes and callers may be."""
     start = path if path.is_dir() else path.parent
     if "site-packages" not in start.parts:
-        for folder in project_folders(start):
+        for folder in walk_project_folders(start):
             if any(os.path.exists(folder / mark) for mark in _ROOT_MARKS):
                 return source_files(folder) if folder != path else iter(())
     return (
