@@ -25,6 +25,8 @@ from fabric_compat.translate import translate
 
 SAMPLES = Path(__file__).parent / "samples" / "release-1"
 INDEX = json.loads((SAMPLES / "pickles.json").read_text())
+# Attributes that the first release did not set, and that the code does not count on finding.
+OPTIONAL_ATTRIBUTES = {"_lite_methods", "is_distributed"}
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +77,7 @@ def test_unpickled_objects_have_the_attributes_of_new_ones(program):
     for name, build in program.BUILDERS.items():
         old, new = list_pickled_attributes(load_with_torch(name)), list_pickled_attributes(build())
         for cls in old.keys() & new.keys():
-            known = set(dir(cls))
+            known = {*dir(cls), *OPTIONAL_ATTRIBUTES}
             # A method that is put on new objects is a feature that old ones never had.
             missing = [key for key in new[cls].keys() - old[cls].keys() - known if not callable(new[cls][key])]
             unused = old[cls].keys() - new[cls].keys() - known
