@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +91,16 @@ def rules_from(table: Mapping[str, Any]) -> WeightRules:
 
 
 def table_of(rules: WeightRules) -> dict[str, Any]:
-    return {"version": VERSION, **asdict(rules), "rename": dict(rules.rename)}
+    return {
+        "version": VERSION,
+        "rename": dict(rules.rename),
+        "fuse": [
+            {"parts": fusion.parts, "into": fusion.into, "order": fusion.order, "optional": fusion.optional}
+            for fusion in rules.fuse
+        ],
+        "write_tied_head": rules.write_tied_head,
+        "name": rules.name,
+    }
 
 
 def _renames(table: object, prefix: str = "") -> Iterator[tuple[str, str]]:

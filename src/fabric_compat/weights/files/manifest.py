@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +51,30 @@ class Record:
 
 
 def table_for(record: Record | None, files: list[str]) -> dict[str, Any]:
-    start = {"format": FORMAT, "kind": CONVERSION if record else EXPORT, "files": sorted(files)}
-    return start if record is None else {**start, **asdict(record), "rules": table_of(record.rules)}
+    table = {"format": FORMAT, "kind": CONVERSION if record else EXPORT, "files": sorted(files)}
+    if record is None:
+        return table
+    settings, index = record.settings, record.index
+    return {
+        **table,
+        "rules": table_of(record.rules),
+        "settings": {
+            "num_heads": settings.num_heads,
+            "n_kv_heads": settings.n_kv_heads,
+            "hidden_size": settings.hidden_size,
+            "head_dim": settings.head_dim,
+            "qkv_concat": settings.qkv_concat,
+        },
+        "origins": {key: _origin_to_json(origin) for key, origin in record.origins.items()},
+        "metadata": record.metadata,
+        "index": index and {"name": index.name, "metadata": index.metadata},
+        "tie": record.tie,
+    }
+
+
+def _origin_to_json(origin: Origin) -> dict[str, Any]:
+    parts = [{"key": part.key, "file": part.file, "shape": part.shape} for part in origin.parts]
+    return {"dtype": origin.dtype, "parts": parts, "groups": origin.groups}
 
 
 def read_table(folder: Path) -> dict[str, Any] | None:
