@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from lightning.fabric.accelerators import MPSAccelerator
 
-from fabric_compat.accelerators.xla import has_tpu_chips, is_rehearsal
+from fabric_compat.accelerators.xla import has_tpu_chips, is_tpu_simulated
 from fabric_compat.config.releases import Release
 from fabric_compat.internals.fabric_launchers import _IS_INTERACTIVE
 from fabric_compat.launch.clusters import detect_cluster
@@ -31,7 +31,7 @@ class ThisHost:
 
     @property
     def simulates_tpu(self) -> bool:
-        return is_rehearsal()
+        return is_tpu_simulated()
 
     @property
     def is_notebook(self) -> bool:

@@ -33,29 +33,29 @@ def has_tpu_chips() -> bool:
     return found
 
 
-def is_rehearsal() -> bool:
+def is_tpu_simulated() -> bool:
     return os.environ.get(BACKEND_VARIABLE) == "CPU" and find_spec("torch_xla") is not None
 
 
 class XLAAccelerator(accelerators.XLAAccelerator):
     def __init__(self) -> None:
         super().__init__()
-        if is_rehearsal():
+        if is_tpu_simulated():
             print(f"fabric-compat: {BACKEND_VARIABLE}=CPU, so the TPU is simulated on the CPU", file=sys.stderr)
 
     @staticmethod
     def is_available() -> bool:  # type: ignore[override]
-        return is_rehearsal() or has_tpu_chips()
+        return is_tpu_simulated() or has_tpu_chips()
 
     @staticmethod
     def auto_device_count() -> int:  # type: ignore[override]
-        if is_rehearsal():
+        if is_tpu_simulated():
             return int(os.environ.get(CPU_DEVICES_VARIABLE, 1))
         return accelerators.XLAAccelerator.auto_device_count() if has_tpu_chips() else 0
 
     @staticmethod
     def parse_devices(devices: Any) -> Any:
-        if not is_rehearsal():
+        if not is_tpu_simulated():
             return accelerators.XLAAccelerator.parse_devices(devices)
         if isinstance(devices, int) and devices not in (1, XLAAccelerator.auto_device_count()):
             raise ValueError(
@@ -96,7 +96,7 @@ def _cast(data: Any, dtype: torch.dtype) -> Any:
     return apply_to_collection(data, Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each)
 
 
-def on_cpu(content: Any) -> Any:
+def copy_xla_tensors_to_cpu(content: Any) -> Any:
     """`content`, or if it holds XLA tensors a copy with CPU tensors in their place, wherever they are."""
     tensors: dict[int, Tensor] = {}
 

@@ -23,7 +23,7 @@ from fabric_compat.checkpoint.store.directory import (
     new_token,
 )
 from fabric_compat.checkpoint.store.payload import Snapshot, Staging, write_payload
-from fabric_compat.comm.coordinator import Coordinator, team_for
+from fabric_compat.comm.coordinator import Coordinator, make_coordinator
 from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.launch.preemption import Preemption
 
@@ -118,7 +118,7 @@ class Checkpoint:
     def restore_or_initialize(self, state: S) -> S:
         """Restore the newest checkpoint. If there is none, save `state` as number 1 and return it."""
         team = self._team("restore_or_initialize")
-        if team.first(self._is_new_run):
+        if team.run_on_rank_zero(self._is_new_run):
             self._current = self._head = None
             self._save(state, team, None, blocking=True)
             return state
@@ -141,7 +141,7 @@ class Checkpoint:
 
     def _team(self, call: str) -> Coordinator:
         self.wait()
-        return team_for(call)
+        return make_coordinator(call)
 
     def _is_new_run(self) -> bool:
         return not self._series.commits()
@@ -166,9 +166,9 @@ class Checkpoint:
     def _restore(
         self, states: dict[str, Any], checkpoint: PathLike | None, team: Coordinator, *, moves: bool = True
     ) -> Any:
-        trees = team.all(lambda: self._trees({**states, "side": self._side_state} if moves else states))
-        team.all(lambda: look_at(trees))
-        series, numbers, head = self._series, *team.first(lambda: self._survey(checkpoint))
+        trees = team.run_on_all(lambda: self._trees({**states, "side": self._side_state} if moves else states))
+        team.run_on_all(lambda: look_at(trees))
+        series, numbers, head = self._series, *team.run_on_rank_zero(lambda: self._survey(checkpoint))
         if checkpoint is not None:
             series = self._series_of(checkpoint)
         number, state = _newest_that_is_whole(series, numbers, trees, team)
@@ -193,12 +193,12 @@ class Checkpoint:
         )
 
     def _save(self, state: Any, team: Coordinator, metric: SupportsFloat | None, *, blocking: bool) -> str:
-        trees = team.all(lambda: self._trees({"state": state, "side": self._side_state}))
-        whole, score = team.all(lambda: (snapshot_of(trees), None if metric is None else float(metric)))
+        trees = team.run_on_all(lambda: self._trees({"state": state, "side": self._side_state}))
+        whole, score = team.run_on_all(lambda: (snapshot_of(trees), None if metric is None else float(metric)))
         own = _not_on_rank_0(whole, team)
-        snapshot = own if blocking else team.all(lambda: self._staging.frozen(own))
+        snapshot = own if blocking else team.run_on_all(lambda: self._staging.frozen(own))
         number = (self._current or 0) + 1
-        token = team.first(self._claim)
+        token = team.run_on_rank_zero(self._claim)
         if blocking:
             self._write(snapshot, number, token, score, team)
         else:
@@ -229,7 +229,7 @@ class Checkpoint:
             self._commit(number, self._commit_for(token, receipts, metric))
 
         try:
-            team.together(lambda: write_payload(self._series, number, token, team.rank, snapshot), commit)
+            team.gather_then(lambda: write_payload(self._series, number, token, team.rank, snapshot), commit)
         except Exception:
             if team.rank == 0:
                 self._recover(number, token)
@@ -281,8 +281,8 @@ class Checkpoint:
 def _not_on_rank_0(snapshot: Snapshot, team: Coordinator) -> Snapshot:
     if team.size == 1:
         return snapshot
-    own = team.all(snapshot.signatures)
-    first = team.first(lambda: own)
+    own = team.run_on_all(snapshot.signatures)
+    first = team.run_on_rank_zero(lambda: own)
     return snapshot.without({key for key, each in own.items() if team.rank and first.get(key) == each})
 
 

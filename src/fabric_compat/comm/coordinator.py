@@ -1,121 +1,133 @@
-"""The ranks of one save or restore. They talk through the store, which a background thread may use beside training."""
+"""Run the steps of one save or restore on all ranks, so that an error on one rank is raised on all.
+
+The ranks communicate through the store, because a background save must not use collectives beside training.
+"""
 
 from __future__ import annotations
 
 import itertools
 import pickle
-import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from fabric_compat.comm.rank_monitor import TIMEOUT_VARIABLE, require_all_ranks
-from fabric_compat.comm.waiting import name_ranks, pauses, seconds_from
-from fabric_compat.internals.torch_distributed import _get_default_store
+from fabric_compat.comm.collectives import is_distributed
+from fabric_compat.comm.rank_monitor import require_all_ranks
+from fabric_compat.comm.store import open_store
+from fabric_compat.comm.waiting import name_ranks, read_seconds, wait_until
+from fabric_compat.config.settings import COLLECTIVE_TIMEOUT_VARIABLE
 
 T = TypeVar("T")
 R = TypeVar("R")
-# Long, because the others may be writing.
-_TIMEOUT_SECONDS = 3600.0
-_CALL_NUMBERS: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
+# Longer than `rank_monitor.CALL_TIMEOUT_SECONDS`, because the other ranks may be writing. One variable overrides both.
+CHECKPOINT_TIMEOUT_SECONDS = 3600.0
+_CALL_NUMBERS: WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = WeakKeyDictionary()
 
 
 class Coordinator:
-    """One process by itself."""
+    """The coordinator of a single process. `make_coordinator` returns a subclass if the job has several ranks."""
 
     rank, size = 0, 1
 
-    def together(self, each: Callable[[], T], then: Callable[[list[T]], R]) -> R:
-        """Call `each` on every rank, and `then` on rank 0 with the results. All get its result, or the first error."""
-        return then([each()])
+    def gather_then(self, on_every_rank: Callable[[], T], on_rank_zero: Callable[[list[T]], R]) -> R:
+        """Call the first function on every rank, then the second on rank 0 with their results.
 
-    def first(self, function: Callable[[], R]) -> R:
-        return self.together(lambda: None, lambda _: function())
+        Every rank gets the result of the second function. If a call fails, every rank raises instead: its own error,
+        or else that of the lowest rank that failed.
+        """
+        return on_rank_zero([on_every_rank()])
 
-    def all(self, function: Callable[[], T]) -> T:
-        """This rank's own result, if no rank has failed."""
+    def run_on_rank_zero(self, function: Callable[[], R]) -> R:
+        """Call `function` on rank 0, and give every rank its result or its error."""
+        return self.gather_then(lambda: None, lambda _: function())
+
+    def run_on_all(self, function: Callable[[], T]) -> T:
+        """Call `function` on every rank, and return this rank's result if no rank has failed."""
         results: list[T] = []
-        self.together(lambda: results.append(function()), lambda _: None)
+        self.gather_then(lambda: results.append(function()), lambda _: None)
         return results[0]
 
 
-def team_for(call: str) -> Coordinator:
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+def make_coordinator(method: str) -> Coordinator:
+    """Return the coordinator for one call of `Checkpoint.<method>`, once every rank has reached that call."""
+    if not is_distributed() or (world := dist.group.WORLD) is None or dist.get_world_size() == 1:
         return Coordinator()
-    require_all_ranks(f"`Checkpoint.{call}`", because="a checkpoint holds the state of each", advice="")
-    return _Ranks(next(_CALL_NUMBERS.setdefault(dist.group.WORLD, itertools.count())))
+    require_all_ranks(f"`Checkpoint.{method}`", because="a checkpoint holds the state of each", advice="")
+    return _StoreCoordinator(next(_CALL_NUMBERS.setdefault(world, itertools.count())))
 
 
-class _Ranks(Coordinator):
-    def __init__(self, call: int) -> None:
+class _Outcome(NamedTuple):
+    value: Any
+    error: Exception | None = None
+
+
+class _StoreCoordinator(Coordinator):
+    def __init__(self, call_number: int) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._store = dist.PrefixStore(f"fabric-compat/checkpoint/{call}", _get_default_store())
+        self._store = open_store(f"checkpoint/{call_number}")
         self._rounds = itertools.count()
 
-    def together(self, each: Callable[[], T], then: Callable[[list[T]], R]) -> R:
+    def gather_then(self, on_every_rank: Callable[[], T], on_rank_zero: Callable[[list[T]], R]) -> R:
         key = str(next(self._rounds))
-        own = _attempt(each)
+        own = _attempt(on_every_rank)
         if self.rank == 0:
-            outcomes = [own, *self._collect([f"{key}/{rank}" for rank in range(1, self.size)])]
-            failed = next((each for each in outcomes if each[1] is not None), None)
-            verdict = failed or _attempt(lambda: then([value for value, _ in outcomes]))
-            self._announce(key, verdict)
+            outcomes = [own, *self._gather([f"{key}/{rank}" for rank in range(1, self.size)])]
+            failed = next((outcome for outcome in outcomes if outcome.error is not None), None)
+            final = failed or _attempt(lambda: on_rank_zero([outcome.value for outcome in outcomes]))
+            self._broadcast(key, final)
         else:
-            self._store.set(f"{key}/{self.rank}", _packed(own, self.rank))  # type: ignore[arg-type]
+            self._store.set(f"{key}/{self.rank}", _serialize(own, self.rank))  # type: ignore[arg-type]
             self._wait(lambda: self._store.check([key]), lambda: [0])
-            verdict = pickle.loads(self._store.get(key))
+            final = pickle.loads(self._store.get(key))
             self._store.add(f"{key}/read", 1)
-        if (error := own[1] or verdict[1]) is not None:
+        if (error := own.error or final.error) is not None:
             raise error
-        return verdict[0]  # type: ignore[no-any-return]
+        result: R = final.value
+        return result
 
-    def _collect(self, keys: list[str]) -> list[tuple[Any, Exception | None]]:
+    def _gather(self, keys: list[str]) -> list[_Outcome]:
         self._wait(
             lambda: self._store.check(keys),
             lambda: [rank for rank, key in enumerate(keys, 1) if not self._store.check([key])],
         )
-        outcomes = [pickle.loads(self._store.get(each)) for each in keys]
-        for each in keys:
-            self._store.delete_key(each)
+        outcomes = [pickle.loads(self._store.get(key)) for key in keys]
+        for key in keys:
+            self._store.delete_key(key)
         return outcomes
 
-    def _announce(self, key: str, verdict: tuple[Any, Exception | None]) -> None:
-        self._store.set(key, _packed(verdict, 0))  # type: ignore[arg-type]
-        # The store ends with this process.
+    def _broadcast(self, key: str, outcome: _Outcome) -> None:
+        self._store.set(key, _serialize(outcome, 0))  # type: ignore[arg-type]
+        # Rank 0 hosts the store, so it must not go on, and perhaps exit, before all have read the outcome.
         self._wait(lambda: self._store.add(f"{key}/read", 0) == self.size - 1, lambda: list(range(1, self.size)))
         self._store.delete_key(key)
         self._store.delete_key(f"{key}/read")
 
-    def _wait(self, is_done: Callable[[], bool], absent: Callable[[], list[int]]) -> None:
-        deadline = time.monotonic() + (timeout := seconds_from(TIMEOUT_VARIABLE, _TIMEOUT_SECONDS))
-        for pause in pauses():
-            if is_done():
-                return
-            if time.monotonic() > deadline:
-                raise TimeoutError(
-                    f"Rank {self.rank} waited {timeout:g} s for {name_ranks(absent())} during a checkpoint. "
-                    f"Set {TIMEOUT_VARIABLE} to wait longer."
-                )
-            time.sleep(pause)
+    def _wait(self, is_done: Callable[[], bool], find_missing_ranks: Callable[[], list[int]]) -> None:
+        timeout = read_seconds(COLLECTIVE_TIMEOUT_VARIABLE, CHECKPOINT_TIMEOUT_SECONDS)
+        missing = wait_until(is_done, lambda waited: name_ranks(find_missing_ranks()) if waited > timeout else None)
+        if missing is not None:
+            raise TimeoutError(
+                f"Rank {self.rank} waited {timeout:g} s for {missing} during a checkpoint. "
+                f"Set {COLLECTIVE_TIMEOUT_VARIABLE} to wait longer."
+            )
 
 
-def _attempt(function: Callable[[], T]) -> tuple[Any, Exception | None]:
+def _attempt(function: Callable[[], object]) -> _Outcome:
     try:
-        return function(), None
+        return _Outcome(function())
     except Exception as error:
-        return None, error
+        return _Outcome(None, error)
 
 
-def _packed(outcome: tuple[Any, Exception | None], rank: int) -> bytes:
-    """The other ranks get an error of the same type, so that a program's `except` takes the same path on all."""
-    value, error = outcome
-    if error is None:
-        return pickle.dumps((value, None))
+def _serialize(outcome: _Outcome, rank: int) -> bytes:
+    """Pickle an outcome. An error keeps its type, so that the program's `except` takes the same path on all ranks."""
+    if (error := outcome.error) is None:
+        return pickle.dumps(outcome)
     try:
-        twin = pickle.loads(pickle.dumps(error))
+        error_copy = pickle.loads(pickle.dumps(error))
     except Exception:
-        twin = RuntimeError(f"{type(error).__name__}: {error}")
-    vars(twin).setdefault("__notes__", [f"It happened on rank {rank}."])
-    return pickle.dumps((None, twin))
+        error_copy = RuntimeError(f"{type(error).__name__}: {error}")
+    vars(error_copy).setdefault("__notes__", [f"It happened on rank {rank}."])
+    return pickle.dumps(_Outcome(None, error_copy))

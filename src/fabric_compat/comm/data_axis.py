@@ -21,13 +21,13 @@ class DataAxis:
 _of_mesh: tuple[Any, DataAxis] | None = None
 
 
-def follow_mesh(axis: DataAxis | None) -> None:
+def set_mesh_data_axis(axis: DataAxis | None) -> None:
     """The strategy that starts says whether it has a mesh."""
     global _of_mesh
     _of_mesh = None if axis is None else (dist.group.WORLD, axis)
 
 
-def data_axis(strategy: object = None) -> DataAxis:
+def get_data_axis(strategy: object = None) -> DataAxis:
     """That of `strategy`, or without one, that of the strategy that this process started last."""
     if not dist.is_initialized() or (strategy is not None and getattr(strategy, "world_size", 1) == 1):
         return DataAxis(0, 1)
@@ -38,7 +38,7 @@ def data_axis(strategy: object = None) -> DataAxis:
     return DataAxis(dist.get_rank(), dist.get_world_size())
 
 
-def data_shards() -> list[int] | None:
+def get_data_shards() -> list[int] | None:
     """The part of each rank, or `None` if each has its own."""
-    axis = data_axis()
+    axis = get_data_axis()
     return list(axis.indices) if len(axis.indices) > axis.size else None

@@ -13,20 +13,20 @@ import torch
 from fabric_compat.comm.peers import Peers
 from fabric_compat.comm.rank_monitor import require_all_ranks
 from fabric_compat.comm.waiting import name_ranks
-from fabric_compat.comm.wire import packed, unpacked
+from fabric_compat.comm.wire import pack, unpack
 
 _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Call:
+class ExchangeRequest:
     what: str
     # The ticket of the last meeting about the same metrics, and whether their values are still those of then.
     last_ticket: int | None = None
     is_cached: bool = False
 
 
-class Meeting(NamedTuple):
+class ExchangeResult(NamedTuple):
     values: list[Any]
     ticket: int
 
@@ -47,12 +47,14 @@ def digest(text: str) -> int:
 
 
 def exchange(peers: Peers, value: object) -> list[Any]:
-    own = packed(value, peers.device)
+    own = pack(value, peers.device)
     longest = max(length for (length,) in peers.numbers([len(own)]))
-    return [unpacked(each, _CPU) for each in peers.buffers(own, longest)]
+    return [unpack(each, _CPU) for each in peers.buffers(own, longest)]
 
 
-def meet(peers: Peers, call: Call, offer: Callable[[], object], device: torch.device) -> Meeting | None:
+def exchange_states(
+    peers: Peers, call: ExchangeRequest, offer: Callable[[], object], device: torch.device
+) -> ExchangeResult | None:
     """What each peer offers. `None` tells a rank with a cached value that the others are not repeating the call."""
     while _all_have_come(peers, call):
         own, failure = _sealed(offer, peers.device)
@@ -66,16 +68,16 @@ def meet(peers: Peers, call: Call, offer: Callable[[], object], device: torch.de
         if any(each.has_failed or each.what != header.what for each in headers):
             raise RuntimeError(_complaint(exchange(peers.callers, (call.what, failure))))
         buffers = peers.buffers(own, max(each.length for each in headers))
-        return Meeting([unpacked(each, device) for each in buffers], headers[0].ticket)
+        return ExchangeResult([unpack(each, device) for each in buffers], headers[0].ticket)
     return None
 
 
-def _all_have_come(peers: Peers, call: Call) -> bool:
+def _all_have_come(peers: Peers, call: ExchangeRequest) -> bool:
     if peers.is_whole_job and peers.size > 1:
         try:
             # One name for both, so that ranks in different calls meet and can say so.
             what = "A metric's `compute` or `gather_for_metrics`"
-            require_all_ranks(what, because="each has its own samples", advice="", gives_way=call.is_cached)
+            require_all_ranks(what, because="each has its own samples", advice="", yields_to_other_calls=call.is_cached)
         except RuntimeError:
             if not call.is_cached:
                 raise
@@ -85,7 +87,7 @@ def _all_have_come(peers: Peers, call: Call) -> bool:
 
 def _sealed(offer: Callable[[], object], device: torch.device) -> tuple[torch.Tensor, str | None]:
     try:
-        return packed(offer(), device), None
+        return pack(offer(), device), None
     except Exception as error:  # Raised here, it would leave the others waiting.
         return torch.empty(0), str(error) or repr(error)
 

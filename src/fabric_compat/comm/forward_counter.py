@@ -22,26 +22,26 @@ _latest = Passes()
 _open: list[tuple[Passes, int]] = []
 
 
-def forward_passes() -> Passes:
+def get_forward_count() -> Passes:
     return _latest
 
 
-def is_in_a_pass() -> bool:
+def is_in_forward() -> bool:
     return bool(_open)
 
 
-def count_forward_passes(model: Module) -> None:
-    model.register_forward_pre_hook(lambda *_: begin_pass(), prepend=True)
-    model.register_forward_hook(lambda *_: end_pass(), always_call=True)
+def count_forwards(model: Module) -> None:
+    model.register_forward_pre_hook(lambda *_: begin_forward(), prepend=True)
+    model.register_forward_hook(lambda *_: end_forward(), always_call=True)
 
 
-def begin_pass(peer: int | None = None) -> None:
+def begin_forward(peer: int | None = None) -> None:
     global _latest
     _open.append((_latest, entered := collectives_entered()))
     _latest = Passes(_latest.count + 1, entered, peer)
 
 
-def end_pass() -> None:
+def end_forward() -> None:
     global _latest
     if _open:
         before, entered = _open.pop()

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fabric_compat.comm.data_axis import data_axis
+from fabric_compat.comm.data_axis import get_data_axis
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,14 @@ class Peers:
         return rows
 
 
-def peers_of(strategy: object = None, group: Any = None) -> Peers:
+def find_peers(strategy: object = None, group: Any = None) -> Peers:
     """The members of `group`, or else one process for each part of the data."""
     if strategy is not None and getattr(strategy, "world_size", 1) == 1:
         return Peers()
     if not dist.is_initialized():
         return _cores()
     if group is None:
-        axis = data_axis(strategy)
+        axis = get_data_axis(strategy)
         return Peers(axis.index, axis.size, axis.group, is_whole_job=True)
     if (index := dist.get_rank(group)) < 0:
         return Peers()

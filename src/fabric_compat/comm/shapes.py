@@ -15,7 +15,7 @@ from fabric_compat.comm.exchange import digest, exchange
 from fabric_compat.comm.peers import Peers
 
 
-def refuse_unequal_shapes(data: Any, peers: Peers) -> None:
+def check_equal_shapes(data: Any, peers: Peers) -> None:
     """While they are equal, this costs one collective of one number."""
     if peers.size == 1:
         return

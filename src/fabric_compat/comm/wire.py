@@ -43,7 +43,7 @@ class _Reader(pickle.Unpickler):
         return self.tensors[place[0]][place[1]]
 
 
-def packed(value: object, device: torch.device) -> Tensor:
+def pack(value: object, device: torch.device) -> Tensor:
     """The length of the description, the description, and one block for the tensors of each kind."""
     writer = _Writer(file := io.BytesIO())
     writer.dump(value)
@@ -58,7 +58,7 @@ def packed(value: object, device: torch.device) -> Tensor:
     return torch.cat([part for each in blocks for part in (each, each.new_zeros(-len(each) % _ALIGNMENT))])
 
 
-def unpacked(buffer: Tensor, device: torch.device) -> Any:
+def unpack(buffer: Tensor, device: torch.device) -> Any:
     """Tensors that were on the CPU are on the CPU again, and the others on `device`."""
     end = _ALIGNMENT + int.from_bytes(_bytes(buffer[:_ALIGNMENT]), "little")
     shapes, pickled = pickle.loads(_bytes(buffer[_ALIGNMENT:end]))

@@ -61,10 +61,10 @@ def _join_launcher() -> None:
 def _join(host: str, port: int, rank: int, size: int) -> None:
     import torch
 
-    from fabric_compat.launch.rendezvous import meet
+    from fabric_compat.launch.rendezvous import rendezvous
     from fabric_compat.utils.exiting import pause_at_exit
 
-    store = meet(host, port, rank, size, _TIMEOUT)
+    store = rendezvous(host, port, rank, size, _TIMEOUT)
     store.set(f"machine {rank}", socket.gethostname())
     machines = store.multi_get([f"machine {each}" for each in range(size)])
     if machines != sorted(machines, key=machines.index):

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from fabric_compat.utils import patches
+
 
 def add_missing_hook_tables(optimizer: object) -> None:
     """Add what `Optimizer.__init__` has created since torch 2, to an optimizer that never calls it."""
@@ -27,7 +29,7 @@ def hand_over_unscaled(scaler: Any, source: object, target: object) -> bool:
     return True
 
 
-def intercept(clipping_function: Any, interceptor: Callable[..., Any]) -> None:
+def intercept_clipping(clipping_function: Any, interceptor: Callable[..., Any]) -> None:
     """Have `interceptor(original, ...)` answer for one of torch's, also where a program has imported it by name."""
     (cell,) = clipping_function.__closure__
-    cell.cell_contents = partial(interceptor, cell.cell_contents)
+    patches.GRADIENT_CLIPPING.set_attribute(cell, "cell_contents", partial(interceptor, cell.cell_contents))

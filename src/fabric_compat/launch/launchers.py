@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from subprocess import Popen
 from typing import Any, Protocol, runtime_checkable
 
+from lightning.fabric.plugins.environments import ClusterEnvironment
+
 from fabric_compat.internals.fabric_launchers import (
     _check_bad_cuda_fork,
     _check_missing_main_guard,
@@ -18,6 +20,14 @@ from fabric_compat.internals.fabric_launchers import (
 )
 from fabric_compat.launch.supervisor.script import start_scripts
 from fabric_compat.launch.supervisor.spawn import run_ranks
+
+
+class MultiProcessStrategy(Protocol):
+    """What launching needs of a strategy with several ranks. Fabric's DDP, FSDP and DeepSpeed strategies have it."""
+
+    cluster_environment: ClusterEnvironment
+    num_nodes: int
+    num_processes: int
 
 
 @runtime_checkable

@@ -42,7 +42,7 @@ class Preemption:
 
 
 @contextmanager
-def shielding_new_workers() -> Iterator[bool]:
+def block_signals_in_new_workers() -> Iterator[bool]:
     """A scheduler signals every process of a job, and torch fails the rank when a worker dies of that.
 
     Workers inherit the mask, and have to call `obey_only_the_parent` if this yields `True`.
@@ -58,7 +58,7 @@ def shielding_new_workers() -> Iterator[bool]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def obey_only_the_parent() -> None:
+def exit_only_on_parent_signal() -> None:
     def listen() -> None:
         while True:
             heard = signal.sigwaitinfo(_SIGNALS)

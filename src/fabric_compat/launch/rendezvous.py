@@ -1,4 +1,4 @@
-"""Meeting the other ranks before torch does, because torch waits half an hour without a word."""
+"""Wait for all ranks before `init_process_group` does, because torch waits for half an hour without a message."""
 
 from __future__ import annotations
 
@@ -6,51 +6,63 @@ import itertools
 import os
 import socket
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
+from lightning.fabric.strategies import Strategy
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from fabric_compat.comm.waiting import name_ranks, pauses, seconds_from
+from fabric_compat.comm.store import propose
+from fabric_compat.comm.waiting import name_ranks, read_seconds, wait_until
+from fabric_compat.config.settings import RENDEZVOUS_REPORT_VARIABLE
 from fabric_compat.internals.fabric_strategies import collective_timeout
 
-REPORT_VARIABLE = "FABRIC_COMPAT_RENDEZVOUS_REPORT"
-_REPORT_SECONDS = 15.0
-_meetings = itertools.count()
+if TYPE_CHECKING:
+    from fabric_compat.launch.launchers import MultiProcessStrategy
+
+_FIRST_REPORT_SECONDS = 15.0
+_ADVICE = "Check MASTER_ADDR, MASTER_PORT and NODE_RANK, and that every machine has started the program."
+_rendezvous_numbers = itertools.count()
 
 
 @contextmanager
-def meeting(strategy: Any) -> Iterator[None]:
-    """Around setting up the process group: enter the block once every rank is here."""
+def rendezvous_for(strategy: Strategy) -> Iterator[None]:
+    """Enter the block, in which `strategy` sets up its process group, once every rank has arrived."""
     if not hasattr(strategy, "process_group_backend") or torch.distributed.is_initialized():
         yield
         return
-    cluster, processes = strategy.cluster_environment, strategy.num_processes
+    parallel = cast("MultiProcessStrategy", strategy)
+    cluster, processes = parallel.cluster_environment, parallel.num_processes
     cluster.set_global_rank(cluster.node_rank() * processes + cluster.local_rank())
-    cluster.set_world_size(strategy.num_nodes * processes)
-    # torch shares the store's server, which has to live until torch holds it too.
+    cluster.set_world_size(parallel.num_nodes * processes)
     address = cluster.main_address, cluster.main_port
-    store = meet(*address, cluster.global_rank(), cluster.world_size(), collective_timeout(strategy))
+    # torch shares this store's server, so the store has to live until torch holds the server too.
+    store = rendezvous(*address, cluster.global_rank(), cluster.world_size(), collective_timeout(strategy))
     yield
     del store
 
 
-def meet(host: str, port: int, rank: int, world_size: int, timeout: timedelta) -> Store:
-    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+def rendezvous(host: str, port: int, rank: int, world_size: int, timeout: timedelta) -> Store:
+    """Return a store at `host:port` once all ranks have connected to it, and report the missing ranks meanwhile.
 
-    def wait(is_over: Callable[[], bool], absent: Callable[[], Iterable[int]]) -> None:
-        _wait(is_over, lambda: f"rank {rank} waits at {host}:{port} for {name_ranks(absent())}", timeout)
+    Raises:
+        ValueError: If the ranks disagree about the world size, or two processes have the same rank.
+        TimeoutError: If a rank does not arrive within `timeout`.
+    """
+    is_server = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
-    if not serves:
+    def wait(is_done: Callable[[], bool], find_missing: Callable[[], Iterable[int]]) -> None:
+        _wait(is_done, lambda: f"rank {rank} waits at {host}:{port} for {name_ranks(find_missing())}", timeout)
+
+    if not is_server:
         wait(lambda: _is_listening(host, port), lambda: [0])
-    server = TCPStore(host, port, None, serves, timeout, wait_for_workers=False, multi_tenant=True)
+    connection = TCPStore(host, port, None, is_server, timeout, wait_for_workers=False, multi_tenant=True)
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = PrefixStore(f"fabric-compat/meeting/{attempt}/{next(_meetings)}", server)
-    if (agreed := int(store.compare_set("world size", "", str(world_size)))) != world_size:
+    store = PrefixStore(f"fabric-compat/rendezvous/{attempt}/{next(_rendezvous_numbers)}", connection)
+    if (agreed := int(propose(store, "world size", str(world_size)))) != world_size:
         raise ValueError(
             f"Rank {rank} expects {world_size} processes, but others at {host}:{port} expect {agreed}. Give every "
             "machine the same `devices` and `num_nodes`, and each job its own MASTER_PORT."
@@ -63,7 +75,7 @@ def meet(host: str, port: int, rank: int, world_size: int, timeout: timedelta) -
     store.add("present", 1)
     wait(
         lambda: store.add("present", 0) >= world_size,
-        lambda: [each for each in range(world_size) if not store.add(f"rank {each}", 0)],
+        lambda: [other for other in range(world_size) if not store.add(f"rank {other}", 0)],
     )
     return store
 
@@ -76,16 +88,18 @@ def _is_listening(host: str, port: int) -> bool:
         return False
 
 
-def _wait(is_over: Callable[[], bool], describe: Callable[[], str], timeout: timedelta) -> None:
-    start, next_report = time.monotonic(), seconds_from(REPORT_VARIABLE, _REPORT_SECONDS)
-    advice = "Check MASTER_ADDR, MASTER_PORT and NODE_RANK, and that every machine has started the program."
-    for pause in pauses():
-        if is_over():
-            return
-        waited = time.monotonic() - start
+def _wait(is_done: Callable[[], bool], describe: Callable[[], str], timeout: timedelta) -> None:
+    """Wait until `is_done()`, and print what this rank waits for whenever the wait has doubled."""
+    next_report = read_seconds(RENDEZVOUS_REPORT_VARIABLE, _FIRST_REPORT_SECONDS)
+
+    def report_or_give_up(waited: float) -> str | None:
+        nonlocal next_report
         if waited > timeout.total_seconds():
-            raise TimeoutError(f"After {waited:.0f} s, {describe()}. {advice}")
+            return f"After {waited:.0f} s, {describe()}. {_ADVICE}"
         if waited > next_report:
-            print(f"fabric-compat: after {waited:.0f} s, {describe()}. {advice}", file=sys.stderr, flush=True)
+            print(f"fabric-compat: after {waited:.0f} s, {describe()}. {_ADVICE}", file=sys.stderr, flush=True)
             next_report *= 2
-        time.sleep(pause)
+        return None
+
+    if (message := wait_until(is_done, report_or_give_up)) is not None:
+        raise TimeoutError(message)

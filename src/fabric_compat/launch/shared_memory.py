@@ -32,7 +32,7 @@ def _trained_tensors(value: object) -> Iterator[Tensor]:
         yield from (item for state in states for item in state.values() if isinstance(item, Tensor))
 
 
-def first_module_in(value: object) -> Module | None:
+def find_trainable_module(value: object) -> Module | None:
     """Look a few levels into containers and attributes for a model with trainable weights."""
     level, seen = [value], set()
     for _ in range(_SEARCH_DEPTH):

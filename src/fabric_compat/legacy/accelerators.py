@@ -20,7 +20,9 @@ class _FromSuccessor:
         return self._call
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        successor = import_module("fabric_compat.strategies.registry").class_to_build("accelerators", self._class_name)
+        successor = import_module("fabric_compat.strategies.registry").find_class_to_build(
+            "accelerators", self._class_name
+        )
         return getattr(successor, self._name)(*args, **kwargs)
 
 

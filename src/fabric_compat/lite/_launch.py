@@ -19,7 +19,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from fabric_compat.bridges.lightning.seeding import Generators, capture_generators, restore_generators
 from fabric_compat.bridges.torch.zero_grad import leave_zeros, leaving_zeros
-from fabric_compat.comm.data_axis import follow_mesh
+from fabric_compat.comm.data_axis import set_mesh_data_axis
 from fabric_compat.comm.rank_monitor import stop_heartbeat
 from fabric_compat.config import settings
 from fabric_compat.diagnostics.errors import convert_errors
@@ -29,9 +29,9 @@ from fabric_compat.internals.fabric_data import _replace_dunder_methods
 from fabric_compat.internals.fabric_launchers import start_method
 from fabric_compat.launch.clusters import check_task_counts
 from fabric_compat.launch.launchers import call_in_new_processes, start_other_scripts
-from fabric_compat.launch.rendezvous import meeting
-from fabric_compat.launch.shared_memory import first_module_in, unshare_weights
-from fabric_compat.launch.supervisor.script import noting_failures
+from fabric_compat.launch.rendezvous import rendezvous_for
+from fabric_compat.launch.shared_memory import find_trainable_module, unshare_weights
+from fabric_compat.launch.supervisor.script import record_failures
 from fabric_compat.lite._loader_arguments import store_loader_arguments
 from fabric_compat.lite._old_command import was_started_by_command
 from fabric_compat.lite._state import LiteState
@@ -52,7 +52,7 @@ def launch(held: LiteState, function: Callable[[], Any], reachable: object = Non
     if spawns(held) and not held.started:
         return _spawn(held, function, reachable)
     start_here(held)
-    with noting_failures():
+    with record_failures():
         return _enter(held, function)
 
 
@@ -71,8 +71,8 @@ def start_here(held: LiteState, *, reseed: bool = True) -> None:
     if reseed and start in held.release.reseeds_on_start:
         reset_seed()
     if getattr(strategy, "world_size", 1) > 1:
-        follow_mesh(None)
-    with meeting(strategy):
+        set_mesh_data_axis(None)
+    with rendezvous_for(strategy):
         type(strategy).setup_environment(strategy)
     if torch.distributed.is_initialized():
         pause_at_exit()
@@ -180,7 +180,7 @@ class _SpawnedCall:
 
 def _spawn(held: LiteState, function: Callable[[], Any], reachable: object) -> Any:
     shares = start_method(held.strategy) == "spawn" and held.strategy.root_device.type == "cpu"
-    if shares and held.release.shared_weights_under_spawn and (model := first_module_in(reachable)) is not None:
+    if shares and held.release.shared_weights_under_spawn and (model := find_trainable_module(reachable)) is not None:
         warn(Note("FC404", f"{type(model).__name__}(...)", "`return model.state_dict()` from `run`"))
     _check_task_counts(held)
     with tempfile.TemporaryDirectory(prefix="fabric-compat-") as folder:

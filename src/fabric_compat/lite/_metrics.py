@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fabric_compat.comm.peers import peers_of
+from fabric_compat.comm.peers import find_peers
 from fabric_compat.diagnostics.errors import convert_errors
 from fabric_compat.lite._launch import spawns
 from fabric_compat.lite._state import LiteState
@@ -28,12 +28,12 @@ def gather_samples(held: LiteState, data: Any, as_objects: bool) -> Any:
     from fabric_compat.metrics.gathering import gather_without_padding
 
     held.fabric.require_launched()
-    return gather_without_padding(data, peers_of(held.strategy), held.strategy.root_device, as_objects)
+    return gather_without_padding(data, find_peers(held.strategy), held.strategy.root_device, as_objects)
 
 
 def check_gather(held: LiteState, data: Any, group: Any) -> None:
-    from fabric_compat.comm.shapes import refuse_unequal_shapes
+    from fabric_compat.comm.shapes import check_equal_shapes
 
     # Unlike a metric, `all_gather` spans all processes of a mesh.
-    peers = peers_of(held.strategy, dist.group.WORLD if group is None else group)
-    refuse_unequal_shapes(data, peers)
+    peers = find_peers(held.strategy, dist.group.WORLD if group is None else group)
+    check_equal_shapes(data, peers)

@@ -15,7 +15,7 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import Running
 from torchmetrics.wrappers.abstract import WrapperMetric
 
-from fabric_compat.comm.exchange import Call, meet
+from fabric_compat.comm.exchange import ExchangeRequest, exchange_states
 from fabric_compat.comm.peers import Peers
 from fabric_compat.metrics._link import Linked, children_of
 from fabric_compat.metrics._merging import Rules, Share, for_travel, is_default, merged
@@ -93,8 +93,8 @@ def _fetch(metrics: Sequence[Any], peers: Peers, *, may_cache: bool) -> list[tup
     kinds = Counter(type(each).__name__ for each in metrics)
     names = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in kinds.items())
     is_cached = may_cache and all(each._computed is not None and each._ticket is not None for each in metrics)
-    call = Call(f"`compute` of {names}", metrics[0]._ticket, is_cached)
-    meeting = meet(peers, call, lambda: _shares(metrics), metrics[0].device)
+    call = ExchangeRequest(f"`compute` of {names}", metrics[0]._ticket, is_cached)
+    meeting = exchange_states(peers, call, lambda: _shares(metrics), metrics[0].device)
     if meeting is None:
         return [(id(each), None) for each in metrics]
     if activity.is_updating and torch.is_grad_enabled():  # With `dist_sync_on_step`, the value may be a loss.

@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 from torchmetrics import Metric
 
-from fabric_compat.comm.peers import Peers, peers_of
+from fabric_compat.comm.peers import Peers, find_peers
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,9 @@ class Link:
     is_alone: bool = False
 
     def peers(self, group: Any = None) -> Peers:
-        return Peers() if self.is_alone and group is None else peers_of(self.strategy if group is None else None, group)
+        return (
+            Peers() if self.is_alone and group is None else find_peers(self.strategy if group is None else None, group)
+        )
 
     def __deepcopy__(self, memo: object) -> Link:
         return self

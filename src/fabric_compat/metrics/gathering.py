@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fabric_compat.comm.exchange import Call, meet
+from fabric_compat.comm.exchange import ExchangeRequest, exchange_states
 from fabric_compat.comm.peers import Peers
 from fabric_compat.data.iterations import Batch, UnknownPadding, find_current_batch
 from fabric_compat.metrics._rows import dealt_order, joined
@@ -34,7 +34,9 @@ def gather_without_padding(data: Any, peers: Peers, device: torch.device, as_obj
         except UnknownPadding as error:
             raise UnknownPadding(f"the padding cannot be left out, because {error}. {_ADVICE}") from None
 
-    meeting = None if peers.size == 1 else meet(peers, Call("`gather_for_metrics`"), offer, device)
+    meeting = (
+        None if peers.size == 1 else exchange_states(peers, ExchangeRequest("`gather_for_metrics`"), offer, device)
+    )
     offers = [offer()] if meeting is None else meeting.values
     parts, batches = zip(*offers, strict=True)
     try:

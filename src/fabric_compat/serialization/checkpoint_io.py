@@ -11,7 +11,7 @@ from lightning.fabric.accelerators import XLAAccelerator
 from lightning.fabric.plugins import TorchCheckpointIO, XLACheckpointIO
 from lightning.fabric.strategies import Strategy
 
-from fabric_compat.accelerators.xla import on_cpu
+from fabric_compat.accelerators.xla import copy_xla_tensors_to_cpu
 from fabric_compat.config.releases import Release
 from fabric_compat.serialization.loading import load_file
 from fabric_compat.serialization.saving import save_file
@@ -94,7 +94,9 @@ def _write_path_first(
 
 def _write(strategy: Strategy, checkpoint: object, filepath: Any, storage_options: Any = None) -> None:
     if strategy.is_global_zero:
-        checkpoint = on_cpu(checkpoint) if isinstance(strategy.accelerator, XLAAccelerator) else checkpoint
+        checkpoint = (
+            copy_xla_tensors_to_cpu(checkpoint) if isinstance(strategy.accelerator, XLAAccelerator) else checkpoint
+        )
         options = {} if storage_options is None else {"storage_options": storage_options}
         _with_our_files(strategy.checkpoint_io).save_checkpoint(checkpoint, filepath, **options)
 

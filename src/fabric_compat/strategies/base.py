@@ -41,6 +41,8 @@ class ShardedStrategy:
     copies_models = True
     # Whether `setup_module` brings the weights to the device itself, because the whole model may not fit there.
     moves_models = False
+    # Whether the strategy keeps the gradients itself, instead of leaving them in each parameter's `.grad`.
+    owns_gradients = False
     # Called when the program clips sharded gradients with torch's own functions.
     on_clipping_by_hand: Callable[[], None] = staticmethod(lambda: None)
 
@@ -52,7 +54,7 @@ class ShardedStrategy:
         return False
 
 
-def refuse_direct_use(optimizer: Optimizer, unless: Callable[[Optimizer], bool]) -> None:
+def forbid_direct_use(optimizer: Optimizer, unless: Callable[[Optimizer], bool]) -> None:
     """The optimizer that went into `setup` no longer has the gradients or the state, and would not say so."""
 
     def refuse(called: Optimizer, *_: object) -> None:

@@ -13,7 +13,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 
 from fabric_compat.comm.rank_monitor import require_all_ranks, start_heartbeat
-from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardedStrategy, refuse_direct_use
+from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardedStrategy, forbid_direct_use
 
 
 class ShardedOptimizer(ZeroRedundancyOptimizer):
@@ -33,7 +33,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         plain.state.clear()
         plain.param_groups, self.state = self.param_groups, self.optim.state
         self._plain = plain
-        refuse_direct_use(plain, unless=lambda called: called is not plain)
+        forbid_direct_use(plain, unless=lambda called: called is not plain)
         self._consolidated: dict[Any, Any] | None = None
 
     def step(self, closure: Any = None, **kwargs: Any) -> Any:

@@ -23,12 +23,12 @@ from torch.distributed.fsdp.wrap import enable_wrap
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fabric_compat.comm.forward_counter import count_forward_passes
+from fabric_compat.comm.forward_counter import count_forwards
 from fabric_compat.comm.rank_monitor import require_all_ranks, start_heartbeat
 from fabric_compat.internals.fabric_launchers import _SubprocessScriptLauncher
 from fabric_compat.internals.torch_fsdp import _is_fsdp_flattened
 from fabric_compat.strategies.base import MODEL_LOADING, MODEL_STATE, OPTIMIZER_STATE, ShardedStrategy
-from fabric_compat.strategies.clipping import BY_NORM, refuse_infinite, register_clipping
+from fabric_compat.strategies.clipping import BY_NORM, check_finite_norm, register_clipping
 
 
 class _Root(FullyShardedDataParallel):
@@ -84,7 +84,7 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
         weights, optimizer = FullStateDictConfig(offload), FullOptimStateDictConfig(offload, rank0_only=False)
         FullyShardedDataParallel.set_state_dict_type(module, StateDictType.FULL_STATE_DICT, weights, optimizer)
         self._models += (module,)
-        count_forward_passes(module)
+        count_forwards(module)
         if self.sharding_strategy is not ShardingStrategy.NO_SHARD:
             clip = partial(_clip_by_norm, module.process_group, self.root_device)
             register_clipping(module.parameters(), {BY_NORM: clip}, self.on_clipping_by_hand)
@@ -137,7 +137,7 @@ def _clip_by_norm(
     norms.append(norm_of(filterfalse(_is_fsdp_flattened, weights)))
     total: Tensor = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
     if error_if_nonfinite:
-        refuse_infinite(total)
+        check_finite_norm(total)
     torch.nn.utils.clip_grads_with_norm_(weights, max_norm, total, foreach)
     return total
 

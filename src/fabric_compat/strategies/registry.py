@@ -17,17 +17,17 @@ _HOMES = {
 }
 
 
-def class_to_build(package: str, name: str) -> Any:
+def find_class_to_build(package: str, name: str) -> Any:
     module = f"fabric_compat.{_HOMES[name]}" if name in _HOMES else f"lightning.fabric.{package}"
     return getattr(import_module(module), name)
 
 
-def upgraded(value: Any) -> Any:
+def upgrade_instance(value: Any) -> Any:
     """An object that the user made, with our class between their subclass, if any, and Fabric's."""
     own: type = type(value)
     stock: Any = next((base for base in own.__mro__ if _is_fabrics(base) and base.__name__ in _HOMES), None)
     # By the MRO, because under `run` the two copies of a class answer `isinstance` for each other.
-    if stock is None or (ours := class_to_build("", stock.__name__)) in own.__mro__:
+    if stock is None or (ours := find_class_to_build("", stock.__name__)) in own.__mro__:
         return convert_standalone(value)
     base = ours if stock in ours.__mro__ else combine_classes(ours, stock)
     twin = view_as_class(value, ours if own is stock else combine_classes(own, base))

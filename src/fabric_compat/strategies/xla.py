@@ -18,7 +18,7 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fabric_compat.accelerators.xla import CPU_DEVICES_VARIABLE, is_rehearsal, on_cpu
+from fabric_compat.accelerators.xla import CPU_DEVICES_VARIABLE, copy_xla_tensors_to_cpu, is_tpu_simulated
 from fabric_compat.strategies.clipping import BY_NORM, BY_VALUE, register_clipping
 
 # Moving a model to XLA replaces its parameters. This says by what.
@@ -72,7 +72,7 @@ class SingleDeviceXLAStrategy(_KeepsParameters, strategies.SingleDeviceXLAStrate
     checkpoint_io = strategies.Strategy.checkpoint_io  # type: ignore[assignment]
 
     def __init__(self, device: Any, *args: Any, **kwargs: Any) -> None:
-        if is_rehearsal() and (index := getattr(device, "index", device)):
+        if is_tpu_simulated() and (index := getattr(device, "index", device)):
             os.environ.setdefault(CPU_DEVICES_VARIABLE, str(index + 1))
         super().__init__(device, *args, **kwargs)
 
@@ -109,7 +109,7 @@ class XLAStrategy(_KeepsParameters, strategies.XLAStrategy):
         """Any picklable object. Fabric's own needs one of the same size on every rank."""
         if not self._launched:
             return obj
-        payload = pickle.dumps(on_cpu(obj)) if self.global_rank == src else b""
+        payload = pickle.dumps(copy_xla_tensors_to_cpu(obj)) if self.global_rank == src else b""
         received = pickle.loads(import_module("torch_xla.core.xla_model").rendezvous("broadcast", payload)[src])
         return received.to(obj.device) if isinstance(obj, Tensor) else received
 

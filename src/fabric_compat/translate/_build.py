@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.fabric.strategies import STRATEGY_REGISTRY
 
-from fabric_compat.strategies.registry import class_to_build, upgraded
+from fabric_compat.strategies.registry import find_class_to_build, upgrade_instance
 from fabric_compat.translate.accelerators import get_hardware
 from fabric_compat.translate.spec import STRATEGY_ATTRIBUTES, ObjectSpec
 from fabric_compat.translate.strategies import ShardedSpec
@@ -67,8 +67,8 @@ def build(value: object) -> Any:
     arguments = {name: build(item) if name in _PARTS else item for name, item in value.arguments.items()}
     if value.source is None:
         check_engine_installed(value.name)
-        cls = class_to_build(value.package, "DDPShardedStrategy" if isinstance(value, ShardedSpec) else value.name)
+        cls = find_class_to_build(value.package, "DDPShardedStrategy" if isinstance(value, ShardedSpec) else value.name)
         return cls(**{name: item for name, item in arguments.items() if item is not None})
-    own = upgraded(value.source)
+    own = upgrade_instance(value.source)
     vars(own).update({STRATEGY_ATTRIBUTES[name]: item for name, item in arguments.items()})
     return own

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from fabric_compat import Lite
 from fabric_compat.checkpoint import Checkpoint
-from fabric_compat.comm.wire import packed, unpacked
+from fabric_compat.comm.wire import pack, unpack
 from fabric_compat.data.padding import find_padding
 from fabric_compat.metrics import Metric
 from programs.metric_zoo import COMPOUND, CORE, ZOO, Seen, samples
@@ -230,8 +230,8 @@ def test_what_is_packed_comes_back(seed):
         return torch.randint(5, shape).to(draw.choice(dtypes)).permute(draw.sample(range(len(shape)), len(shape)))
 
     value = {"list": [tensor() for _ in range(draw.randint(0, 9))], "pair": (tensor(), 1.5), "nothing": None}
-    buffer = torch.cat([packed(value, torch.device("cpu")), torch.zeros(seed, dtype=torch.uint8)])
-    assert_close(unpacked(buffer, torch.device("cpu")), value)
+    buffer = torch.cat([pack(value, torch.device("cpu")), torch.zeros(seed, dtype=torch.uint8)])
+    assert_close(unpack(buffer, torch.device("cpu")), value)
 
 
 def findings(path):

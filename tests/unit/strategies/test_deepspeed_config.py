@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fabric_compat.strategies.deepspeed.config import MAX_CONFIG_BYTES, completed, read_config
+from fabric_compat.strategies.deepspeed.config import MAX_CONFIG_BYTES, fill_defaults, read_config
 
 pytestmark = pytest.mark.deepspeed
 
@@ -36,6 +36,6 @@ def test_a_bad_configuration_file_is_named(tmp_path, text, message):
 
 def test_completing_a_configuration_keeps_what_the_user_wrote():
     given = {"gradient_clipping": 2.0, "train_batch_size": 32, "gradient_accumulation_steps": 2}
-    result = completed(given, world_size=4)
+    result = fill_defaults(given, world_size=4)
     assert result.items() >= {**given, "train_micro_batch_size_per_gpu": 4}.items()
-    assert completed(result, world_size=4) == result
+    assert fill_defaults(result, world_size=4) == result

@@ -11,7 +11,7 @@ from fabric_compat.checkpoint.state.snapshot import Branch, filled, saved_fields
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Commit
 from fabric_compat.checkpoint.store.payload import Payload
 from fabric_compat.comm.coordinator import Coordinator
-from fabric_compat.comm.data_axis import data_shards
+from fabric_compat.comm.data_axis import get_data_shards
 from fabric_compat.utils import rng
 
 _NOTHING = Branch({}, "", {})
@@ -19,16 +19,16 @@ _NOTHING = Branch({}, "", {})
 
 def restored(series: CheckpointDirectory, number: int, trees: Mapping[str, Branch], team: Coordinator) -> Any:
     """The main state: filled if `trees` has it, else as plain values. The process is rewound if it has side state."""
-    reading, state = team.all(lambda: _read(series, number, trees, team))
+    reading, state = team.run_on_all(lambda: _read(series, number, trees, team))
     try:
-        team.all(reading.run_trials)
+        team.run_on_all(reading.run_trials)
     except Exception:
         reading.undo_trials()
         raise
     if reading.reports and team.rank == 0:
         message = f"Resuming from {series.path(number)} is not exact. Not restored: {'; '.join(reading.reports)}."
         warnings.warn(message, RuntimeWarning, stacklevel=4)
-    team.all(reading.finish)
+    team.run_on_all(reading.finish)
     return state
 
 
@@ -45,7 +45,7 @@ def _read(
 ) -> tuple[Reading, Any]:
     commit = series.commit_of(number)
     saved = _shards_saved(series, number, commit, team)
-    now = (team.size > 1 and data_shards()) or list(range(team.size))
+    now = (team.size > 1 and get_data_shards()) or list(range(team.size))
     has_same_ranks = max(saved) == max(now)
     source = team.rank if saved == now else saved.index(now[team.rank]) if has_same_ranks else 0
     claimed: set[int] = set()

@@ -22,7 +22,7 @@ from fabric_compat.checkpoint.state.restore_plan import Reading, check_fields, c
 from fabric_compat.checkpoint.store.payload import Piece, Snapshot
 from fabric_compat.checkpoint.store.shards import is_sharded, own_pieces
 from fabric_compat.checkpoint.store.values import MAX_DEPTH, Stored, encoded
-from fabric_compat.comm.data_axis import data_shards
+from fabric_compat.comm.data_axis import get_data_shards
 from fabric_compat.data.resume.loaders import is_loader, tracker_of
 from fabric_compat.strategies.base import keeping_shards
 from fabric_compat.utils import rng
@@ -174,7 +174,7 @@ def snapshot_of(trees: Mapping[str, Branch]) -> Snapshot:
 
     tree = {name: encode(each, name == "side") for name, each in trees.items()}
     tree["random"] = encode(Leaf(rng.get_states(rng.get_process_generators()), "random"), True)
-    if (shards := data_shards()) is not None:
+    if (shards := get_data_shards()) is not None:
         tree["data_shards"] = shards
     return Snapshot(tree, tuple(pieces))
 

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from fabric_compat.data.iterations import ResumableLoader
 from fabric_compat.data.resume.sampler_replay import END, MAX_RECORDS, Position, SamplerReplay
 from fabric_compat.data.resume.workers import CollateWithRngState, RestoreWorkerRng, ShiftedIterator
-from fabric_compat.launch.preemption import shielding_new_workers
+from fabric_compat.launch.preemption import block_signals_in_new_workers
 from fabric_compat.utils.rng import GENERATOR_TYPES, GLOBAL_GENERATORS, get_state, get_states, set_state, set_states
 
 _TRACKER = "_checkpoint_tracker"
@@ -289,7 +289,7 @@ class _Pass:
         if not view.num_workers:
             return view._get_iterator()
         view.collate_fn = CollateWithRngState(view.collate_fn)
-        with shielding_new_workers() as is_shielded:
+        with block_signals_in_new_workers() as is_shielded:
             view.worker_init_fn = RestoreWorkerRng(view.worker_init_fn, dict(tracker.workers), is_shielded)
             iterator = ShiftedIterator(view, skipped) if skipped else view._get_iterator()
         tracker.persistent = (iterator, indices) if self._persists else None

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from fabric_compat.internals.torch_data import _MultiProcessingDataLoaderIter
-from fabric_compat.launch.preemption import obey_only_the_parent
+from fabric_compat.launch.preemption import exit_only_on_parent_signal
 from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_states, set_states
 
 
@@ -33,7 +33,7 @@ class RestoreWorkerRng:
 
     def __call__(self, worker: int) -> None:
         if self.is_shielded:
-            obey_only_the_parent()
+            exit_only_on_parent_signal()
         if self.initialise is not None:
             self.initialise(worker)
         if worker in self.states:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fabric_compat.comm.forward_counter import begin_pass, end_pass
+from fabric_compat.comm.forward_counter import begin_forward, end_forward
 from fabric_compat.distribution.dtensor.averaging import Averager
 from fabric_compat.distribution.dtensor.groups import MeshGroups, splits_of
 from fabric_compat.distribution.dtensor.initialising import is_unset
@@ -163,7 +163,7 @@ class Calls:
         if not (self.is_sharded or (module.training and torch.is_grad_enabled())):
             return
         self.is_open = True
-        begin_pass(self.peer if self.is_sharded else None)
+        begin_forward(self.peer if self.is_sharded else None)
         if self.agreement is not None:
             self.agreement.before_forward(arguments)
         if module in self.untried:
@@ -177,7 +177,7 @@ class Calls:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end(self) -> None:
         self.is_open = False
-        end_pass()
+        end_forward()
         if not torch.is_grad_enabled():
             self.reshard()
         if self.agreement is not None:

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fabric_compat.distribution.dtensor.groups import MeshGroups, local, splits_of
 from fabric_compat.distribution.dtensor.state import cut_optimizer_state, hook_optimizer_state
-from fabric_compat.strategies.clipping import BY_NORM, BY_VALUE, refuse_infinite, register_clipping
+from fabric_compat.strategies.clipping import BY_NORM, BY_VALUE, check_finite_norm, register_clipping
 
 _SUCCESSORS: Any = WeakIdKeyDictionary()
 _checked: WeakSet[Optimizer] = WeakSet()
@@ -107,7 +107,7 @@ def _clip_by_norm(
         total = powers ** (1 / order)
     total = total.to(torch.float64 if any(each.dtype is torch.float64 for each in parts) else torch.float32)
     if error_if_nonfinite:
-        refuse_infinite(total)
+        check_finite_norm(total)
     holders: Any = [SimpleNamespace(grad=part) for part in parts]
     torch.nn.utils.clip_grads_with_norm_(holders, max_norm, total, foreach)
     return total

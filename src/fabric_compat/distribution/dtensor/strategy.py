@@ -12,7 +12,7 @@ from lightning.fabric.strategies import DDPStrategy
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fabric_compat.comm.data_axis import DataAxis, follow_mesh
+from fabric_compat.comm.data_axis import DataAxis, set_mesh_data_axis
 from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.distribution._distributions import Distribution, check_job, shards_of
 from fabric_compat.distribution._mesh import ranks_of
@@ -103,7 +103,7 @@ class MeshStrategy(ShardedStrategy, _OfDistribution):
             self._grid = join_grid(mesh, data_axis, self.root_device, collective_timeout(self))
             self._models: WeakSet[Calls] = WeakSet()
         share_generators(self._grid)
-        follow_mesh(self.data_axis)
+        set_mesh_data_axis(self.data_axis)
         start_heartbeat()
 
     def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:

@@ -43,7 +43,7 @@ def join_parent() -> None:
         _this_rank.hook_into_exit(_this_rank.look_for_parent)
 
 
-def noting_failures() -> AbstractContextManager[None]:
+def record_failures() -> AbstractContextManager[None]:
     return _this_rank.noting() if _this_rank is not None and _this_rank.is_this_process else nullcontext()
 
 

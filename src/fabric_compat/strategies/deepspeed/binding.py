@@ -16,7 +16,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fabric_compat.strategies.base import refuse_direct_use
+from fabric_compat.strategies.base import forbid_direct_use
 from fabric_compat.strategies.deepspeed.gradients import discard
 from fabric_compat.strategies.deepspeed.masters import follow_weights
 from fabric_compat.strategies.deepspeed.state import Layout
@@ -45,7 +45,7 @@ class EngineBinding:
         self.engine._backward_epilogue = self.with_engine()(self.engine._backward_epilogue)
         self._seen: Tensor | None = None
         self._has_masters = self.engine.optimizer is not optimizer
-        refuse_direct_use(optimizer, unless=lambda _: self._is_with_engine)
+        forbid_direct_use(optimizer, unless=lambda _: self._is_with_engine)
         _route_zero_grad()
         _OF_MODEL[model] = weakref.ref(self)
         if self._has_masters and _PER_LAYER.search(name := type(optimizer).__name__) and self.engine.global_rank == 0:

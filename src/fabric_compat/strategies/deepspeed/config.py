@@ -30,7 +30,7 @@ def read_config(source: Any) -> dict[str, Any]:
     return config
 
 
-def completed(config: Mapping[str, Any], world_size: int) -> dict[str, Any]:
+def fill_defaults(config: Mapping[str, Any], world_size: int) -> dict[str, Any]:
     """Fill in what the user left out so that nothing happens that they did not ask for."""
     result = copy.deepcopy(dict(config))
     result.setdefault("gradient_clipping", 0.0)  # Recent releases clip at 1.0.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabric_compat.strategies.clipping import refuse_infinite
+from fabric_compat.strategies.clipping import check_finite_norm
 from fabric_compat.strategies.deepspeed.state import loss_scale
 
 # A weak reference to the engine of each parameter.
@@ -85,7 +85,7 @@ def clip_by_norm(
     total: Tensor = torch.linalg.vector_norm(torch.stack(norms), order)
     # With a loss scale an overflow is routine, and the engine skips that step.
     if error_if_nonfinite and not any(each.dtype is torch.float16 for each in weights):
-        refuse_infinite(total)
+        check_finite_norm(total)
     if total.isfinite() and (factor := float(max_norm) / (total + 1e-6)) < 1:
         _change(weights, lambda gradient: gradient * factor)
     return total

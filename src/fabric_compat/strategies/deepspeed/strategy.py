@@ -18,19 +18,20 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fabric_compat.comm.forward_counter import count_forward_passes
+from fabric_compat.comm.forward_counter import count_forwards
 from fabric_compat.comm.rank_monitor import require_all_ranks, start_heartbeat
 from fabric_compat.internals.deepspeed import _validate_device_index_selection
 from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardedStrategy
 from fabric_compat.strategies.clipping import BY_NORM, BY_VALUE, register_clipping
 from fabric_compat.strategies.deepspeed import gradients, weights
 from fabric_compat.strategies.deepspeed.binding import EngineBinding
-from fabric_compat.strategies.deepspeed.config import completed, for_frozen_model, read_config, with_cast_buffers
+from fabric_compat.strategies.deepspeed.config import fill_defaults, for_frozen_model, read_config, with_cast_buffers
 from fabric_compat.strategies.deepspeed.state import load_whole_state, whole_state
 
 
 class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
     copies_models = False
+    owns_gradients = True
     _trained: tuple[EngineBinding, ...] = ()
 
     def _load_config(self, config: Any) -> dict[str, Any] | None:
@@ -60,7 +61,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
         DDPStrategy._setup_distributed(self)
         self._init_deepspeed_distributed()
         if not self._config_initialized:
-            self.config = completed(self.config or {}, self.world_size)
+            self.config = fill_defaults(self.config or {}, self.world_size)
             self._format_config()
             self.config = with_cast_buffers(self.config)
             self._config_initialized = True
@@ -78,7 +79,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
         )
         weights.ENGINES.add(engine)
         if self.zero_stage_3:
-            count_forward_passes(module)
+            count_forwards(module)
         return engine
 
     def setup_module(self, module: Module) -> Any:

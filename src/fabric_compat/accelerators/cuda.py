@@ -1,0 +1,39 @@
+"""The calls to `torch.cuda` that the layers above `accelerators` make."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from functools import cache
+
+import torch
+
+
+def count_gpus() -> int:
+    """Return the number of visible GPUs, without creating a CUDA context."""
+    return torch.cuda.device_count()
+
+
+def choose_backend() -> str:
+    """Return the process group backend that carries CPU tensors and, if this machine has a GPU, CUDA tensors."""
+    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+
+
+def get_generator(device: torch.device) -> torch.Generator:
+    """Return the default random generator of a GPU. This initialises CUDA."""
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    return torch.cuda.default_generators[device.index]
+
+
+def get_current_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.current_stream(device)
+
+
+@cache
+def get_side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return the stream for copies. A device has only one, because the allocator keeps a memory pool per stream."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def use_stream(stream: torch.cuda.Stream) -> AbstractContextManager[object]:
+    """Return a context in which CUDA work is queued on `stream`."""
+    return torch.cuda.stream(stream)
