@@ -20,7 +20,7 @@ PLAIN_VARIABLE = "FABRIC_COMPAT_PLAIN"
 SEEDED_VARIABLE = "FABRIC_COMPAT_SEEDED"
 # Set by users: how many seconds a rank waits for the others in a call that needs them all, and at the rendezvous
 # before it reports which ranks are missing.
-TIMEOUT_VARIABLE = "FABRIC_COMPAT_COLLECTIVE_TIMEOUT"
+COLLECTIVE_TIMEOUT_VARIABLE = "FABRIC_COMPAT_COLLECTIVE_TIMEOUT"
 RENDEZVOUS_REPORT_VARIABLE = "FABRIC_COMPAT_RENDEZVOUS_REPORT"
 # Set by the process that launches ranks, so that they can find and watch it.
 PARENT_VARIABLE = "FABRIC_COMPAT_PARENT"
