@@ -37,3 +37,15 @@ def test_neither_the_program_nor_torch_is_imported(tmp_path):
     assert "libcst" in imported
     assert imported.isdisjoint({"torch", "lightning", "pytorch_lightning", "numpy", "train"})
     assert not Path("ran").exists()
+
+
+def test_removed_classes_are_migrated_when_python_drops_docstrings(tmp_path):
+    source = (
+        "from pytorch_lightning.lite import LightningLite\n"
+        "from pytorch_lightning.plugins import DDPPlugin\n\n"
+        "LightningLite(strategy=DDPPlugin(), devices=2)\n"
+    )
+    write(Path("train.py"), source)
+    finished = execute([sys.executable, "-OO", *COMMAND[1:], "migrate", "."], tmp_path)
+    assert "+from lightning.fabric.strategies import DDPStrategy\n" in finished.stdout
+    assert finished.stdout == command("migrate", ".").stdout
