@@ -1,12 +1,12 @@
-"""What this machine has. Each fact is looked up only if it is asked for, and none creates a CUDA context."""
+"""Facts about this machine's hardware. Each is looked up only on request, and none creates a CUDA context."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
 from lightning.fabric.accelerators import MPSAccelerator
 
+from fabric_compat.accelerators.cuda import count_gpus
 from fabric_compat.accelerators.xla import has_tpu_chips, is_tpu_simulated
 from fabric_compat.config.releases import Release
 from fabric_compat.internals.fabric_launchers import _IS_INTERACTIVE
@@ -15,11 +15,16 @@ from fabric_compat.launch.clusters import detect_cluster
 
 @dataclass(frozen=True)
 class ThisHost:
+    """The real machine, as `translate` sees it.
+
+    Tests and `explain` describe other machines with the same properties.
+    """
+
     release: Release
 
     @property
     def gpus(self) -> int:
-        return torch.cuda.device_count()
+        return count_gpus()
 
     @property
     def has_mps(self) -> bool:

@@ -23,7 +23,10 @@ CPU_DEVICES_VARIABLE = "CPU_NUM_DEVICES"
 
 
 def has_tpu_chips() -> bool:
-    """Counting chips reads PCI ids. Every other question to torch-xla goes to a cloud metadata server."""
+    """Return whether this machine has a TPU.
+
+    This reads PCI ids, whereas other torch-xla calls query a metadata server.
+    """
     if find_spec("torch_xla") is None:
         return False
     had_backend = BACKEND_VARIABLE in os.environ
@@ -70,7 +73,10 @@ class XLAAccelerator(accelerators.XLAAccelerator):
 
 
 class XLAPrecision(plugins.XLAPrecision):
-    """Casts the model and its inputs. Fabric sets XLA_USE_BF16, which is ignored once an XLA tensor has been used."""
+    """Cast the model and its inputs.
+
+    Fabric sets XLA_USE_BF16 instead, which has no effect once an XLA tensor exists.
+    """
 
     def __init__(self, precision: Any) -> None:
         super().__init__(precision)
@@ -97,7 +103,7 @@ def _cast(data: Any, dtype: torch.dtype) -> Any:
 
 
 def copy_xla_tensors_to_cpu(content: Any) -> Any:
-    """`content`, or if it holds XLA tensors a copy with CPU tensors in their place, wherever they are."""
+    """Return a deep copy of `content` with its tensors on the CPU, or `content` itself if it has no XLA tensors."""
     tensors: dict[int, Tensor] = {}
 
     class Finder(pickle.Pickler):
@@ -107,9 +113,9 @@ def copy_xla_tensors_to_cpu(content: Any) -> Any:
     Finder(io.BytesIO()).dump(content)
     if not any(each.device.type == "xla" for each in tensors.values()):
         return content
-    return copy.deepcopy(content, {key: _cpu_twin(each) for key, each in tensors.items()})
+    return copy.deepcopy(content, {key: _copy_to_cpu(each) for key, each in tensors.items()})
 
 
-def _cpu_twin(tensor: Tensor) -> Tensor:
-    twin = tensor.detach().cpu()
-    return Parameter(twin, tensor.requires_grad) if isinstance(tensor, Parameter) else twin
+def _copy_to_cpu(tensor: Tensor) -> Tensor:
+    on_cpu = tensor.detach().cpu()
+    return Parameter(on_cpu, tensor.requires_grad) if isinstance(tensor, Parameter) else on_cpu

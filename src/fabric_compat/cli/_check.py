@@ -11,7 +11,7 @@ import click
 
 from fabric_compat.cli._bridges import bridges_option
 from fabric_compat.cli._common import announce, lightning_option, requested, short_errors
-from fabric_compat.utils.suggest import did_you_mean
+from fabric_compat.utils.suggest import suggest_nearest
 
 if TYPE_CHECKING:
     from fabric_compat.migrate.plan import Plan
@@ -78,7 +78,7 @@ def _existing(text: str) -> Path:
             if os.path.isdir(path.parent)
             else []
         )
-        raise ValueError(f"There is no file or folder {text!r}. {did_you_mean(text, beside) or ''}".strip())
+        raise ValueError(f"There is no file or folder {text!r}. {suggest_nearest(text, beside) or ''}".strip())
     if not (path.is_dir() or path.is_file()):
         raise ValueError(f"{text!r} is neither a file nor a folder.")
     return path.resolve() if path.is_dir() else path.parent.resolve() / path.name

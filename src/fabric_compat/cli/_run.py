@@ -13,7 +13,7 @@ from fabric_compat.cli._bridges import bridges_option
 from fabric_compat.cli._common import PassesArguments, announce, lightning_option, requested, short_errors
 from fabric_compat.config.releases import choose_release
 from fabric_compat.config.settings import Overrides, SpeedOptions, add_bridge_files
-from fabric_compat.utils.suggest import did_you_mean
+from fabric_compat.utils.suggest import suggest_nearest
 
 
 @click.command(
@@ -41,7 +41,7 @@ def run(
     from fabric_compat.config.sources import find_script
     from fabric_compat.diagnostics.warning import is_rank_zero
     from fabric_compat.runner.installing import publish
-    from fabric_compat.runner.script import become_python
+    from fabric_compat.runner.script import exec_python
 
     with short_errors():
         folders = [Path.cwd()] if is_module or script == "-" else [_folder_of(script), Path.cwd()]
@@ -52,7 +52,7 @@ def run(
         publish(choice.release, Overrides(**flags), switches, trust_checkpoints=trust_checkpoints)
     if is_rank_zero():
         announce(choice)
-    become_python([*(["-m"] if is_module else ["--"]), script, *args])
+    exec_python([*(["-m"] if is_module else ["--"]), script, *args])
 
 
 def _folder_of(script: str) -> Path:
@@ -69,4 +69,4 @@ def _advice(missing: Path) -> str:
     if re.fullmatch(r"python[\d.]*", missing.name):
         return "Leave the interpreter out: `fabric-compat run train.py`."
     beside = sorted(missing.parent.glob("*.py")) if os.path.isdir(missing.parent) else []
-    return did_you_mean(missing, map(str, beside)) or f"The current folder is {Path.cwd()}. For a module, use -m."
+    return suggest_nearest(missing, map(str, beside)) or f"The current folder is {Path.cwd()}. For a module, use -m."

@@ -1,4 +1,4 @@
-"""One exchange between peers, in two collectives. Whatever goes wrong on one rank is raised on all."""
+"""Exchange values between ranks in two collectives. An error on one rank is raised on all."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _CPU = torch.device("cpu")
 @dataclass(frozen=True)
 class ExchangeRequest:
     what: str
-    # The ticket of the last meeting about the same metrics, and whether their values are still those of then.
+    # The ticket of the last exchange of the same metrics, and whether the value computed then is still valid.
     last_ticket: int | None = None
     is_cached: bool = False
 
@@ -32,7 +32,7 @@ class ExchangeResult(NamedTuple):
 
 
 class _Header(NamedTuple):
-    """It goes to every rank of a mesh, so that all its data groups decide alike."""
+    """The first message of an exchange. It goes to every rank of a mesh, so that all data groups decide alike."""
 
     length: int
     what: int
@@ -47,35 +47,40 @@ def digest(text: str) -> int:
 
 
 def exchange(peers: Peers, value: object) -> list[Any]:
+    """Return the `value` of every peer, with its tensors on the CPU."""
     own = pack(value, peers.device)
-    longest = max(length for (length,) in peers.numbers([len(own)]))
-    return [unpack(each, _CPU) for each in peers.buffers(own, longest)]
+    longest = max(length for (length,) in peers.gather_numbers([len(own)]))
+    return [unpack(each, _CPU) for each in peers.gather_buffers(own, longest)]
 
 
 def exchange_states(
-    peers: Peers, call: ExchangeRequest, offer: Callable[[], object], device: torch.device
+    peers: Peers, call: ExchangeRequest, get_state: Callable[[], object], device: torch.device
 ) -> ExchangeResult | None:
-    """What each peer offers. `None` tells a rank with a cached value that the others are not repeating the call."""
-    while _all_have_come(peers, call):
-        own, failure = _sealed(offer, peers.device)
-        ticket = int.from_bytes(os.urandom(7), "little")  # Not from a generator that the program has seeded.
+    """Return the result of `get_state()` on every peer, with accelerator tensors on `device`.
+
+    Return `None` if this rank has a cached value and the other ranks are not repeating the call.
+    """
+    while _wait_for_peers(peers, call):
+        own, failure = _pack_or_describe_error(get_state, peers.device)
+        ticket = int.from_bytes(os.urandom(7), "little")  # This must not draw from the program's generators.
         header = _Header(len(own), digest(call.what), call.last_ticket or 0, call.is_cached, bool(failure), ticket)
-        headers = [_Header(*each) for each in peers.callers.numbers(header)]
+        headers = [_Header(*each) for each in peers.callers.gather_numbers(header)]
         if len({(each.what, each.last_ticket) for each in headers}) > 1 and any(each.is_cached for each in headers):
             if call.is_cached:
                 break
             continue
         if any(each.has_failed or each.what != header.what for each in headers):
-            raise RuntimeError(_complaint(exchange(peers.callers, (call.what, failure))))
-        buffers = peers.buffers(own, max(each.length for each in headers))
+            raise RuntimeError(_describe_failure(exchange(peers.callers, (call.what, failure))))
+        buffers = peers.gather_buffers(own, max(each.length for each in headers))
         return ExchangeResult([unpack(each, device) for each in buffers], headers[0].ticket)
     return None
 
 
-def _all_have_come(peers: Peers, call: ExchangeRequest) -> bool:
+def _wait_for_peers(peers: Peers, call: ExchangeRequest) -> bool:
     if peers.is_whole_job and peers.size > 1:
         try:
-            # One name for both, so that ranks in different calls meet and can say so.
+            # Both calls share one name, so that ranks in different calls reach the exchange and can report the
+            # mismatch.
             what = "A metric's `compute` or `gather_for_metrics`"
             require_all_ranks(what, because="each has its own samples", advice="", yields_to_other_calls=call.is_cached)
         except RuntimeError:
@@ -85,14 +90,14 @@ def _all_have_come(peers: Peers, call: ExchangeRequest) -> bool:
     return True
 
 
-def _sealed(offer: Callable[[], object], device: torch.device) -> tuple[torch.Tensor, str | None]:
+def _pack_or_describe_error(get_state: Callable[[], object], device: torch.device) -> tuple[torch.Tensor, str | None]:
     try:
-        return pack(offer(), device), None
-    except Exception as error:  # Raised here, it would leave the others waiting.
+        return pack(get_state(), device), None
+    except Exception as error:  # Raising it here would leave the other ranks waiting.
         return torch.empty(0), str(error) or repr(error)
 
 
-def _complaint(reports: list[tuple[str, str | None]]) -> str:
+def _describe_failure(reports: list[tuple[str, str | None]]) -> str:
     what = reports[0][0]
     for rank, (other, _) in enumerate(reports):
         if other != what:

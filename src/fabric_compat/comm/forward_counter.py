@@ -1,4 +1,4 @@
-"""Counting the forward passes that gather weights. One that only some ranks make would wait for ever."""
+"""Count the forward passes that gather sharded weights, to detect one that only some ranks run."""
 
 from __future__ import annotations
 
@@ -6,28 +6,28 @@ from dataclasses import dataclass
 
 from torch.nn import Module
 
-from fabric_compat.internals.torch_distributed import collectives_entered
+from fabric_compat.internals.torch_distributed import count_collectives
 
 
 @dataclass(frozen=True)
-class Passes:
+class ForwardCount:
     count: int = 0
-    # How many collectives this rank had entered when the last one began.
+    # How many collectives this rank had entered when its latest forward began.
     began_at: int = 0
-    # On a mesh, whose groups are too small for their collectives to be counted, a rank that has to make it too.
+    # On a mesh, another rank that must run the same forward. Collectives in a mesh's subgroups are not counted.
     peer: int | None = None
 
 
-_latest = Passes()
-_open: list[tuple[Passes, int]] = []
+_latest = ForwardCount()
+_running: list[tuple[ForwardCount, int]] = []
 
 
-def get_forward_count() -> Passes:
+def get_forward_count() -> ForwardCount:
     return _latest
 
 
 def is_in_forward() -> bool:
-    return bool(_open)
+    return bool(_running)
 
 
 def count_forwards(model: Module) -> None:
@@ -37,14 +37,14 @@ def count_forwards(model: Module) -> None:
 
 def begin_forward(peer: int | None = None) -> None:
     global _latest
-    _open.append((_latest, entered := collectives_entered()))
-    _latest = Passes(_latest.count + 1, entered, peer)
+    _running.append((_latest, entered := count_collectives()))
+    _latest = ForwardCount(_latest.count + 1, entered, peer)
 
 
 def end_forward() -> None:
     global _latest
-    if _open:
-        before, entered = _open.pop()
-        # Small weights stay whole, and any rank may use them alone.
-        if _latest.peer is None and collectives_entered() == entered:
+    if _running:
+        before, entered = _running.pop()
+        # A forward without collectives used only unsharded weights, so one rank may run it alone.
+        if _latest.peer is None and count_collectives() == entered:
             _latest = before

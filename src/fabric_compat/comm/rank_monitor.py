@@ -10,12 +10,10 @@ Each rank keeps these counters in the store, where adding 0 reads a counter with
 
 from __future__ import annotations
 
-import atexit
 import os
 import threading
 from collections import Counter
 from contextlib import suppress
-from functools import partial
 
 import torch.distributed as dist
 
@@ -24,7 +22,7 @@ from fabric_compat.comm.forward_counter import get_forward_count, is_in_forward
 from fabric_compat.comm.store import open_store
 from fabric_compat.comm.waiting import name_ranks, read_seconds, wait_until
 from fabric_compat.config.settings import COLLECTIVE_TIMEOUT_VARIABLE
-from fabric_compat.internals.torch_distributed import collectives_entered
+from fabric_compat.internals.torch_distributed import count_collectives
 from fabric_compat.utils import patches
 
 # How long a rank waits for the others to reach a call. Within a checkpoint, `CHECKPOINT_TIMEOUT_SECONDS` applies.
@@ -59,7 +57,7 @@ class RankMonitor:
         previous = published = (-1, -1)
         with suppress(dist.DistError):
             while not self._closed.wait(_HEARTBEAT_SECONDS) and dist.group.WORLD is self.group:
-                counts = collectives_entered(), get_forward_count().count
+                counts = count_collectives(), get_forward_count().count
                 if counts == previous:
                     if counts != published:
                         self._publish(counts[0])
@@ -136,6 +134,9 @@ class RankMonitor:
         timeout = read_seconds(COLLECTIVE_TIMEOUT_VARIABLE, CALL_TIMEOUT_SECONDS)
         next_check = min(_HEARTBEAT_SECONDS, timeout)
 
+        def has_skipped(rank: int) -> bool:
+            return self._is_ahead(rank) or (yields_to_other_calls and self._is_in_other_call(key, rank))
+
         def check_missing_ranks(waited: float) -> str | None:
             nonlocal next_check
             if waited <= next_check:
@@ -143,8 +144,7 @@ class RankMonitor:
             next_check = min(waited * 1.5, timeout)
             missing = [rank for rank in range(self._world_size) if not self._read(f"{key}/{rank}")]
             self._store.set(f"waiting/{self._rank}", str(self._completed_calls.total() + 1))
-            is_elsewhere = partial(self._is_in_other_call, key) if yields_to_other_calls else lambda _: False
-            if skipped := [rank for rank in missing if self._is_ahead(rank) or is_elsewhere(rank)]:
+            if skipped := [rank for rank in missing if has_skipped(rank)]:
                 return f"{name_ranks(skipped)} went past it"
             if missing and waited >= timeout:
                 advice = f"set {COLLECTIVE_TIMEOUT_VARIABLE} to wait longer"
@@ -157,7 +157,7 @@ class RankMonitor:
         """Return whether `rank` has stalled in a forward pass or a collective that this rank has not begun."""
         forward = get_forward_count()
         is_in_later_forward = rank == forward.peer and self._read(f"forwards/{rank}") > forward.count
-        return is_in_later_forward or self._read(f"collectives/{rank}") > collectives_entered()
+        return is_in_later_forward or self._read(f"collectives/{rank}") > count_collectives()
 
     def _is_in_other_call(self, key: str, rank: int) -> bool:
         return self._read(f"waiting/{rank}") > self._completed_calls.total() and not self._read(f"{key}/{rank}")
@@ -173,8 +173,7 @@ def start_heartbeat() -> RankMonitor | None:
         return None
     if _monitor is None or _monitor.group is not dist.group.WORLD:
         _monitor = RankMonitor()
-        atexit.register(stop_heartbeat)
-        patches.RANK_MONITOR.record(partial(atexit.unregister, stop_heartbeat))
+        patches.RANK_MONITOR.call_at_exit(stop_heartbeat)
     return _monitor
 
 

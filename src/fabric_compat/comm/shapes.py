@@ -1,4 +1,4 @@
-"""The check in front of `all_gather`, whose backends hang or return garbage for unequal shapes."""
+"""Check shapes before `all_gather`, whose backends hang or return wrong values if they differ between ranks."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from fabric_compat.comm.peers import Peers
 
 
 def check_equal_shapes(data: Any, peers: Peers) -> None:
-    """While they are equal, this costs one collective of one number."""
+    """Raise on every rank if shapes or dtypes differ. If all are equal, this costs one collective of one number."""
     if peers.size == 1:
         return
     own: list[str] = []
-    apply_to_collection(data, (Tensor, np.ndarray, int, float), lambda each: own.append(_signature(each)))
-    if len({number for (number,) in peers.numbers([digest(repr(own))])}) == 1:
+    apply_to_collection(data, (Tensor, np.ndarray, int, float), lambda each: own.append(_describe_shape(each)))
+    if len({number for (number,) in peers.gather_numbers([digest(repr(own))])}) == 1:
         return
     for number, found in enumerate(zip_longest(*exchange(peers, own), fillvalue="missing"), 1):
         if odd := [rank for rank, each in enumerate(found) if each != found[0]]:
@@ -31,6 +31,6 @@ def check_equal_shapes(data: Any, peers: Peers) -> None:
             )
 
 
-def _signature(value: Any) -> str:
+def _describe_shape(value: Any) -> str:
     tensor = convert_to_tensors(value, torch.device("cpu")) if not isinstance(value, Tensor) else value
     return f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}"

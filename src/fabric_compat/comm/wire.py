@@ -1,4 +1,4 @@
-"""Any value as one buffer of bytes, which every backend can carry. Tensors are not pickled, and stay on the device."""
+"""Pack any value into one byte tensor, which every backend can send. Tensors are not pickled and stay on the device."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+
+from fabric_compat.utils.classes import is_dtensor
 
 # Enough for a view of any dtype.
 _ALIGNMENT = 16
@@ -27,12 +28,12 @@ class _Writer(pickle.Pickler):
     def persistent_id(self, value: object) -> tuple[int, int] | None:
         if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_quantized:
             return None
-        if type(value) not in (Tensor, Parameter) and hasattr(value, "placements"):
+        if is_dtensor(value):
             raise TypeError("it holds a DTensor; pass its `full_tensor()` or `to_local()`")
         if id(value) not in self._places:
-            alike = self.tensors.setdefault(kind := (value.dtype, value.device.type), [])
-            self._places[id(value)] = (list(self.tensors).index(kind), len(alike))
-            alike.append(value)
+            of_kind = self.tensors.setdefault(kind := (value.dtype, value.device.type), [])
+            self._places[id(value)] = (list(self.tensors).index(kind), len(of_kind))
+            of_kind.append(value)
         return self._places[id(value)]
 
 
@@ -44,38 +45,38 @@ class _Reader(pickle.Unpickler):
 
 
 def pack(value: object, device: torch.device) -> Tensor:
-    """The length of the description, the description, and one block for the tensors of each kind."""
+    """Return one buffer with the length of a description, the description, and a block for the tensors of each `Kind`."""
     writer = _Writer(file := io.BytesIO())
     writer.dump(value)
-    shapes = {kind: [tuple(each.shape) for each in alike] for kind, alike in writer.tensors.items()}
+    shapes = {kind: [tuple(each.shape) for each in of_kind] for kind, of_kind in writer.tensors.items()}
     description = pickle.dumps((shapes, file.getvalue()))
     head = bytearray(len(description).to_bytes(_ALIGNMENT, "little") + description)
     blocks = [torch.frombuffer(head, dtype=torch.uint8).to(device)]
     with torch.no_grad():
-        for alike in writer.tensors.values():
-            flat = torch.cat([each.as_subclass(Tensor).reshape(-1) for each in alike]).to(device)
+        for of_kind in writer.tensors.values():
+            flat = torch.cat([each.as_subclass(Tensor).reshape(-1) for each in of_kind]).to(device)
             blocks += [flat.view(torch.uint8)] if len(flat) else []
     return torch.cat([part for each in blocks for part in (each, each.new_zeros(-len(each) % _ALIGNMENT))])
 
 
 def unpack(buffer: Tensor, device: torch.device) -> Any:
-    """Tensors that were on the CPU are on the CPU again, and the others on `device`."""
-    end = _ALIGNMENT + int.from_bytes(_bytes(buffer[:_ALIGNMENT]), "little")
-    shapes, pickled = pickle.loads(_bytes(buffer[_ALIGNMENT:end]))
+    """Reverse `pack`. Tensors that were on the CPU return to the CPU, and all others are put on `device`."""
+    end = _ALIGNMENT + int.from_bytes(_to_bytes(buffer[:_ALIGNMENT]), "little")
+    shapes, pickled = pickle.loads(_to_bytes(buffer[_ALIGNMENT:end]))
     reader = _Reader(io.BytesIO(pickled))
     reader.tensors = []
-    for (dtype, home), alike in shapes.items():
+    for (dtype, device_type), of_kind in shapes.items():
         start = end + -end % _ALIGNMENT
-        end = start + dtype.itemsize * sum(map(math.prod, alike))
-        flat = buffer[start:end].view(dtype).to(device if device.type == home else home)
-        reader.tensors.append(_cut(flat, alike))
+        end = start + dtype.itemsize * sum(map(math.prod, of_kind))
+        flat = buffer[start:end].view(dtype).to(device if device.type == device_type else device_type)
+        reader.tensors.append(_split_flat(flat, of_kind))
     return reader.load()
 
 
-def _cut(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+def _split_flat(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
     pieces = flat.split_with_sizes([math.prod(each) for each in shapes])
     return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
-def _bytes(buffer: Tensor) -> bytes:
+def _to_bytes(buffer: Tensor) -> bytes:
     return buffer.cpu().numpy().tobytes()

@@ -1,17 +1,17 @@
-"""What a project's own files say about its Lightning release. They are read as text and never run."""
+"""Read a project's settings and its pins of Lightning. The files are read as text and never run."""
 
 from __future__ import annotations
 
 import codecs
 import os
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fabric_compat.utils.files import FileTooLargeError, parse_toml, read_limited
 from fabric_compat.utils.suggest import suggest_choice
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Pin:
 
         written = re.findall(f"{_CLAUSE}|{_VERSION}", self.specifier, re.IGNORECASE)
         try:
-            return SpecifierSet(",".join(map(_standard, written)))
+            return SpecifierSet(",".join(map(_convert_to_pip, written)))
         except InvalidSpecifier:
             raise ValueError(f"Cannot read the Lightning version {self}. Fix it, or pass --lightning.") from None
 
@@ -76,14 +76,14 @@ def escape(text: object) -> str:
 
 
 def format_path(path: Path) -> str:
-    """Return the shorter of the path and the way to it from the current folder, ready to be printed."""
+    """Return the absolute or the relative form of a path, whichever is shorter, ready to be printed."""
     try:
         return escape(min(os.path.relpath(path), str(path), key=len))
     except (OSError, ValueError):  # The current folder is gone, or on another drive.
         return escape(path)
 
 
-def _standard(clause: str) -> str:
+def _convert_to_pip(clause: str) -> str:
     """Respell a conda or Poetry clause as pip would write it."""
     operator, version = re.findall(r"([=~!<>^]*)v?(.*)", re.sub(r"\s", "", clause).lower())[0]
     major_minor = ".".join(version.split(".")[:2])
@@ -99,21 +99,18 @@ def _standard(clause: str) -> str:
 
 def read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+        data = read_limited(path, MAX_FILE_BYTES)
     except OSError as error:
         raise ValueError(f"Cannot read {escape(path)}: {error.strerror}. Fix that, or pass --lightning.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(
-            f"{escape(path)} is larger than {MAX_FILE_BYTES // 2**20} MiB. Pass --lightning to skip reading it."
-        )
+    except FileTooLargeError as error:
+        raise ValueError(f"{escape(path)} is {error}. Pass --lightning to skip reading it.") from None
     # PowerShell's `pip freeze > requirements.txt` writes UTF-16. What we look for is ASCII in any other encoding.
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     return "\n".join(data.decode(encoding, errors="replace").splitlines())
 
 
 def walk_project_folders(start: Path) -> Iterator[Path]:
-    """Yield `start` and its parents, up to the root of its git checkout. The home folder is nobody's project."""
+    """Yield `start` and its parents, up to the root of its git checkout. The search stops below the home folder."""
     home = Path(os.path.realpath(os.path.expanduser("~")))
     for folder in (start, *start.parents):
         yield folder
@@ -121,7 +118,7 @@ def walk_project_folders(start: Path) -> Iterator[Path]:
             return
 
 
-def configured_release(start: Path) -> tuple[object, str] | None:
+def read_configured_release(start: Path) -> tuple[object, str] | None:
     found = read_setting("lightning", start)
     return found and (found[0], format_path(found[1]))
 
@@ -130,23 +127,19 @@ def read_setting(key: str, start: Path) -> tuple[object, Path] | None:
     """Return a setting of `[tool.fabric-compat]`, and the nearest `pyproject.toml` that has it."""
     for folder in walk_project_folders(start):
         path = folder / "pyproject.toml"
-        table = _our_table(path) if os.path.isfile(path) else {}
+        table = _read_our_table(path) if os.path.isfile(path) else {}
         if key in table:
             return table[key], path
     return None
 
 
-def _our_table(path: Path) -> dict[str, object]:
+def _read_our_table(path: Path) -> dict[str, object]:
     text = read_text(path)
     if not re.search("fabric[-_]compat", text, re.IGNORECASE):
         return {}
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
     try:
-        tools = tomllib.loads(text).get("tool", {})
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        tools = parse_toml(text).get("tool", {})
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{escape(path)} is not valid TOML: {error}.") from None
     if not isinstance(tools, dict):
         return {}
@@ -167,24 +160,24 @@ def find_nearest_pins(start: Path) -> Sequence[Pin]:
     for folder in walk_project_folders(start):
         seen: set[Path] = set()
         pins: dict[str, Pin] = {}
-        for path in _pin_files(folder):
-            for pin in _pins_in(path, seen):
+        for path in _list_pin_files(folder):
+            for pin in _read_pins(path, seen):
                 pins.setdefault(pin.specifier, pin)
         if pins:
             return list(pins.values())
     return []
 
 
-def _pin_files(folder: Path) -> list[Path]:
+def _list_pin_files(folder: Path) -> list[Path]:
     try:
         paths = [folder / name for name in sorted(filter(PIN_FILES.fullmatch, os.listdir(folder)))]
         paths += [path for path in sorted(folder.glob("requirements/*")) if path.suffix in (".txt", ".in")]
         return list(filter(os.path.isfile, paths))
-    except OSError:  # A parent that may be crossed but not listed is not part of the project.
+    except OSError:  # A parent folder that cannot be listed is not part of the project.
         return []
 
 
-def _pins_in(path: Path, seen: set[Path]) -> Iterator[Pin]:
+def _read_pins(path: Path, seen: set[Path]) -> Iterator[Pin]:
     for source, number, line in read_lines(path, seen):
         for spelling in _SPELLINGS if "lightning" in line.lower() else ():
             yield from (Pin(match["spec"], source, number) for match in re.finditer(spelling, line, re.IGNORECASE))

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from fabric_compat.config.project import configured_release
+from fabric_compat.config.project import read_configured_release
 from fabric_compat.config.settings import RELEASE_VARIABLE
 
 __all__: list[str] = []
@@ -111,7 +111,8 @@ class Release:
     allows_plain_backward: bool = False
     precision_spelling: Literal["number", "text", "fabric"] = "fabric"
 
-    # Faults that are fixed here. A program that would have met one is told that its result changes.
+    # Faults of old releases that are fixed here. A program that one would have affected is told that its result
+    # changes.
     lost_optimizer_state: bool = False
     shared_weights_under_spawn: bool = False
     unscaled_twice: bool = False
@@ -270,9 +271,9 @@ def choose_release(
         return ReleaseChoice(release_named(given), "as requested")
     if value := os.environ.get(RELEASE_VARIABLE, "").strip():
         return ReleaseChoice(release_named(value, RELEASE_VARIABLE), f"from {RELEASE_VARIABLE}")
-    folders = _program_folders() if folders is None else folders
+    folders = _list_program_folders() if folders is None else folders
     for folder in folders:
-        if configured := configured_release(folder):
+        if configured := read_configured_release(folder):
             place = f"[tool.fabric-compat] in {configured[1]}"
             return ReleaseChoice(release_named(configured[0], place), f"from {place}")
     if not read_pins:
@@ -285,6 +286,6 @@ def choose_release(
     return ReleaseChoice(RELEASES[name], reason)
 
 
-def _program_folders() -> list[Path]:
+def _list_program_folders() -> list[Path]:
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     return [Path(script).resolve().parent, Path.cwd()] if script else [Path.cwd()]

@@ -1,4 +1,4 @@
-"""What `run` and `install` were told, kept in the environment so that every child process inherits it."""
+"""The settings of `run` and `install`. They are kept in environment variables, so that child processes inherit them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
+
+from fabric_compat.utils import patches
 
 RELEASE_VARIABLE = "FABRIC_COMPAT_LIGHTNING"
 OVERRIDES_VARIABLE = "FABRIC_COMPAT_OVERRIDES"
@@ -28,6 +30,10 @@ _STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(_
 
 # Whether this process has the old import paths.
 paths_are_provided = False
+
+
+def _set_variable(name: str, value: str) -> None:
+    patches.CHILD_ENVIRONMENT.set_item(os.environ, name, value)
 
 
 @dataclass(frozen=True)
@@ -56,14 +62,14 @@ def read_overrides() -> Overrides:
 
 def write_overrides(overrides: Overrides) -> None:
     if overrides.given():
-        os.environ[OVERRIDES_VARIABLE] = json.dumps(overrides.given())
+        _set_variable(OVERRIDES_VARIABLE, json.dumps(overrides.given()))
     else:
         os.environ.pop(OVERRIDES_VARIABLE, None)
 
 
 @dataclass(frozen=True)
 class SpeedOptions:
-    """The ways of going faster that a program or its command can turn on."""
+    """The optional speed-ups that a program or `run` can turn on."""
 
     compile: bool = False
     prefetch: bool = False
@@ -74,19 +80,19 @@ class SpeedOptions:
                 raise TypeError(f"{name}={value!r} is a switch. Pass True or False.")
 
 
-def add_inherited_options(switches: SpeedOptions) -> SpeedOptions:
-    """These switches, and those that `run` or `install` has turned on."""
+def add_inherited_options(options: SpeedOptions) -> SpeedOptions:
+    """Return `options` together with those that `run` or `install` has turned on."""
     text = os.environ.get(SWITCHES_VARIABLE, "")
     if not set(text.split()) <= {field.name for field in fields(SpeedOptions)}:
         raise ValueError(
             f"{SWITCHES_VARIABLE}={text!r} was not written by fabric-compat. Unset it and use the options of `run`."
         )
-    return SpeedOptions(**{name: is_on or name in text.split() for name, is_on in asdict(switches).items()})
+    return SpeedOptions(**{name: is_on or name in text.split() for name, is_on in asdict(options).items()})
 
 
-def write_speed_options(switches: SpeedOptions) -> None:
-    if names := [name for name, is_on in asdict(switches).items() if is_on]:
-        os.environ[SWITCHES_VARIABLE] = " ".join(names)
+def write_speed_options(options: SpeedOptions) -> None:
+    if names := [name for name, is_on in asdict(options).items() if is_on]:
+        _set_variable(SWITCHES_VARIABLE, " ".join(names))
 
 
 def read_bridge_files() -> list[str]:
@@ -97,7 +103,7 @@ def read_bridge_files() -> list[str]:
 
 def add_bridge_files(files: Sequence[str]) -> None:
     if files:
-        os.environ[BRIDGES_VARIABLE] = json.dumps([*read_bridge_files(), *files])
+        _set_variable(BRIDGES_VARIABLE, json.dumps([*read_bridge_files(), *files]))
 
 
 def checkpoints_are_trusted() -> bool:
@@ -105,14 +111,14 @@ def checkpoints_are_trusted() -> bool:
 
 
 def trust_checkpoints() -> None:
-    os.environ[TRUST_VARIABLE] = "1"
+    _set_variable(TRUST_VARIABLE, "1")
     # torch's own switch, for programs that call torch.load themselves. An explicit weights_only=True still holds.
-    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+    _set_variable("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
 
 
 def provide_paths_to_children() -> None:
-    """Have every Python that starts from this environment provide the old import paths."""
-    os.environ["PYTHONPATH"] = prepend_startup_folder(os.environ.get("PYTHONPATH"))
+    """Make every Python process that starts from this environment install the old import paths."""
+    _set_variable("PYTHONPATH", prepend_startup_folder(os.environ.get("PYTHONPATH")))
 
 
 def prepend_startup_folder(python_path: str | None) -> str:

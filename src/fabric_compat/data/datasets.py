@@ -1,4 +1,4 @@
-"""A data shard's part of a loader or a dataset."""
+"""One data shard's share of a loader or a dataset, for `distribute_dataset`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from fabric_compat.data.samplers import check_num_replicas
 
 
 class DatasetShard(Subset[Any]):
-    """Padded with repeats as `DistributedSampler` pads, so that every shard takes the same number of steps."""
+    """Every `count`-th sample, padded with repeats as `DistributedSampler` does so that all shards are equally long."""
 
     def __init__(self, dataset: Any, index: int, count: int) -> None:
         super().__init__(dataset, list(DistributedSampler(dataset, count, index, shuffle=False)))
@@ -32,11 +32,14 @@ class DatasetShard(Subset[Any]):
 
 
 class IterableDatasetShard(IterableDataset[Any]):
-    """Every shard reads the whole stream and keeps one item of each round. A last, short round is repeated."""
+    """Every `count`-th item of a stream.
+
+    Each shard reads the full stream, and the last items are repeated as padding.
+    """
 
     def __init__(self, dataset: Any, index: int, count: int) -> None:
         self.dataset, self.index, self.count = dataset, index, count
-        # Of the whole stream, in this pass. Metrics find the repeats by it.
+        # How many items of the full stream this iteration has read. Metrics use it to find the padding.
         self.items_read = 0
 
     def __iter__(self) -> Iterator[Any]:
@@ -47,10 +50,11 @@ class IterableDatasetShard(IterableDataset[Any]):
 
 
 def shard_data(data: Any, index: int, count: int) -> Any:
+    """Return shard `index` of `count` of a `DataLoader` or a dataset."""
     if count == 1 or isinstance(data, (DatasetShard, IterableDatasetShard)):
         return data
     if isinstance(data, DataLoader):
-        return _part_of_loader(data, index, count)
+        return _shard_loader(data, index, count)
     if isinstance(data, IterableDataset):
         return IterableDatasetShard(data, index, count)
     if hasattr(data, "__getitem__") and hasattr(data, "__len__"):
@@ -61,23 +65,25 @@ def shard_data(data: Any, index: int, count: int) -> Any:
     )
 
 
-def _part_of_loader(loader: DataLoader[Any], index: int, count: int) -> DataLoader[Any]:
+def _shard_loader(loader: DataLoader[Any], index: int, count: int) -> DataLoader[Any]:
     result, batches = copy.copy(loader), loader.batch_sampler
     if isinstance(loader.dataset, (IterableDataset, DatasetShard)):
         vars(result).update(dataset=shard_data(loader.dataset, index, count), _iterator=None)
         return result
     if not (batches is None or type(batches) is BatchSampler):
         raise TypeError(f"Cannot split a {type(batches).__name__}. Pass the loader to `setup_dataloaders` instead.")
-    own: Any = loader.sampler if batches is None else batches.sampler
-    if isinstance(own, DistributedSampler):
-        check_num_replicas(own, index, count)
+    own_sampler: Any = loader.sampler if batches is None else batches.sampler
+    if isinstance(own_sampler, DistributedSampler):
+        check_num_replicas(own_sampler, index, count)
         return loader
     sampler: DistributedSampler[Any]
-    if type(own) is SequentialSampler or (type(own) is RandomSampler and len(own) == len(own.data_source)):
+    if type(own_sampler) is SequentialSampler or (
+        type(own_sampler) is RandomSampler and len(own_sampler) == len(own_sampler.data_source)
+    ):
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        sampler = DistributedSampler(loader.dataset, count, index, type(own) is RandomSampler, seed)
+        sampler = DistributedSampler(loader.dataset, count, index, type(own_sampler) is RandomSampler, seed)
     else:
-        sampler = DistributedSamplerWrapper(own, count, index, shuffle=False)
+        sampler = DistributedSamplerWrapper(own_sampler, count, index, shuffle=False)
     batches = None if batches is None else BatchSampler(sampler, batches.batch_size, batches.drop_last)
     vars(result).update(sampler=sampler, batch_sampler=batches, _iterator=None)
     return result

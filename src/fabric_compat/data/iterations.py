@@ -1,4 +1,7 @@
-"""Which batch the program is working on. Loaders report each one that they hand over, and metrics ask."""
+"""Track which batch the program is working on, so that metrics can leave out its padding.
+
+Loaders report each batch that they yield to a `LoaderIteration`, and metrics call `find_current_batch`.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,8 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
+from fabric_compat.utils.tree import leaves
+
 T = TypeVar("T")
 
 
@@ -24,12 +29,12 @@ class UnknownPadding(RuntimeError):
 class Batch:
     # `None` for a loader that does not batch. Its item then counts as row 0.
     size: int | None
-    # The rows that only fill up this rank's part.
+    # The rows that are repeated samples, added so that all ranks get equally many.
     repeats: tuple[int, ...] = ()
     # Whether any rank may have such rows in this step.
     is_padded: bool = False
-    # Whether the ranks got the samples of this step in turn, as from a `DistributedSampler`.
-    is_dealt: bool = False
+    # Whether the samples of this step went to the ranks round-robin, as from a `DistributedSampler`.
+    is_round_robin: bool = False
 
     @property
     def kept(self) -> list[int]:
@@ -41,15 +46,15 @@ class Batch:
 
 
 class Layout(Protocol):
-    """Where the padding of one pass lies. Steps count from 1."""
+    """Where the padding of one iteration over a loader lies. Steps count from 1."""
 
     @property
     def padded_length(self) -> int | None:
-        """How many samples the pass has on this rank, or `None` if no rank has padding."""
+        """How many samples the iteration has on this rank, or `None` if no rank has padding."""
 
     @property
     def last_step(self) -> int | None:
-        """If the padding is known to be there."""
+        """The step that has the padding, if that is known in advance."""
 
     def batch(self, step: int) -> Batch | None: ...
 
@@ -58,36 +63,47 @@ next_tick = itertools.count().__next__
 
 
 class ResumableLoader:
+    """A loader whose iteration may start in the middle, after a checkpoint was restored."""
+
     def _pop_resumed_step(self) -> int | None:
         raise NotImplementedError
 
 
+class IteratorWrapper:
+    """An iterator of ours around that of a `DataLoader`."""
+
+    inner: Iterator[Any]
+
+
 class LoaderIteration:
+    """One `for` loop over a loader. Times are ticks of `next_tick`."""
+
     def __init__(self, loader: object, layout: Layout, created: int) -> None:
         self.layout, self.thread = layout, get_ident()
-        # Tells the step of the first batch after a restore.
-        self.jump = loader._pop_resumed_step if isinstance(loader, ResumableLoader) else None
-        # When it handed over its latest batch, and the one before.
+        # Returns the step of the first batch after a restore.
+        self.pop_resumed_step = loader._pop_resumed_step if isinstance(loader, ResumableLoader) else None
+        # When the loader yielded its latest batch, and the one before.
         self.latest = self.previous = created
         self.step, self.is_used = 0, False
-        # One batch is remembered, so as to recognise it if it turns up at another time.
+        # The tensors of one batch are remembered, to detect them if they reach a metric in another step.
         self.marked_step = None if layout.padded_length is None else layout.last_step or 1
         self.marked: list[weakref.ref[Tensor]] = []
-        # By reader, the rows that came in batches of its size since it ended. `None` once another pass has begun.
+        # For each metric, the rows that it got in batches of this loader's size after the loop ended. `None` once
+        # another loop has begun.
         self.late_rows: Counter[int] | None = None
 
     def record_batch(self, batch: T) -> T:
         self.previous, self.latest = self.latest, next_tick()
-        self.step = (self.jump and self.jump()) or self.step + 1
+        self.step = (self.pop_resumed_step and self.pop_resumed_step()) or self.step + 1
         if self.step == self.marked_step:
-            self.marked = [weakref.ref(each) for each in _leaves(batch) if isinstance(each, Tensor)]
+            self.marked = [weakref.ref(each) for each in leaves(batch) if isinstance(each, Tensor)]
         return batch
 
     def check_end(self) -> None:
         if self.is_used and self.layout.last_step not in (None, self.step):
             raise UnknownPadding(
                 f"A loader gave {self.step} batches where its sampler has {self.layout.last_step}, so its padding was "
-                "not left out of the metrics and `gather_for_metrics`. Use a loader that gives one batch for each."
+                "not left out of the metrics and `gather_for_metrics`. Use a loader that yields its sampler's batches."
             )
 
 
@@ -106,84 +122,78 @@ def track_iteration(loader: object, current: LoaderIteration) -> Iterator[None]:
         current.check_end()
     finally:
         _live.remove(current)
-        current.jump = None  # It leads back to the loader, which could then never be freed.
+        current.pop_resumed_step = None  # It refers to the loader, which could then never be freed.
         if current.layout.padded_length is not None:
             _ended[loader], current.late_rows = current, Counter()
 
 
 def find_current_batch(data: object, reader: object, *, in_this_thread: bool) -> Batch | None:
-    """The batch from which the `data` of a metric or a gather was computed, if anything is known of one."""
+    """Return the batch from which a metric's or a gather's `data` was computed, or `None` if that is unknown."""
     live, ended = (
-        [each for each in passes if each.step and (each.thread == get_ident() or not in_this_thread)]
-        for passes in (list(_live), list(_ended.values()))
+        [each for each in iterations if each.step and (each.thread == get_ident() or not in_this_thread)]
+        for iterations in (list(_live), list(_ended.values()))
     )
     current = max(live, key=lambda each: each.latest, default=None)
-    batch = None if current is None else _batch_of(current, live)
+    batch = None if current is None else _identify_batch(current, live)
     for each in (*live, *ended):
         if each.marked and not (each is current and each.step == each.marked_step):
-            _refuse_late_use(each, data)
+            _check_not_earlier_batch(each, data)
     for each in ended:
         if current is None or each.latest > current.latest:
-            _refuse_whole_pass(each.layout.padded_length, data, batch)
-            _refuse_kept_batches(each, data, batch, id(reader))
+            _check_not_concatenated(each.layout.padded_length, data, batch)
+            _check_not_stored_batches(each, data, batch, id(reader))
     return batch
 
 
-def _batch_of(current: LoaderIteration, live: list[LoaderIteration]) -> Batch | None:
+def _identify_batch(current: LoaderIteration, live: list[LoaderIteration]) -> Batch | None:
     current.is_used = True
     if current.thread != get_ident() and current.layout.padded_length is not None:
         raise UnknownPadding("its loader pads, and is read in another thread, which may be some batches ahead")
-    # A loop around this one has stood still since before the previous batch. A loader in the same `zip` has not.
+    # An outer loop has not advanced since before the previous batch, whereas a loader in the same `zip` has.
     batches = [each.layout.batch(each.step) for each in live if each.latest > current.previous]
     if len(batches) == 1:
         return batches[0]
     if any(each is not None and each.is_padded for each in batches):
-        raise UnknownPadding("two loaders are being read in step, and the batch of one is padded")
+        raise UnknownPadding("two loaders are being read side by side, and the batch of one is padded")
     return None
 
 
-def _refuse_late_use(earlier: LoaderIteration, data: object) -> None:
+def _check_not_earlier_batch(earlier: LoaderIteration, data: object) -> None:
     marked = {id(each()) for each in earlier.marked} - {id(None)}
-    if any(id(each) in marked or id(each._base) in marked for each in _leaves(data) if isinstance(each, Tensor)):
-        raise UnknownPadding("it is from a loader that pads, but not from the batch which that loader gave last")
+    if any(id(each) in marked or id(each._base) in marked for each in leaves(data) if isinstance(each, Tensor)):
+        raise UnknownPadding(
+            "these tensors come from an earlier batch, and duplicated samples can only be removed from the current batch"
+        )
 
 
-def _refuse_whole_pass(length: int | None, data: object, current: Batch | None) -> None:
-    """What a program has collected in a loop, and hands over after it, has the padding in it."""
-    if length and (current is None or current.size != length) and length in _lengths(data):
-        raise UnknownPadding(f"it has {length} rows, as many as a padded pass over a loader that has ended")
+def _check_not_concatenated(length: int | None, data: object, current: Batch | None) -> None:
+    """Raise if `data` looks like the concatenated outputs of a finished loop, which include its padding."""
+    if length and (current is None or current.size != length) and length in _list_lengths(data):
+        raise UnknownPadding(f"the data has {length} rows, as many as a finished loop over a padded loader")
 
 
-def _refuse_kept_batches(ended: LoaderIteration, data: object, current: Batch | None, reader: int) -> None:
-    """Outputs that a program has kept come in the sizes of the pass, and the last of them has the padding."""
+def _check_not_stored_batches(ended: LoaderIteration, data: object, current: Batch | None, reader: int) -> None:
+    """Raise if `data` looks like the stored batches of a finished loop, the last of which has the padding."""
     layout = ended.layout
     if ended.late_rows is None or layout.last_step != ended.step:
         return
-    first, last, lengths = layout.batch(1), layout.batch(ended.step), set(_lengths(data))
+    first, last, lengths = layout.batch(1), layout.batch(ended.step), set(_list_lengths(data))
     if not (first and first.size and last and last.size and layout.padded_length):
         return
     if ended.step == 1 and current is not None and current.size == last.size:
-        return  # One call for each reader is also what the batch of a loop around that pass gets.
+        return  # A single call of this size could also be the batch of an outer loop.
     if last.size in lengths and ended.late_rows[reader] + last.size >= layout.padded_length:
         ended.late_rows[reader] = 0
-        raise UnknownPadding("its batches have the sizes of a padded pass over a loader that has ended")
+        raise UnknownPadding("the batches have the same sizes as those of a finished loop over a padded loader")
     ended.late_rows[reader] += first.size * (first.size in lengths)
 
 
-def _lengths(data: Any) -> Iterator[int]:
+def _list_lengths(data: Any) -> Iterator[int]:
     if isinstance(data, (Mapping, tuple)):
         for each in data.values() if isinstance(data, Mapping) else data:
-            yield from _lengths(each)
+            yield from _list_lengths(each)
     elif isinstance(data, list):
         yield len(data)
         yield from (len(each) for each in data if getattr(each, "ndim", 0))
     elif getattr(data, "ndim", 0):
         yield len(data)
-
-
-def _leaves(data: object) -> Iterator[object]:
-    if isinstance(data, (Mapping, list, tuple)):
-        for each in data.values() if isinstance(data, Mapping) else data:
-            yield from _leaves(each)
-    else:
-        yield data

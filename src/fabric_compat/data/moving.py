@@ -1,4 +1,4 @@
-"""Moving a batch to the device as Fabric does, without its search through abstract classes for the common types."""
+"""Move a batch to the device as Fabric does, with a fast path for plain containers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LEFT_ALONE = frozenset({int, float, bool, str, type(None)})
 
 
 def map_plain(on_tensor: Callable[[Tensor], Any], on_other: Callable[[Any], Any], value: Any) -> Any:
-    """Go through plain lists, tuples and dicts only. Any other type may have a `to` of its own."""
+    """Map over plain lists, tuples and dicts. Any other object goes to `on_other`, since it may have its own `to`."""
     kind = type(value)
     if kind is Tensor:
         return on_tensor(value)

@@ -1,8 +1,7 @@
-"""Where a loader's sampler, or its dataset, has repeated samples so that all ranks get equally many."""
+"""Find the samples that a loader's sampler or dataset has repeated so that all ranks get equally many."""
 
 from __future__ import annotations
 
-import copyreg
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,13 +14,14 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Seque
 
 from fabric_compat.data.datasets import DatasetShard, IterableDatasetShard
 from fabric_compat.data.iterations import Batch, Layout, UnknownPadding
+from fabric_compat.utils.classes import Reduction, make_subclass, reduce_as
 
 _RECORD = "_fabric_compat_record"
 _DEPTH = 4
 
 
 @dataclass(frozen=True)
-class _Part:
+class _Shard:
     """This rank's samples. All but the first `real` are repeats, and no rank has fewer than `real_on_all`."""
 
     length: int
@@ -33,13 +33,13 @@ class _Part:
         return self.real_on_all < self.length
 
 
-def _dealt(length: int, total: int, index: int, count: int) -> _Part:
-    return _Part(length, len(range(index, total, count)), total // count)
+def _shard_round_robin(length: int, total: int, index: int, count: int) -> _Shard:
+    return _Shard(length, len(range(index, total, count)), total // count)
 
 
 @dataclass(frozen=True)
 class _Unknown:
-    """No padding, or if there is a reason, padding that cannot be found."""
+    """The layout of a loader without padding or, if `reason` is set, with padding that cannot be located."""
 
     reason: str | None = None
     padded_length: int | None = None
@@ -52,16 +52,16 @@ class _Unknown:
 
 @dataclass(frozen=True)
 class _InOrder:
-    """Batches of one size, with the repeats at the end. Counting them is enough, however far workers are ahead."""
+    """Equally large batches with the repeats at the end. The step number locates them, even if workers read ahead."""
 
-    part: _Part
+    shard: _Shard
     batch_size: int | None
     drop_last: bool
 
     @cached_property
     def padded_length(self) -> int | None:
-        length = self.part.length - (self.part.length % (self.batch_size or 1) if self.drop_last else 0)
-        return length if length > self.part.real_on_all else None
+        length = self.shard.length - (self.shard.length % (self.batch_size or 1) if self.drop_last else 0)
+        return length if length > self.shard.real_on_all else None
 
     @property
     def last_step(self) -> int | None:
@@ -69,15 +69,15 @@ class _InOrder:
 
     def batch(self, step: int) -> Batch:
         start = (step - 1) * (self.batch_size or 1)
-        size = max(1, min(self.batch_size or 1, self.part.length - start))
-        is_padded = self.padded_length is not None and start + size > self.part.real_on_all
-        repeats = range(max(0, self.part.real - start), size) if is_padded else ()
-        return Batch(self.batch_size and size, tuple(repeats), is_padded, is_dealt=True)
+        size = max(1, min(self.batch_size or 1, self.shard.length - start))
+        is_padded = self.padded_length is not None and start + size > self.shard.real_on_all
+        repeats = range(max(0, self.shard.real - start), size) if is_padded else ()
+        return Batch(self.batch_size and size, tuple(repeats), is_padded, is_round_robin=True)
 
 
 @dataclass(frozen=True)
 class _Streamed:
-    """Only the last round of a stream can be short, and it has been read by the time its batch is handed over."""
+    """A sharded stream. Only its last round can be short, and that round has been read when its batch is yielded."""
 
     stream: IterableDatasetShard
     batch_size: int | None
@@ -85,24 +85,28 @@ class _Streamed:
 
     @property
     def padded_length(self) -> int | None:
-        return self._so_far().padded_length
+        return self._layout_so_far().padded_length
 
     def batch(self, step: int) -> Batch:
-        return self._so_far().batch(step)
+        return self._layout_so_far().batch(step)
 
-    def _so_far(self) -> _InOrder:
+    def _layout_so_far(self) -> _InOrder:
         read, count = self.stream.items_read, self.stream.count
-        return _InOrder(_dealt(-(-read // count), read, self.stream.index, count), self.batch_size, drop_last=False)
+        return _InOrder(
+            _shard_round_robin(-(-read // count), read, self.stream.index, count), self.batch_size, drop_last=False
+        )
 
 
 class _Recorded:
-    """Batches in any order, whose indices are noted as they are drawn. A rank cannot know in which step another
-    has its repeat, so every batch counts as padded."""
+    """Batches in any order, whose indices are recorded as they are drawn.
+
+    A rank cannot know in which step another rank has its repeat, so every batch counts as padded.
+    """
 
     last_step = None
 
     def __init__(self, source: Any, length: int, find_repeats: Callable[[], list[int]], is_batched: bool) -> None:
-        source.__class__ = _recording_class(source.__class__)
+        source.__class__ = _make_recording_class(source.__class__)
         self._record = vars(source)[_RECORD] = list[Any]()
         self._source, self._find_repeats, self._is_batched = source, find_repeats, is_batched
         self.padded_length = length
@@ -116,9 +120,9 @@ class _Recorded:
     def batch(self, step: int) -> Batch:
         if vars(self._source).get(_RECORD) is not self._record or step > len(self._record):
             raise UnknownPadding(f"its loader pads, and the {type(self._source).__name__} is also read elsewhere")
-        if step < self._searched:  # A restore has rewound the pass.
+        if step < self._searched:  # A restore has rewound the iteration.
             self._found, self._searched = [], 0
-        # A weighted sampler may give the repeated index for real as well, so it is left out only as often as repeated.
+        # A weighted sampler may also draw this index as a real sample, so drop it only as often as it was repeated.
         for earlier in range(self._searched + 1, step + 1):
             for row, index in enumerate(self._indices(earlier)):
                 if index in self._repeats and self._repeats[index] > sum(each[0] == index for each in self._found):
@@ -132,135 +136,150 @@ class _Recorded:
         indices = drawn.tolist() if hasattr(drawn, "tolist") else drawn
         indices = indices if self._is_batched else [indices]
         if not isinstance(indices, (list, tuple)) or not all(isinstance(each, Integral) for each in indices):
-            raise UnknownPadding(f"its loader pads, and {type(self._source).__name__} gives other things than indices")
+            raise UnknownPadding(
+                f"its loader pads, and {type(self._source).__name__} yields something other than indices"
+            )
         return list(indices)
 
 
 @cache
-def _recording_class(cls: Any) -> Any:
+def _make_recording_class(cls: Any) -> Any:
     def iterate(self: Any) -> Iterator[Any]:
         record = vars(self).get(_RECORD, [])
         record.clear()
-        return _noting(cls.__iter__(self), record)
+        return _record_indices(cls.__iter__(self), record)
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: object) -> Reduction:
         """Copies and pickles are of the plain class."""
         state = {name: value for name, value in vars(self).items() if name != _RECORD}
-        return copyreg._reconstructor, (cls, object, None), state  # type: ignore[attr-defined]
+        return reduce_as(cls, state)
 
     if cls.__module__ == __name__:
         return cls
-    return type(cls)(cls.__name__, (cls,), {"__iter__": iterate, "__reduce_ex__": reduce, "__module__": __name__})
+    return make_subclass(cls.__name__, (cls,), module=__name__, reduce=reduce, members={"__iter__": iterate})
 
 
-def _noting(batches: Iterator[Any], record: list[Any]) -> Iterator[Any]:
+def _record_indices(batches: Iterator[Any], record: list[Any]) -> Iterator[Any]:
     for indices in batches:
         record.append(indices.copy() if isinstance(indices, list) else indices)
         yield indices
 
 
 def find_padding(loader: Any) -> Layout:
-    """For the pass that is about to begin."""
+    """Return where the padding lies in the iteration over `loader` that is about to begin."""
     loader = loader if isinstance(loader, DataLoader) else getattr(loader, "_loader", None)  # torch-xla's wrapper
     if not isinstance(loader, DataLoader):
         return _Unknown()
     source = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    sampler = _distributed_sampler(source)
-    parts = [each for each in _datasets(loader.dataset) if isinstance(each, (DatasetShard, IterableDatasetShard))]
-    if parts and parts[0] is loader.dataset and sampler is None:
+    sampler = _find_distributed_sampler(source)
+    shards = [each for each in _list_datasets(loader.dataset) if isinstance(each, (DatasetShard, IterableDatasetShard))]
+    if shards and shards[0] is loader.dataset and sampler is None:
         return (
-            _by_stream(loader, parts[0]) if isinstance(parts[0], IterableDatasetShard) else _by_dataset(loader, source)
+            _find_in_stream(loader, shards[0])
+            if isinstance(shards[0], IterableDatasetShard)
+            else _find_in_dataset(loader, source)
         )
-    if any(isinstance(each, IterableDatasetShard) or each.any_padded for each in parts):
-        return _Unknown("a padded part from `distribute_dataset` is inside another dataset, or is split again", 0)
-    return _Unknown() if sampler is None else _by_sampler(loader, source, sampler)
+    if any(isinstance(each, IterableDatasetShard) or each.any_padded for each in shards):
+        return _Unknown("a padded shard from `distribute_dataset` is inside another dataset, or is sharded again", 0)
+    return _Unknown() if sampler is None else _find_in_sampler(loader, source, sampler)
 
 
-def _by_stream(loader: DataLoader[Any], stream: IterableDatasetShard) -> Layout:
+def _find_in_stream(loader: DataLoader[Any], stream: IterableDatasetShard) -> Layout:
     if loader.num_workers:
         return _Unknown("a stream from `distribute_dataset` may pad, which is seen only with `num_workers=0`", 0)
     stream.items_read = 0
     return _Streamed(stream, loader.batch_size)
 
 
-def _by_sampler(loader: DataLoader[Any], source: Any, sampler: Any) -> Layout:
-    if getattr(type(sampler), "__iter__", None) is not DistributedSampler.__iter__ and not _wraps(sampler):
+def _find_in_sampler(loader: DataLoader[Any], source: Any, sampler: Any) -> Layout:
+    if getattr(type(sampler), "__iter__", None) is not DistributedSampler.__iter__ and not _is_sampler_wrapper(sampler):
         if not _may_pad(sampler):
             return _Unknown()
         why = "has its own `__iter__` and may pad (if it does not, set its `total_size` to the dataset's length)"
         return _Unknown(f"{type(sampler).__name__} {why}", getattr(sampler, "num_samples", 0))
     total = min(len(sampler.dataset), sampler.total_size)
-    part = _dealt(sampler.num_samples, total, sampler.rank, sampler.num_replicas)
-    is_direct = _unbatched(loader, source) is sampler
-    if part.any_padded and not is_direct and loader.batch_sampler is None:
-        return _Unknown(f"{type(source).__name__} stands between the loader and a sampler that pads", part.length)
-    return _layout(loader, source, part, is_direct, lambda: _repeated_indices(sampler, part.real))
+    shard = _shard_round_robin(sampler.num_samples, total, sampler.rank, sampler.num_replicas)
+    is_direct = _find_ordering_sampler(loader, source) is sampler
+    if shard.any_padded and not is_direct and loader.batch_sampler is None:
+        return _Unknown(f"{type(source).__name__} stands between the loader and a sampler that pads", shard.length)
+    return _choose_layout(loader, source, shard, is_direct, lambda: _find_repeated_indices(sampler, shard.real))
 
 
-def _by_dataset(loader: Any, source: Any) -> Layout:
+def _find_in_dataset(loader: Any, source: Any) -> Layout:
     length, dataset = len(loader.dataset), loader.dataset
-    part = _Part(length, length - dataset.padded_samples, length - 1 if dataset.any_padded else length)
-    inner = _unbatched(loader, source)
+    shard = _Shard(length, length - dataset.padded_samples, length - 1 if dataset.any_padded else length)
+    inner = _find_ordering_sampler(loader, source)
     is_direct = type(inner) is SequentialSampler and len(inner) == length
-    return _layout(loader, source, part, is_direct, lambda: list(range(part.real, length)))
+    return _choose_layout(loader, source, shard, is_direct, lambda: list(range(shard.real, length)))
 
 
-def _layout(loader: Any, source: Any, part: _Part, is_direct: bool, repeats: Callable[[], list[int]]) -> Layout:
+def _choose_layout(
+    loader: Any, source: Any, shard: _Shard, is_direct: bool, repeats: Callable[[], list[int]]
+) -> Layout:
     if loader.num_workers and not loader.in_order:
-        return _Unknown("its loader pads, and has `in_order=False`", part.length) if part.any_padded else _Unknown()
+        return _Unknown("its loader pads, and has `in_order=False`", shard.length) if shard.any_padded else _Unknown()
     if is_direct:
-        return _InOrder(part, source.batch_size, source.drop_last) if _is_plain(source) else _InOrder(part, None, False)
-    if not part.any_padded:
+        return (
+            _InOrder(shard, source.batch_size, source.drop_last)
+            if _is_plain_batch_sampler(source)
+            else _InOrder(shard, None, False)
+        )
+    if not shard.any_padded:
         return _Unknown()
     with suppress(TypeError):  # A built-in type, or a class with slots.
-        return _Recorded(source, part.length, repeats, loader.batch_sampler is not None or _is_plain(source))
-    return _Unknown(f"its loader pads, and takes its indices from a {type(source).__name__}", part.length)
+        return _Recorded(
+            source, shard.length, repeats, loader.batch_sampler is not None or _is_plain_batch_sampler(source)
+        )
+    return _Unknown(f"its loader pads, and takes its indices from a {type(source).__name__}", shard.length)
 
 
-def _unbatched(loader: DataLoader[Any], source: Any) -> Any:
-    """The sampler whose order the batches keep, if that is known."""
-    return source.sampler if _is_plain(source) else source if loader.batch_sampler is None else None
+def _find_ordering_sampler(loader: DataLoader[Any], source: Any) -> Any:
+    """Return the sampler whose order the batches keep, or `None` if that is unknown."""
+    return source.sampler if _is_plain_batch_sampler(source) else source if loader.batch_sampler is None else None
 
 
-def _is_plain(source: object) -> bool:
+def _is_plain_batch_sampler(source: object) -> bool:
     own = type(source).__base__ if type(source).__module__ == __name__ else type(source)
     return getattr(own, "__iter__", None) is BatchSampler.__iter__
 
 
 def _may_pad(sampler: Any) -> bool:
-    """From what all ranks have in common."""
+    """Return whether the sampler may repeat samples, judging only by values that are equal on all ranks."""
     with suppress(AttributeError, TypeError):
         return bool(sampler.total_size > len(sampler.dataset))
     return True
 
 
-def _repeated_indices(sampler: Any, real: int) -> list[int]:
-    """The order follows from the seed and the epoch, so asking again changes nothing."""
+def _find_repeated_indices(sampler: Any, real: int) -> list[int]:
+    """Return the indices that pad this rank.
+
+    The order depends only on the seed and the epoch, so this draws nothing.
+    """
     positions = list(DistributedSampler.__iter__(sampler))[real:]
-    return [int(sampler.dataset[each]) for each in positions] if _wraps(sampler) else positions
+    return [int(sampler.dataset[each]) for each in positions] if _is_sampler_wrapper(sampler) else positions
 
 
-def _wraps(sampler: object) -> bool:
-    """By name, because Lightning is installed twice."""
+def _is_sampler_wrapper(sampler: object) -> bool:
+    """Return whether the sampler iterates as the `DistributedSamplerWrapper` of either copy of Fabric does."""
     iterate = getattr(type(sampler), "__iter__", None)
     name = f"{getattr(iterate, '__module__', '')}.{getattr(iterate, '__qualname__', '')}"
     return name.endswith("fabric.utilities.distributed.DistributedSamplerWrapper.__iter__")
 
 
-def _distributed_sampler(source: object, depth: int = _DEPTH) -> Any:
-    """Programs often copy torch's class instead of subclassing it, and then keep its attributes."""
+def _find_distributed_sampler(source: object, depth: int = _DEPTH) -> Any:
+    """Find a distributed sampler in `source`. Programs often copy torch's class, so its attributes are enough."""
     fields = getattr(source, "__dict__", {})
     if isinstance(source, DistributedSampler) or ("num_replicas" in fields and "total_size" in fields):
         return source
     held = fields.values() if depth else ()
-    inner = (_distributed_sampler(each, depth - 1) for each in held if hasattr(type(each), "__iter__"))
+    inner = (_find_distributed_sampler(each, depth - 1) for each in held if hasattr(type(each), "__iter__"))
     return next((each for each in inner if each is not None), None)
 
 
-def _datasets(dataset: object, depth: int = _DEPTH) -> Iterator[Any]:
-    """It, and those inside a `Subset`, a `ConcatDataset` or the like."""
+def _list_datasets(dataset: object, depth: int = _DEPTH) -> Iterator[Any]:
+    """Yield the dataset, and those inside it if it is a `Subset`, a `ConcatDataset` or the like."""
     yield dataset
     held = getattr(dataset, "__dict__", {}) if depth else {}
     several = held.get("datasets")
     for each in (held.get("dataset"), *(several if isinstance(several, (list, tuple)) else ())):
-        yield from _datasets(each, depth - 1) if each is not None else ()
+        yield from _list_datasets(each, depth - 1) if each is not None else ()

@@ -1,4 +1,4 @@
-"""Which samples each rank gets, and in what order: the point on which the releases differ most."""
+"""Decide which samples each rank gets and in what order. The releases differ most on this point."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fabric_compat.config.releases import Release
 
 
 class OldSamplerWrapper(DistributedSamplerWrapper):
-    """Until 1.9, `set_epoch` did not reach the sampler inside."""
+    """Fabric's sampler wrapper as it was until 1.9, when `set_epoch` did not reach the sampler inside."""
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -45,7 +45,7 @@ def build_distributed_sampler(loader: DataLoader[Any], release: Release, **kwarg
 
 
 class EpochWatch:
-    """Takes the place of a sampler's `set_epoch`, to notice when the program starts calling it."""
+    """A replacement for a sampler's `set_epoch` that records whether the program calls it."""
 
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
@@ -57,7 +57,7 @@ class EpochWatch:
 
 
 def find_epoch_samplers(loader: Any, release: Release) -> list[Any]:
-    """The samplers whose epoch follows the count of passes."""
+    """Return the samplers whose epoch this release sets to the number of finished iterations."""
     candidates = [] if release.set_epoch == "manual" else [getattr(loader, "sampler", None)]
     if release.set_epoch in ("until called", "overwritten throughout"):
         candidates.append(getattr(getattr(loader, "batch_sampler", None), "sampler", None))
@@ -81,6 +81,6 @@ def check_num_replicas(sampler: DistributedSampler[Any], index: int, count: int)
     if sampler.num_replicas not in (1, count):
         raise ValueError(
             f"The loader's {type(sampler).__name__} splits the data {sampler.num_replicas} ways, but the mesh has "
-            f"{count} data shard(s), and the ranks of one need the same batch. Leave the sampler to "
+            f"{count} data shard(s), and ranks in one shard need the same batch. Leave the sampler to "
             f"`setup_dataloaders`, or give it num_replicas={count} and, on this process, rank={index}."
         )

@@ -1,4 +1,4 @@
-"""Configuration errors, in the type that the program's release raised and that the program may catch."""
+"""Raise configuration errors as the type that the program's release raised, since the program may catch that type."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from fabric_compat.config.releases import Release
 from fabric_compat.diagnostics.old_error_types import get_old_type
+from fabric_compat.utils.classes import make_subclass
 
 _BUILTINS = (ValueError, TypeError, RuntimeError, ModuleNotFoundError, ImportError)
 
@@ -21,6 +22,7 @@ class UnsupportedStrategyError(TypeError, NotImplementedError):
 
 @contextmanager
 def convert_errors(release: Release) -> Iterator[None]:
+    """Convert an error that the block raises to the type that `release` used for it."""
     try:
         yield
     except (*_BUILTINS, MisconfigurationException) as error:
@@ -38,13 +40,18 @@ def convert_errors(release: Release) -> Iterator[None]:
 
 
 def _misconfiguration(builtin: type | None, message: str) -> Exception:
-    return _error_class(builtin)(message)
+    """Return a `MisconfigurationException` that is also a `builtin`. Users' pickles name this function."""
+    return _make_error_class(builtin)(message)
 
 
 @cache
-def _error_class(builtin: type | None) -> type[Exception]:
+def _make_error_class(builtin: type | None) -> type[Exception]:
     # Each copy of Lightning has its own class, and the program may have imported either.
     other_copy = import_module("lightning_fabric.utilities.exceptions").MisconfigurationException
     bases = (MisconfigurationException, other_copy, *([builtin] if builtin else []))
-    members = {"__module__": "fabric_compat", "__reduce__": lambda self: (_misconfiguration, (builtin, str(self)))}
-    return type("MisconfigurationException", bases, members)
+    return make_subclass(
+        "MisconfigurationException",
+        bases,
+        module="fabric_compat",
+        reduce=lambda error: (_misconfiguration, (builtin, str(error))),
+    )

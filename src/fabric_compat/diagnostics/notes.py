@@ -1,4 +1,4 @@
-"""What we tell users about an old spelling. Warnings, `explain` and the reference all print these."""
+"""The message of each FC code. Warnings, `explain`, `check` and the manual all print these."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ MESSAGES = {
     "FC533": "`{old}` is no decorator at precision 32 and 64. Use {new}.",
     "FC534": "`{old}` ties the program to a GPU. Use {new}.",
     "FC540": "`{old}` is split over the ranks in another order by Fabric. Use {new}.",
-    "FC541": "`{old}`: Fabric sets the sampler's epoch to the count of passes, from 0. Use {new}.",
+    "FC541": "`{old}`: Fabric sets the sampler's epoch to the number of finished iterations over the loader, from 0. Use {new}.",
     "FC542": "`{old}`: Fabric gives its workers other `random` and torch streams. Use {new}.",
     "FC543": "`{old}` picked a random seed when it had none, and now takes 0. Use {new}.",
     "FC544": "`{old}` started from the global seed, and now continues the generators. Use {new}.",

@@ -1,4 +1,4 @@
-"""Showing notes as warnings: at the user's line, on rank zero, under the standard filters."""
+"""Show notes as warnings: at the user's line, on rank zero, and under Python's standard filters."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ import sys
 import warnings
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any, cast
+from typing import cast
 
 from fabric_compat.diagnostics.notes import Note
+from fabric_compat.utils import patches
 
-Filter = tuple[str, Any, type[Warning], Any, int]
+Filter = tuple[str, re.Pattern[str] | str | None, type[Warning], re.Pattern[str] | str | None, int]
 
 _LIBRARIES = frozenset(
     {
@@ -30,7 +31,14 @@ _PYTHONS_OWN_FILTER = ("default", None, DeprecationWarning, "__main__", 0)
 
 
 class LiteDeprecationWarning(DeprecationWarning):
-    """An old spelling or behaviour. The message starts with its code and ends with the replacement."""
+    """A warning about an old spelling or behaviour.
+
+    The message starts with a code such as FC101 and ends with the replacement. Python's warning filters apply.
+
+    Example::
+
+        warnings.filterwarnings("ignore", message="FC101", category=LiteDeprecationWarning)
+    """
 
 
 LiteDeprecationWarning.__module__ = "fabric_compat"
@@ -51,7 +59,7 @@ def warn(*notes: Note) -> None:
     _show_by_default()
     for note in dict.fromkeys(notes):
         if note.warns:
-            warnings.warn(str(note), LiteDeprecationWarning, stacklevel=_depth_of_user_code())
+            warnings.warn(str(note), LiteDeprecationWarning, stacklevel=_find_user_stacklevel())
 
 
 def warn_at(frame: FrameType, note: Note) -> None:
@@ -70,7 +78,7 @@ def warn_on_rank_zero(message: str) -> None:
 
 def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
     """Issue any warning at the user's line, on this rank. Use it in place of `warnings.warn` with a `stacklevel`."""
-    warnings.warn(message, category, stacklevel=_depth_of_user_code())
+    warnings.warn(message, category, stacklevel=_find_user_stacklevel())
 
 
 def is_rank_zero() -> bool:
@@ -81,7 +89,7 @@ def is_rank_zero() -> bool:
     return rank_zero is None or getattr(rank_zero.rank_zero_only, "rank", 0) == 0
 
 
-def _depth_of_user_code() -> int:
+def _find_user_stacklevel() -> int:
     depth = 1
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
@@ -90,27 +98,33 @@ def _depth_of_user_code() -> int:
 
 
 def _show_by_default() -> None:
-    """Python hides a DeprecationWarning outside `__main__`. Lift that rule only, so every filter of the user's wins."""
+    """Lift Python's rule that hides a `DeprecationWarning` outside `__main__`. The user's own filters still win."""
     filters = cast("list[Filter]", warnings.filters)
     if _PYTHONS_OWN_FILTER in filters and _OUR_DEFAULT not in filters:
-        filters.insert(filters.index(_PYTHONS_OWN_FILTER), _OUR_DEFAULT)
+        _insert_filter(filters.index(_PYTHONS_OWN_FILTER), _OUR_DEFAULT)
         _apply_options(filters)
 
 
-def _apply_options(filters: list[Filter]) -> None:
-    """Python parses `-W error::fabric_compat.LiteDeprecationWarning` before it can import us, and gives up on it.
+def _insert_filter(index: int, new_filter: Filter) -> None:
+    filters = cast("list[Filter]", warnings.filters)
+    filters.insert(index, new_filter)
+    patches.WARNING_FILTERS.record(lambda: filters.remove(new_filter) if new_filter in filters else None)
 
-    Put each such filter where Python would have: a later option wins over an earlier one, and the program over both.
+
+def _apply_options(filters: list[Filter]) -> None:
+    """Apply `-W` options that name our category, which Python skips because it parses them before it can import us.
+
+    Each filter goes where Python would have put it: a later option wins over an earlier one, and the program over both.
     """
     outranked = [_OUR_DEFAULT[:3]]
-    for parsed in filter(None, map(_filter_of_option, sys.warnoptions)):
+    for parsed in filter(None, map(_parse_option, sys.warnoptions)):
         if parsed[2] is LiteDeprecationWarning:
-            filters.insert(next(place for place, each in enumerate(filters) if each[:3] in outranked), parsed)
+            _insert_filter(next(place for place, each in enumerate(filters) if each[:3] in outranked), parsed)
         outranked.append(parsed[:3])
 
 
-def _filter_of_option(option: str) -> Filter | None:
-    """Read `action:message:category:module:line`, if it is valid and its category includes ours."""
+def _parse_option(option: str) -> Filter | None:
+    """Parse `action:message:category:module:line`. Return `None` if it is invalid or does not cover our category."""
     prefix, message, category, module, line, *extra = (each.strip() for each in f"{option}::::".split(":"))
     action = "always" if prefix == "all" else next((each for each in _ACTIONS if each.startswith(prefix)), None)
     if action is None or category not in _CATEGORIES or any(extra) or not (line or "0").isdecimal():
@@ -121,7 +135,7 @@ def _filter_of_option(option: str) -> Filter | None:
 
 
 def export_filters() -> list[Filter]:
-    """The filters that decide about our warnings, narrowed to them, for a spawned process to adopt."""
+    """Return the filters that apply to our warnings, narrowed to our category, for a spawned process to install."""
     _show_by_default()
     return [
         (action, message, LiteDeprecationWarning, module, line)
@@ -131,4 +145,5 @@ def export_filters() -> list[Filter]:
 
 
 def install_filters(filters: Iterable[Filter]) -> None:
-    cast("list[Filter]", warnings.filters)[:0] = filters
+    for index, new_filter in enumerate(filters):
+        _insert_filter(index, new_filter)

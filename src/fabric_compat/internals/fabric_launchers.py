@@ -30,7 +30,7 @@ __all__ = [
 
 
 def start_method(strategy: Strategy) -> str | None:
-    """How the strategy starts its processes: "popen", "spawn", "fork", ..., or `None` if it needs none."""
+    """Return how the strategy starts its processes, such as "popen" or "spawn", or `None` if it starts none."""
     if strategy.launcher is None:
         return None
     return getattr(strategy.launcher, "_start_method", "popen")

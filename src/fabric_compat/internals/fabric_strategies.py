@@ -14,12 +14,15 @@ with explain_missing_name("lightning", needed_for="Distributed training"):
 __all__ = ["_BackwardSyncControl", "_Sharded"]
 
 
-def collective_timeout(strategy: Strategy) -> timedelta:
+def get_collective_timeout(strategy: Strategy) -> timedelta:
     return getattr(strategy, "_timeout", None) or timedelta(minutes=30)
 
 
 def set_default_backend(strategy: Strategy, backend: str) -> bool:
-    """Choose the process group's backend, unless the strategy has none or has chosen. Return whether it took."""
+    """Set the process group's backend, unless the strategy has no group or has chosen one.
+
+    Return whether it was set.
+    """
     if getattr(strategy, "_process_group_backend", "none") is not None:
         return False
     vars(strategy)["_process_group_backend"] = backend

@@ -38,7 +38,7 @@ def update_standalone_properties(root: torch.nn.Module, **properties: Any) -> No
         mixins._update_properties(root, **properties)
 
 
-# Its "_in_fabric_backward" is what `_backward_hook` looks at.
+# `_backward_hook` reads the flag "_in_fabric_backward" from these globals.
 WRAPPER_GLOBALS = _backward_hook.__globals__
 
 _GUARD = partial(_backward_hook, True)
@@ -49,7 +49,7 @@ _GUARDED._backward_hooks = {0: _GUARD}
 
 
 def guard_backward(tensor: torch.Tensor) -> torch.Tensor:
-    """Have a backward pass through `tensor` fail unless Lite's or Fabric's `backward` has started it."""
+    """Make a backward pass through `tensor` fail unless Lite's or Fabric's `backward` started it."""
     node: Any = None if torch.compiler.is_compiling() else tensor.grad_fn
     if node is not None and type(tensor) is torch.Tensor and tensor.output_nr == 0:
         node._register_hook_dict(_GUARDED)

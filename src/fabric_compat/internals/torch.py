@@ -1,4 +1,4 @@
-"""Private names of torch that the import hook needs. `tests/test_private_names.py` pins them."""
+"""Private names of torch that the import hook and the bridges need."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-def
 from torch.utils._device import _device_constructors
 
 
-def weights_only_globals() -> dict[str, Any]:
+def get_weights_only_globals() -> dict[str, Any]:
     """Return the classes and functions that `torch.load(weights_only=True)` admits, by their pickled names."""
     return {**_get_allowed_globals(), **_get_user_allowed_globals()}  # type: ignore[no-untyped-call]
 

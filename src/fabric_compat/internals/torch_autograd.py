@@ -11,6 +11,6 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def after_backward(function: Callable[[], None]) -> None:
-    """From a hook, have `function` called when the backward pass ends."""
+def call_after_backward(function: Callable[[], None]) -> None:
+    """Call `function` when the running backward pass ends. Use this inside a backward hook."""
     torch.autograd.Variable._execution_engine.queue_callback(function)

@@ -13,13 +13,13 @@ __all__ = ["_MultiProcessingDataLoaderIter"]
 
 
 def replace_result_queue(iterator: _MultiProcessingDataLoaderIter, wrapper_class: type[Any]) -> Any:
-    """Have a loader's iterator read its workers' results through a wrapper. Return the wrapper, which is made once."""
+    """Wrap the queue from which a loader's iterator reads its workers' results, once, and return the wrapper."""
     if not isinstance(iterator._data_queue, wrapper_class):
         iterator._data_queue = wrapper_class(iterator._data_queue)
     return iterator._data_queue
 
 
-def next_result(iterator: _MultiProcessingDataLoaderIter, unread: dict[int, Any]) -> Any:
-    """The result that is due next, from those that came too early for the iterator or from those it has yet to read."""
+def peek_next_result(iterator: _MultiProcessingDataLoaderIter, unread: dict[int, Any]) -> Any:
+    """Return the next batch in order, from the iterator's buffer of early results or else from `unread`."""
     _, *early = iterator._task_info.get(iterator._rcvd_idx, (None,))
     return early[0] if early else unread.get(iterator._rcvd_idx)

@@ -14,8 +14,8 @@ with explain_missing_name("torch", needed_for="Distributed training"):
 __all__ = ["_get_default_store"]
 
 
-def collectives_entered() -> int:
-    """How many collectives this rank has begun, in the process groups that span all ranks."""
+def count_collectives() -> int:
+    """Return how many collectives this rank has begun in the process groups that span all ranks."""
     world = distributed_c10d._world
     try:
         sizes = {group: len(ranks) for group, ranks in list(world.pg_group_ranks.items())}

@@ -8,21 +8,23 @@ from typing import Any
 
 import torch
 
+from fabric_compat.utils import patches
 
-def start_fsdp(root: Any) -> None:
-    """FSDP takes the first module that is called for the root, unless it is told."""
+
+def initialize_fsdp_root(root: Any) -> None:
+    """Initialize `root` as the root of FSDP. Otherwise FSDP takes the first module that is called for the root."""
     root._get_fsdp_state()._lazy_init()
 
 
 def intercept_sharded(dtensor_class: Any, name: str, interceptor: Callable[..., Any]) -> None:
-    """Have `interceptor(name, operator, ...)` answer for an ATen operator on DTensors. It may call that operator."""
+    """Route an ATen operator on DTensors to `interceptor(name, operator, ...)`, which may call the operator."""
 
     def handle(operator: Any, args: Any, kwargs: Any) -> Any:
-        handlers = dtensor_class._op_dispatcher._custom_op_handlers
         del handlers[operator]
         try:
             return interceptor(name, operator, *args, **kwargs)
         finally:
             handlers[operator] = handle
 
-    dtensor_class._op_dispatcher._custom_op_handlers[attrgetter(name)(torch.ops.aten)] = handle
+    handlers = dtensor_class._op_dispatcher._custom_op_handlers
+    patches.DTENSOR_REDUCTIONS.set_item(handlers, attrgetter(name)(torch.ops.aten), handle)

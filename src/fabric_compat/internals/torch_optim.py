@@ -30,6 +30,6 @@ def hand_over_unscaled(scaler: Any, source: object, target: object) -> bool:
 
 
 def intercept_clipping(clipping_function: Any, interceptor: Callable[..., Any]) -> None:
-    """Have `interceptor(original, ...)` answer for one of torch's, also where a program has imported it by name."""
+    """Route one of torch's clipping functions to `interceptor(original, ...)`, even where it was imported by name."""
     (cell,) = clipping_function.__closure__
     patches.GRADIENT_CLIPPING.set_attribute(cell, "cell_contents", partial(interceptor, cell.cell_contents))

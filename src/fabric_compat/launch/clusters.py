@@ -1,4 +1,4 @@
-"""Cluster environments: which one a job runs under, and whether its task counts fit the program's."""
+"""Detect the cluster environment of a job, and check that its task counts fit the program's settings."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _TORCHRUN_SETS = ("GROUP_RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 class Slurm(SLURMEnvironment):
-    """Leaves the task counts to `check_task_counts`, where Fabric refuses `srun -n2` outright."""
+    """Fabric's Slurm environment without its checks, which reject `srun -n2`. `check_task_counts` replaces them."""
 
     @staticmethod
     def _validate_srun_variables() -> None:
@@ -33,21 +33,21 @@ class Slurm(SLURMEnvironment):
 
 
 def _is_slurm_task() -> bool:
-    """The script of `sbatch` and the shell of `salloc` have Slurm's variables too, but no sibling tasks."""
+    """Return whether `srun` started this process. An `sbatch` script or `salloc` shell has Slurm's variables too."""
     is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
     is_shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive") or _IS_INTERACTIVE
     return "SLURM_NTASKS" in os.environ and "SLURM_PROCID" in os.environ and not (is_batch_script or is_shell)
 
 
 def detect_cluster(release: Release, world_size: int) -> type[ClusterEnvironment] | None:
-    """The launcher that started this job's processes, or `None` if we have to start them."""
+    """Return the environment of the launcher that started this job's processes, or `None` if we must start them."""
     # `srun torchrun` has one task for each machine. 1.8 and 1.9 took that for Slurm's job, and hung.
     has_task_for_each_rank = _is_slurm_task() and int(os.environ["SLURM_NTASKS"]) == world_size
     if TorchElasticEnvironment.detect() and not (release.launches_inside_a_slurm_task and has_task_for_each_rank):
         return TorchElasticEnvironment
     if _is_slurm_task():
         tasks = int(os.environ["SLURM_NTASKS"])
-        is_alone_on_its_machine = tasks == 1 or ("NODE_RANK" in os.environ and set(_tasks_per_node()) == {1})
+        is_alone_on_its_machine = tasks == 1 or ("NODE_RANK" in os.environ and set(_read_tasks_per_node()) == {1})
         if tasks == world_size or not (release.launches_inside_a_slurm_task and is_alone_on_its_machine):
             return Slurm
     if LSFEnvironment.detect():
@@ -58,8 +58,8 @@ def detect_cluster(release: Release, world_size: int) -> type[ClusterEnvironment
     return KubeflowEnvironment if is_kubeflow else None
 
 
-def _tasks_per_node() -> list[int]:
-    """Slurm writes 2, 2, 2, 1 as `2(x3),1`."""
+def _read_tasks_per_node() -> list[int]:
+    """Return the number of tasks on each node. Slurm writes 2, 2, 2, 1 as `2(x3),1`."""
     if text := os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE"):
         runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
         return [int(count) for count, times in runs for _ in range(int(times or 1))]
@@ -69,19 +69,21 @@ def _tasks_per_node() -> list[int]:
 
 
 def check_task_counts(cluster: ClusterEnvironment | None, devices: int, num_nodes: int) -> None:
-    """Refuse a job whose processes would wait for peers that never come, or each train alone as rank 0."""
+    """Raise if the job's processes would wait for ranks that never start, or would each train alone as rank 0."""
     kinds = {cls.__name__ for cls in type(cluster).__mro__ if cls.__module__.startswith("lightning")}
     if "SLURMEnvironment" in kinds and _is_slurm_task():
-        _compare("Slurm", _tasks_per_node(), devices, num_nodes, f"--nodes={num_nodes} --ntasks-per-node={devices}")
+        _check_counts_match(
+            "Slurm", _read_tasks_per_node(), devices, num_nodes, f"--nodes={num_nodes} --ntasks-per-node={devices}"
+        )
     elif "TorchElasticEnvironment" in kinds and "LOCAL_WORLD_SIZE" in os.environ:
         local, world = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
         counts = [local] * (world // local) + [world % local] * (world % local > 0)
-        _compare("torchrun", counts, devices, num_nodes, f"--nnodes={num_nodes} --nproc-per-node={devices}")
+        _check_counts_match("torchrun", counts, devices, num_nodes, f"--nnodes={num_nodes} --nproc-per-node={devices}")
     elif "LightningEnvironment" in kinds and cluster is not None and num_nodes > 1:
-        _check_hand_set(cluster.node_rank(), num_nodes)
+        _check_manual_launch(cluster.node_rank(), num_nodes)
 
 
-def _compare(launcher: str, counts: list[int], devices: int, num_nodes: int, options: str) -> None:
+def _check_counts_match(launcher: str, counts: list[int], devices: int, num_nodes: int, options: str) -> None:
     if counts == [devices] * num_nodes:
         return
     if len(set(counts)) > 1:
@@ -99,11 +101,11 @@ def _compare(launcher: str, counts: list[int], devices: int, num_nodes: int, opt
     )
 
 
-def _check_hand_set(node_rank: int, num_nodes: int) -> None:
+def _check_manual_launch(node_rank: int, num_nodes: int) -> None:
     if not 0 <= node_rank < num_nodes:
         raise ValueError(f"NODE_RANK={node_rank} does not fit num_nodes={num_nodes}. Count the machines from 0.")
     if "MASTER_PORT" not in os.environ:
         raise ValueError(
-            f"num_nodes={num_nodes}, but nothing says where the machines meet. Start the program with `srun` or "
-            "`torchrun`, or set MASTER_ADDR, MASTER_PORT and NODE_RANK on each machine."
+            f"num_nodes={num_nodes} needs the address of the main node, but MASTER_PORT is not set. Start the program "
+            "with `srun` or `torchrun`, or set MASTER_ADDR, MASTER_PORT and NODE_RANK on each machine."
         )

@@ -1,4 +1,4 @@
-"""Fabric's two ways of starting ranks, under our watch in place of its own."""
+"""Start ranks as Fabric does, by running the script again or by spawning, but under our supervisor."""
 
 from __future__ import annotations
 
@@ -37,18 +37,21 @@ class StartsOwnProcesses(Protocol):
     def call_on_cores(self, function: Callable[[], None]) -> None: ...
 
 
-def _is_watchable(launcher: object, stock_name: str) -> bool:
+def _can_supervise(launcher: object, stock_name: str) -> bool:
     return os.name == "posix" and type(launcher).__name__ == stock_name
 
 
 def start_other_scripts(strategy: Any) -> int:
-    """Run the script again for each further rank of this machine, unless someone else has. Returns how many."""
+    """Run the script again for each further rank of this machine, unless a launcher has.
+
+    Return how many were started.
+    """
     launcher, cluster = strategy.launcher, strategy.cluster_environment
 
     def start() -> list[Popen[bytes]]:
         return start_child_scripts(launcher)
 
-    if not _is_watchable(launcher, "_SubprocessScriptLauncher") or cluster.creates_processes_externally:
+    if not _can_supervise(launcher, "_SubprocessScriptLauncher") or cluster.creates_processes_externally:
         launcher.launch(lambda: None)
     else:
         cluster.validate_settings(num_devices=launcher.num_processes, num_nodes=launcher.num_nodes)
@@ -64,7 +67,7 @@ def start_other_scripts(strategy: Any) -> int:
 class _InNewProcess:
     function: Callable[[], None]
     count: int
-    inherited: Any
+    inherited: _GlobalStateSnapshot | None
 
     def __call__(self, local_rank: int) -> None:
         if self.inherited is not None:
@@ -75,10 +78,11 @@ class _InNewProcess:
 
 
 def call_in_new_processes(strategy: Any, function: Callable[[], None]) -> None:
+    """Call `function` in one new process for each rank of this machine, and wait for them all."""
     if isinstance(strategy, StartsOwnProcesses):
         strategy.call_on_cores(function)
         return
-    if not _is_watchable(strategy.launcher, "_MultiProcessingLauncher"):
+    if not _can_supervise(strategy.launcher, "_MultiProcessingLauncher"):
         strategy.launcher.launch(function)
         return
     method, count = start_method(strategy) or "spawn", strategy.num_processes

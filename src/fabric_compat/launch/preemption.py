@@ -1,4 +1,4 @@
-"""Hearing that the job is about to be ended, and agreeing on it."""
+"""Notice the signal with which a scheduler announces the end of a job, and agree on it across ranks."""
 
 from __future__ import annotations
 
@@ -8,44 +8,44 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
 
-import torch
-import torch.distributed as dist
+from fabric_compat.comm.collectives import is_true_on_any_rank
+from fabric_compat.launch.supervisor.signals import SignalTap
+from fabric_compat.utils import patches
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 class Preemption:
+    """Handlers for SIGTERM and SIGUSR1 that record the signal and then call the program's earlier handlers."""
+
     def __init__(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError(
                 "preemptible=True installs signal handlers, so create the Checkpoint in the main thread."
             )
-        self._was_heard = False
-        self._earlier: dict[int, Any] = {number: signal.signal(number, self._hear) for number in _SIGNALS}
+        self._was_signalled = False
+        self._previous_handlers = {
+            int(number): patches.PREEMPTION.set_signal_handler(number, self._on_signal) for number in _SIGNALS
+        }
 
-    def _hear(self, number: int, frame: FrameType | None) -> None:
-        self._was_heard = True
-        earlier = self._earlier[number]
-        # The handler of the watch over ranks would end the job at once.
-        if callable(earlier) and ".launch.supervisor." not in getattr(earlier, "__module__", ""):
-            earlier(number, frame)
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self._was_signalled = True
+        previous = self._previous_handlers[number]
+        # The supervisor's handler would end the job before it saves.
+        if callable(previous) and not isinstance(getattr(previous, "__self__", None), SignalTap):
+            previous(number, frame)
 
     def has_reached_any_rank(self) -> bool:
-        if not (dist.is_available() and dist.is_initialized()):
-            return self._was_heard
-        has_cpu = "gloo" in str(dist.get_backend()) or not torch.cuda.is_available()
-        flag = torch.tensor(int(self._was_heard), device="cpu" if has_cpu else "cuda")
-        dist.all_reduce(flag, dist.ReduceOp.MAX)
-        return bool(flag)
+        return is_true_on_any_rank(self._was_signalled)
 
 
 @contextmanager
 def block_signals_in_new_workers() -> Iterator[bool]:
-    """A scheduler signals every process of a job, and torch fails the rank when a worker dies of that.
+    """Block the preemption signals in loader workers that start inside the block.
 
-    Workers inherit the mask, and have to call `obey_only_the_parent` if this yields `True`.
+    A scheduler signals every process of a job, and torch fails the rank when a worker dies of that signal. If this
+    yields `True`, each worker must call `exit_only_on_parent_signal`.
     """
     is_listening = isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Preemption)
     if not (is_listening and hasattr(signal, "sigwaitinfo")):
@@ -59,10 +59,12 @@ def block_signals_in_new_workers() -> Iterator[bool]:
 
 
 def exit_only_on_parent_signal() -> None:
+    """Make this worker exit on a SIGTERM from its own rank, and ignore the scheduler's signals."""
+
     def listen() -> None:
         while True:
-            heard = signal.sigwaitinfo(_SIGNALS)
-            if (heard.si_signo, heard.si_pid) == (signal.SIGTERM, os.getppid()):
+            received = signal.sigwaitinfo(_SIGNALS)
+            if (received.si_signo, received.si_pid) == (signal.SIGTERM, os.getppid()):
                 os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)

@@ -18,7 +18,7 @@ from torch.distributed import PrefixStore, Store, TCPStore
 from fabric_compat.comm.store import propose
 from fabric_compat.comm.waiting import name_ranks, read_seconds, wait_until
 from fabric_compat.config.settings import RENDEZVOUS_REPORT_VARIABLE
-from fabric_compat.internals.fabric_strategies import collective_timeout
+from fabric_compat.internals.fabric_strategies import get_collective_timeout
 
 if TYPE_CHECKING:
     from fabric_compat.launch.launchers import MultiProcessStrategy
@@ -40,7 +40,7 @@ def rendezvous_for(strategy: Strategy) -> Iterator[None]:
     cluster.set_world_size(parallel.num_nodes * processes)
     address = cluster.main_address, cluster.main_port
     # torch shares this store's server, so the store has to live until torch holds the server too.
-    store = rendezvous(*address, cluster.global_rank(), cluster.world_size(), collective_timeout(strategy))
+    store = rendezvous(*address, cluster.global_rank(), cluster.world_size(), get_collective_timeout(strategy))
     yield
     del store
 

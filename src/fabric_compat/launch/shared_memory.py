@@ -1,4 +1,7 @@
-"""Spawning puts CPU tensors in shared memory, where every rank would apply its step to the same weights."""
+"""Give each spawned rank its own weights.
+
+Spawning puts CPU tensors in shared memory, where every rank would apply its optimizer step to the same weights.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +20,12 @@ _SEARCH_WIDTH = 100
 def unshare_weights(objects: Iterable[object]) -> None:
     """Give this process its own weights, buffers and optimizer state. Data sets stay shared."""
     for each in objects:
-        for tensor in _trained_tensors(each):
+        for tensor in _list_trained_tensors(each):
             if tensor.device.type == "cpu" and not tensor.is_sparse and tensor.is_shared():  # type: ignore[no-untyped-call]
                 tensor.data = tensor.data.clone()
 
 
-def _trained_tensors(value: object) -> Iterator[Tensor]:
+def _list_trained_tensors(value: object) -> Iterator[Tensor]:
     # `type`, because `isinstance` wakes up lazy proxies.
     if issubclass(type(value), Module) and isinstance(value, Module) and hasattr(value, "_buffers"):
         yield from (*value.parameters(recurse=False), *value.buffers(recurse=False))
@@ -42,12 +45,12 @@ def find_trainable_module(value: object) -> Module | None:
                 return each
             if id(each) not in seen:
                 seen.add(id(each))
-                below.extend(islice(_members(each), _SEARCH_WIDTH))
+                below.extend(islice(_list_members(each), _SEARCH_WIDTH))
         level = below
     return None
 
 
-def _members(value: object) -> Iterable[object]:
+def _list_members(value: object) -> Iterable[object]:
     if isinstance(value, (type, ModuleType)):
         return ()
     if isinstance(value, (list, tuple)):

@@ -1,4 +1,4 @@
-"""The casts around a model's `forward`, chosen once when it is set up."""
+"""The casts around a model's `forward`, chosen once when the model is set up."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _CASTS: dict[torch.dtype, Convert] = {
 
 
 def cast_floats(dtype: torch.dtype, value: Any) -> Any:
-    """`map_tensors` with a cast, but without a call for each item that needs none."""
+    """Cast the floating-point tensors in `value`. This runs in every step, so it avoids the calls of `map_tensors`."""
     kind = type(value)
     if kind is Tensor:
         return value if value.dtype is dtype or not value.is_floating_point() else _CASTS[dtype](value)
@@ -52,7 +52,7 @@ def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Casts:
-    """In the order in which they apply. `None` and `False` cost a step nothing."""
+    """The casts in the order in which they apply. A field that is `None` or `False` is skipped."""
 
     input_dtype: torch.dtype | None
     convert_inputs: Convert | None
@@ -63,29 +63,29 @@ class Casts:
 
 
 def choose_casts(precision: Precision, release: Release) -> Casts:
-    def replaces(*names: str) -> bool:
+    def overrides(*names: str) -> bool:
         return any(getattr(type(precision), name) is not getattr(Precision, name) for name in names)
 
-    dtype = _input_dtype(precision, release)
+    dtype = _find_input_dtype(precision, release)
     inputs: Convert | None = None
-    if dtype is None and replaces("convert_input"):
-        # An old subclass expects one tensor at a time, and a new one copes with that.
+    if dtype is None and overrides("convert_input"):
+        # An old subclass expects one tensor at a time, and a new one accepts that too.
         old_style = release.casts_at_full_precision
         inputs = partial(map_tensors, precision.convert_input) if old_style else precision.convert_input
-    has_own_output = type(precision) not in (DoublePrecision, MixedPrecision) and replaces("convert_output")
-    is_guarded = not release.allows_plain_backward and replaces("pre_backward", "backward", "post_backward")
+    has_own_output = type(precision) not in (DoublePrecision, MixedPrecision) and overrides("convert_output")
+    is_guarded = not release.allows_plain_backward and overrides("pre_backward", "backward", "post_backward")
     return Casts(
         input_dtype=dtype,
         convert_inputs=inputs,
-        context=precision.forward_context if replaces("forward_context") else None,
+        context=precision.forward_context if overrides("forward_context") else None,
         convert_output=precision.convert_output if has_own_output else None,
         restores_default_dtype=dtype is not None or release.casts_at_full_precision,
         guards_backward=is_guarded,
     )
 
 
-def _input_dtype(precision: Precision, release: Release) -> torch.dtype | None:
-    """The dtype of the inputs, where we know what the precision's own conversion would do."""
+def _find_input_dtype(precision: Precision, release: Release) -> torch.dtype | None:
+    """Return the dtype to which the precision plugin casts inputs, or `None` if its own method has to be called."""
     if type(precision) is DoublePrecision:
         return torch.float64
     if type(precision) is MixedPrecision:

@@ -1,4 +1,4 @@
-"""Starting the processes and entering `run`."""
+"""Start the processes and enter `run`."""
 
 from __future__ import annotations
 
@@ -35,40 +35,42 @@ from fabric_compat.launch.supervisor.script import record_failures
 from fabric_compat.lite._loader_arguments import store_loader_arguments
 from fabric_compat.lite._old_command import was_started_by_command
 from fabric_compat.lite._state import LiteState
+from fabric_compat.utils import patches
 from fabric_compat.utils.exiting import pause_at_exit
+from fabric_compat.utils.types import StateDict
 
 
-def spawns(held: LiteState) -> bool:
-    """Whether `run` happens in new processes, while this one only waits."""
-    return start_method(held.strategy) not in (None, "popen")
+def spawns(state: LiteState) -> bool:
+    """Return whether `run` happens in new processes, while this process only waits."""
+    return start_method(state.strategy) not in (None, "popen")
 
 
-def launch(held: LiteState, function: Callable[[], Any], reachable: object = None) -> Any:
+def launch(state: LiteState, function: Callable[[], Any], reachable: object = None) -> Any:
     """Call `function` on every rank and return what it returns on the first rank of this machine."""
-    if held.running:
+    if state.running:
         return function()
     if settings.paths_are_provided:
         settings.provide_paths_to_children()  # Again, in case the program has set PYTHONPATH for itself.
-    if spawns(held) and not held.started:
-        return _spawn(held, function, reachable)
-    start_here(held)
+    if spawns(state) and not state.started:
+        return _spawn(state, function, reachable)
+    start_here(state)
     with record_failures():
-        return _enter(held, function)
+        return _call_as_run(state, function)
 
 
-def start_here(held: LiteState, *, reseed: bool = True) -> None:
+def start_here(state: LiteState, *, reseed: bool = True) -> None:
     """Make this process a rank, and start the others by running the script again if nobody else has."""
-    strategy = held.strategy
-    if not held.started and not spawns(held):
-        _check_task_counts(held)
+    strategy = state.strategy
+    if not state.started and not spawns(state):
+        _check_task_counts(state)
         started = 0 if strategy.launcher is None else start_other_scripts(strategy)
-        if held.release.launch_draws_from_numpy:
+        if state.release.launch_draws_from_numpy:
             # The old launcher slept a random time after each child, which moved rank 0's generator on.
             np.random.random_sample(started)
-    held.started = True
-    held.fabric.mark_launched()
-    start = "spawn" if spawns(held) else start_method(strategy)
-    if reseed and start in held.release.reseeds_on_start:
+    state.started = True
+    state.fabric.mark_launched()
+    start = "spawn" if spawns(state) else start_method(strategy)
+    if reseed and start in state.release.reseeds_on_start:
         reset_seed()
     if getattr(strategy, "world_size", 1) > 1:
         set_mesh_data_axis(None)
@@ -78,114 +80,118 @@ def start_here(held: LiteState, *, reseed: bool = True) -> None:
         pause_at_exit()
 
 
-def _check_task_counts(held: LiteState) -> None:
-    if not torch.distributed.is_initialized():  # Or this is a second, smaller Lite inside a job that fits.
-        processes, nodes = (getattr(held.strategy, name, 1) for name in ("num_processes", "num_nodes"))
-        with convert_errors(held.release):
-            check_task_counts(held.fabric.connector.cluster_environment, processes, nodes)
+def _check_task_counts(state: LiteState) -> None:
+    if not torch.distributed.is_initialized():  # Otherwise this is a second Lite inside a job that has been checked.
+        processes, nodes = (getattr(state.strategy, name, 1) for name in ("num_processes", "num_nodes"))
+        with convert_errors(state.release):
+            check_task_counts(state.fabric.connector.cluster_environment, processes, nodes)
 
 
-def set_up_environment(held: LiteState) -> None:
-    """What `self._strategy.setup_environment()` does, which programs call in order to work outside `run`."""
-    if held.started or not spawns(held):
-        start_here(held)
-        work_outside_run(held)
+def set_up_environment(state: LiteState) -> None:
+    """Start the ranks for `self._strategy.setup_environment()`, which programs call in order to work outside `run`."""
+    if state.started or not spawns(state):
+        start_here(state)
+        work_outside_run(state)
 
 
-def start_as_commanded(held: LiteState) -> None:
+def start_as_commanded(state: LiteState) -> None:
     """Start the ranks from the constructor, as 1.9's command did, if a command has said what job to run.
 
     A script that names its own devices may only want to look at the object, so its ranks start when it needs them.
     So do those under a bare `torchrun`, where the script may still call `init_process_group` itself.
     """
-    has_options = not held.overrides.given().keys().isdisjoint(("devices", "num_nodes", "strategy"))
+    has_options = not state.overrides.given().keys().isdisjoint(("devices", "num_nodes", "strategy"))
     if has_options or was_started_by_command():
-        start_if_never_launched(held)
+        start_if_never_launched(state)
 
 
-def start_if_never_launched(held: LiteState) -> None:
-    if held.never_launches and not held.started and held.strategy.launcher is not None:
-        set_up_environment(held)
+def start_if_never_launched(state: LiteState) -> None:
+    if state.never_launches and not state.started and state.strategy.launcher is not None:
+        set_up_environment(state)
 
 
-def work_outside_run(held: LiteState) -> None:
-    if held.old_path is not None and held.release.zero_grad_leaves_zeros and not held.running:
+def work_outside_run(state: LiteState) -> None:
+    if state.old_path is not None and state.release.zero_grad_leaves_zeros and not state.running:
         leave_zeros()
 
 
-def _enter(held: LiteState, function: Callable[[], Any]) -> Any:
+def _call_as_run(state: LiteState, function: Callable[[], Any]) -> Any:
     with ExitStack() as stack:
-        if held.release.run_is_in_sharded_context:
-            stack.enter_context(getattr(held.strategy, "module_sharded_context", nullcontext)())
-        if held.release.stores_loader_arguments:
-            stack.enter_context(store_loader_arguments())
-        if held.release.zero_grad_leaves_zeros:
+        if state.release.run_is_in_sharded_context:
+            stack.enter_context(getattr(state.strategy, "module_sharded_context", nullcontext)())
+        stack.enter_context(patches.LOADER_ARGUMENTS.temporarily())
+        if state.release.stores_loader_arguments:
+            store_loader_arguments()
+        if state.release.zero_grad_leaves_zeros:
             stack.enter_context(leaving_zeros())
         for recording in (_replace_dunder_methods(DataLoader, "dataset"), _replace_dunder_methods(BatchSampler)):
             recording.__enter__()
-            # Lightning undoes its patches only when it is told of no error.
-            stack.callback(recording.__exit__, None, None, None)
-        stack.enter_context(_running(held))
+            # Lightning undoes these patches only if it sees no exception.
+            patches.LOADER_ARGUMENTS.record(partial(recording.__exit__, None, None, None))
+        stack.enter_context(_mark_running(state))
         return function()
 
 
 @contextmanager
-def _running(held: LiteState) -> Iterator[None]:
-    held.running = True
+def _mark_running(state: LiteState) -> Iterator[None]:
+    state.running = True
     try:
         yield
     except AttributeError as error:
-        if error.name == "module" and isinstance(error.obj, Module) and not held.release.module_is_ddp_wrapper:
+        if error.name == "module" and isinstance(error.obj, Module) and not state.release.module_is_ddp_wrapper:
             hint = "`model.module.module` is the layout of Lightning 1.5 and 1.6 under DDP. Select 1.6"
             error.args = (f'{error}. {hint}: `fabric-compat run --lightning 1.6`, or `release="1.6"`.',)
         raise
     finally:
-        held.running = False
+        state.running = False
 
 
 @dataclass
 class _SpawnedCall:
-    """What a new process does. The result travels in a file: a pipe would block on a large one, and a tensor in
-    shared memory dies with the process that made it."""
+    """The function that each spawned process runs.
 
-    held: LiteState
+    The result travels in a file, because a pipe would block on a large one and a tensor in shared memory dies with its
+    process.
+    """
+
+    state: LiteState
     function: Callable[[], Any]
     result: Path
     filters: list[Filter]
     # Set by unpickling: a spawned process's generators, before Fabric gives it the parent's.
     own_generators: Generators | None = None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, own_generators=capture_generators())
+    def __setstate__(self, fields: StateDict) -> None:
+        vars(self).update(fields, own_generators=capture_generators())
 
     def __call__(self) -> None:
-        held = self.held
-        if self.own_generators is not None and start_method(held.strategy) != "fork":
+        state = self.state
+        if self.own_generators is not None and start_method(state.strategy) != "fork":
             install_filters(self.filters)
-            if held.strategy.root_device.type == "cpu":
+            if state.strategy.root_device.type == "cpu":
                 unshare_weights(gc.get_objects())
-            if not held.release.spawn_carries_generators:
+            if not state.release.spawn_carries_generators:
                 restore_generators(self.own_generators)
-        start_here(held)
+        start_here(state)
         try:
-            outcome = {"value": _enter(held, self.function)}
+            outcome = {"value": _call_as_run(state, self.function)}
         except SystemExit as stop:
             if stop.code:
                 raise
-            outcome = {}  # Fabric would wait for ever for the result of a rank that left in peace.
-        if held.fabric.local_rank == 0:
+            outcome = {}  # The rank exited with code 0. Fabric would wait for its result for ever.
+        if state.fabric.local_rank == 0:
             torch.save(move_data_to_device(outcome, "cpu"), self.result)
         stop_heartbeat()
 
 
-def _spawn(held: LiteState, function: Callable[[], Any], reachable: object) -> Any:
-    shares = start_method(held.strategy) == "spawn" and held.strategy.root_device.type == "cpu"
-    if shares and held.release.shared_weights_under_spawn and (model := find_trainable_module(reachable)) is not None:
+def _spawn(state: LiteState, function: Callable[[], Any], reachable: object) -> Any:
+    shares = start_method(state.strategy) == "spawn" and state.strategy.root_device.type == "cpu"
+    if shares and state.release.shared_weights_under_spawn and (model := find_trainable_module(reachable)) is not None:
         warn(Note("FC404", f"{type(model).__name__}(...)", "`return model.state_dict()` from `run`"))
-    _check_task_counts(held)
+    _check_task_counts(state)
     with tempfile.TemporaryDirectory(prefix="fabric-compat-") as folder:
-        call = _SpawnedCall(held, function, Path(folder, "result.pt"), export_filters())
-        call_in_new_processes(held.strategy, call)
+        call = _SpawnedCall(state, function, Path(folder, "result.pt"), export_filters())
+        call_in_new_processes(state.strategy, call)
         outcome = torch.load(call.result, weights_only=False)
     if "value" not in outcome:
         raise SystemExit(0)

@@ -42,16 +42,16 @@ from fabric_compat.lite._old_command import follow_old_command
 from fabric_compat.lite._reducing import all_reduce
 from fabric_compat.lite._setup import needs_distributed_sampler, set_up_loaders, set_up_model, set_up_optimizers
 from fabric_compat.lite._shortcuts import adds_nothing
-from fabric_compat.lite._state import LiteState, hold
+from fabric_compat.lite._speed_options import check_speed_options
+from fabric_compat.lite._state import LiteState, build_state
 from fabric_compat.lite._strategy_methods import add_old_methods
 from fabric_compat.lite._subclassing import (
-    offered,
+    check_parts_not_replaced,
+    check_removed_hooks,
     on_class_or_instance,
-    refuse_lost_hooks,
-    refuse_replaced_parts,
+    overridable_property,
     yield_to_later_bases,
 )
-from fabric_compat.lite._switches import check_switches
 from fabric_compat.serialization import checkpoint_io
 from fabric_compat.translate.result import LegacyArguments
 from fabric_compat.translate.spec import format_keywords, quote_keywords
@@ -63,11 +63,38 @@ PathOrUrl = str | os.PathLike[str]
 class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their abstract methods)
     """`LightningLite` on Lightning Fabric. Subclass it, write `run`, and call that.
 
-    The arguments are those of the old constructor, in the old order. `class Trainer(Lite, release="1.6")` or the
-    `release` keyword chooses whose behaviour the program gets; `"2"` is Fabric's own.
+    The positional arguments are those of the old constructor, in the old order. An old spelling is translated, and
+    gives a `LiteDeprecationWarning` with its replacement.
 
-    `compile=True` has `setup` apply `torch.compile`, on one device or under DDP. `prefetch=True` has the loaders from
-    `setup_dataloaders` copy the next batch to the GPU on a side stream.
+    Args:
+        accelerator: `"cpu"`, `"gpu"`, `"tpu"`, `"auto"` or an accelerator object.
+        strategy: The name of a strategy, an old or new strategy object, or a `Distribution`.
+        devices: The number of devices on each machine, or their indices.
+        num_nodes: The number of machines.
+        precision: `64`, `32`, `16`, `"bf16"`, or one of Fabric's names.
+        plugins: Precision, checkpoint or cluster plugins.
+        gpus: The old way to give the number or the indices of GPUs.
+        tpu_cores: The old way to give the number of TPU cores, or one core in a list.
+        callbacks: Objects whose methods `call` invokes.
+        loggers: The loggers for `log` and `log_dict`.
+        release: The release whose behaviour the program gets, from `"1.5"` to `"1.9"`, or `"2"` for Fabric's own. A
+            subclass can also set it, as in `class Trainer(Lite, release="1.6")`.
+        compile: Apply `torch.compile` in `setup`, on one device or under DDP.
+        prefetch: Make the loaders from `setup_dataloaders` copy the next batch to the GPU on a side stream.
+
+    Raises:
+        ValueError: If an argument is invalid or two conflict. Under an old release, the error has that release's type.
+
+    Example::
+
+        class Trainer(Lite):
+            def run(self):
+                model = torch.nn.Linear(4, 1)
+                model, optimizer = self.setup(model, torch.optim.SGD(model.parameters(), lr=0.1))
+                self.backward(model(torch.ones(4)).sum())
+                optimizer.step()
+
+        Trainer(accelerator="cpu").run()
     """
 
     __release: ClassVar[str | None] = None
@@ -97,50 +124,64 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         compile: bool = False,
         prefetch: bool = False,
     ) -> None:
-        switches = add_inherited_options(SpeedOptions(compile, prefetch))
+        speed_options = add_inherited_options(SpeedOptions(compile, prefetch))
         cls = type(self)
         chosen = choose_release(cls.__release if release is None else release).release
         if chosen.requires_run and cls.run is Lite.run:
             raise TypeError(f"Can't instantiate {cls.__name__} without a `run` method. Subclass it and write one.")
-        draft = LegacyArguments(accelerator, strategy, devices, num_nodes, precision, plugins, gpus, tpu_cores)
+        legacy = LegacyArguments(accelerator, strategy, devices, num_nodes, precision, plugins, gpus, tpu_cores)
         with convert_errors(chosen):
             if chosen.works_before_run:
-                refuse_lost_hooks(cls)
-            with follow_old_command(draft, chosen, has_run=cls.run is not Lite.run) as (draft, never_launches):
-                held, notes = hold(draft, chosen, cls._old_path, callbacks, loggers)
-            check_switches(switches, held.strategy)
-        held.switches = switches
-        held.never_launches = never_launches and not spawns(held)
+                check_removed_hooks(cls)
+            with follow_old_command(legacy, chosen, has_run=cls.run is not Lite.run) as (legacy, never_launches):
+                state, notes = build_state(legacy, chosen, cls._old_path, callbacks, loggers)
+            check_speed_options(speed_options, state.strategy)
+        state.switches = speed_options
+        state.never_launches = never_launches and not spawns(state)
         warn(*notes)
-        add_old_methods(held.strategy, chosen)
+        add_old_methods(state.strategy, chosen)
         if chosen.works_before_run:
             old_names = {
-                "setup_environment": partial(set_up_environment, held),
-                "precision_plugin": held.precision_view,
+                "setup_environment": partial(set_up_environment, state),
+                "precision_plugin": state.precision_view,
             }
-            vars(held.strategy).update(old_names)
-            held.fabric.connector.is_distributed = getattr(held.strategy, "is_distributed", False)
+            vars(state.strategy).update(old_names)
+            state.fabric.connector.is_distributed = getattr(state.strategy, "is_distributed", False)
         # As the old constructor did, replace whatever a subclass had put under these names.
         for name in ("_strategy", "_accelerator"):
             vars(self).pop(name, None)
-        self.__held: LiteState = held
+        self.__held: LiteState = state
         self.run = partial(_run, self)  # type: ignore[method-assign]
-        start_as_commanded(held)
+        start_as_commanded(state)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:  # noqa: B027
-        """Your program. Calling it starts the processes, runs it in each and returns rank 0's value."""
+        """Override this with your program.
+
+        Calling it starts the processes, runs it in each, and returns rank 0's value.
+        """
 
     def launch(self, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Start the processes without `run`: either carry on from here, or call `function(self, ...)` in each."""
-        held = self.__held
+        """Start the processes without `run`.
+
+        Args:
+            function: If given, each process calls `function(self, *args, **kwargs)`. Otherwise each continues from
+                here.
+
+        Returns:
+            The result of `function` on the first rank of this machine.
+
+        Raises:
+            TypeError: If the strategy spawns its processes and no function is given.
+        """
+        state = self.__held
         if function is None:
-            if spawns(held):
+            if spawns(state):
                 raise TypeError('A strategy that spawns needs `launch(function)`. Pass one, or use strategy="ddp".')
-            launch(held, lambda: None)
-            return work_outside_run(held)
+            launch(state, lambda: None)
+            return work_outside_run(state)
         if not callable(function) or not inspect.signature(function).parameters:
             raise TypeError(f"`launch` calls its function with this object first, which {function!r} cannot take.")
-        return launch(held, partial(function, self, *args, **kwargs), (self, args, kwargs))
+        return launch(state, partial(function, self, *args, **kwargs), (self, args, kwargs))
 
     @property
     def device(self) -> torch.device:
@@ -180,21 +221,35 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         scheduler: Any = None,
         module: Module | None = None,
     ) -> Any:
-        """Prepare a model and its optimizers. Returns their wrappers in order, or only the model's if it is alone."""
+        """Prepare a model and its optimizers for the device, the precision and the strategy.
+
+        Args:
+            model: The model. `module` is Fabric's name for the same argument.
+            optimizers: The optimizers of the model's parameters.
+            move_to_device: Whether to move the model to this process's device.
+            scheduler: A scheduler, for strategies that need to know it.
+
+        Returns:
+            The wrapped model, followed by the wrapped optimizers and the scheduler if there are any. Use them in place
+            of the originals.
+
+        Raises:
+            ValueError: If the model or an optimizer is already set up.
+        """
         if (model is None) == (module is None):
             raise TypeError("`setup` takes exactly one model, as its first argument, `model=` or `module=`.")
-        held = self.__held
-        wrapped = set_up_model(self, held, module if model is None else model, optimizers, scheduler, move_to_device)
+        state = self.__held
+        wrapped = set_up_model(self, state, module if model is None else model, optimizers, scheduler, move_to_device)
         if len(wrapped) == 1:
             return wrapped[0]
-        return wrapped if held.release.setup_returns_list else tuple(wrapped)
+        return wrapped if state.release.setup_returns_list else tuple(wrapped)
 
     def setup_module(self, module: Module, move_to_device: bool = True) -> Any:
-        """Prepare a model whose optimizer is built afterwards."""
+        """Prepare a model whose optimizer is built afterwards, and return its wrapper. See `setup`."""
         return set_up_model(self, self.__held, module, (), None, move_to_device)[0]
 
     def setup_optimizers(self, *optimizers: Optimizer) -> Any:
-        """Prepare optimizers that were built after `setup_module`."""
+        """Prepare optimizers that were built after `setup_module`. Returns the wrapper, or a tuple for several."""
         wrapped = set_up_optimizers(self.__held, optimizers)
         return wrapped[0] if len(wrapped) == 1 else tuple(wrapped)
 
@@ -205,7 +260,20 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         move_to_device: bool = True,
         use_distributed_sampler: bool | None = None,
     ) -> Any:
-        """Split each loader over the processes and move its batches. Returns one loader for one, else a list."""
+        """Add a distributed sampler to each loader and move its batches to this process's device.
+
+        Args:
+            dataloaders: One or more `DataLoader` objects.
+            replace_sampler: The old name of `use_distributed_sampler`.
+            move_to_device: Whether to move the batches.
+            use_distributed_sampler: Pass `False` if the loader already gives each rank its own samples.
+
+        Returns:
+            The wrapped loader, or a list if you passed several.
+
+        Raises:
+            TypeError: If an argument is not a `DataLoader`.
+        """
         if replace_sampler is not None:
             if use_distributed_sampler not in (None, replace_sampler):
                 raise TypeError("`replace_sampler` is the old name of `use_distributed_sampler`. Pass only one.")
@@ -222,21 +290,34 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         return wrapped[0] if len(wrapped) == 1 else wrapped
 
     def setup_metrics(self, *metrics: Module) -> Any:
-        """Make torchmetrics metrics or collections give the value of one process. Returns one for one, else a list.
+        """Make torchmetrics metrics or collections give the value that a single process would compute.
 
-        They are changed in place: they move to the device, sync over the data axis, and leave out the samples that
-        the sampler of a loader from `setup_dataloaders` has repeated.
+        The metrics are changed in place. They move to the device, sync over the data shards, and leave out the samples
+        that the sampler of a loader from `setup_dataloaders` has repeated.
+
+        Returns:
+            The metric, or a list if you passed several.
+
+        Example::
+
+            accuracy = self.setup_metrics(MulticlassAccuracy(num_classes=10))
         """
         set_up_metrics(self.__held, metrics)
         return metrics[0] if len(metrics) == 1 else list(metrics)
 
     def backward(self, tensor: Tensor, *args: Any, model: Any = None, **kwargs: Any) -> None:
-        """Use instead of `tensor.backward()`. With DeepSpeed and several models, `model` says whose loss it is."""
-        held = self.__held
-        if model is not None or not adds_nothing(held.strategy, held.passive_precision):
-            held.fabric.backward(tensor, *args, model=model, **kwargs)
+        """Run the backward pass. Use this instead of `tensor.backward()`.
+
+        Args:
+            tensor: The loss. Further arguments are passed on to its `backward`.
+            model: The model that computed the loss. Only DeepSpeed with several models needs it.
+        """
+        state = self.__held
+        if model is not None or not adds_nothing(state.strategy, state.passive_precision):
+            state.fabric.backward(tensor, *args, model=model, **kwargs)
             return
-        # The graph may run through the model of another Lite, whose guard reads this.
+        # This is `patches.BACKWARD_FLAG`, set directly because it runs in every step. The graph may include the model
+        # of another Lite, whose guard reads the flag.
         WRAPPER_GLOBALS["_in_fabric_backward"] = True
         try:
             tensor.backward(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -252,7 +333,19 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor | None:
-        """Unscale the gradients if need be, then clip them by value or by norm. Returns the norm before clipping."""
+        """Unscale the gradients if they are scaled, and clip them by value or by norm.
+
+        Args:
+            module: The model that `setup` returned.
+            optimizer: The optimizer that `setup` returned.
+            clip_val: The largest absolute value. Pass either this or `max_norm`.
+            max_norm: The largest norm of all gradients together.
+            norm_type: The order of that norm.
+            error_if_nonfinite: Whether to raise if the norm is NaN or infinite.
+
+        Returns:
+            The norm before clipping, or `None` when clipping by value.
+        """
         return self.__held.fabric.clip_gradients(module, optimizer, clip_val, max_norm, norm_type, error_if_nonfinite)
 
     @contextmanager
@@ -291,7 +384,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
             print(*args, **kwargs)
 
     def barrier(self, name: str | None = None) -> None:
-        """Wait until every process has got here."""
+        """Wait until every process has reached this call."""
         start_if_never_launched(self.__held)
         self.__held.fabric.barrier(name)
 
@@ -314,33 +407,56 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         return self.__held.fabric.all_gather(data, group, sync_grads)
 
     def gather_for_metrics(self, data: Any, use_gather_object: bool = False) -> Any:
-        """Return each sample of the current batch once, from all parts of the data. Sizes may differ between ranks.
+        """Gather the current batch's results from all data shards, without the samples that were repeated as padding.
 
-        Tensors are joined along their first dimension, and lists of objects end to end, inside any collections.
-        `use_gather_object=True` takes `data` as a list of samples even if those are tensors.
+        Args:
+            data: Tensors or lists of samples, inside any collections. Their sizes may differ between ranks.
+            use_gather_object: Treat `data` as a list of samples even if those are tensors.
+
+        Returns:
+            The same collections, with tensors concatenated along their first dimension and lists joined end to end.
+
+        Example::
+
+            predictions, labels = self.gather_for_metrics((model(inputs), labels))
         """
         return gather_samples(self.__held, data, use_gather_object)
 
     def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """Reduce each tensor or number in `data` over the processes, in place.
+        """Reduce each tensor or number in `data` over the processes, in place, and return the result.
 
-        The mean of integers is returned as floats, except under release `"2"`, where Fabric cuts it to integers.
+        The mean of integers is returned as floats, except under release `"2"`, where Fabric truncates it.
         """
-        held = self.__held
-        if not held.release.has_old_strategy_methods:
-            return held.fabric.all_reduce(data, group, reduce_op)
-        start_if_never_launched(held)
-        return all_reduce(held.strategy, data, group, reduce_op)
+        state = self.__held
+        if not state.release.has_old_strategy_methods:
+            return state.fabric.all_reduce(data, group, reduce_op)
+        start_if_never_launched(state)
+        return all_reduce(state.strategy, data, group, reduce_op)
 
     def save(self, content: Any, filepath: PathOrUrl) -> None:
-        """Write any picklable content, on global rank 0 only. It waits for no other process."""
+        """Write a checkpoint file on global rank 0. This does not wait for any other process.
+
+        The file is replaced in one step, so a crash leaves the previous one intact.
+
+        Args:
+            content: Any picklable value.
+            filepath: A path or an fsspec URL.
+        """
         checkpoint_io.save(self.__held.strategy, self.__held.release, content, filepath)
 
     def load(self, filepath: PathOrUrl, *, weights_only: bool | None = None, trusted: bool = False) -> Any:
-        """Read a checkpoint onto the CPU. It waits for no other process.
+        """Read a checkpoint file onto the CPU. This does not wait for any other process.
 
-        Plain data and the model, optimizer and scheduler classes that the program has imported are admitted.
-        `trusted=True` admits anything; `weights_only=True`, for files from strangers, only tensors and containers.
+        By default, the file may hold plain data and the model, optimizer and scheduler classes that the program has
+        imported.
+
+        Args:
+            filepath: A path or an fsspec URL.
+            weights_only: Admit only tensors and containers. Use this for files from strangers.
+            trusted: Admit anything.
+
+        Raises:
+            pickle.UnpicklingError: If the file is damaged or holds something that is not admitted.
         """
         return checkpoint_io.load(self.__held.strategy, filepath, weights_only=weights_only, trusted=trusted)
 
@@ -359,8 +475,8 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
     @on_class_or_instance
     def seed_everything(self: Any, seed: int | None = None, workers: bool | None = None, verbose: bool = True) -> int:
         """Seed `random`, NumPy, torch and, unless `workers=False`, loader workers. Returns the seed."""
-        held = vars(self).get("_Lite__held")
-        release = choose_release(self.__release).release if held is None else held.release
+        state = vars(self).get("_Lite__held")
+        release = choose_release(self.__release).release if state is None else state.release
         return seed_for(release, seed, workers is None or workers, verbose)
 
     def call(self, hook_name: str, *args: Any, **kwargs: Any) -> None:
@@ -375,24 +491,24 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         """Send several numbers to each logger."""
         self.__held.fabric.log_dict(metrics, step)
 
-    @offered
+    @overridable_property
     def loggers(self) -> list[Logger]:
         """The loggers that the constructor was given."""
         return self.__held.fabric.loggers
 
-    @offered
+    @overridable_property
     def logger(self) -> Logger:
         """The first logger."""
         if not self.__held.fabric.loggers:
             raise AttributeError(f"{type(self).__name__} has no `logger`. Pass `loggers=` to its constructor.")
         return self.__held.fabric.logger
 
-    @offered
+    @overridable_property
     def strategy(self) -> Strategy:
         """The Fabric strategy in use."""
         return self.__held.strategy
 
-    @offered
+    @overridable_property
     def accelerator(self) -> Accelerator:
         """The Fabric accelerator in use."""
         return self.__held.fabric.accelerator
@@ -401,15 +517,15 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
     _strategy = strategy
     _accelerator = accelerator
 
-    @offered
+    @overridable_property
     def _precision_plugin(self) -> Any:
         return self.__held.precision_view
 
-    @offered
+    @overridable_property
     def _connector(self) -> Any:
         return self.__held.fabric.connector
 
-    @offered
+    @overridable_property
     def _models_setup(self) -> int:
         return self.__held.fabric.models_set_up
 
@@ -424,12 +540,12 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
 
 
 def _run(lite: Lite, /, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for `run` on the instance, so that `super().run()` inside it is a plain call."""
-    held = vars(lite)["_Lite__held"]
-    refuse_replaced_parts(lite)
-    return launch(held, partial(_own_run, lite, args, kwargs), (lite, args, kwargs))
+    """Launch the processes. This replaces `run` on the instance, so that `super().run()` inside it is a plain call."""
+    state = vars(lite)["_Lite__held"]
+    check_parts_not_replaced(lite)
+    return launch(state, partial(_call_users_run, lite, args, kwargs), (lite, args, kwargs))
 
 
-def _own_run(lite: Lite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_users_run(lite: Lite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Looked up in the process that runs it, because a decorated method may not survive pickling.
     return inspect.getattr_static(type(lite), "run").__get__(lite, type(lite))(*args, **kwargs)

@@ -26,7 +26,7 @@ from fabric_compat.internals.fabric_wrappers import _FabricDataLoader
 
 
 class _LiteDataLoader(_FabricDataLoader):
-    """Moves each batch to the device, and shows the attributes of the loader inside."""
+    """A loader that moves each batch to the device, and has the attributes of the loader inside it."""
 
     _lite_prefetches = False
 
@@ -42,10 +42,10 @@ class _LiteDataLoader(_FabricDataLoader):
         self._epoch_samplers, self._lite_prefetches = epoch_samplers, prefetch
 
     def __iter__(self) -> Iterator[Any]:
-        # `zip` asks for all its iterators before the first batch, and a loop inside another asks after one.
-        return self._batches(next_tick())
+        # Record the time now: `zip` creates all its iterators before the first batch, unlike nested loops.
+        return self._yield_batches(next_tick())
 
-    def _batches(self, created: int) -> Iterator[Any]:
+    def _yield_batches(self, created: int) -> Iterator[Any]:
         for sampler in self._epoch_samplers:
             advance_epoch(sampler, self._num_iter_calls)
         self._num_iter_calls += 1
@@ -62,31 +62,31 @@ class _LiteDataLoader(_FabricDataLoader):
                     yield current.record_batch(map_plain(on_tensor, on_other, batch))
 
 
-def prepared(loader: DataLoader[Any], sampler: Any, release: Release, rank: int) -> DataLoader[Any]:
+def prepare_loader(loader: DataLoader[Any], sampler: Any, release: Release, rank: int) -> DataLoader[Any]:
     """Return the loader to iterate. `sampler` is the distributed one, or `None` to keep the loader's own."""
     if sampler is not None:
-        loader = _with_sampler(loader, sampler, release)
+        loader = _rebuild_with_sampler(loader, sampler, release)
     elif release.rebuilds_every_loader:
-        loader = _copied(loader, release)
+        loader = _copy_loader(loader, release)
     if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", False) is None:
         seed = seed_worker if release.seeds_workers_by_seed_sequence else pl_worker_init_function
         loader.worker_init_fn = partial(seed, rank=rank)
     return loader
 
 
-def _copied(loader: DataLoader[Any], release: Release) -> DataLoader[Any]:
+def _copy_loader(loader: DataLoader[Any], release: Release) -> DataLoader[Any]:
     if isinstance(loader.dataset, IterableDataset):
         return copy.copy(loader)
     if has_own_plain_batch_sampler(loader) and not release.drops_plain_batch_sampler:
         _warn_of_kept_batches()
         return copy.copy(loader)
     try:
-        return _with_sampler(loader, loader.sampler, release)
+        return _rebuild_with_sampler(loader, loader.sampler, release)
     except Exception:  # Lightning cannot call every subclass's constructor again, and here nothing has to change.
         return copy.copy(loader)
 
 
-def _with_sampler(loader: DataLoader[Any], sampler: Any, release: Release) -> DataLoader[Any]:
+def _rebuild_with_sampler(loader: DataLoader[Any], sampler: Any, release: Release) -> DataLoader[Any]:
     batches: Any = loader.batch_sampler
     is_plain = has_own_plain_batch_sampler(loader)
     if is_plain and not release.drops_plain_batch_sampler:

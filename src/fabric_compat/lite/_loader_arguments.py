@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from lightning_utilities.core.inheritance import get_all_subclasses
 from torch.utils.data import DataLoader
 
+from fabric_compat.utils import patches
 
-@contextmanager
-def store_loader_arguments() -> Iterator[None]:
-    with ExitStack() as stack:
-        for cls, init in [(cls, inspect.getattr_static(cls, "__init__")) for cls in get_all_subclasses(DataLoader)]:
-            if "__init__" in vars(cls):
-                stack.callback(setattr, cls, "__init__", init)
-            else:
-                stack.callback(delattr, cls, "__init__")
-            cls.__init__ = _store_arguments_of(init)  # type: ignore[misc]
-        yield
+
+def store_loader_arguments() -> None:
+    """Patch every subclass of `DataLoader`. The caller undoes this through `patches.LOADER_ARGUMENTS`."""
+    for cls, init in [(cls, inspect.getattr_static(cls, "__init__")) for cls in get_all_subclasses(DataLoader)]:
+        patches.LOADER_ARGUMENTS.set_attribute(cls, "__init__", _store_arguments_of(init))
 
 
 def _store_arguments_of(init: Callable[..., None]) -> Callable[..., None]:

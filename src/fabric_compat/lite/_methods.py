@@ -1,4 +1,4 @@
-"""Fabric's rule that a model's method must not run its layers behind the back of DDP or another wrapper."""
+"""Enforce Fabric's rule that a model's method must not run its layers while bypassing DDP or another wrapper."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook
 
 
-def guarded(method: Callable[..., Any], name: str, model: Module) -> Callable[..., Any]:
-    """One hook for all modules, where Fabric puts one on each: the cost does not grow with the model."""
+def guard_method(method: Callable[..., Any], name: str, model: Module) -> Callable[..., Any]:
+    """Wrap a method so that it raises if it ran a layer of `model`.
+
+    One global hook keeps the cost independent of size.
+    """
 
     @wraps(method)
     def watched(*args: Any, **kwargs: Any) -> Any:
         called: set[int] = set()
-        handle = register_module_forward_hook(lambda module, *_: called.add(id(module)))
-        try:
+        # The hook is removed here and not by `Patch.temporarily`, because several threads may be in such methods.
+        with register_module_forward_hook(lambda module, *_: called.add(id(module))):  # patches.METHOD_GUARD
             output = method(*args, **kwargs)
-        finally:
-            handle.remove()
         if called and not called.isdisjoint(map(id, model.modules())):
             raise RuntimeError(
                 f"`{type(model).__name__}.{name}()` runs the model's layers from outside the model, where the strategy "

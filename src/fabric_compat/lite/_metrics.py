@@ -1,4 +1,4 @@
-"""Setting up metrics, and gathering. The imports wait, so that other programs start without them."""
+"""Set up metrics and gather samples. The imports are lazy, so that programs without metrics start faster."""
 
 from __future__ import annotations
 
@@ -12,28 +12,28 @@ from fabric_compat.lite._launch import spawns
 from fabric_compat.lite._state import LiteState
 
 
-def set_up_metrics(held: LiteState, metrics: tuple[Any, ...]) -> None:
+def set_up_metrics(state: LiteState, metrics: tuple[Any, ...]) -> None:
     from fabric_compat.metrics.synced import attach_metrics
 
-    with convert_errors(held.release):
-        held.fabric.require_launched()
-        if spawns(held) and not held.started:
+    with convert_errors(state.release):
+        state.fabric.require_launched()
+        if spawns(state) and not state.started:
             raise RuntimeError(
                 "`setup_metrics` needs this process's device, which it has only in `run`. Call it there."
             )
-        attach_metrics(metrics, held.strategy, held.strategy.root_device)
+        attach_metrics(metrics, state.strategy, state.strategy.root_device)
 
 
-def gather_samples(held: LiteState, data: Any, as_objects: bool) -> Any:
+def gather_samples(state: LiteState, data: Any, as_objects: bool) -> Any:
     from fabric_compat.metrics.gathering import gather_without_padding
 
-    held.fabric.require_launched()
-    return gather_without_padding(data, find_peers(held.strategy), held.strategy.root_device, as_objects)
+    state.fabric.require_launched()
+    return gather_without_padding(data, find_peers(state.strategy), state.strategy.root_device, as_objects)
 
 
-def check_gather(held: LiteState, data: Any, group: Any) -> None:
+def check_gather(state: LiteState, data: Any, group: Any) -> None:
     from fabric_compat.comm.shapes import check_equal_shapes
 
     # Unlike a metric, `all_gather` spans all processes of a mesh.
-    peers = find_peers(held.strategy, dist.group.WORLD if group is None else group)
+    peers = find_peers(state.strategy, dist.group.WORLD if group is None else group)
     check_equal_shapes(data, peers)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from lightning.fabric.plugins import DoublePrecision, MixedPrecision, Precision
 from torch import Tensor
-from torch.nn import DataParallel, Module
+from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from fabric_compat.config.releases import DEFAULT, Release, release_named
+from fabric_compat.config.releases import DEFAULT, KEY_PREFIXES, Release, release_named
 from fabric_compat.config.settings import read_overrides
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
@@ -24,11 +24,12 @@ from fabric_compat.internals.fabric_wrappers import (
     guard_backward,
     update_standalone_properties,
 )
+from fabric_compat.internals.unwrap import ParallelWrapper, unwrap_data_parallel
 from fabric_compat.lite._casting import Casts, cast_floats, choose_casts
-from fabric_compat.lite._methods import guarded
-from fabric_compat.lite._old_privates import real_precision
+from fabric_compat.lite._methods import guard_method
+from fabric_compat.lite._old_privates import unwrap_precision
 from fabric_compat.lite._unsynced import UnsyncedGradientCheck
-from fabric_compat.serialization.key_layouts import LAYOUTS, find_prefix, without_prefix
+from fabric_compat.serialization.key_layouts import find_prefix, remove_prefix
 from fabric_compat.strategies.base import CANNOT_COPY, ShardedStrategy
 from fabric_compat.translate.flags import parse_precision
 from fabric_compat.utils.tree import map_tensors
@@ -50,9 +51,9 @@ class _Setup:
 
 
 class _LiteModule(_FabricModule):
-    """Runs the model at the chosen precision, with the attributes and keys that its release's wrapper had."""
+    """A wrapper that runs the model at the chosen precision, with the attributes and keys of its release's wrapper."""
 
-    # One attribute for all that is ours, because each name here hides the model's attribute of that name.
+    # All our state is in one attribute, because each name here would hide the model's attribute of that name.
     _lite: _Setup
 
     def __init__(
@@ -68,13 +69,13 @@ class _LiteModule(_FabricModule):
             self._module = forward_module
         else:
             self._forward_module, self._original_module = forward_module, original
-        self._lite_configure(release, real_precision(precision), original)
+        self._lite_configure(release, unwrap_precision(precision), original)
 
     def _lite_configure(self, release: Release, precision: Precision, original: Module) -> None:
         state = vars(self)
         child = "_module" if "_module" in self._modules else "_forward_module"
         if child == "_module":
-            # Out of `_modules`, where they would show in the keys.
+            # Keep these out of `_modules`, or they would appear in the keys of `state_dict`.
             state.update(_forward_module=self._modules[child], _original_module=original)
         is_guarded = release.model_attributes == "guarded"
         state.setdefault("_forward_methods", set(_LIGHTNING_MODULE_STEP_METHODS if is_guarded else ()))
@@ -83,7 +84,7 @@ class _LiteModule(_FabricModule):
         check = UnsyncedGradientCheck(ddp) if isinstance(ddp, DistributedDataParallel) and not is_guarded else None
         state.update(_lite=_Setup(release, precision, choose_casts(precision, release), child, check))
 
-    def _lite_follow(self, sharding: ShardedStrategy) -> None:
+    def _lite_set_sharding(self, sharding: ShardedStrategy) -> None:
         vars(self)["_lite"] = replace(self._lite, sharding=sharding)
 
     def _lite_compile(self) -> None:
@@ -143,7 +144,7 @@ class _LiteModule(_FabricModule):
         if type(value) is not MethodType:
             return value
         if guards:
-            return guarded(value, name, children["_original_module"])
+            return guard_method(value, name, children["_original_module"])
         return value if setup.unsynced_check is None else setup.unsynced_check.watch(name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -169,7 +170,7 @@ class _LiteModule(_FabricModule):
         return self._lite_weights_owner().state_dict(*args, **kwargs)
 
     def _lite_load_any_layout(self, state_dict: Mapping[str, Any], strict: bool, **kwargs: Any) -> Any:
-        plain = without_prefix(state_dict, find_prefix(state_dict, self._original_module))
+        plain = remove_prefix(state_dict, find_prefix(state_dict, self._original_module))
         return self._lite_weights_owner().load_state_dict(plain, strict=strict, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> Any:  # type: ignore[override]
@@ -177,7 +178,7 @@ class _LiteModule(_FabricModule):
         if release.reads_every_key_layout:
             return self._lite_load_any_layout(state_dict, strict, **kwargs)
         prefix = find_prefix(state_dict, self._original_module)
-        if len(state_dict) > 0 and LAYOUTS[prefix] != release.state_dict_prefix:
+        if len(state_dict) > 0 and KEY_PREFIXES[prefix] != release.state_dict_prefix:
             if strict:
                 raise RuntimeError(
                     f"Error(s) in loading state_dict: the key {next(iter(state_dict))!r} is not in the layout of "
@@ -189,11 +190,11 @@ class _LiteModule(_FabricModule):
         return model.load_state_dict(state_dict, strict=strict, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """Inside a parent module, torch saves through `state_dict` but loads child by child. Give each its keys."""
+        """Adjust the keys when a parent module loads us: torch saves through `state_dict`, but loads child by child."""
         release, model = self._lite.release, self._original_module
         if not release.state_dict_prefix:
             given = {key[len(prefix) :]: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
-            plain = without_prefix(given, find_prefix(given, model))
+            plain = remove_prefix(given, find_prefix(given, model))
             for path, module in self.named_modules(remove_duplicate=False):
                 if module is model:
                     state_dict.update({f"{prefix}{path}.{key}": value for key, value in plain.items()})
@@ -208,17 +209,17 @@ class _LiteModule(_FabricModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        saved = state.pop("_lite", None) or _setup_of_old_pickle(state)
+        saved = state.pop("_lite", None) or _infer_old_setup(state)
         if saved["format"] > PICKLE_FORMAT:
             raise ValueError(f"This model was pickled in format {saved['format']}. Upgrade fabric-compat to open it.")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         children = state["_modules"]
         original = state.get("_original_module", children.get("_original_module"))
-        original = _inside_parallel(children["_module"]) if original is None else original
+        original = _unwrap_saved(children["_module"]) if original is None else original
         self._lite_configure(release_named(saved["release"]), saved["precision"], original)
 
 
-def _setup_of_old_pickle(state: dict[str, Any]) -> dict[str, Any]:
+def _infer_old_setup(state: dict[str, Any]) -> dict[str, Any]:
     """Work out the release and the precision of a wrapper that Lightning itself pickled."""
     if "_precision_plugin" in state:
         release, plugin = "1.6" if "_module" in state["_modules"] else "1.7", state.pop("_precision_plugin")
@@ -234,20 +235,20 @@ def _setup_of_old_pickle(state: dict[str, Any]) -> dict[str, Any]:
     return {"format": PICKLE_FORMAT, "release": release, "precision": precision}
 
 
-def _inside_parallel(module: Module) -> Module:
-    return module.module if isinstance(module, (DistributedDataParallel, DataParallel, SavedDDP)) else module
+def _unwrap_saved(module: Module) -> Module:
+    return module.module if isinstance(module, SavedDDP) else unwrap_data_parallel(module)
 
 
-class SavedDDP(Module):
-    """Stands in for a pickled DistributedDataParallel, which only opens in the kind of job that wrote it."""
-
-    module: Module
+class SavedDDP(ParallelWrapper):
+    """The stand-in for a pickled `DistributedDataParallel`, which could only be opened in the kind of job that wrote
+    it.
+    """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         among_ranks = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         if among_ranks and self.training and torch.is_grad_enabled():
             raise RuntimeError(
-                "This model was unpickled whole and is not connected to the other ranks, so their gradients would "
+                "This model was unpickled with its DDP wrapper and is not connected to the other ranks, so their gradients would "
                 "not be averaged. Pass the model inside it to `setup`, or call `.eval()` if you are not training."
             )
         return self.module(*args, **kwargs)

@@ -34,25 +34,25 @@ def was_started_by_command() -> bool:
 
 @contextmanager
 def follow_old_command(
-    draft: LegacyArguments, release: Release, *, has_run: bool
+    arguments: LegacyArguments, release: Release, *, has_run: bool
 ) -> Iterator[tuple[LegacyArguments, bool]]:
     """Yield the arguments to build the Fabric from inside the block, and whether the script never launches."""
     if not release.has_run_model_command:
-        yield draft, False
+        yield arguments, False
         return
     overrides = read_overrides()
-    draft = _apply_command_variables(draft, overrides)
+    arguments = _apply_command_variables(arguments, overrides)
     never_launches = not has_run and (was_started_by_command() or _script_never_launches())
     if never_launches:
-        draft = _take_devices_from_torchrun(draft, overrides)
+        arguments = _take_devices_from_torchrun(arguments, overrides)
     with _hide_command_variables():
-        yield draft, never_launches
+        yield arguments, never_launches
 
 
-def _apply_command_variables(draft: LegacyArguments, overrides: Overrides) -> LegacyArguments:
+def _apply_command_variables(arguments: LegacyArguments, overrides: Overrides) -> LegacyArguments:
     """Put `LT_DEVICES` and the other variables in place of the script's arguments."""
     for name, default in _DEFAULTS.items():
-        variable, own = f"LT_{name.upper()}", getattr(draft, name)
+        variable, own = f"LT_{name.upper()}", getattr(arguments, name)
         if variable not in os.environ or name in overrides.given():
             continue
         value = os.environ[variable]
@@ -62,8 +62,8 @@ def _apply_command_variables(draft: LegacyArguments, overrides: Overrides) -> Le
                 f"The script passes {format_keywords(**{name: own})}, which conflicts with {variable}={value} from the command "
                 "that started it. Remove one of the two."
             )
-        draft = draft.change(**{name: value})
-    return draft
+        arguments = arguments.change(**{name: value})
+    return arguments
 
 
 @contextmanager
@@ -77,17 +77,19 @@ def _hide_command_variables() -> Iterator[None]:
         os.environ.update(hidden)
 
 
-def _take_devices_from_torchrun(draft: LegacyArguments, overrides: Overrides) -> LegacyArguments:
+def _take_devices_from_torchrun(arguments: LegacyArguments, overrides: Overrides) -> LegacyArguments:
     """Make torchrun's CPU processes one job, where each would otherwise train alone on all the samples."""
-    is_unspecified = all(value is None for value in (draft.devices, draft.gpus, draft.tpu_cores, overrides.devices))
-    is_on_cpu = (overrides.accelerator or draft.accelerator) in (None, "cpu")
-    if not (is_unspecified and is_on_cpu and draft.strategy in (None, "ddp") and TorchElasticEnvironment.detect()):
-        return draft
+    is_unspecified = all(
+        value is None for value in (arguments.devices, arguments.gpus, arguments.tpu_cores, overrides.devices)
+    )
+    is_on_cpu = (overrides.accelerator or arguments.accelerator) in (None, "cpu")
+    if not (is_unspecified and is_on_cpu and arguments.strategy in (None, "ddp") and TorchElasticEnvironment.detect()):
+        return arguments
     devices, world_size = (int(os.environ.get(name, 1)) for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE"))
     if world_size == 1:
-        return draft
+        return arguments
     shape = {"devices": devices, "num_nodes": world_size // devices}
-    return draft.change(Note("FC409", "devices=None", quote_keywords(**shape)), **shape)
+    return arguments.change(Note("FC409", "devices=None", quote_keywords(**shape)), **shape)
 
 
 def _script_never_launches() -> bool:
@@ -96,12 +98,12 @@ def _script_never_launches() -> bool:
     The program's modules that they import are searched for `launch` alone. Many projects carry an unused helper that
     calls `init_process_group`.
     """
-    frames = [frame for frame in _list_frames() if _package_of(frame) != "fabric_compat"]
-    packages = {"__main__", *map(_package_of, frames[:1])}
+    frames = [frame for frame in _list_frames() if _get_package(frame) != "fabric_compat"]
+    packages = {"__main__", *map(_get_package, frames[:1])}
     files = {
         frame.f_code.co_filename: frame.f_globals
         for frame in frames
-        if _package_of(frame) in packages or frame.f_globals.get("__name__") == "__main__"
+        if _get_package(frame) in packages or frame.f_globals.get("__name__") == "__main__"
     }
     sources = ["".join(linecache.getlines(path, names)) for path, names in files.items()]
     # Nothing is known of a script without source.
@@ -131,7 +133,7 @@ def _list_frames() -> Iterator[FrameType]:
         frame = None if is_script else frame.f_back
 
 
-def _package_of(frame: FrameType) -> str:
+def _get_package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__package__") or frame.f_globals.get("__name__")).partition(".")[0]
 
 

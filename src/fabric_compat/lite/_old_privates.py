@@ -1,4 +1,4 @@
-"""The private objects that programs reach for, with the attributes that they had."""
+"""The private precision object that old programs use, with the attributes that it had in their release."""
 
 from __future__ import annotations
 
@@ -53,6 +53,6 @@ def _view(precision: Precision, instead: dict[str, object]) -> PrecisionView:
     return view
 
 
-def real_precision(precision: Any) -> Precision:
+def unwrap_precision(precision: Any) -> Precision:
     real: Precision = precision._real if type(precision) is PrecisionView else precision
     return real

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import copyreg
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,10 +21,11 @@ from fabric_compat.internals.fabric_wrappers import _FabricOptimizer
 from fabric_compat.internals.torch_optim import add_missing_hook_tables, hand_over_unscaled
 from fabric_compat.lite._shortcuts import adds_nothing, passive_precision
 from fabric_compat.strategies.base import ShardedStrategy
+from fabric_compat.utils.classes import Reduction, make_subclass, reduce_as
 
 
 @dataclass(slots=True)
-class _Stepping:
+class _OptimizerSetup:
     optimizer: Optimizer
     strategy: Strategy
     release: Release
@@ -41,9 +41,12 @@ class _Stepping:
 
 
 class _LiteOptimizer(_FabricOptimizer):
-    """A subclass of the optimizer's own class that shares its `__dict__`, so neither can miss a change to the other."""
+    """A subclass of the optimizer's own class.
 
-    _lite: _Stepping
+    It shares the optimizer's `__dict__`, so changes to either reach both.
+    """
+
+    _lite: _OptimizerSetup
 
     @property
     def optimizer(self) -> Optimizer:
@@ -55,7 +58,8 @@ class _LiteOptimizer(_FabricOptimizer):
     def _strategy(self) -> Strategy:  # type: ignore[override]
         return self._lite.strategy
 
-    # A scheduler replaces `step` on the object it is given. In the shared `__dict__` that would step in a circle.
+    # A scheduler replaces `step` on the object that it is given. In the shared `__dict__`, that would cause endless
+    # recursion.
     @property
     def step(self) -> Callable[..., Any]:
         return self._lite.step
@@ -65,50 +69,50 @@ class _LiteOptimizer(_FabricOptimizer):
         self._lite.step = function
 
     def _lite_step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        own = self._lite
-        if own.scaler is not None:
+        setup = self._lite
+        if setup.scaler is not None:
             output = self._lite_scaled_step(closure, kwargs)
         elif closure is not None:
-            output = own.strategy.optimizer_step(own.optimizer, closure=closure, **kwargs)
-        elif kwargs or not adds_nothing(own.strategy, own.passive_precision):
-            output = own.strategy.optimizer_step(own.optimizer, **kwargs)
+            output = setup.strategy.optimizer_step(setup.optimizer, closure=closure, **kwargs)
+        elif kwargs or not adds_nothing(setup.strategy, setup.passive_precision):
+            output = setup.strategy.optimizer_step(setup.optimizer, **kwargs)
         else:
-            output = own.optimizer.step()
-        for callback in own.callbacks:
+            output = setup.optimizer.step()
+        for callback in setup.callbacks:
             if callable(hook := getattr(callback, "on_after_optimizer_step", None)):
-                hook(strategy=own.strategy, optimizer=own.optimizer)
-        return output if own.release.step_returns_closure_value else None
+                hook(strategy=setup.strategy, optimizer=setup.optimizer)
+        return output if setup.release.step_returns_closure_value else None
 
     def _lite_scaled_step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
-        own = self._lite
+        setup = self._lite
         # A GradScaler takes no closure, so it runs first, as it did until 1.7.
         loss = None if closure is None else closure()
-        unscaled = hand_over_unscaled(own.scaler, self, own.optimizer)
-        if unscaled and own.release.unscaled_twice and not own.warned_of_unscaling:
-            own.warned_of_unscaling = True
+        unscaled = hand_over_unscaled(setup.scaler, self, setup.optimizer)
+        if unscaled and setup.release.unscaled_twice and not setup.warned_of_unscaling:
+            setup.warned_of_unscaling = True
             warn(Note("FC405", "scaler.unscale_(optimizer)", "`clip_gradients(model, optimizer, max_norm=...)`"))
-        output = own.strategy.optimizer_step(own.optimizer, **kwargs)
+        output = setup.strategy.optimizer_step(setup.optimizer, **kwargs)
         return output if closure is None else loss
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        own = self._lite
-        if own.sharding is not None and own.sharding.zero_gradients(own.optimizer):
+        setup = self._lite
+        if setup.sharding is not None and setup.sharding.zero_gradients(setup.optimizer):
             return
-        if own.renames_set_to_none and "set_to_none" in kwargs:
+        if setup.renames_set_to_none and "set_to_none" in kwargs:
             kwargs["set_grads_to_None"] = kwargs.pop("set_to_none")
-        if args or kwargs or not own.release.zero_grad_leaves_zeros:
-            own.optimizer.zero_grad(*args, **kwargs)
-        elif own.zeroes_like_torch:
-            own.optimizer.zero_grad(False)
+        if args or kwargs or not setup.release.zero_grad_leaves_zeros:
+            setup.optimizer.zero_grad(*args, **kwargs)
+        elif setup.zeroes_like_torch:
+            setup.optimizer.zero_grad(False)
         else:
             with leaving_zeros():
-                own.optimizer.zero_grad()
+                setup.optimizer.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        own = self._lite
-        if own.release.consolidates_optimizer_state or own.sharding is not None:
-            return own.strategy.get_optimizer_state(own.optimizer)
-        return own.optimizer.state_dict()
+        setup = self._lite
+        if setup.release.consolidates_optimizer_state or setup.sharding is not None:
+            return setup.strategy.get_optimizer_state(setup.optimizer)
+        return setup.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._lite.release.lost_optimizer_state:
@@ -123,34 +127,35 @@ class _LiteOptimizer(_FabricOptimizer):
             raise AttributeError(name)
         return getattr(self._lite.optimizer, name)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Pickle as the plain optimizer: a strategy holds live processes."""
+    def __reduce_ex__(self, protocol: object) -> Reduction:
+        """Pickle as the plain optimizer, because a strategy holds live processes."""
         inner = self._lite.optimizer
         if self._lite.sharding is not None:
-            raise TypeError("A sharded optimizer cannot be pickled whole. Save `optimizer.state_dict()` instead.")
-        return copyreg._reconstructor, (type(inner), object, None), inner.__getstate__()  # type: ignore[attr-defined]
+            raise TypeError("A sharded optimizer cannot be pickled. Save `optimizer.state_dict()` instead.")
+        return reduce_as(type(inner), inner.__getstate__())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        own = self._lite
-        return wrap_optimizer(copy.deepcopy(own.optimizer, memo), own.strategy, own.release, own.callbacks)
+        setup = self._lite
+        return wrap_optimizer(copy.deepcopy(setup.optimizer, memo), setup.strategy, setup.release, setup.callbacks)
 
 
 @cache
-def _wrapper_class(prefix: str, optimizer_class: type) -> type[_LiteOptimizer]:
-    return type(prefix + optimizer_class.__name__, (_LiteOptimizer, optimizer_class), {"__slots__": ("_lite",)})
+def _make_wrapper_class(prefix: str, optimizer_class: type) -> type[_LiteOptimizer]:
+    name, bases = prefix + optimizer_class.__name__, (_LiteOptimizer, optimizer_class)
+    return make_subclass(name, bases, module=__name__, reduce=None, members={"__slots__": ("_lite",)})
 
 
 def wrap_optimizer(optimizer: Optimizer, strategy: Strategy, release: Release, callbacks: Sequence[object]) -> Any:
     add_missing_hook_tables(optimizer)
     own_class: type = type(optimizer)
-    wrapper = object.__new__(_wrapper_class(release.optimizer_class_prefix, own_class))
+    wrapper = object.__new__(_make_wrapper_class(release.optimizer_class_prefix, own_class))
     object.__setattr__(wrapper, "__dict__", optimizer.__dict__)
     scaler = getattr(strategy.precision, "scaler", None)
     like_torch = getattr(type(optimizer), "zero_grad", None) is Optimizer.zero_grad
     sharding = strategy if isinstance(strategy, ShardedStrategy) else None
     passive, step = passive_precision(strategy), wrapper._lite_step
-    stepping = _Stepping(optimizer, strategy, release, callbacks, scaler, passive, sharding, like_torch, step)
+    setup = _OptimizerSetup(optimizer, strategy, release, callbacks, scaler, passive, sharding, like_torch, step)
     if not like_torch and inspect.ismethod(zero_grad := getattr(optimizer, "zero_grad", None)):
-        stepping.renames_set_to_none = "set_grads_to_None" in inspect.signature(zero_grad).parameters
-    object.__setattr__(wrapper, "_lite", stepping)
+        setup.renames_set_to_none = "set_grads_to_None" in inspect.signature(zero_grad).parameters
+    object.__setattr__(wrapper, "_lite", setup)
     return wrapper

@@ -1,4 +1,4 @@
-"""The mean over ranks as 1.x took it. Fabric writes the mean back into the tensor, which cuts that of integers."""
+"""Take the mean over ranks as 1.x did. Fabric writes the mean back into the tensor, which truncates integers."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _divide_sum(stock: Callable[..., Any], tensor: Any, group: Any = None, reduc
 
 
 def reduce_in_place(reduce: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """Write the result of `reduce` into the tensor, as Fabric does. The mean of integers is returned uncut."""
+    """Write the result of `reduce` into the tensor, as Fabric does. The mean of integers is returned as floats."""
     result = reduce(tensor, *args, **kwargs)
     if result is tensor or not (dist.is_initialized() and isinstance(result, Tensor) and result.shape == tensor.shape):
         return result

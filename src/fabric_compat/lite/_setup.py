@@ -1,9 +1,9 @@
-"""Setting up models, optimizers and loaders."""
+"""Set up models, optimizers and loaders."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from lightning.fabric.plugins import DoublePrecision
@@ -26,32 +26,45 @@ from fabric_compat.internals.fabric_wrappers import (
 )
 from fabric_compat.internals.torch_compile import is_compiled
 from fabric_compat.lite._launch import spawns, start_here, work_outside_run
-from fabric_compat.lite._loader import _LiteDataLoader, prepared
+from fabric_compat.lite._loader import _LiteDataLoader, prepare_loader
 from fabric_compat.lite._module import _LiteModule
 from fabric_compat.lite._optimizer import wrap_optimizer
+from fabric_compat.lite._speed_options import can_prefetch
 from fabric_compat.lite._state import LiteState
 from fabric_compat.lite._strategy_methods import set_up_with_strategy
-from fabric_compat.lite._switches import can_prefetch
 from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.strategies.deepspeed.strategy import DeepSpeedStrategy
 from fabric_compat.utils.overriding import is_overridden
 
-if TYPE_CHECKING:
-    from fabric_compat.lite._lite import Lite
+
+class LiteHooks(Protocol):
+    """The members of `Lite` that setting up uses. They are reached through the object, since subclasses override them."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def global_rank(self) -> int: ...
+
+    def to_device(self, obj: Module) -> Module: ...
+
+    def _requires_distributed_sampler(self, dataloader: DataLoader[Any]) -> bool: ...
+
+    def _get_distributed_sampler(self, dataloader: DataLoader[Any], **kwargs: int) -> DistributedSampler[Any]: ...
 
 
 def set_up_model(
-    lite: Lite, held: LiteState, model: Any, optimizers: Sequence[Optimizer], scheduler: Any, move: bool
+    lite: LiteHooks, state: LiteState, model: Any, optimizers: Sequence[Optimizer], scheduler: Any, move: bool
 ) -> list[Any]:
     """Return the wrapped model, the wrapped optimizers and the scheduler, if there is one."""
-    with convert_errors(held.release):
+    with convert_errors(state.release):
         _check_model(model)
         _check_optimizers(optimizers)
-        _require_ranks(held)
-    strategy, release = held.strategy, held.release
+        _require_ranks(state)
+    strategy, release = state.strategy, state.release
     original, compiled_with = _unwrap_compiled(model) if release.reapplies_compile else (model, None)
     forward: Any = original
-    if release.double_converts_model or held.overrides.precision or type(strategy.precision) is not DoublePrecision:
+    if release.double_converts_model or state.overrides.precision or type(strategy.precision) is not DoublePrecision:
         forward = strategy.precision.convert_module(forward)
     if move and not (isinstance(strategy, ShardedStrategy) and strategy.moves_models):
         forward = lite.to_device(forward)
@@ -59,27 +72,28 @@ def set_up_model(
     if compiled_with is not None:
         forward = torch.compile(forward, **compiled_with)
     wrapper = _LiteModule(forward, strategy.precision, original, release)
-    if held.switches.compile and not is_compiled(model):
+    if state.switches.compile and not is_compiled(model):
         wrapper._lite_compile()
     _update_properties(wrapper, device=lite.device if move else next(wrapper.parameters(), torch.zeros(0)).device)
-    wrapped = _wrapped(held, optimizers)
+    wrapped = _wrap_optimizers(state, optimizers)
     if isinstance(strategy, ShardedStrategy):
-        wrapper._lite_follow(strategy)
-    # With DeepSpeed, Fabric wants to be told whose loss it is once there are two. A frozen model has none.
+        wrapper._lite_set_sharding(strategy)
+    # With DeepSpeed and two counted models, Fabric's `backward` requires `model=`. A frozen model has no loss, so it is
+    # not counted.
     if not isinstance(strategy, DeepSpeedStrategy) or strategy.trains(forward):
-        held.fabric.count_model()
-    _announce(lite, held, wrapper, wrapped)
+        state.fabric.count_model()
+    _notify_model(lite, state, wrapper, wrapped)
     return [wrapper, *wrapped, *([] if scheduler is None else [scheduler])]
 
 
-def set_up_optimizers(held: LiteState, optimizers: Sequence[Optimizer]) -> list[Any]:
-    with convert_errors(held.release):
-        held.fabric.require_separate_optimizer_setup(optimizers)
-    return _wrapped(held, [held.strategy.setup_optimizer(optimizer) for optimizer in optimizers])
+def set_up_optimizers(state: LiteState, optimizers: Sequence[Optimizer]) -> list[Any]:
+    with convert_errors(state.release):
+        state.fabric.require_separate_optimizer_setup(optimizers)
+    return _wrap_optimizers(state, [state.strategy.setup_optimizer(optimizer) for optimizer in optimizers])
 
 
-def _wrapped(held: LiteState, optimizers: Sequence[Optimizer]) -> list[Any]:
-    return [wrap_optimizer(optimizer, held.strategy, held.release, held.hook_callbacks) for optimizer in optimizers]
+def _wrap_optimizers(state: LiteState, optimizers: Sequence[Optimizer]) -> list[Any]:
+    return [wrap_optimizer(optimizer, state.strategy, state.release, state.hook_callbacks) for optimizer in optimizers]
 
 
 def _check_model(model: object) -> None:
@@ -97,52 +111,57 @@ def _check_optimizers(optimizers: Sequence[object]) -> None:
             raise TypeError(f"`setup` takes one model and then its optimizers, not {type(optimizer).__name__}.")
 
 
-def _require_ranks(held: LiteState) -> None:
-    held.fabric.require_launched()
-    work_outside_run(held)
-    if held.started or held.strategy.launcher is None or torch.distributed.is_initialized():
+def _require_ranks(state: LiteState) -> None:
+    state.fabric.require_launched()
+    work_outside_run(state)
+    if state.started or state.strategy.launcher is None or torch.distributed.is_initialized():
         return
-    if spawns(held):
+    if spawns(state):
         raise RuntimeError(
             "`setup` was called outside `run`, but this strategy only has its processes inside `run`. "
             'Move the call there, or pass strategy="ddp".'
         )
-    start_here(held, reseed=False)
+    start_here(state, reseed=False)
 
 
-def _announce(lite: Lite, held: LiteState, wrapper: _LiteModule, optimizers: list[Any]) -> None:
+def _notify_model(lite: LiteHooks, state: LiteState, wrapper: _LiteModule, optimizers: list[Any]) -> None:
+    """Attach the `Lite` to a `LightningModule` and call `on_after_setup`, in the releases that did."""
     model = wrapper._original_module
     is_lightning_module = hasattr(model, "_fabric") and hasattr(model, "_fabric_optimizers")
-    if is_lightning_module and held.release.attaches_lightning_module:
+    if is_lightning_module and state.release.attaches_lightning_module:
         vars(model).update(_fabric=lite, _fabric_optimizers=optimizers)
-    if held.release.calls_fabric_hooks:
-        if is_lightning_module and model not in held.fabric.callbacks:
-            held.fabric.callbacks.append(model)
-        held.fabric.call("on_after_setup", fabric=lite, module=wrapper)
+    if state.release.calls_fabric_hooks:
+        if is_lightning_module and model not in state.fabric.callbacks:
+            state.fabric.callbacks.append(model)
+        state.fabric.call("on_after_setup", fabric=lite, module=wrapper)
 
 
-def set_up_loaders(lite: Lite, held: LiteState, loaders: Sequence[Any], distribute: bool, move: bool) -> list[Any]:
-    with convert_errors(held.release):
-        held.fabric.require_launched()
-        mesh_axis = getattr(held.strategy, "data_axis", None)
-        if not loaders and held.release.requires_a_loader:
+def set_up_loaders(
+    lite: LiteHooks, state: LiteState, loaders: Sequence[Any], distribute: bool, move: bool
+) -> list[Any]:
+    with convert_errors(state.release):
+        state.fabric.require_launched()
+        mesh_axis = getattr(state.strategy, "data_axis", None)
+        if not loaders and state.release.requires_a_loader:
             raise ValueError("`setup_dataloaders` needs at least one loader.")
         for loader in loaders:
             _check_loader(loader)
             if mesh_axis is not None and isinstance(
-                own := find_sampler_to_shard(loader, held.release), DistributedSampler
+                own := find_sampler_to_shard(loader, state.release), DistributedSampler
             ):
                 check_num_replicas(own, mesh_axis.index, mesh_axis.size)
-        samplers = [_sampler(lite, held, loader) if distribute else None for loader in loaders]
-    device = lite.device if move and not isinstance(held.strategy, XLAStrategy) else None
+        samplers = [_choose_sampler(lite, state, loader) if distribute else None for loader in loaders]
+    device = lite.device if move and not isinstance(state.strategy, XLAStrategy) else None
     wrapped = []
     for loader, sampler in zip(loaders, samplers, strict=True):
         # The workers of one data shard have to draw the same random numbers.
-        loader = prepared(loader, sampler, held.release, lite.global_rank if mesh_axis is None else mesh_axis.index)
-        with_epochs = find_epoch_samplers(loader, held.release)
-        prefetch = held.switches.prefetch and can_prefetch(loader, lite.device, move)
+        loader = prepare_loader(
+            loader, sampler, state.release, lite.global_rank if mesh_axis is None else mesh_axis.index
+        )
+        with_epochs = find_epoch_samplers(loader, state.release)
+        prefetch = state.switches.prefetch and can_prefetch(loader, lite.device, move)
         wrapped.append(
-            _LiteDataLoader(held.strategy.process_dataloader(loader), device, with_epochs, prefetch=prefetch)
+            _LiteDataLoader(state.strategy.process_dataloader(loader), device, with_epochs, prefetch=prefetch)
         )
     return wrapped
 
@@ -157,19 +176,19 @@ def _check_loader(loader: object) -> None:
         )
 
 
-def needs_distributed_sampler(held: LiteState, loader: DataLoader[Any]) -> bool:
+def needs_distributed_sampler(state: LiteState, loader: DataLoader[Any]) -> bool:
     return (
-        getattr(held.strategy, "distributed_sampler_kwargs", None) is not None
-        and not isinstance(find_sampler_to_shard(loader, held.release), DistributedSampler)
+        getattr(state.strategy, "distributed_sampler_kwargs", None) is not None
+        and not isinstance(find_sampler_to_shard(loader, state.release), DistributedSampler)
         and not isinstance(loader.dataset, (IterableDataset, DatasetShard))
     )
 
 
-def _sampler(lite: Lite, held: LiteState, loader: DataLoader[Any]) -> Any:
+def _choose_sampler(lite: LiteHooks, state: LiteState, loader: DataLoader[Any]) -> Any:
     if not lite._requires_distributed_sampler(loader):
         return None
-    shard = dict(held.strategy.distributed_sampler_kwargs)  # type: ignore[attr-defined]
-    if shard["num_replicas"] > 1 and (held.hides_ranks or (spawns(held) and not held.started)):
+    shard = dict(state.strategy.distributed_sampler_kwargs)  # type: ignore[attr-defined]
+    if shard["num_replicas"] > 1 and (state.hides_ranks or (spawns(state) and not state.started)):
         if is_overridden(type(lite), "run"):
             warn(Note("FC303", "setup_dataloaders(...) before run()", "`setup_dataloaders` inside `run`"))
         else:

@@ -1,4 +1,4 @@
-"""Everything that a `Lite` holds, and how it is made from the old arguments."""
+"""The state of a `Lite`, and how it is built from the old constructor arguments."""
 
 from __future__ import annotations
 
@@ -31,13 +31,14 @@ from fabric_compat.translate.hardware import count_devices
 from fabric_compat.translate.result import FabricArguments, LegacyArguments
 from fabric_compat.translate.spec import ObjectSpec, list_fabric_bases, quote_keywords
 from fabric_compat.translate.steps import translate_with_overrides
+from fabric_compat.utils import patches
 
 _BACKEND_VARIABLE = "PL_TORCH_DISTRIBUTED_BACKEND"
 
 
 @dataclass
 class LiteState:
-    """The state of a `Lite`. It is kept off the object itself, where a subclass may use any name."""
+    """The state of a `Lite`, kept off the object itself, where a subclass may use any name. Pickles name its fields."""
 
     fabric: InnerFabric
     release: Release
@@ -69,15 +70,15 @@ class LiteState:
         return self.fabric.callbacks if self.release.calls_fabric_hooks else []
 
 
-def hold(
-    draft: LegacyArguments, release: Release, old_path: str | None, callbacks: Any, loggers: Any
+def build_state(
+    legacy: LegacyArguments, release: Release, old_path: str | None, callbacks: Any, loggers: Any
 ) -> tuple[LiteState, list[Note]]:
-    """Build the Fabric. The notes are for the caller to show, once its rank is known."""
+    """Translate the arguments and build the Fabric. Return the state, and notes to show once the rank is known."""
     join_parent()
     overrides, host = read_overrides(), ThisHost(release)
-    if draft.strategy in (None, "auto") and distribution() is not None:
-        draft = draft.change(strategy=distribution())
-    arguments, as_written = translate_with_overrides(draft, release, overrides, host)
+    if legacy.strategy in (None, "auto") and distribution() is not None:
+        legacy = legacy.change(strategy=distribution())
+    arguments, as_written = translate_with_overrides(legacy, release, overrides, host)
     keywords = arguments.build()
     plugins = keywords["plugins"] = list(keywords.get("plugins", ()))
     given = [*plugins, getattr(keywords.get("strategy"), "cluster_environment", None)]
@@ -85,8 +86,8 @@ def hold(
     for environment in environments:
         honour_old_methods(type(environment))
     if not environments:
-        plugins.append(_cluster_environment(arguments, host))
-    fabric = InnerFabric(**keywords, callbacks=_listed(callbacks), loggers=_listed(loggers))
+        plugins.append(_choose_cluster_environment(arguments, host))
+    fabric = InnerFabric(**keywords, callbacks=_as_list(callbacks), loggers=_as_list(loggers))
     precision = fabric.strategy.precision
     if arguments.precision is not None and type(precision) is MixedPrecision:
         # Given an accelerator object, Fabric assumes CUDA, and autocast then does nothing on any other device.
@@ -97,15 +98,14 @@ def hold(
     if isinstance(fabric.strategy, XLAStrategy) and is_named and not release.copies_weights_to_tpu_cores:
         fabric.strategy.leave_weights_as_built()
     if release.resets_cudnn_flags:
-        torch.backends.cudnn.benchmark = False
-        torch.use_deterministic_algorithms(False)
+        _reset_cudnn_flags()
     if release.works_before_run:
         fabric.mark_launched()
-    notes = [*_old_path_note(old_path, release, as_written.arguments), *as_written.notes]
-    notes += _backend_note(fabric, release)
+    notes = [*_describe_old_path(old_path, release, as_written.arguments), *as_written.notes]
+    notes += _apply_backend_variable(fabric, release)
     # A program that hard-codes fp16 on a GPU may use the scaler, which an override can take away.
     lost_its_scaler = (
-        bool(overrides.given()) and str(draft.precision) == "16" and not getattr(precision, "scaler", None)
+        bool(overrides.given()) and str(legacy.precision) == "16" and not getattr(precision, "scaler", None)
     )
     view = PrecisionView(precision, release, lost_its_scaler=lost_its_scaler)
     return LiteState(
@@ -113,13 +113,20 @@ def hold(
     ), notes
 
 
-def _listed(value: Any) -> list[Any]:
+def _reset_cudnn_flags() -> None:
+    patches.CUDNN_DEFAULTS.set_attribute(torch.backends.cudnn, "benchmark", False)
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    patches.CUDNN_DEFAULTS.record(lambda: torch.use_deterministic_algorithms(was_deterministic))
+    torch.use_deterministic_algorithms(False)
+
+
+def _as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
-def _cluster_environment(arguments: FabricArguments, host: ThisHost) -> object:
+def _choose_cluster_environment(arguments: FabricArguments, host: ThisHost) -> object:
     count = count_devices(LegacyArguments(arguments.accelerator, arguments.strategy, arguments.devices), host)
     return (detect_cluster(host.release, (count or 1) * arguments.num_nodes) or LightningEnvironment)()
 
@@ -128,7 +135,7 @@ def _warn_of_clipping() -> None:
     warn(Note("FC408", "torch.nn.utils.clip_grad_...", "`clip_gradients(model, optimizer, ...)`"))
 
 
-def _old_path_note(old_path: str | None, release: Release, arguments: FabricArguments) -> list[Note]:
+def _describe_old_path(old_path: str | None, release: Release, arguments: FabricArguments) -> list[Note]:
     if old_path is None:
         return []
     pinned = "" if release is DEFAULT else f' and `class ...(Lite, release="{release.name}")`'
@@ -136,7 +143,7 @@ def _old_path_note(old_path: str | None, release: Release, arguments: FabricArgu
     return [Note("FC100", old_path, new)]
 
 
-def _backend_note(fabric: InnerFabric, release: Release) -> list[Note]:
+def _apply_backend_variable(fabric: InnerFabric, release: Release) -> list[Note]:
     backend = os.environ.get(_BACKEND_VARIABLE)
     if not (backend and release.reads_backend_variable and set_default_backend(fabric.strategy, backend)):
         return []

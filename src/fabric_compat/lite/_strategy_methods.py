@@ -22,7 +22,7 @@ _SETUP = "setup_module_and_optimizers"
 
 
 class _BelowOverrides:
-    """Sits between a program's strategy class and Fabric's, where the program's `super()` calls arrive."""
+    """A class between a program's strategy class and Fabric's, which receives the program's `super()` calls."""
 
     _lite_methods: dict[str, Callable[..., Any]]
 

@@ -1,4 +1,4 @@
-"""Keeping out of the way of a subclass that was written before Fabric claimed more names."""
+"""Keep subclasses working that use names which `Lite` did not have in their release."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from fabric_compat.legacy.methods import REMOVED_LITE_HOOKS
-from fabric_compat.lite._old_privates import real_precision
+from fabric_compat.lite._old_privates import unwrap_precision
 from fabric_compat.translate.precisions import is_precision
 from fabric_compat.translate.strategies import is_strategy
 
@@ -23,15 +23,15 @@ LATER_NAMES = (
 )
 
 
-class offered(Generic[T]):
-    """A property that gives way: assigning to its name works, and hides it from then on."""
+class overridable_property(Generic[T]):
+    """A property that can be assigned to. The assigned value hides the property from then on."""
 
     def __init__(self, getter: Callable[[Any], T]) -> None:
         self.getter = getter
         self.__doc__ = getter.__doc__
 
     @overload
-    def __get__(self, instance: None, owner: type) -> offered[T]: ...
+    def __get__(self, instance: None, owner: type) -> overridable_property[T]: ...
     @overload
     def __get__(self, instance: object, owner: type) -> T: ...
     def __get__(self, instance: object, owner: type) -> Any:
@@ -39,7 +39,7 @@ class offered(Generic[T]):
 
 
 class on_class_or_instance(Generic[P, T]):
-    """A method that was static, and so is also called on the class, but now has to know the release."""
+    """A method that can also be called on the class. It used to be static, but now needs to know the release."""
 
     def __init__(self, function: Callable[Concatenate[Any, P], T]) -> None:
         self.function = function
@@ -50,14 +50,14 @@ class on_class_or_instance(Generic[P, T]):
 
 
 def yield_to_later_bases(cls: type, lite: type) -> None:
-    """In `class Trainer(Lite, Logging)`, `Logging.log` used to win, because Lite had no `log`."""
+    """Let later bases keep their names. In `class Trainer(Lite, Logging)`, `Logging.log` won when Lite had no `log`."""
     for name in LATER_NAMES:
         owners = [base for base in cls.__mro__ if name in vars(base)]
         if owners[0] is lite and len(owners) > 1:
             setattr(cls, name, vars(owners[1])[name])
 
 
-def refuse_lost_hooks(cls: type) -> None:
+def check_removed_hooks(cls: type) -> None:
     if lost := [name for name in REMOVED_LITE_HOOKS if hasattr(cls, name)]:
         raise TypeError(
             f"{cls.__name__} overrides {', '.join(lost)}, a private step that no longer exists and would never be "
@@ -65,11 +65,11 @@ def refuse_lost_hooks(cls: type) -> None:
         )
 
 
-def refuse_replaced_parts(lite: object) -> None:
-    """Assigning a new strategy or precision object after construction used to take effect, and would not now."""
+def check_parts_not_replaced(lite: object) -> None:
+    """Raise if the strategy or precision was replaced after construction, which used to work and now has no effect."""
     strategy = vars(lite)["_Lite__held"].strategy
     for name in ("_strategy", "_precision_plugin", "_precision"):
-        value = real_precision(vars(lite).get(name))
+        value = unwrap_precision(vars(lite).get(name))
         in_use = value is strategy or value is strategy.precision
         if not in_use and (is_strategy(value) or is_precision(value)):
             raise TypeError(

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fabric_compat.data.moving import map_plain
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
-from fabric_compat.internals.torch_autograd import after_backward
+from fabric_compat.internals.torch_autograd import call_after_backward
 from fabric_compat.utils.tree import find_tensors
 
 # After this many calls that could have made gradients, a method is handed out as it is and costs nothing more.
@@ -24,7 +24,7 @@ WATCHED_CALLS = 20
 
 
 class UnsyncedGradientCheck:
-    """Watches the first calls of each method. It reads the graph and the gradients, and changes neither."""
+    """Watch the first calls of each method. This reads the graph and the gradients, and changes neither."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp = ddp
@@ -69,13 +69,13 @@ class UnsyncedGradientCheck:
     def _await_gradient(self, name: str, weight: Any, _: object) -> None:
         """A backward pass has reached the method's output. `torch.autograd.grad` will not go on to `weight.grad`."""
         if weight.requires_grad:
-            after_backward(weight.register_post_accumulate_grad_hook(partial(self._await_sync, name)).remove)
+            call_after_backward(weight.register_post_accumulate_grad_hook(partial(self._await_sync, name)).remove)
 
     def _await_sync(self, name: str, weight: Tensor) -> None:
         if weight.grad is not None and self._ddp.require_backward_grad_sync:
             check = partial(self._check, name, weight, weight.grad, weight.grad._version)
             # DDP writes its averages in a callback too. One that is queued from a callback runs after that.
-            after_backward(partial(after_backward, check))
+            call_after_backward(partial(call_after_backward, check))
 
     def _check(self, name: str, weight: Tensor, gradient: Tensor, version: int) -> None:
         if weight.grad is gradient and gradient._version == version and name not in self._reported:

@@ -91,7 +91,7 @@ def _skip(metrics: list[Any]) -> None:
 
 
 def _note_rows(metrics: list[Any], batch: Batch | None) -> None:
-    is_known = batch is not None and batch.is_dealt and batch.size is not None
+    is_known = batch is not None and batch.is_round_robin and batch.size is not None
     rows = (batch.size or 0) - len(batch.repeats) if batch is not None and is_known else -1
     for metric in metrics:
         if any(isinstance(each, list) for each in metric._defaults.values()):

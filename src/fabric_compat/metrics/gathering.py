@@ -116,11 +116,11 @@ def _rebuilt(template: Any, fields: dict[Any, Any]) -> Any:
 
 def _samples(parts: Sequence[Any], batches: Batches, place: str) -> Any:
     rows = [_rows(part, batch, place) for part, batch in zip(parts, batches, strict=True)]
-    is_dealt = all(
-        batch is not None and batch.is_dealt and len(each) == len(batch.kept)
+    is_round_robin = all(
+        batch is not None and batch.is_round_robin and len(each) == len(batch.kept)
         for each, batch in zip(rows, batches, strict=True)
     )
-    order = dealt_order([[len(each)] for each in rows]) if is_dealt else None
+    order = dealt_order([[len(each)] for each in rows]) if is_round_robin else None
     try:
         if isinstance(rows[0], Tensor):
             return joined(rows).detach() if order is None else joined(rows)[order]

@@ -1,4 +1,7 @@
-"""Lightning's modules as an old program sees them. Their namespaces are not changed, so Lightning sees its own."""
+"""Lightning's modules as an old program sees them.
+
+Their namespaces stay unchanged, so Lightning itself is unaffected.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from fabric_compat.bridges.callers import get_instruction
 from fabric_compat.config.releases import choose_release
 from fabric_compat.legacy.paths import EVERYTHING_ELSE, REBINDINGS, find_successor, locate, old_modules, resolve
 from fabric_compat.legacy.removed import REMOVED, explain_removal
+from fabric_compat.utils import patches
 
 LIGHTNING_PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
 _INSIDERS = {*LIGHTNING_PACKAGES, "fabric_compat", "importlib", "_frozen_importlib"}
@@ -23,17 +27,17 @@ def add_old_names(module: ModuleType) -> None:
     name = module.__name__
     has_old_names = name in old_modules() or name in _WITH_REMOVED_NAMES or find_successor(name) is not None
     if type(module) is ModuleType and (has_old_names or not REBINDINGS.keys().isdisjoint(vars(module))):
-        module.__class__ = _OldModule
+        patches.IMPORT_HOOK.set_attribute(module, "__class__", _OldModule)
 
 
-def _package_of(frame: FrameType) -> str:
+def _get_package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 class _OldModule(ModuleType):
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
-        if (name != "__all__" and name not in REBINDINGS) or _package_of(frame := sys._getframe(1)) in _INSIDERS:
+        if (name != "__all__" and name not in REBINDINGS) or _get_package(frame := sys._getframe(1)) in _INSIDERS:
             return value
         if name == "__all__":
             return _with_old_names(self, value)
@@ -47,7 +51,7 @@ class _OldModule(ModuleType):
     def __getattr__(self, name: str) -> Any:
         module, path = self.__name__, f"{self.__name__}.{name}"
         is_made_by_us = vars(self).get("__file__") is None
-        if name == "__all__" and (is_made_by_us or _package_of(sys._getframe(1)) not in _INSIDERS):
+        if name == "__all__" and (is_made_by_us or _get_package(sys._getframe(1)) not in _INSIDERS):
             successor = find_successor(module)
             listed = successor and resolve(f"{successor}:__all__")
             return _with_old_names(self, listed or [each for each in dir(self) if not each.startswith("_")])
@@ -79,14 +83,14 @@ class _OldModule(ModuleType):
 
 
 def _with_old_names(module: ModuleType, names: Iterable[str]) -> list[str]:
-    """What `from module import *` gives an old program."""
+    """Return the names that `from module import *` gives an old program."""
     old = [name for name in old_modules().get(module.__name__, ()) if not name.startswith(("_", EVERYTHING_ELSE))]
     return list(dict.fromkeys([*names, *old]))
 
 
 def _may_be_pickling(frame: FrameType) -> bool:
-    """`pickle` refuses a function or class unless its own module gives that very object. It asks from within a call.
+    """Return whether `frame` may be pickling, which needs a class's own module to return that very class.
 
-    `find_class` is torch reading a checkpoint, which an old release may have written.
+    pickle looks the name up from within a call, not with an attribute read. `find_class` is torch reading a checkpoint.
     """
     return get_instruction(frame) not in _READS and frame.f_code.co_name != "find_class"

@@ -1,4 +1,7 @@
-"""The import hook: it makes the modules that are gone, and adjusts those that remain as they are imported."""
+"""The import hook.
+
+It creates the modules that Lightning removed, and patches the remaining ones as they are imported.
+"""
 
 from __future__ import annotations
 
@@ -12,60 +15,54 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from fabric_compat.bridges.lightning.old_signatures import accept_old_spellings
-from fabric_compat.bridges.lightning.trainer import TRAINER_MODULES, warn_when_trainer_is_built
 from fabric_compat.bridges.patching import apply_bridges, apply_to_imported_modules
 from fabric_compat.bridges.removed_names import find_removed_module
 from fabric_compat.bridges.table import list_bridges_of, load_users_bridges
-from fabric_compat.bridges.torch.loading import DEVICE_MIXIN_MODULES, allow_plain_data, stay_on_cpu_when_told
+from fabric_compat.bridges.torch.loading import stay_on_cpu_when_told
 from fabric_compat.config import settings
 from fabric_compat.legacy.paths import find_successor, old_modules
 from fabric_compat.legacy.removed import REMOVED, explain_removal
 from fabric_compat.runner._modules import LIGHTNING_PACKAGES, add_old_names
+from fabric_compat.utils import patches
 
 _PACKAGES = {*LIGHTNING_PACKAGES, "lightning_lite", "lightning_app"}
 
 
 def provide_old_paths() -> None:
+    """Install the hook, and patch the modules that are already imported."""
     settings.paths_are_provided = True
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         stay_on_cpu_when_told()  # The overrides and the release may be new.
         apply_to_imported_modules()
         return
     apply_to_imported_modules()
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, finder := _Finder())
+    patches.IMPORT_HOOK.record(partial(sys.meta_path.remove, finder))
     for name, module in list(sys.modules.items()):
-        if _is_ours(name) and getattr(module, "__name__", None) == name:
+        if _needs_adjusting(name) and getattr(module, "__name__", None) == name:
             _adjust(module)
     for path in settings.read_bridge_files():
         load_users_bridges(path)
 
 
-def _is_ours(name: str) -> bool:
-    return name == "torch" or name.partition(".")[0] in _PACKAGES
+def _needs_adjusting(name: str) -> bool:
+    return any(applies_to(name) for _, applies_to in _ADJUSTMENTS)
 
 
 def _adjust_and_bridge(name: str, module: ModuleType) -> None:
-    if _is_ours(name):
-        _adjust(module)
+    _adjust(module)
     apply_bridges(name)
 
 
 def _adjust(module: ModuleType) -> None:
-    if module.__name__ in ("torch", *DEVICE_MIXIN_MODULES):
-        stay_on_cpu_when_told()
-    if module.__name__ in TRAINER_MODULES:
-        warn_when_trainer_is_built(module)
-    if module.__name__ == "torch":
-        allow_plain_data()
-    else:
-        add_old_names(module)
-        accept_old_spellings(module)
+    for adjust, applies_to in _ADJUSTMENTS:
+        if applies_to(module.__name__):
+            adjust(module)
 
 
 class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not _is_ours(name) and not list_bridges_of(name):
+        if not _needs_adjusting(name) and not list_bridges_of(name):
             return None
         others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -91,7 +88,7 @@ def _has_successor(name: str) -> bool:
 
 
 class ThenCall:
-    """The module's own loader, which the module gets back before it runs. `function` then gets the module."""
+    """A loader that runs a module with its original loader and then passes the module to `function`."""
 
     def __init__(self, loader: Any, function: Callable[[ModuleType], None]) -> None:
         self.loader, self.function = loader, function
@@ -101,25 +98,31 @@ class ThenCall:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self.loader
-        with _without_collections():
+        with _pause_collector():
             self.loader.exec_module(module)
         self.function(module)
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
-    """Importing torch and Lightning makes objects that live for ever, and a tenth of its time goes on tracing them."""
+def _pause_collector() -> Iterator[None]:
+    """Pause the garbage collector.
+
+    Importing torch and Lightning spends a tenth of its time tracing permanent objects.
+    """
     if not gc.isenabled():
         yield
         return
-    gc.disable()
-    try:
+    with patches.PAUSED_COLLECTOR.temporarily():
+        gc.disable()
+        patches.PAUSED_COLLECTOR.record(_resume_collector)
         yield
-    finally:
-        if not gc.get_freeze_count():  # What the program has frozen must stay so.
-            gc.freeze()
-            gc.unfreeze()  # Into the oldest generation, without being traced on the way.
-        gc.enable()
+
+
+def _resume_collector() -> None:
+    if not gc.get_freeze_count():  # What the program has frozen must stay so.
+        gc.freeze()
+        gc.unfreeze()  # This moves the new objects to the oldest generation without tracing them.
+    gc.enable()
 
 
 class _OldModuleLoader:

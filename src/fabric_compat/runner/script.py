@@ -1,4 +1,4 @@
-"""Becoming the Python that runs the user's script, so that nothing of ours stands between the two."""
+"""Replace this process with the Python that runs the user's script, so that no frame of ours remains."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import NoReturn
 _FLAGS = {"bytes_warning": "-b", "dont_write_bytecode": "-B", "no_user_site": "-s", "optimize": "-O", "safe_path": "-P"}
 
 
-def become_python(arguments: Sequence[str]) -> NoReturn:
-    command = [sys.executable, *_interpreter_options(), *arguments]
+def exec_python(arguments: Sequence[str]) -> NoReturn:
+    command = [sys.executable, *_list_interpreter_options(), *arguments]
     for stream in filter(None, (sys.stdout, sys.stderr)):  # A closed stream is None.
         stream.flush()
     if sys.platform == "win32":  # There `exec` returns to the shell while the script is still running.
@@ -23,8 +23,8 @@ def become_python(arguments: Sequence[str]) -> NoReturn:
     os.execv(sys.executable, command)
 
 
-def _interpreter_options() -> list[str]:
-    """Those of `python -u -W error -m fabric_compat`. `-E`, `-I` and `-S` would keep the old paths away."""
+def _list_interpreter_options() -> list[str]:
+    """Return this interpreter's options, such as `-u`. `-E`, `-I` and `-S` are left out, as they disable our hook."""
     return [
         *(["-u"] if getattr(sys.stdout, "write_through", False) else []),
         *(option for flag, option in _FLAGS.items() for _ in range(getattr(sys.flags, flag, 0))),

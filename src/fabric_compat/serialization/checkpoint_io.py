@@ -1,4 +1,4 @@
-"""`save` and `load` through the strategy's `CheckpointIO`, with our files in place of Fabric's own."""
+"""Route `save` and `load` through the strategy's `CheckpointIO`, replacing only Fabric's stock reading and writing."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _STOCK = class_key(TorchCheckpointIO)
 _is_saving = ContextVar("is_saving", default=False)
 
 
-class _OurFiles:
+class _SafeCheckpointIO:
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise TypeError(f"storage_options={storage_options!r} needs a `CheckpointIO` of your own that reads them.")
@@ -32,18 +32,20 @@ class _OurFiles:
         return load_file(path, map_location, weights_only=bool(weights_only), trusted=weights_only is False)
 
 
-def _with_our_files(io: Any) -> Any:
-    """Put our reading and writing under a subclass of `TorchCheckpointIO`, where its `super()` calls arrive."""
-    if isinstance(io, _OurFiles):
+def _use_safe_io(io: Any) -> Any:
+    """Return `io` with our reading and writing in place of `TorchCheckpointIO`'s, also for a subclass's `super()`
+    calls.
+    """
+    if isinstance(io, _SafeCheckpointIO):
         return io
     if class_key(type(io)) in (_STOCK, class_key(XLACheckpointIO)) or io is None:
-        return view_as_class(TorchCheckpointIO(), combine_classes(_OurFiles, TorchCheckpointIO))
+        return view_as_class(TorchCheckpointIO(), combine_classes(_SafeCheckpointIO, TorchCheckpointIO))
     if "_checkpoint_io" in vars(io):  # AsyncCheckpointIO, which wraps another or leaves the choice to the strategy.
-        io._checkpoint_io = _with_our_files(io._checkpoint_io)
+        io._checkpoint_io = _use_safe_io(io._checkpoint_io)
         return io
     stock = next((base for base in type(io).__mro__ if class_key(base) == _STOCK), None)
     own: type = type(io)
-    return io if stock is None else view_as_class(io, combine_classes(own, combine_classes(_OurFiles, stock)))
+    return io if stock is None else view_as_class(io, combine_classes(own, combine_classes(_SafeCheckpointIO, stock)))
 
 
 def _is_path(value: object) -> bool:
@@ -98,14 +100,14 @@ def _write(strategy: Strategy, checkpoint: object, filepath: Any, storage_option
             copy_xla_tensors_to_cpu(checkpoint) if isinstance(strategy.accelerator, XLAAccelerator) else checkpoint
         )
         options = {} if storage_options is None else {"storage_options": storage_options}
-        _with_our_files(strategy.checkpoint_io).save_checkpoint(checkpoint, filepath, **options)
+        _use_safe_io(strategy.checkpoint_io).save_checkpoint(checkpoint, filepath, **options)
 
 
 def load(strategy: Any, filepath: Any, *, weights_only: bool | None, trusted: bool) -> Any:
     """Call the program's `load_checkpoint` if its strategy has one, and otherwise read the file."""
     if weights_only and trusted:
         raise ValueError("weights_only=True and trusted=True contradict each other. Pass one of them.")
-    owner = strategy if _has_own(strategy, "load_checkpoint") else _with_our_files(strategy.checkpoint_io)
+    owner = strategy if _has_own(strategy, "load_checkpoint") else _use_safe_io(strategy.checkpoint_io)
     if weights_only is None and not trusted:
         return owner.load_checkpoint(filepath)
     # An old `CheckpointIO` or strategy has no such parameter, and then says so.
@@ -128,4 +130,4 @@ def load_for_strategy(
             strategy, path, state, strict, weights_only=weights_only
         )
     options = {} if weights_only is None else {"weights_only": weights_only}
-    return _with_our_files(strategy.checkpoint_io).load_checkpoint(path, **options)
+    return _use_safe_io(strategy.checkpoint_io).load_checkpoint(path, **options)

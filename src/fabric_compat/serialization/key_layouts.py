@@ -8,47 +8,42 @@ from typing import Any
 
 from torch.nn import Module
 
+from fabric_compat.config.releases import KEY_PREFIXES, WRAPPER_CHILDREN
 from fabric_compat.internals.fabric_wrappers import _FabricModule
 
-# Each prefix that can stand before the model's own keys, and the `state_dict_prefix` of the releases that wrote it.
-LAYOUTS = {
-    "": "",
-    "_original_module.": "_forward_module.",
-    "_forward_module.": "_forward_module.",
-    "_forward_module.module.": "_forward_module.",
-    "_module.": "_module.",
-    "_module.module.": "_module.",
-}
-_WRAPPER_CHILDREN = ("_module.", "_forward_module.", "_original_module.")
+_WRAPPER_PREFIXES = tuple(f"{child}." for child in WRAPPER_CHILDREN)
 
 
 def find_prefix(state: Mapping[str, Any], model: Module) -> str:
-    """The prefix under which most keys name a tensor of `model`, whose own children may be called `module` too."""
+    """Return the prefix under which most keys name a tensor of `model`, whose own children may be called `module` too."""
     keys = [key for key in state if isinstance(key, str)]
-    if not any(key.startswith(_WRAPPER_CHILDREN) for key in keys):
+    if not any(key.startswith(_WRAPPER_PREFIXES) for key in keys):
         return ""
     return max(
-        LAYOUTS, key=lambda prefix: sum(_holds(model, key[len(prefix) :]) for key in keys if key.startswith(prefix))
+        KEY_PREFIXES,
+        key=lambda prefix: sum(_has_tensor(model, key[len(prefix) :]) for key in keys if key.startswith(prefix)),
     )
 
 
-def _holds(module: Module, key: str) -> bool:
+def _has_tensor(module: Module, key: str) -> bool:
     name, dot, rest = key.partition(".")
     if isinstance(module, _FabricModule):
         return True
     if not dot:
         return name in module._parameters or name in module._buffers
     child = module._modules.get(name)
-    return child is not None and _holds(child, rest)
+    return child is not None and _has_tensor(child, rest)
 
 
-def without_prefix(state: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
+def remove_prefix(state: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
     """Return the model's own keys. A key that belongs to no layout is kept, for `strict` to report."""
     if not prefix:
         return state
     # 1.7 wrote every tensor twice.
-    twice = "_forward_module." if prefix == "_original_module." else "_original_module."
-    plain = OrderedDict((key.removeprefix(prefix), value) for key, value in state.items() if not key.startswith(twice))
+    duplicate_prefix = "_forward_module." if prefix == "_original_module." else "_original_module."
+    plain = OrderedDict(
+        (key.removeprefix(prefix), value) for key, value in state.items() if not key.startswith(duplicate_prefix)
+    )
     if (metadata := getattr(state, "_metadata", None)) is not None:
         dotted = {f"{key}.": value for key, value in metadata.items()}
         vars(plain)["_metadata"] = {

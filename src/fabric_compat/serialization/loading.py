@@ -1,4 +1,4 @@
-"""Reading a checkpoint: torch's weights-only loader first, then our restricted unpickler."""
+"""Read a checkpoint with torch's weights-only loader or, if that refuses it, with our restricted unpickler."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ from torch.serialization import MAGIC_NUMBER
 
 from fabric_compat.config.settings import checkpoints_are_trusted
 from fabric_compat.serialization.plain import RefusedGlobal
-from fabric_compat.serialization.saving import local_path, refuse_folder
-from fabric_compat.serialization.unpickling import pickle_module, refusal
+from fabric_compat.serialization.saving import check_not_folder, to_local_path
+from fabric_compat.serialization.unpickling import make_refusal, pickle_module
 
 
 class CorruptCheckpoint(pickle.UnpicklingError, RuntimeError, EOFError):
-    """Has each type that `torch.load` raised for a damaged file, since programs catch them to start afresh."""
+    """A damaged file.
+
+    It has every type that `torch.load` raised for one, since programs catch those to start afresh.
+    """
 
 
 _ZIP_START = b"PK\x03\x04"
@@ -36,7 +39,7 @@ def load_file(
     source: str | os.PathLike[str], map_location: Any = "cpu", *, weights_only: bool = False, trusted: bool = False
 ) -> Any:
     name = os.fspath(source)
-    path = local_path(source)
+    path = to_local_path(source)
     if path is not None:
         return _load(path, name, map_location, weights_only, trusted)
     # A local copy, because the file may be read twice and not every file system can seek.
@@ -44,7 +47,7 @@ def load_file(
         files, remote = fsspec.core.url_to_fs(name)
         path = Path(folder, "checkpoint")
         if files.exists(remote):
-            refuse_folder(files, remote, name)
+            check_not_folder(files, remote, name)
             files.get_file(remote, str(path))
         return _load(path, name, map_location, weights_only, trusted)
 
@@ -61,14 +64,18 @@ def load_stream(
 ) -> Any:
     start = file.read(64)
     if not start.startswith((_ZIP_START, *_OLDEST_STARTS)):
-        raise _corrupt(file, name, "it does not start like a file from torch.save")
+        raise _make_corruption_error(file, name, "it does not start like a file from torch.save")
     try:
         return _unpickle(file, map_location, weights_only, trusted or checkpoints_are_trusted())
     except Exception as error:
-        # Programs start afresh and overwrite a file that is called corrupt, so a sound one must not be.
-        cause = _damage_to_archive(file, error) if start.startswith(_ZIP_START) else _damage_to_oldest(error)
+        # Programs overwrite a file that is reported as corrupt, so an intact file must never be reported that way.
+        cause = (
+            _find_damage_in_archive(file, error)
+            if start.startswith(_ZIP_START)
+            else _find_damage_in_oldest_format(error)
+        )
         if cause is not None:
-            raise _corrupt(file, name, cause) from error
+            raise _make_corruption_error(file, name, cause) from error
         if isinstance(error, RefusedGlobal):
             raise pickle.UnpicklingError(f"{name} was not loaded: {error}") from None
         raise
@@ -89,12 +96,12 @@ def _unpickle(file: IO[bytes], map_location: Any, weights_only: bool, trusted: b
         except RuntimeError as error:
             if "TorchScript" not in str(error):
                 raise
-            raise refusal("a TorchScript program", "which is code") from None
+            raise make_refusal("a TorchScript program", "which is code") from None
     file.seek(0)
     return torch.load(file, map_location, pickle_module=pickle_module(trusted=trusted), weights_only=False)
 
 
-def _damage_to_archive(file: IO[bytes], error: Exception) -> str | None:
+def _find_damage_in_archive(file: IO[bytes], error: Exception) -> str | None:
     """Say what is wrong with the file, if anything. torch writes a checksum of the pickle, but does not check it."""
     if "PytorchStreamReader" in str(error):
         return _first_sentence(error)
@@ -110,7 +117,7 @@ def _damage_to_archive(file: IO[bytes], error: Exception) -> str | None:
     return None
 
 
-def _damage_to_oldest(error: Exception) -> str | None:
+def _find_damage_in_oldest_format(error: Exception) -> str | None:
     return _first_sentence(error) if isinstance(error, _DAMAGE) and not isinstance(error, RefusedGlobal) else None
 
 
@@ -118,7 +125,7 @@ def _first_sentence(error: Exception) -> str:
     return str(error).split(". ")[0].strip().rstrip(".") or "it ends too early"
 
 
-def _corrupt(file: IO[bytes], name: str, cause: str) -> CorruptCheckpoint:
+def _make_corruption_error(file: IO[bytes], name: str, cause: str) -> CorruptCheckpoint:
     return CorruptCheckpoint(
         f"{name} ({file.seek(0, os.SEEK_END)} bytes) is corrupt, cut short or not a checkpoint: {cause}. "
         "Use an earlier checkpoint, or copy the file again."

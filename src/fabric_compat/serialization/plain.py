@@ -6,7 +6,7 @@ import pickle
 from types import ModuleType
 from typing import IO, Any
 
-from fabric_compat.internals.torch import weights_only_globals
+from fabric_compat.internals.torch import get_weights_only_globals
 
 # Protocol 2, which torch writes, uses Python 2's names.
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
@@ -25,7 +25,7 @@ class PlainUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         dotted = ".".join(rename_python_2(module, name))
-        if (found := weights_only_globals().get(dotted)) is None:
+        if (found := get_weights_only_globals().get(dotted)) is None:
             raise RefusedGlobal(f"it names {dotted}, and a bare `torch.load` admits only tensors and plain data.")
         return found
 

@@ -1,4 +1,4 @@
-"""Writing a checkpoint so that a kill or a full disk leaves the previous file whole."""
+"""Write a checkpoint so that a kill or a full disk leaves the previous file intact."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ import torch
 from fabric_compat.utils.atomic import replace_file, replace_remote_file
 
 
-def local_path(target: str | os.PathLike[str]) -> Path | None:
-    """The path on this machine, or `None` for the URL of another file system."""
+def to_local_path(target: str | os.PathLike[str]) -> Path | None:
+    """Return the path on this machine, or `None` for the URL of another file system."""
     text = os.fspath(target)
     if text.startswith(("file://", "local://")):
         return Path(fsspec.core.url_to_fs(text)[1])
@@ -23,7 +23,7 @@ def local_path(target: str | os.PathLike[str]) -> Path | None:
 
 
 def save_file(content: object, target: str | os.PathLike[str]) -> None:
-    path = local_path(target)
+    path = to_local_path(target)
     if path is None:
         _save_remote(content, os.fspath(target))
         return
@@ -45,7 +45,7 @@ def _save_local(content: object, path: Path) -> None:
         _stream(content, file)
 
 
-def refuse_folder(files: Any, path: str, url: str) -> None:
+def check_not_folder(files: Any, path: str, url: str) -> None:
     # Not `isdir`, which is true of every web address.
     with suppress(FileNotFoundError):
         if files.info(path)["type"] == "directory":
@@ -54,13 +54,13 @@ def refuse_folder(files: Any, path: str, url: str) -> None:
 
 def _save_remote(content: object, url: str) -> None:
     files, path = fsspec.core.url_to_fs(url)
-    refuse_folder(files, path, url)
+    check_not_folder(files, path, url)
     with replace_remote_file(files, path) as file:
         _stream(content, file)
 
 
 class _Writer:
-    """Remembers why a write failed, which torch hides behind an error of its own."""
+    """A file wrapper that records why a write failed, which torch hides behind its own error."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file

@@ -17,7 +17,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LRScheduler
 
-from fabric_compat.internals.torch import weights_only_globals
+from fabric_compat.internals.torch import get_weights_only_globals
 from fabric_compat.legacy.paths import PICKLE_STAND_INS, locate, resolve
 from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.serialization.plain import RefusedGlobal, as_pickle_module, rename_python_2
@@ -53,7 +53,7 @@ _ADMITTED_BASE_NAMES = frozenset(
 )
 
 
-def refusal(name: str, reason: str) -> RefusedGlobal:
+def make_refusal(name: str, reason: str) -> RefusedGlobal:
     return RefusedGlobal(
         f"it names {name}, {reason}.",
         "If you trust whoever wrote the file, pass `trusted=True` to `load` "
@@ -61,11 +61,11 @@ def refusal(name: str, reason: str) -> RefusedGlobal:
     )
 
 
-def _listed_globals() -> Mapping[str, object]:
+def _list_admitted_globals() -> Mapping[str, object]:
     homes = {"torch.nn.functional": torch.nn.functional, "torch._C._nn": torch._C._nn, "torch": torch}
     return {
         **plain_data(),
-        **weights_only_globals(),
+        **get_weights_only_globals(),
         **{
             f"{home}.{name}": getattr(homes[home], name)
             for home in homes
@@ -105,11 +105,13 @@ def _checked_getattr(owner: object, name: str) -> object:
         value = getattr(owner, name, None) if _is_admitted_class(owner) else None
         if _is_admitted_class(value) or isinstance(value, enum.Enum):
             return value
-    raise refusal(f"the attribute {name} of {getattr(owner, '__name__', type(owner).__name__)}", "which could be code")
+    raise make_refusal(
+        f"the attribute {name} of {getattr(owner, '__name__', type(owner).__name__)}", "which could be code"
+    )
 
 
 class TrustingUnpickler(pickle.Unpickler):
-    """Admits anything, and knows where the classes of the old releases are now."""
+    """An unpickler that admits anything, and finds the classes of old releases in their new places."""
 
     def find_class(self, module: str, name: str) -> Any:
         if f"{module}.{name}" in PICKLE_STAND_INS:
@@ -127,7 +129,7 @@ class TrustingUnpickler(pickle.Unpickler):
 class RestrictedUnpickler(TrustingUnpickler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.listed = _listed_globals()
+        self.listed = _list_admitted_globals()
 
     def find_class(self, module: str, name: str) -> Any:
         module, name = rename_python_2(module, name)
@@ -136,14 +138,15 @@ class RestrictedUnpickler(TrustingUnpickler):
             return self.listed[dotted]
         found = super().find_class(module, name)
         if not (self.admits(found) or dotted in _METRIC_FUNCTIONS):
-            raise refusal(dotted, "which is neither plain data nor a model, optimizer or scheduler class")
+            raise make_refusal(dotted, "which is neither plain data nor a model, optimizer or scheduler class")
         return found
 
     def admits(self, value: object) -> bool:
         return _is_admitted_class(value)
 
     def find_current(self, module: str, name: str) -> Any:
-        # Importing a module runs it, so only Lightning's own precision classes and our old metrics are worth one.
+        # Importing a module runs its code, so only Lightning's precision classes and our old metrics are imported on
+        # demand.
         is_precision = module.startswith(
             ("pytorch_lightning.plugins.precision.", "lightning_fabric.plugins.precision.")
         )
@@ -151,7 +154,7 @@ class RestrictedUnpickler(TrustingUnpickler):
             return super().find_current(module, name)
         found: object = sys.modules.get(module)
         if found is None:
-            raise refusal(f"{module}.{name}", f"and the program has not imported {module}")
+            raise make_refusal(f"{module}.{name}", f"and the program has not imported {module}")
         for part in name.split("."):
             found = getattr(found, "__dict__", {}).get(part)
         if found is None:

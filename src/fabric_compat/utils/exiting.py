@@ -1,4 +1,4 @@
-"""Leaving the process with the last word."""
+"""Exit without interpreter teardown, and print the cause of the failure as the last line of stderr."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import NoReturn
+
+from fabric_compat.utils import patches
 
 _FLUSH_SECONDS = 1.0
 _PAUSE_SECONDS = 0.1
@@ -24,11 +26,11 @@ def print_to_stderr(line: str) -> None:
 
 
 def exit_now(code: int, line: str | None) -> NoReturn:
-    """Skip the interpreter's teardown, in which a broken process group can hang, abort or print."""
+    """Flush files, print `line` and exit. In the interpreter's teardown, a broken process group can hang or abort."""
     try:
         for worker in multiprocessing.active_children():
             worker.kill()
-        # In a thread, because whatever the main thread is stuck in may hold a file's lock.
+        # Flush in another thread, because the blocked main thread may hold a file's lock.
         flusher = threading.Thread(target=_flush_files, daemon=True)
         try:
             flusher.start()
@@ -50,8 +52,11 @@ def _flush_files() -> None:
 
 @cache
 def pause_at_exit() -> None:
-    """A thread of gloo's needs the GIL to drop the last collective's tensors, and aborts if Python is ending."""
-    atexit.register(time.sleep, _PAUSE_SECONDS)
+    """Sleep briefly at exit.
+
+    A gloo thread needs the GIL to free the last collective's tensors, and aborts without it.
+    """
+    patches.EXIT_PAUSE.call_at_exit(partial(time.sleep, _PAUSE_SECONDS))
 
 
 class _CalledWhenDropped:
@@ -63,5 +68,8 @@ class _CalledWhenDropped:
 
 
 def call_after_exit_handlers(function: Callable[[], None]) -> None:
-    """`atexit` calls earlier handlers later, but drops their arguments only when it has called them all."""
+    """Call `function` after all `atexit` handlers.
+
+    `atexit` releases their arguments only when it has called them all.
+    """
     atexit.register(id, _CalledWhenDropped(function))

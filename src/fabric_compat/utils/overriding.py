@@ -1,4 +1,4 @@
-"""Telling a program's own classes and methods from those of Lightning and of this package."""
+"""Tell a program's own classes and methods from those of Lightning and of this package."""
 
 from __future__ import annotations
 

@@ -6,12 +6,16 @@ The manual's list of patches is generated from them.
 
 from __future__ import annotations
 
+import atexit
+import signal
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
+from types import FrameType
 from typing import TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
+SignalHandler = Callable[[int, FrameType | None], object] | int | None
 
 PATCHES: list[Patch] = []
 
@@ -60,6 +64,17 @@ class Patch:
         else:
             self.record(lambda: mapping.pop(key, None))
         mapping[key] = value
+
+    def set_signal_handler(self, number: int, handler: SignalHandler) -> SignalHandler:
+        """Install a signal handler, and return the previous one."""
+        previous = signal.signal(number, handler)
+        self.record(lambda: signal.signal(number, previous))
+        return previous
+
+    def call_at_exit(self, function: Callable[[], object]) -> None:
+        """Register an exit hook."""
+        atexit.register(function)
+        self.record(lambda: atexit.unregister(function))
 
     def undo(self, *, keep: int = 0) -> None:
         """Undo the recorded changes, newest first, except for the oldest `keep`."""
@@ -178,6 +193,11 @@ RANK_MONITOR = Patch(
     when="A call that needs every rank",
     target="An exit hook",
     reason="The other ranks learn that this rank has ended.",
+)
+EXIT_PAUSE = Patch(
+    when="Several ranks on the CPU",
+    target="An exit hook",
+    reason="A short pause lets gloo's threads finish before Python shuts down.",
 )
 PREEMPTION = Patch(
     when="`preemptible=True`",

@@ -15,8 +15,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from fabric_compat.config.settings import PLAIN_VARIABLE, PROBE_VARIABLE, prepend_startup_folder
-from fabric_compat.verify._probe import Orders
 from fabric_compat.verify._steps import Step
+from fabric_compat.verify.probe import Orders
 
 _TAIL_LINES = 15
 

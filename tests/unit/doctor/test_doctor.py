@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from fabric_compat.cli import main
 from fabric_compat.doctor import report
 from fabric_compat.doctor.environment import InstalledPackage
-from fabric_compat.runner._failure_advice import write_advice
+from fabric_compat.runner.failure_advice import write_advice
 from support import projects, write
 
 INSTALLED = {

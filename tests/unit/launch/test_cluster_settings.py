@@ -24,7 +24,7 @@ SLURM = {"SLURM_PROCID": "0", "SLURM_NODEID": "0", "SLURM_LOCALID": "0", "SLURM_
         ({**SLURM, "SLURM_NTASKS": "3", "SLURM_TASKS_PER_NODE": "2,1"}, 2, 2, r"unequal numbers .* \(2, 1\)"),
         ({**SLURM, "SLURM_NTASKS": "4", "SLURM_TASKS_PER_NODE": "2(x2)"}, 4, 1, "has devices=4, num_nodes=1"),
         ({"NODE_RANK": "2", "MASTER_PORT": "1"}, 1, 2, "NODE_RANK=2 does not fit num_nodes=2"),
-        ({}, 1, 2, "nothing says where the machines meet"),
+        ({}, 1, 2, "needs the address of the main node"),
     ],
 )
 def test_counts_that_disagree_fail_at_once(monkeypatch, variables, devices, num_nodes, message):

@@ -10,7 +10,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from fabric_compat.checkpoint.state.restore_plan import Reading, check_fields
-from fabric_compat.data.resume.loaders import Tracker, from_the_start_of_its_pass
+from fabric_compat.data.resume.loaders import LoaderTracker, restart_iteration
 from fabric_compat.utils.rng import get_state, set_state
 
 # What a metric that is set up notes about its updates.
@@ -114,7 +114,7 @@ def _counts_of(metric: Any) -> dict[str, Any]:
 
 
 class LoaderPart(Part):
-    target: Tracker
+    target: LoaderTracker
     is_per_rank = True
 
     def look(self) -> None:
@@ -128,7 +128,7 @@ class LoaderPart(Part):
         if changed or not reading.has_same_ranks:
             why = f" ({', '.join(changed)})" if changed else ""
             reading.report(f"the position of {self.place}{why}, which starts its pass again")
-            state = from_the_start_of_its_pass(state) | {"layout": layout}
+            state = restart_iteration(state) | {"layout": layout}
         reading.then(lambda: self.load(state))
 
 

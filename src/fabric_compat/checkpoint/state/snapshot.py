@@ -23,7 +23,7 @@ from fabric_compat.checkpoint.store.payload import Piece, Snapshot
 from fabric_compat.checkpoint.store.shards import is_sharded, own_pieces
 from fabric_compat.checkpoint.store.values import MAX_DEPTH, Stored, encoded
 from fabric_compat.comm.data_axis import get_data_shards
-from fabric_compat.data.resume.loaders import is_loader, tracker_of
+from fabric_compat.data.resume.loaders import attach_tracker, is_loader
 from fabric_compat.strategies.base import keeping_shards
 from fabric_compat.utils import rng
 
@@ -95,7 +95,7 @@ def _node(value: Any, place: str, is_side: bool, depth: int) -> Node:
     if is_loader(value):
         if not is_side:
             raise TypeError(f"Cannot serialize {place}, a loader. Register it: `Checkpoint(folder, {{name: loader}})`.")
-        return LoaderPart(tracker_of(value, place), place)
+        return LoaderPart(attach_tracker(value, place), place)
     if isinstance(value, rng.GENERATOR_TYPES):
         return GeneratorPart(value, place)
     if (part := _part_for(value, place)) is not None:

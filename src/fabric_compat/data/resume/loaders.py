@@ -1,12 +1,10 @@
-"""The position of a `DataLoader`. Only a loader that is registered is changed, and it yields what it did before."""
+"""Track and restore the position of a `DataLoader`. Tracking does not change which batches the loader yields."""
 
 from __future__ import annotations
 
 import copy
-import copyreg
 import itertools
 import pickle
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -16,83 +14,91 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from fabric_compat.data.iterations import ResumableLoader
+from fabric_compat.data.iterations import IteratorWrapper, ResumableLoader
 from fabric_compat.data.resume.sampler_replay import END, MAX_RECORDS, Position, SamplerReplay
 from fabric_compat.data.resume.workers import CollateWithRngState, RestoreWorkerRng, ShiftedIterator
+from fabric_compat.diagnostics.warning import warn_user
 from fabric_compat.launch.preemption import block_signals_in_new_workers
+from fabric_compat.utils.classes import Reduction, make_subclass, reduce_as
 from fabric_compat.utils.rng import GENERATOR_TYPES, GLOBAL_GENERATORS, get_state, get_states, set_state, set_states
 
 _TRACKER = "_checkpoint_tracker"
 
 
 def is_loader(value: object) -> bool:
-    """One with a `state_dict` of its own is left to that."""
+    """Return whether `value` is a loader that needs tracking. A loader with its own `state_dict` does not."""
     inner = getattr(value, "_dataloader", value)
     return isinstance(inner, DataLoader) and not hasattr(inner, "state_dict")
 
 
-def tracker_of(loader: Any, place: str) -> Tracker:
+def attach_tracker(loader: Any, place: str) -> LoaderTracker:
+    """Return the loader's tracker, and attach one if it has none. `place` names the loader in errors."""
     inner = getattr(loader, "_dataloader", loader)
     if not inner.in_order and inner.num_workers:
         raise ValueError(f"{place} has in_order=False, so its batches depend on timing and it has no position.")
-    tracker: Tracker | None = vars(inner).get(_TRACKER)
-    if tracker is None or tracker.loader is not inner:  # A copy of a loader has the original's.
-        tracker = vars(inner)[_TRACKER] = Tracker(inner)
-        inner.__class__ = _tracked_class(inner.__class__)
+    tracker: LoaderTracker | None = vars(inner).get(_TRACKER)
+    if tracker is None or tracker.loader is not inner:  # A copy of a loader holds the tracker of the original.
+        tracker = vars(inner)[_TRACKER] = LoaderTracker(inner)
+        inner.__class__ = _make_tracked_class(inner.__class__)
     if loader is not inner:
         tracker.wrapper = loader
-        loader.__class__ = _watched_class(loader.__class__)
+        loader.__class__ = _make_watched_class(loader.__class__)
     return tracker
 
 
 class _Tracked(DataLoader[Any], ResumableLoader):
     def __iter__(self) -> Any:
         tracker = vars(self).get(_TRACKER)
-        return _Pass(tracker) if tracker and tracker.loader is self else super().__iter__()
+        return _TrackedIterator(tracker) if tracker and tracker.loader is self else super().__iter__()
 
     def _pop_resumed_step(self) -> int | None:
-        """With the first batch after a restore, how many the pass has given. Metrics find the padding by it."""
+        """Return the step of the first batch after a restore, once. Metrics use it to find the padding."""
         tracker = self.__dict__.get(_TRACKER)
         if tracker is None or tracker.resumed_at is None:
             return None
         skipped, tracker.resumed_at = tracker.resumed_at, None
         return int(skipped) + 1
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> Reduction:
         """Copies and pickles are of the plain loader."""
         state = {name: value for name, value in vars(self).items() if name != _TRACKER}
         plain = DataLoader if type(self) is _Tracked else type(self).__bases__[0]
-        return copyreg._reconstructor, (plain, object, None), state  # type: ignore[attr-defined]
+        return reduce_as(plain, state)
 
 
 class _Watched:
-    """A wrapper starts its pass at the first batch. `zip` may drop it before that, and the pass is then over."""
+    """A mixin for Fabric's loader wrapper.
+
+    `zip` may drop its iterator before the first batch, which ends the iteration.
+    """
 
     def __iter__(self: Any) -> Any:
         batches, tracker = super().__iter__(), vars(self._dataloader).get(_TRACKER)  # type: ignore[misc]
         if tracker is not None and tracker.pending is not None and tracker.pending["position"] is not None:
-            weakref.finalize(batches, tracker.end_pending_pass, tracker.pending)
+            weakref.finalize(batches, tracker.end_pending_iteration, tracker.pending)
         return batches
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return copyreg._reconstructor, (type(self).__bases__[1], object, None), vars(self)  # type: ignore[attr-defined]
+    def __reduce_ex__(self, protocol: object) -> Reduction:
+        return reduce_as(type(self).__bases__[1], vars(self))
 
 
 @cache
-def _watched_class(cls: type) -> type:
-    return cls if issubclass(cls, _Watched) else type(cls.__name__, (_Watched, cls), {})
+def _make_watched_class(cls: type) -> type:
+    return (
+        cls if issubclass(cls, _Watched) else make_subclass(cls.__name__, (_Watched, cls), module=__name__, reduce=None)
+    )
 
 
 @cache
-def _tracked_class(cls: type) -> type:
-    """Ours goes below a subclass, whose own `__iter__` therefore stays on top."""
+def _make_tracked_class(cls: type) -> type:
+    """Return a subclass with `_Tracked` last among its bases, so that the user's own `__iter__` still runs first."""
     if issubclass(cls, _Tracked) or cls is DataLoader:
         return _Tracked if cls is DataLoader else cls
-    return type(cls)(cls.__name__, (cls, _Tracked), {})  # type: ignore[no-any-return, misc]
+    return make_subclass(cls.__name__, (cls, _Tracked), module=__name__, reduce=None)
 
 
 class _Indices:
-    """Stands where torch expects the sampler. torch may ask twice for an iterator, and then uses the second."""
+    """The sampler that torch sees. torch may ask it for an iterator twice, and then uses the second."""
 
     def __init__(self, source: Callable[[], Iterator[Any]]) -> None:
         self.source = source
@@ -101,18 +107,20 @@ class _Indices:
         return self.source()
 
 
-class Tracker:
+class LoaderTracker:
+    """The position of one loader. Its state counts finished iterations under the stored key "passes"."""
+
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        # Lite's or Fabric's, which counts the passes and sets the sampler's epoch from that.
+        # Lite's or Fabric's wrapper, which counts the iterations and sets the sampler's epoch from that count.
         self.wrapper: Any = None
-        # What was restored, until a pass takes it up.
+        # The restored state, until an iteration starts from it.
         self.pending: dict[str, Any] | None = None
-        # How many batches a restored pass has skipped, until the wrapper has asked.
+        # How many batches a resumed iteration has skipped, until the wrapper has read the number.
         self.resumed_at: int | None = None
-        # The passes that the program still holds, with the one that it last used at the end.
-        self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
-        # The generator from which torch drew the workers' seeds, as it was then, and the state of each worker.
+        # The iterators that the program still holds, with the most recently used one last.
+        self._iterators: weakref.WeakValueDictionary[int, _TrackedIterator] = weakref.WeakValueDictionary()
+        # The generator state from which torch drew the workers' seeds, and the random state of each worker.
         self.seeding: bytes | None = None
         self.workers: dict[int, bytes] = {}
         # torch's iterator and our stand-in for its sampler, if the workers persist.
@@ -122,17 +130,20 @@ class Tracker:
     def sampler(self) -> Any:
         return self.loader.sampler if self.loader.batch_sampler is None else self.loader.batch_sampler
 
-    def note_use(self, current: _Pass) -> None:
-        self._passes.pop(id(current), None)
-        self._passes[id(current)] = current
+    def mark_used(self, current: _TrackedIterator) -> None:
+        self._iterators.pop(id(current), None)
+        self._iterators[id(current)] = current
 
-    def end_pending_pass(self, state: dict[str, Any]) -> None:
+    def end_pending_iteration(self, state: dict[str, Any]) -> None:
         if self.pending is state:
             self.pending = {**state, "position": None, "passes": state["passes"] + 1}
             self.wrapper._num_iter_calls = state["passes"] + 1
 
-    def _samplers(self) -> list[Any]:
-        """From the outside in. Fabric's wrapper keeps the user's sampler in its dataset."""
+    def _list_samplers(self) -> list[Any]:
+        """Return the nested samplers, outermost first.
+
+        Their depth is a key in checkpoints, so the order must not change.
+        """
         found = [self.sampler]
         while len(found) < 8:
             holder = getattr(found[-1], "dataset", None) if not hasattr(found[-1], "sampler") else found[-1]
@@ -141,21 +152,27 @@ class Tracker:
             found.append(inner)
         return found
 
-    def own_generators(self) -> dict[str, Any]:
-        holders = enumerate([self.loader, *self._samplers()])
-        values = ((f"{at}.{name}", each) for at, one in holders for name, each in getattr(one, "__dict__", {}).items())
+    def find_own_generators(self) -> dict[str, Any]:
+        holders = enumerate([self.loader, *self._list_samplers()])
+        values = (
+            (f"{depth}.{name}", each)
+            for depth, holder in holders
+            for name, each in getattr(holder, "__dict__", {}).items()
+        )
         return {name: each for name, each in values if isinstance(each, GENERATOR_TYPES)}
 
     def epochs(self) -> list[int | None]:
-        return [epoch if isinstance(epoch := getattr(each, "epoch", None), int) else None for each in self._samplers()]
+        return [
+            epoch if isinstance(epoch := getattr(each, "epoch", None), int) else None for each in self._list_samplers()
+        ]
 
     def set_epochs(self, epochs: list[int | None]) -> None:
-        for sampler, now, epoch in zip(self._samplers(), self.epochs(), epochs, strict=False):
+        for sampler, now, epoch in zip(self._list_samplers(), self.epochs(), epochs, strict=False):
             if None not in (now, epoch) and now != epoch:
                 sampler.epoch = epoch
 
     def layout(self) -> dict[str, Any]:
-        """What a position depends on."""
+        """Return the settings that must be unchanged for a saved position to be valid."""
         loader = self.loader
         samples = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
         return {"batch_size": loader.batch_size, "num_workers": loader.num_workers, "len(dataset)": samples}
@@ -163,44 +180,45 @@ class Tracker:
     def state_dict(self) -> dict[str, Any]:
         if self.pending is not None:
             return self.pending
-        live = next((each for each in reversed(list(self._passes.values())) if not each.is_over), None)
+        live = next((each for each in reversed(list(self._iterators.values())) if not each.is_over), None)
         workers = self.workers if live is None else live.workers_at_start if live.is_iterable else live.workers
         return {
             "layout": self.layout(),
             "passes": getattr(self.wrapper, "_num_iter_calls", 0) - (live is not None and self.wrapper is not None),
             "position": None if live is None else asdict(live.draws.position),
             "epochs": self.epochs(),
-            "generators": get_states(self.own_generators()),
+            "generators": get_states(self.find_own_generators()),
             "seeding": self.seeding if live is None else live.seeding,
             "workers": {worker: pickle.loads(state) for worker, state in workers.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.pending, self.persistent = state, None
-        set_states(self.own_generators(), state["generators"])
+        set_states(self.find_own_generators(), state["generators"])
         self.set_epochs(state["epochs"])
         if self.wrapper is not None:
             self.wrapper._num_iter_calls = state["passes"]
 
 
-def from_the_start_of_its_pass(state: dict[str, Any]) -> dict[str, Any]:
+def restart_iteration(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the state of a loader that restarts the interrupted iteration."""
     return {**state, "position": None, "generators": {}, "seeding": None, "workers": {}}
 
 
-class _Pass:
-    """The iterator of a registered loader. A restore rewinds it in place."""
+class _TrackedIterator(IteratorWrapper):
+    """The iterator of a tracked loader. A restore rewinds it in place."""
 
     draws: SamplerReplay
-    # The wrapper's count of passes before this one.
+    # How many iterations the wrapper had counted before this one.
     _number: int
 
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: LoaderTracker) -> None:
         self._tracker, self._loader = tracker, tracker.loader
         self.is_iterable = isinstance(self._loader.dataset, IterableDataset)
         self._persists = self._loader.persistent_workers and self._loader.num_workers > 0
         self._begin()
 
-    def __iter__(self) -> _Pass:
+    def __iter__(self) -> _TrackedIterator:
         return self
 
     def __len__(self) -> int:
@@ -208,9 +226,9 @@ class _Pass:
 
     def __next__(self) -> Any:
         tracker = self._tracker
-        tracker.note_use(self)
+        tracker.mark_used(self)
         if tracker.pending is not None:
-            if tracker.wrapper is not None:  # Its own part of starting a pass lies behind it.
+            if tracker.wrapper is not None:  # The wrapper has already started this iteration, so repeat its steps here.
                 if tracker.pending["position"] is None and self._number in self.draws.position.epochs:
                     tracker.set_epochs([tracker.pending["passes"]] * len(tracker.epochs()))
                 tracker.wrapper._num_iter_calls += 1
@@ -221,7 +239,7 @@ class _Pass:
         return batch
 
     def _next(self) -> Any:
-        batch = self.draws.draw(lambda: next(self._inner, END)) if self.is_iterable else next(self._inner, END)
+        batch = self.draws.draw(lambda: next(self.inner, END)) if self.is_iterable else next(self.inner, END)
         if batch is not END:
             self.draws.position.batches += 1
             if self._loader.num_workers:
@@ -234,7 +252,7 @@ class _Pass:
         earlier = Position(**saved["position"]) if saved.get("position") else None
         tracker.set_epochs(earlier.epochs if earlier else [])
         tracker.resumed_at = earlier.batches if earlier else 0 if saved else None
-        # Whether this pass had, or would have had, workers from before the checkpoint.
+        # Whether this iteration uses workers that were started before the checkpoint.
         self._continues = saved.get("seeding") is not None and (earlier is not None or self._persists)
         if self._continues:
             tracker.seeding = saved["seeding"]
@@ -243,44 +261,44 @@ class _Pass:
             tracker.seeding, tracker.workers = None, {}
         self.is_over, self.workers, self.workers_at_start = False, tracker.workers, dict(tracker.workers)
         self._number = getattr(tracker.wrapper, "_num_iter_calls", 0) - 1
-        self.draws = SamplerReplay({**GLOBAL_GENERATORS, **tracker.own_generators()}, Position(tracker.epochs()))
+        self.draws = SamplerReplay({**GLOBAL_GENERATORS, **tracker.find_own_generators()}, Position(tracker.epochs()))
         if earlier is None:
-            self._inner = self.draws.draw(self._iterator) if self.is_iterable else self._iterator()
+            self.inner = self.draws.draw(self._make_iterator) if self.is_iterable else self._make_iterator()
         else:
             self._resume(earlier)
         self.seeding = tracker.seeding
-        tracker.note_use(self)
+        tracker.mark_used(self)
 
     def _resume(self, earlier: Position) -> None:
         draws = self.draws
         with draws.replaying(earlier):
             if self.is_iterable:
-                self._inner = draws.draw(self._iterator)
+                self.inner = draws.draw(self._make_iterator)
                 for _ in range(earlier.batches):
                     self._next()
             else:
                 indices = draws.indices(self._tracker.sampler)
                 # With workers, torch had drawn some batches ahead.
                 ahead = list(itertools.islice(indices, earlier.batches, earlier.draws - 1))
-                self._inner = self._iterator(itertools.chain(ahead, indices), earlier.batches)
+                self.inner = self._make_iterator(itertools.chain(ahead, indices), earlier.batches)
                 draws.position.batches = earlier.batches
                 is_same = earlier.checksum == self._checksum_at_start
         if not (earlier.has_all_records and (self.is_iterable or is_same)):
-            why = "its sampler gave other indices than before" if earlier.has_all_records else _TOO_MANY
-            warnings.warn(f"A loader does not continue exactly, because {why}.", RuntimeWarning, stacklevel=4)
+            why = "its sampler gave other indices than before" if earlier.has_all_records else _TOO_MANY_DRAWS
+            warn_user(f"A loader does not continue exactly, because {why}.", RuntimeWarning)
 
-    def _iterator(self, rest: Iterator[Any] | None = None, skipped: int = 0) -> Any:
+    def _make_iterator(self, rest: Iterator[Any] | None = None, skipped: int = 0) -> Any:
         tracker, draws = self._tracker, self.draws
         self._checksum_at_start = draws.position.checksum
         if tracker.persistent is not None:
             iterator, indices = tracker.persistent
-            indices.source = _starting(tracker, draws, is_asked_twice=False)
+            indices.source = _make_sampler_starter(tracker, draws, is_asked_twice=False)
             iterator._reset(self._loader)
             return iterator
         view = copy.copy(self._loader)
-        indices = _Indices(_starting(tracker, draws, self._continues) if rest is None else lambda: rest)
+        indices = _Indices(_make_sampler_starter(tracker, draws, self._continues) if rest is None else lambda: rest)
         if self.is_iterable:
-            _note_seeding(tracker)
+            _record_seeding(tracker)
         else:
             vars(view)["sampler" if view.batch_sampler is None else "batch_sampler"] = indices
         if self._continues and (view.num_workers or not self.is_iterable):
@@ -296,16 +314,22 @@ class _Pass:
         return iterator
 
 
-_TOO_MANY = f"it drew from the shared generators in more than {MAX_RECORDS} batches of one pass"
+_TOO_MANY_DRAWS = f"it drew from the shared generators in more than {MAX_RECORDS} batches of one epoch"
 
 
-def _note_seeding(tracker: Tracker) -> None:
+def _record_seeding(tracker: LoaderTracker) -> None:
     if tracker.seeding is None:
         tracker.seeding = get_state(tracker.loader.generator or torch.default_generator)
 
 
-def _starting(tracker: Tracker, draws: SamplerReplay, is_asked_twice: bool) -> Callable[[], Iterator[Any]]:
-    """New workers ask twice. If they stand in for persistent ones, which ask once, the first time must draw nothing."""
+def _make_sampler_starter(
+    tracker: LoaderTracker, draws: SamplerReplay, is_asked_twice: bool
+) -> Callable[[], Iterator[Any]]:
+    """Return the function that starts the sampler.
+
+    torch asks twice for new workers and once for persistent ones. If new workers replace persistent ones after a
+    restore, the first request must draw nothing.
+    """
     ignored = iter([True] * is_asked_twice)
 
     def start() -> Iterator[Any]:
@@ -313,7 +337,7 @@ def _starting(tracker: Tracker, draws: SamplerReplay, is_asked_twice: bool) -> C
             return iter(())
         draws.start_over()
         indices = draws.indices(tracker.sampler)
-        _note_seeding(tracker)
+        _record_seeding(tracker)
         return indices
 
     return start

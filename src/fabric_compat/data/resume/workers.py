@@ -1,4 +1,4 @@
-"""A loader's workers: each batch brings back its worker's random state, and a new worker can start from one."""
+"""Save and restore the random state of a loader's workers. Each batch carries its worker's state back."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class CollateWithRngState:
     def __call__(self, samples: Any) -> list[Any]:
         batch, worker = self.collate(samples), get_worker_info()
         assert worker is not None
-        # As bytes, which pinning passes over. They go no further than the process that owns the worker.
+        # The state is sent as bytes, which `pin_memory` skips. Only the worker's own rank unpickles it.
         return [batch, worker.id, pickle.dumps(get_states(GLOBAL_GENERATORS))]
 
 
@@ -41,7 +41,7 @@ class RestoreWorkerRng:
 
 
 class ShiftedIterator(_MultiProcessingDataLoaderIter):
-    """Gives its first batch to the worker whose turn it is after `skipped` batches."""
+    """An iterator that assigns its first batch to the worker whose turn it is after `skipped` batches."""
 
     def __init__(self, loader: Any, skipped: int) -> None:
         self._shift = skipped % loader.num_workers

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fabric_compat.distribution.dtensor.groups import Axis, local
-from fabric_compat.internals.torch_autograd import after_backward
+from fabric_compat.internals.torch_autograd import call_after_backward
 
 BUCKET_BYTES = 25 * 2**20
 
@@ -111,7 +111,7 @@ class Averager:
             self._bucket_of = {id(weight): bucket for bucket in self._buckets for weight in bucket.weights}
         for bucket in self._buckets:
             bucket.ready, bucket.sent, bucket.is_stale = set(), None, False
-        after_backward(self._finish)
+        call_after_backward(self._finish)
         return 0
 
     @torch.no_grad()

@@ -32,7 +32,7 @@ from fabric_compat.distribution.dtensor.state import hook_model_state
 from fabric_compat.distribution.dtensor.trial import try_split_outputs
 from fabric_compat.distribution.planning.plan import Plan
 from fabric_compat.internals.torch_autograd import is_in_backward
-from fabric_compat.internals.torch_dtensor import start_fsdp
+from fabric_compat.internals.torch_dtensor import initialize_fsdp_root
 from fabric_compat.internals.unwrap import ParallelWrapper
 from fabric_compat.strategies.base import CANNOT_COPY
 
@@ -191,5 +191,5 @@ class Calls:
                 "the module a `reset_parameters` method, or load its weights after `setup`."
             )
         for root in self.placed.roots:
-            start_fsdp(root)
+            initialize_fsdp_root(root)
         self.has_run = True

@@ -23,7 +23,7 @@ from fabric_compat.distribution.dtensor.randomness import share_generators
 from fabric_compat.distribution.dtensor.reductions import stepping_together
 from fabric_compat.distribution.planning.plan import plan_for
 from fabric_compat.internals.fabric_launchers import _IS_INTERACTIVE
-from fabric_compat.internals.fabric_strategies import _BackwardSyncControl, collective_timeout
+from fabric_compat.internals.fabric_strategies import _BackwardSyncControl, get_collective_timeout
 from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.utils.classes import combine_classes
 
@@ -100,7 +100,7 @@ class MeshStrategy(ShardedStrategy, _OfDistribution):
         if self._grid is None:
             mesh, data_axis = self.distribution.device_mesh, self.distribution.batch_dim_name
             check_job(mesh, torch.distributed.get_world_size())
-            self._grid = join_grid(mesh, data_axis, self.root_device, collective_timeout(self))
+            self._grid = join_grid(mesh, data_axis, self.root_device, get_collective_timeout(self))
             self._models: WeakSet[Calls] = WeakSet()
         share_generators(self._grid)
         set_mesh_data_axis(self.data_axis)

@@ -12,7 +12,7 @@ from fabric_compat.distribution._distributions import Distribution, ModelParalle
 from fabric_compat.distribution._layout_map import matches, rule_for
 from fabric_compat.distribution._mesh import Axes, DeviceMesh, TensorLayout, check_axis, sizes_of
 from fabric_compat.distribution.planning.layer_types import features_of, heads_of
-from fabric_compat.utils.suggest import did_you_mean
+from fabric_compat.utils.suggest import suggest_nearest
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _refuse_unused(rules: Sequence[str], model: nn.Module, names: Sequence[str])
     for rule in rules:
         plain = rule.replace("\\", "").strip("^$")
         endings = {".".join(name.split(".")[-plain.count(".") - 1 :]) for name in names}
-        hint = did_you_mean(plain, sorted(endings)) or f"The names are those of `named_parameters()`: {names[:3]}."
+        hint = suggest_nearest(plain, sorted(endings)) or f"The names are those of `named_parameters()`: {names[:3]}."
         raise ValueError(
             f"The rule `{rule}` matches nothing in {type(model).__name__}. {hint} Correct or remove it, or pass "
             "`allow_unused_rules=True` to `ModelParallel` if it is for another model."

@@ -1,4 +1,4 @@
-"""Hearing of signals in a thread. Python runs a handler only when the main thread is back from a collective."""
+"""Receive signals in a background thread. Python runs a handler only once the main thread returns from a collective."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ import signal
 import threading
 from contextlib import suppress
 
+from fabric_compat.utils import patches
+
 
 class SignalTap:
-    """Reports each signal that has a Python handler, ours or the program's, and changes nothing about it."""
+    """Report each signal that has a Python handler, ours or the program's, without changing how it is handled."""
 
     def __init__(self, *, claims_term: bool = True) -> None:
         self._read, self._write = os.pipe()
@@ -21,6 +23,7 @@ class SignalTap:
             self._earlier = signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
             if claims_term and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
                 signal.signal(signal.SIGTERM, self._on_term)
+        patches.SUPERVISOR.record(self.restore)
         os.register_at_fork(after_in_child=self.restore)
 
     def _on_term(self, *_: object) -> None:

@@ -1,4 +1,4 @@
-"""`ddp_spawn` and `ddp_fork`: every rank is a new process, and the script only waits for them."""
+"""Supervise `ddp_spawn` and `ddp_fork`, where every rank is a new process and the script only waits for them."""
 
 from __future__ import annotations
 
@@ -30,79 +30,84 @@ def run_ranks(function: Callable[[int], None], ranks: range, start_method: str) 
     """Call `function(local rank)` in a new process for each of `ranks`. If one fails, end all and raise its cause."""
     name = f"the parent of rank {ranks[0]}" + (f" to rank {ranks[-1]}" if len(ranks) > 1 else "")
     parent = Parent(os.getpid(), name, is_direct=start_method != "forkserver")
-    family = ChildProcesses(StatusDirectory.create())
+    processes = ChildProcesses(StatusDirectory.create())
     context = torch.multiprocessing.get_context(start_method)
     signals, done = SignalTap(), threading.Event()
-    listener = threading.Thread(target=_listen, args=(signals, family, parent, done), daemon=True)
+    listener = threading.Thread(target=_listen, args=(signals, processes, parent, done), daemon=True)
     try:
         for index, rank in enumerate(ranks):
-            process = context.Process(target=_be_rank, args=(function, index, family.ledger, rank, parent))  # type: ignore[attr-defined]
+            process = context.Process(target=_run_rank, args=(function, index, processes.status, rank, parent))  # type: ignore[attr-defined]
             process.start()
-            family.children.append(Child(rank, process.pid, partial(attrgetter("exitcode"), process)))
+            processes.children.append(Child(rank, process.pid, partial(attrgetter("exitcode"), process)))
         listener.start()  # Only now, because a process with threads should not fork.
-        _wait(family)
+        _wait(processes)
     except KeyboardInterrupt:
-        _pass_on_interrupt(family)
+        _pass_on_interrupt(processes)
         raise KeyboardInterrupt(last_line(f"{name} was interrupted by SIGINT")) from None
     finally:
         done.set()
         if listener.is_alive():
             listener.join()
         signals.close()
-        # The program's TERM handler is leaving, and the ranks' handlers get their time too.
-        while family.was_told_to_terminate and family.living() and not family.has_failed():
+        # The program's SIGTERM handler is exiting, so give the ranks' handlers time to finish too.
+        while processes.was_told_to_terminate and processes.list_living() and not processes.has_failed():
             time.sleep(POLL_SECONDS)
-        family.end()
-        family.ledger.close()
+        processes.end()
+        processes.status.close()
 
 
-def _be_rank(function: Callable[[int], None], index: int, ledger: StatusDirectory, rank: int, parent: Parent) -> None:
-    this = ChildRank(ledger, rank, parent)
+def _run_rank(function: Callable[[int], None], index: int, status: StatusDirectory, rank: int, parent: Parent) -> None:
+    this_rank = ChildRank(status, rank, parent)
     try:
         function(index)
     except BaseException as error:
-        this.note(error, is_final=True)
-        this.look_for_parent()
+        this_rank.record_failure(error, is_final=True)
+        this_rank.check_parent()
         # The parent prints the traceback, and only the first.
-        this.set_exit_status(
+        this_rank.set_exit_status(
             error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1, lambda: None
         )
-    this.leave_if_ended()
+    this_rank.exit_if_ended()
 
 
-def _listen(signals: SignalTap, family: ChildProcesses, parent: Parent, done: threading.Event) -> None:
+def _listen(signals: SignalTap, processes: ChildProcesses, parent: Parent, done: threading.Event) -> None:
     is_last_look = False
     while not is_last_look:
         is_last_look = done.is_set()
         if signal.SIGTERM not in signals.wait(0 if is_last_look else POLL_SECONDS):
             continue
-        if signals.program_handles_term or family.handles_term():
-            family.forward_term()
+        if signals.program_handles_term or processes.handles_term():
+            processes.forward_term()
             signals.forget_term()
         else:
-            family.end()
-            family.ledger.close()
+            processes.end()
+            processes.status.close()
             exit_now(128 + signal.SIGTERM, last_line(f"{parent.name} received SIGTERM"))
 
 
-def _wait(family: ChildProcesses) -> None:
-    while family.living() and not family.has_failed():
+def _wait(processes: ChildProcesses) -> None:
+    while processes.list_living() and not processes.has_failed():
         time.sleep(POLL_SECONDS / 2)
-    if family.has_failed() or any(family.exit_codes().values()):
-        raise _error_for(family.first_cause(), family)
+    if processes.has_failed() or any(processes.poll_exit_codes().values()):
+        raise _make_spawn_error(processes.find_first_cause(), processes)
 
 
-def _error_for(cause: Failure, family: ChildProcesses) -> Exception:
-    """The types that torch's own spawning raises, since programs catch them."""
-    index, child = next((index, each) for index, each in enumerate(family.children) if each.rank == cause.rank)
+def _make_spawn_error(cause: Failure, processes: ChildProcesses) -> Exception:
+    """Return the error type that `torch.multiprocessing.spawn` would raise, since programs catch those."""
+    index, child = next((index, each) for index, each in enumerate(processes.children) if each.rank == cause.rank)
     if cause.traceback and not cause.what.startswith("exited"):
         return ProcessRaisedException(f"\n\nIn rank {cause.rank}:\n{cause.traceback}\n{cause}", index, child.pid)
-    return ProcessExitedException(f"\n{cause}", index, child.pid, family.exit_codes()[cause.rank] or cause.exit_code)
+    return ProcessExitedException(
+        f"\n{cause}", index, child.pid, processes.poll_exit_codes()[cause.rank] or cause.exit_code
+    )
 
 
-def _pass_on_interrupt(family: ChildProcesses) -> None:
-    """A terminal sends Ctrl-C to every process, and `kill` only to this one. Each rank should get it once."""
+def _pass_on_interrupt(processes: ChildProcesses) -> None:
+    """Send SIGINT to the ranks that have not just received it.
+
+    A terminal signals all processes, and `kill` only one.
+    """
     since = time.time() - ANSWER_SECONDS
     time.sleep(2 * POLL_SECONDS)
-    family.send(signal.SIGINT, lambda child: not family.ledger.has_answered(child.rank, since))
-    family.end(since=since, number=None)
+    processes.send(signal.SIGINT, lambda child: not processes.status.has_answered(child.rank, since))
+    processes.end(since=since, number=None)

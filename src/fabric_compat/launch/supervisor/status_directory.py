@@ -1,4 +1,4 @@
-"""What the processes of one machine tell each other. It is a folder, because that outlives any one of them."""
+"""The folder in which the processes of one machine post their status. Unlike a pipe, it outlives any of them."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import os
 import re
 import shutil
 import tempfile
-import threading
 import time
 import traceback
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+from fabric_compat.utils.atomic import replace_file
 
 POLL_SECONDS = 0.1
 # How long a process has to react when it is told to stop, and then to finish its `finally` blocks.
@@ -32,14 +33,14 @@ class Failure:
     what: str
     exit_code: int = 1
     traceback: str = ""
-    # Whether it only follows from the end of another rank.
+    # Whether the failure is only a consequence of another rank's exit, such as a lost connection.
     is_secondary: bool = False
     # An exception that has left `run` may still be caught.
     is_final: bool = True
     time: float = 0.0
 
     @classmethod
-    def of(cls, rank: int, error: BaseException, *, is_final: bool) -> Failure:
+    def from_error(cls, rank: int, error: BaseException, *, is_final: bool) -> Failure:
         lines = [line.strip() for line in str(error).splitlines() if line.strip()]
         what, code = f"raised {': '.join([type(error).__name__, *lines[:1]])}", 1
         if isinstance(error, KeyboardInterrupt):
@@ -75,10 +76,9 @@ class StatusDirectory:
         return True
 
     def post(self, name: str, value: object) -> None:
-        draft = Path(self.folder, f".{os.getpid()}-{threading.get_ident()}")
-        with suppress(OSError):  # A full disk or a closed ledger costs the cause its name, and nothing else.
-            draft.write_text(json.dumps(value), encoding="utf-8")
-            draft.replace(Path(self.folder, name))
+        # With a full disk or a removed folder the job still ends, but its cause cannot be named.
+        with suppress(OSError), replace_file(Path(self.folder, name), durable=False) as file:
+            file.write(json.dumps(value).encode())
 
     def read(self, name: str) -> Any:
         try:

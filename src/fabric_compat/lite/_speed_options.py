@@ -1,4 +1,4 @@
-"""`compile` and `prefetch`: who asked for them, and what is said where they cannot work."""
+"""Check the `compile` and `prefetch` options, and say where they cannot work."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from fabric_compat.distribution.dtensor.strategy import MeshStrategy
 _PREFETCH = "`--prefetch` (`prefetch=True`)"
 
 
-def check_switches(switches: SpeedOptions, strategy: Strategy) -> None:
-    if switches.compile and not _compiles(strategy):
+def check_speed_options(options: SpeedOptions, strategy: Strategy) -> None:
+    if options.compile and not _supports_compile(strategy):
         instead = ", or call `model.compile()` before `setup`" if isinstance(strategy, MeshStrategy) else ""
         raise ValueError(
             f"`--compile` (`compile=True`) works on one device and under DDP, not with {type(strategy).__name__}. "
             f"Leave it out{instead}."
         )
-    if switches.prefetch and not isinstance(strategy.accelerator, CUDAAccelerator):
+    if options.prefetch and not isinstance(strategy.accelerator, CUDAAccelerator):
         found = type(strategy.accelerator).__name__
         warn_on_rank_zero(f"{_PREFETCH} has no effect: it copies batches to a CUDA device, and this job uses {found}.")
 
 
-def _compiles(strategy: Strategy) -> bool:
-    """The other engines swap weights in and out around each layer, or trace the model themselves."""
+def _supports_compile(strategy: Strategy) -> bool:
+    """Return whether `compile` works. Other engines swap weights around each layer, or trace the model themselves."""
     is_engine = isinstance(strategy, (DeepSpeedStrategy, MeshStrategy)) or isinstance(
         strategy.accelerator, XLAAccelerator
     )
@@ -36,7 +36,7 @@ def _compiles(strategy: Strategy) -> bool:
 
 
 def can_prefetch(loader: Any, device: torch.device, move: bool) -> bool:
-    if device.type != "cuda":  # The constructor has said so.
+    if device.type != "cuda":  # The constructor has already warned.
         return False
     if not move:
         warn_on_rank_zero(f"{_PREFETCH} has no effect on a loader that is set up with `move_to_device=False`.")

@@ -6,7 +6,6 @@ there, so the traceback, the exit code and the program's own hook stay as they a
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 from collections.abc import Mapping
@@ -15,10 +14,11 @@ from pathlib import Path
 from types import FrameType, ModuleType
 
 from fabric_compat.config.project import escape
+from fabric_compat.utils import patches
 
-# No pin mends an error in these: their old names are provided here, or refused with a message of their own.
+# No pin fixes an error in these packages. Their old names are either provided here or have their own error message.
 _LIGHTNING = {"fabric_compat", "lightning", "lightning_app", "lightning_fabric", "lightning_lite", "pytorch_lightning"}
-# `doctor` keeps the installed versions of these, so an older one is no way out.
+# `doctor` keeps the installed versions of these, so it cannot suggest older ones.
 _KEPT = {"numpy", "torch", "torchaudio", "torchmetrics", "torchvision"}
 _CUDA_KERNEL = (
     "the program failed while compiling a CUDA kernel with torch.utils.cpp_extension. That needs an NVIDIA GPU, a CUDA "
@@ -38,8 +38,8 @@ _OLD_SAVE = (
 def advise_at_exit() -> None:
     """Register the handler. The first to be registered runs last, after those of the program."""
     # Hydra would otherwise catch the error and exit by itself, which leaves nothing to advise on.
-    os.environ.setdefault("HYDRA_FULL_ERROR", "1")
-    atexit.register(_print_advice)
+    patches.CHILD_ENVIRONMENT.set_item(os.environ, "HYDRA_FULL_ERROR", os.environ.get("HYDRA_FULL_ERROR", "1"))
+    patches.FAILURE_ADVICE.call_at_exit(_print_advice)
 
 
 def _print_advice() -> None:
