@@ -53,7 +53,7 @@ def test_the_start_method(name, method):
 def test_strategies_keep_their_arguments_where_we_look():
     strategy = DDPStrategy(timeout=timedelta(seconds=5))
     assert set(STRATEGY_ATTRIBUTES.values()) <= {*vars(strategy), *vars(SingleDeviceStrategy())}
-    assert _private.collective_timeout(strategy) == timedelta(seconds=5)
+    assert _private.get_collective_timeout(strategy) == timedelta(seconds=5)
     assert _private.set_default_backend(strategy, "mpi")
     assert strategy.process_group_backend == "mpi"
 
@@ -61,9 +61,9 @@ def test_strategies_keep_their_arguments_where_we_look():
 def test_collectives_are_counted(tmp_path):
     torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
     try:
-        before = _private.collectives_entered()
+        before = _private.count_collectives()
         torch.distributed.barrier()
-        assert _private.collectives_entered() == before + 1
+        assert _private.count_collectives() == before + 1
     finally:
         torch.distributed.destroy_process_group()
 
@@ -80,7 +80,7 @@ def test_a_scaler_notes_what_it_has_unscaled():
 
 def test_the_weights_only_allow_list():
     with torch.serialization.safe_globals([timedelta]):
-        assert internals.weights_only_globals().keys() >= {"torch.Size", "datetime.timedelta"}
+        assert internals.get_weights_only_globals().keys() >= {"torch.Size", "datetime.timedelta"}
 
 
 def test_the_tensor_factories():

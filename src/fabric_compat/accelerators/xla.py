@@ -99,7 +99,7 @@ class XLAPrecision(plugins.XLAPrecision):
 
 
 def _cast(data: Any, dtype: torch.dtype) -> Any:
-    return apply_to_collection(data, Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each)
+    return apply_to_collection(data, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
 def copy_xla_tensors_to_cpu(content: Any) -> Any:
@@ -111,9 +111,9 @@ def copy_xla_tensors_to_cpu(content: Any) -> Any:
             return id(tensors.setdefault(id(value), value)) if isinstance(value, Tensor) else None
 
     Finder(io.BytesIO()).dump(content)
-    if not any(each.device.type == "xla" for each in tensors.values()):
+    if not any(tensor.device.type == "xla" for tensor in tensors.values()):
         return content
-    return copy.deepcopy(content, {key: _copy_to_cpu(each) for key, each in tensors.items()})
+    return copy.deepcopy(content, {key: _copy_to_cpu(tensor) for key, tensor in tensors.items()})
 
 
 def _copy_to_cpu(tensor: Tensor) -> Tensor:

@@ -160,7 +160,7 @@ class Checkpoint:
 
     def _trees(self, states: Mapping[str, Any]) -> dict[str, Branch]:
         places = {"state": "state", "side": "side_state"}
-        trees = {name: tree_of(each, places[name], is_side=name == "side") for name, each in states.items()}
+        trees = {name: tree_of(state, places[name], is_side=name == "side") for name, state in states.items()}
         return {**trees, "metrics": metrics_inside(trees)}
 
     def _restore(
@@ -283,7 +283,7 @@ def _not_on_rank_0(snapshot: Snapshot, team: Coordinator) -> Snapshot:
         return snapshot
     own = team.run_on_all(snapshot.signatures)
     first = team.run_on_rank_zero(lambda: own)
-    return snapshot.without({key for key, each in own.items() if team.rank and first.get(key) == each})
+    return snapshot.without({key for key, value in own.items() if team.rank and first.get(key) == value})
 
 
 def _retention(max_to_keep: int | None, keep_best: int, mode: Any) -> Retention:

@@ -65,15 +65,15 @@ class MultihostCheckpoint(Checkpoint):
     def _continue_from(self, number: int, head: Head) -> None:
         super()._continue_from(number, head)
         others = (commits for host, (_, commits) in self._hosts().items() if host != self.host_id)
-        self._abandons = tuple(each.token for commits in others for at, each in commits.items() if each and at > number)
+        self._abandons = tuple(commit.token for commits in others for at, commit in commits.items() if commit and at > number)
 
     def _hosts(self) -> Hosts:
         """Those that have a folder, and those that should have one."""
         parent, name = posixpath.split(self.multihost_base_directory)
         pattern = rf"{re.escape(name)}-(0|[1-9][0-9]*)"
-        found = filter(None, (re.fullmatch(pattern, each) for each in Storage(parent or ".", self._options).names()))
-        hosts = {host: self._look_at(host) for host in {self.host_id, *(int(each[1]) for each in found)}}
-        counts = [each.hosts or 0 for _, commits in hosts.values() for each in commits.values() if each]
+        found = filter(None, (re.fullmatch(pattern, name) for name in Storage(parent or ".", self._options).names()))
+        hosts = {host: self._look_at(host) for host in {self.host_id, *(int(match[1]) for match in found)}}
+        counts = [commit.hosts or 0 for _, commits in hosts.values() for commit in commits.values() if commit]
         return hosts | {
             host: self._look_at(host) for host in range(max([self._num_hosts or 0, *counts])) if host not in hosts
         }
@@ -89,7 +89,7 @@ class MultihostCheckpoint(Checkpoint):
     def _numbers_to_try(self, commits: Mapping[int, Commit | None]) -> Sequence[int]:
         """Only one. A host that fell back alone would resume at another step than the rest."""
         hosts = self._hosts()
-        recorded = {each.hosts for _, theirs in hosts.values() for each in theirs.values() if each and each.hosts}
+        recorded = {their.hosts for _, theirs in hosts.values() for their in theirs.values() if their and their.hosts}
         if self._num_hosts is not None and recorded - {self._num_hosts}:
             raise RuntimeError(
                 f"{self.multihost_base_directory}-* was saved by {max(recorded - {self._num_hosts})} hosts, not "
@@ -104,7 +104,7 @@ class MultihostCheckpoint(Checkpoint):
             else:
                 return [number]
         if _has_history(hosts):
-            newest = ", ".join(f"host {host}: {max(each, default='none')}" for host, (_, each) in sorted(hosts.items()))
+            newest = ", ".join(f"host {host}: {max(committed, default='none')}" for host, (_, committed) in sorted(hosts.items()))
             raise RuntimeError(
                 f"The hosts of {self.multihost_base_directory} have no whole checkpoint in common (the newest are "
                 f"{newest}). Bring back what is missing, or start again in other folders."
@@ -118,8 +118,8 @@ class MultihostCheckpoint(Checkpoint):
 
 def _common(hosts: Hosts) -> set[int]:
     def is_of_one_timeline(number: int) -> bool:
-        commits = [each for _, theirs in hosts.values() if (each := theirs[number])]
-        return {each.token for each in commits}.isdisjoint(token for each in commits for token in each.abandons)
+        commits = [commit for _, theirs in hosts.values() if (commit := theirs[number])]
+        return {commit.token for commit in commits}.isdisjoint(token for commit in commits for token in commit.abandons)
 
     return set(filter(is_of_one_timeline, set.intersection(*(set(commits) for _, commits in hosts.values()))))
 

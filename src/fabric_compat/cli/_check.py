@@ -57,12 +57,12 @@ def planned(
 
     forget()
     with short_errors():
-        places = [_existing(each) for each in paths]
+        places = [_existing(path) for path in paths]
         selection = Selection(requested(lightning), codes(select, "--select"), codes(ignore, "--ignore"))
-        others = [each for each in places if each.suffix.lower() in _NOT_CODE and each.is_file()]
-        result = plan([each for each in places if each not in others], to, selection)
-        folders = sorted({each.document.path.parent for each in result.outcomes} | {each.parent for each in others})
-        pins = [each for each in stale_pins(folders) if selection.includes(each.code, each.path)]
+        others = [place for place in places if place.suffix.lower() in _NOT_CODE and place.is_file()]
+        result = plan([place for place in places if place not in others], to, selection)
+        folders = sorted({outcome.document.path.parent for outcome in result.outcomes} | {other.parent for other in others})
+        pins = [pin for pin in stale_pins(folders) if selection.includes(pin.code, pin.path)]
     for path in others:
         click.echo(f"fabric-compat: {shown(path)} is not Python, so only pins of Lightning are looked for", err=True)
     for choice in result.choices:
@@ -74,7 +74,7 @@ def _existing(text: str) -> Path:
     path = Path(os.path.abspath(text))
     if not os.path.exists(path):
         beside = (
-            [os.path.join(os.path.dirname(text), each) for each in os.listdir(path.parent)]
+            [os.path.join(os.path.dirname(text), entry) for entry in os.listdir(path.parent)]
             if os.path.isdir(path.parent)
             else []
         )
@@ -114,10 +114,10 @@ def check(style: str, **options: Any) -> None:
     from fabric_compat.migrate.report import FORMATS
 
     result, pins = planned(**options)
-    lines = [*(line for each in result.outcomes for line in each.lines), *pins]
+    lines = [*(line for outcome in result.outcomes for line in outcome.lines), *pins]
     for text in FORMATS[style](lines):
         click.echo(text)
-    fixable = sum(each.is_fixable for each in lines)
+    fixable = sum(line.is_fixable for line in lines)
     advice = f"; `fabric-compat migrate` fixes {fixable}" if fixable else ""
     finish(
         result, f"{counted(len(lines), 'finding')} in {counted(result.files, 'file')}{advice}", has_findings=bool(lines)

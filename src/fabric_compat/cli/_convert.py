@@ -42,8 +42,8 @@ def convert(
             destination, config = path_of(dst, "DST"), {"qkv_concat": True} if qkv_concat else None
             plan = jobs.export(src, None, rules, None) if reverse else jobs.conversion(src, rules, config)
             check_destination(destination, plan)
-            for each in plan.warnings:
-                click.echo(f"Warning: {each}", err=True)
+            for warning in plan.warnings:
+                click.echo(f"Warning: {warning}", err=True)
             if dry_run:
                 _list(plan)
             else:
@@ -56,9 +56,9 @@ def convert(
 def _list(plan: Plan) -> None:
     for shard in plan.shards:
         click.echo(shard.name)
-        for each in shard.recipes:
-            sources = " + ".join(source.key for source in each.sources)
-            click.echo(f"  {each.key} {each.dtype} {list(each.shape)} <- {'part of ' * bool(each.span)}{sources}")
+        for recipe in shard.recipes:
+            sources = " + ".join(source.key for source in recipe.sources)
+            click.echo(f"  {recipe.key} {recipe.dtype} {list(recipe.shape)} <- {'part of ' * bool(recipe.span)}{sources}")
 
 
 def _write(plan: Plan, destination: Path, workers: int | None) -> None:
@@ -76,7 +76,7 @@ def _write(plan: Plan, destination: Path, workers: int | None) -> None:
 def _summary(plan: Plan) -> str:
     from rich.filesize import decimal
 
-    fused, split = sum(len(each.sources) > 1 for each in plan.recipes), sum(bool(each.span) for each in plan.recipes)
+    fused, split = sum(len(recipe.sources) > 1 for recipe in plan.recipes), sum(bool(recipe.span) for recipe in plan.recipes)
     details = [f"{fused} fused"] * bool(fused) + [f"{split} from fused ones"] * bool(split)
     tensors = f"{counted(len(plan.recipes), 'tensor')} ({', '.join([*details, decimal(plan.size)])})"
     others = len(plan.copies) + len(plan.documents) + 1

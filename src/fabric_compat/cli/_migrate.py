@@ -23,7 +23,7 @@ def migrate(write: bool, **options: Any) -> None:
     result, pins = planned(**options)
     left, changed = [], 0
     for outcome in result.outcomes:
-        document, by_hand = outcome.document, [each for each in outcome.lines if not each.is_fixable]
+        document, by_hand = outcome.document, [line for line in outcome.lines if not line.is_fixable]
         try:
             text = outcome.rewritten()
         except FAILURES as error:

@@ -59,7 +59,7 @@ def verify(
     from fabric_compat.verify.running import Launch, trace
 
     with short_errors():
-        (old_words, old_folder), (new_words, new_folder) = (_words(each, args) for each in (old, new))
+        (old_words, old_folder), (new_words, new_folder) = (_words(side, args) for side in (old, new))
         if old.is_dir() != new.is_dir():
             raise ValueError(f"Give two scripts or two folders, not {old} and {new}.")
         script = old_folder / old_words[0]

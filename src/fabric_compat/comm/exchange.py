@@ -50,7 +50,7 @@ def exchange(peers: Peers, value: object) -> list[Any]:
     """Return the `value` of every peer, with its tensors on the CPU."""
     own = pack(value, peers.device)
     longest = max(length for (length,) in peers.gather_numbers([len(own)]))
-    return [unpack(each, _CPU) for each in peers.gather_buffers(own, longest)]
+    return [unpack(buffer, _CPU) for buffer in peers.gather_buffers(own, longest)]
 
 
 def exchange_states(
@@ -64,15 +64,15 @@ def exchange_states(
         own, failure = _pack_or_describe_error(get_state, peers.device)
         ticket = int.from_bytes(os.urandom(7), "little")  # This must not draw from the program's generators.
         header = _Header(len(own), digest(call.what), call.last_ticket or 0, call.is_cached, bool(failure), ticket)
-        headers = [_Header(*each) for each in peers.callers.gather_numbers(header)]
-        if len({(each.what, each.last_ticket) for each in headers}) > 1 and any(each.is_cached for each in headers):
+        headers = [_Header(*number) for number in peers.callers.gather_numbers(header)]
+        if len({(header.what, header.last_ticket) for header in headers}) > 1 and any(header.is_cached for header in headers):
             if call.is_cached:
                 break
             continue
-        if any(each.has_failed or each.what != header.what for each in headers):
+        if any(other.has_failed or other.what != header.what for other in headers):
             raise RuntimeError(_describe_failure(exchange(peers.callers, (call.what, failure))))
-        buffers = peers.gather_buffers(own, max(each.length for each in headers))
-        return ExchangeResult([unpack(each, device) for each in buffers], headers[0].ticket)
+        buffers = peers.gather_buffers(own, max(header.length for header in headers))
+        return ExchangeResult([unpack(buffer, device) for buffer in buffers], headers[0].ticket)
     return None
 
 

@@ -51,7 +51,7 @@ class Peers:
             return [own]
         if self.is_xla:
             received = import_module("torch_xla.core.xla_model").rendezvous("metrics", own.numpy().tobytes())
-            return [torch.frombuffer(bytearray(each), dtype=own.dtype) for each in received]
+            return [torch.frombuffer(bytearray(data), dtype=own.dtype) for data in received]
         rows = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(rows, own, self.group)
         return rows

@@ -20,11 +20,11 @@ def check_equal_shapes(data: Any, peers: Peers) -> None:
     if peers.size == 1:
         return
     own: list[str] = []
-    apply_to_collection(data, (Tensor, np.ndarray, int, float), lambda each: own.append(_describe_shape(each)))
+    apply_to_collection(data, (Tensor, np.ndarray, int, float), lambda tensor: own.append(_describe_shape(tensor)))
     if len({number for (number,) in peers.gather_numbers([digest(repr(own))])}) == 1:
         return
     for number, found in enumerate(zip_longest(*exchange(peers, own), fillvalue="missing"), 1):
-        if odd := [rank for rank, each in enumerate(found) if each != found[0]]:
+        if odd := [rank for rank, theirs in enumerate(found) if theirs != found[0]]:
             raise RuntimeError(
                 f"`all_gather` needs equal shapes and dtypes, but tensor {number} is {found[0]} on rank 0 and "
                 f"{found[odd[0]]} on rank {odd[0]}. Use `gather_for_metrics`, which takes uneven sizes."

@@ -48,15 +48,15 @@ def pack(value: object, device: torch.device) -> Tensor:
     """Return one buffer with the length of a description, the description, and a block for the tensors of each `Kind`."""
     writer = _Writer(file := io.BytesIO())
     writer.dump(value)
-    shapes = {kind: [tuple(each.shape) for each in of_kind] for kind, of_kind in writer.tensors.items()}
+    shapes = {kind: [tuple(tensor.shape) for tensor in of_kind] for kind, of_kind in writer.tensors.items()}
     description = pickle.dumps((shapes, file.getvalue()))
     head = bytearray(len(description).to_bytes(_ALIGNMENT, "little") + description)
     blocks = [torch.frombuffer(head, dtype=torch.uint8).to(device)]
     with torch.no_grad():
         for of_kind in writer.tensors.values():
-            flat = torch.cat([each.as_subclass(Tensor).reshape(-1) for each in of_kind]).to(device)
+            flat = torch.cat([tensor.as_subclass(Tensor).reshape(-1) for tensor in of_kind]).to(device)
             blocks += [flat.view(torch.uint8)] if len(flat) else []
-    return torch.cat([part for each in blocks for part in (each, each.new_zeros(-len(each) % _ALIGNMENT))])
+    return torch.cat([part for block in blocks for part in (block, block.new_zeros(-len(block) % _ALIGNMENT))])
 
 
 def unpack(buffer: Tensor, device: torch.device) -> Any:
@@ -74,7 +74,7 @@ def unpack(buffer: Tensor, device: torch.device) -> Any:
 
 
 def _split_flat(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
-    pieces = flat.split_with_sizes([math.prod(each) for each in shapes])
+    pieces = flat.split_with_sizes([math.prod(shape) for shape in shapes])
     return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 

@@ -124,4 +124,4 @@ def provide_paths_to_children() -> None:
 def prepend_startup_folder(python_path: str | None) -> str:
     # An empty entry stands for the current folder, so an empty variable must not become one.
     entries = python_path.split(os.pathsep) if python_path else []
-    return os.pathsep.join([_STARTUP_FOLDER, *(each for each in entries if each != _STARTUP_FOLDER)])
+    return os.pathsep.join([_STARTUP_FOLDER, *(entry for entry in entries if entry != _STARTUP_FOLDER)])

@@ -96,7 +96,7 @@ class LoaderIteration:
         self.previous, self.latest = self.latest, next_tick()
         self.step = (self.pop_resumed_step and self.pop_resumed_step()) or self.step + 1
         if self.step == self.marked_step:
-            self.marked = [weakref.ref(each) for each in leaves(batch) if isinstance(each, Tensor)]
+            self.marked = [weakref.ref(leaf) for leaf in leaves(batch) if isinstance(leaf, Tensor)]
         return batch
 
     def check_end(self) -> None:
@@ -115,8 +115,8 @@ _ended: weakref.WeakKeyDictionary[Any, LoaderIteration] = weakref.WeakKeyDiction
 def track_iteration(loader: object, current: LoaderIteration) -> Iterator[None]:
     _ended.pop(loader, None)
     _live.append(current)
-    for each in list(_ended.values()):
-        each.late_rows = None
+    for iteration in list(_ended.values()):
+        iteration.late_rows = None
     try:
         yield
         current.check_end()
@@ -130,18 +130,18 @@ def track_iteration(loader: object, current: LoaderIteration) -> Iterator[None]:
 def find_current_batch(data: object, reader: object, *, in_this_thread: bool) -> Batch | None:
     """Return the batch from which a metric's or a gather's `data` was computed, or `None` if that is unknown."""
     live, ended = (
-        [each for each in iterations if each.step and (each.thread == get_ident() or not in_this_thread)]
+        [iteration for iteration in iterations if iteration.step and (iteration.thread == get_ident() or not in_this_thread)]
         for iterations in (list(_live), list(_ended.values()))
     )
-    current = max(live, key=lambda each: each.latest, default=None)
+    current = max(live, key=lambda iteration: iteration.latest, default=None)
     batch = None if current is None else _identify_batch(current, live)
-    for each in (*live, *ended):
-        if each.marked and not (each is current and each.step == each.marked_step):
-            _check_not_earlier_batch(each, data)
-    for each in ended:
-        if current is None or each.latest > current.latest:
-            _check_not_concatenated(each.layout.padded_length, data, batch)
-            _check_not_stored_batches(each, data, batch, id(reader))
+    for other in (*live, *ended):
+        if other.marked and not (other is current and other.step == other.marked_step):
+            _check_not_earlier_batch(other, data)
+    for other in ended:
+        if current is None or other.latest > current.latest:
+            _check_not_concatenated(other.layout.padded_length, data, batch)
+            _check_not_stored_batches(other, data, batch, id(reader))
     return batch
 
 
@@ -150,17 +150,17 @@ def _identify_batch(current: LoaderIteration, live: list[LoaderIteration]) -> Ba
     if current.thread != get_ident() and current.layout.padded_length is not None:
         raise UnknownPadding("its loader pads, and is read in another thread, which may be some batches ahead")
     # An outer loop has not advanced since before the previous batch, whereas a loader in the same `zip` has.
-    batches = [each.layout.batch(each.step) for each in live if each.latest > current.previous]
+    batches = [iteration.layout.batch(iteration.step) for iteration in live if iteration.latest > current.previous]
     if len(batches) == 1:
         return batches[0]
-    if any(each is not None and each.is_padded for each in batches):
+    if any(batch is not None and batch.is_padded for batch in batches):
         raise UnknownPadding("two loaders are being read side by side, and the batch of one is padded")
     return None
 
 
 def _check_not_earlier_batch(earlier: LoaderIteration, data: object) -> None:
-    marked = {id(each()) for each in earlier.marked} - {id(None)}
-    if any(id(each) in marked or id(each._base) in marked for each in leaves(data) if isinstance(each, Tensor)):
+    marked = {id(reference()) for reference in earlier.marked} - {id(None)}
+    if any(id(leaf) in marked or id(leaf._base) in marked for leaf in leaves(data) if isinstance(leaf, Tensor)):
         raise UnknownPadding(
             "these tensors come from an earlier batch, and duplicated samples can only be removed from the current batch"
         )
@@ -190,10 +190,10 @@ def _check_not_stored_batches(ended: LoaderIteration, data: object, current: Bat
 
 def _list_lengths(data: Any) -> Iterator[int]:
     if isinstance(data, (Mapping, tuple)):
-        for each in data.values() if isinstance(data, Mapping) else data:
-            yield from _list_lengths(each)
+        for item in data.values() if isinstance(data, Mapping) else data:
+            yield from _list_lengths(item)
     elif isinstance(data, list):
         yield len(data)
-        yield from (len(each) for each in data if getattr(each, "ndim", 0))
+        yield from (len(item) for item in data if getattr(item, "ndim", 0))
     elif getattr(data, "ndim", 0):
         yield len(data)

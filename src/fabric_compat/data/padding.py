@@ -125,7 +125,7 @@ class _Recorded:
         # A weighted sampler may also draw this index as a real sample, so drop it only as often as it was repeated.
         for earlier in range(self._searched + 1, step + 1):
             for row, index in enumerate(self._indices(earlier)):
-                if index in self._repeats and self._repeats[index] > sum(each[0] == index for each in self._found):
+                if index in self._repeats and self._repeats[index] > sum(entry[0] == index for entry in self._found):
                     self._found.append((index, earlier, row))
         self._searched = step
         rows = tuple(row for _, found, row in self._found if found == step)
@@ -135,7 +135,7 @@ class _Recorded:
         drawn = self._record[step - 1]
         indices = drawn.tolist() if hasattr(drawn, "tolist") else drawn
         indices = indices if self._is_batched else [indices]
-        if not isinstance(indices, (list, tuple)) or not all(isinstance(each, Integral) for each in indices):
+        if not isinstance(indices, (list, tuple)) or not all(isinstance(index, Integral) for index in indices):
             raise UnknownPadding(
                 f"its loader pads, and {type(self._source).__name__} yields something other than indices"
             )
@@ -172,14 +172,14 @@ def find_padding(loader: Any) -> Layout:
         return _Unknown()
     source = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     sampler = _find_distributed_sampler(source)
-    shards = [each for each in _list_datasets(loader.dataset) if isinstance(each, (DatasetShard, IterableDatasetShard))]
+    shards = [dataset for dataset in _list_datasets(loader.dataset) if isinstance(dataset, (DatasetShard, IterableDatasetShard))]
     if shards and shards[0] is loader.dataset and sampler is None:
         return (
             _find_in_stream(loader, shards[0])
             if isinstance(shards[0], IterableDatasetShard)
             else _find_in_dataset(loader, source)
         )
-    if any(isinstance(each, IterableDatasetShard) or each.any_padded for each in shards):
+    if any(isinstance(shard, IterableDatasetShard) or shard.any_padded for shard in shards):
         return _Unknown("a padded shard from `distribute_dataset` is inside another dataset, or is sharded again", 0)
     return _Unknown() if sampler is None else _find_in_sampler(loader, source, sampler)
 
@@ -256,7 +256,7 @@ def _find_repeated_indices(sampler: Any, real: int) -> list[int]:
     The order depends only on the seed and the epoch, so this draws nothing.
     """
     positions = list(DistributedSampler.__iter__(sampler))[real:]
-    return [int(sampler.dataset[each]) for each in positions] if _is_sampler_wrapper(sampler) else positions
+    return [int(sampler.dataset[position]) for position in positions] if _is_sampler_wrapper(sampler) else positions
 
 
 def _is_sampler_wrapper(sampler: object) -> bool:
@@ -272,8 +272,8 @@ def _find_distributed_sampler(source: object, depth: int = _DEPTH) -> Any:
     if isinstance(source, DistributedSampler) or ("num_replicas" in fields and "total_size" in fields):
         return source
     held = fields.values() if depth else ()
-    inner = (_find_distributed_sampler(each, depth - 1) for each in held if hasattr(type(each), "__iter__"))
-    return next((each for each in inner if each is not None), None)
+    inner = (_find_distributed_sampler(attribute, depth - 1) for attribute in held if hasattr(type(attribute), "__iter__"))
+    return next((sampler for sampler in inner if sampler is not None), None)
 
 
 def _list_datasets(dataset: object, depth: int = _DEPTH) -> Iterator[Any]:
@@ -281,5 +281,5 @@ def _list_datasets(dataset: object, depth: int = _DEPTH) -> Iterator[Any]:
     yield dataset
     held = getattr(dataset, "__dict__", {}) if depth else {}
     several = held.get("datasets")
-    for each in (held.get("dataset"), *(several if isinstance(several, (list, tuple)) else ())):
-        yield from _list_datasets(each, depth - 1) if each is not None else ()
+    for inner in (held.get("dataset"), *(several if isinstance(several, (list, tuple)) else ())):
+        yield from _list_datasets(inner, depth - 1) if inner is not None else ()

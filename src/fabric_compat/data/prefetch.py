@@ -90,7 +90,7 @@ class _PeekableQueue:
             pass
         except Exception as error:  # torch adds an explanation when it reads this entry.
             self._taken.append(error)
-        return dict(each for each in self._taken if not isinstance(each, Exception))
+        return dict(item for item in self._taken if not isinstance(item, Exception))
 
 
 def _peek_next_batch(iterator: Any) -> Any:

@@ -119,14 +119,14 @@ def _apply_options(filters: list[Filter]) -> None:
     outranked = [_OUR_DEFAULT[:3]]
     for parsed in filter(None, map(_parse_option, sys.warnoptions)):
         if parsed[2] is LiteDeprecationWarning:
-            _insert_filter(next(place for place, each in enumerate(filters) if each[:3] in outranked), parsed)
+            _insert_filter(next(place for place, entry in enumerate(filters) if entry[:3] in outranked), parsed)
         outranked.append(parsed[:3])
 
 
 def _parse_option(option: str) -> Filter | None:
     """Parse `action:message:category:module:line`. Return `None` if it is invalid or does not cover our category."""
-    prefix, message, category, module, line, *extra = (each.strip() for each in f"{option}::::".split(":"))
-    action = "always" if prefix == "all" else next((each for each in _ACTIONS if each.startswith(prefix)), None)
+    prefix, message, category, module, line, *extra = (field.strip() for field in f"{option}::::".split(":"))
+    action = "always" if prefix == "all" else next((action for action in _ACTIONS if action.startswith(prefix)), None)
     if action is None or category not in _CATEGORIES or any(extra) or not (line or "0").isdecimal():
         return None
     starts = re.compile(re.escape(message), re.IGNORECASE) if message else None

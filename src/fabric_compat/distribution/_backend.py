@@ -35,7 +35,7 @@ def initialize(job_addresses: str | None, num_processes: int | None, process_id:
 
 def _checked(addresses: str | None, size: int | None, rank: int | None) -> tuple[str, int, int, int]:
     given = f"Got job_addresses={addresses!r}, num_processes={size!r} and process_id={rank!r}."
-    listed = [each.strip() for each in (addresses or "").split(",") if each.strip()]
+    listed = [address.strip() for address in (addresses or "").split(",") if address.strip()]
     size = len(listed) if size is None and len(listed) > 1 else size
     if not listed or size is None or rank is None:
         raise ValueError(f"`initialize` needs all three values, as arguments or KERAS_DISTRIBUTION_ variables. {given}")
@@ -66,7 +66,7 @@ def _join(host: str, port: int, rank: int, size: int) -> None:
 
     store = rendezvous(host, port, rank, size, _TIMEOUT)
     store.set(f"machine {rank}", socket.gethostname())
-    machines = store.multi_get([f"machine {each}" for each in range(size)])
+    machines = store.multi_get([f"machine {index}" for index in range(size)])
     if machines != sorted(machines, key=machines.index):
         raise ValueError("The processes of one machine need consecutive values of process_id.")
     # What Fabric reads to learn that somebody else has started the processes.

@@ -71,7 +71,7 @@ def sizes_of(mesh: DeviceMesh) -> dict[str, int]:
 def ranks_of(mesh: DeviceMesh) -> NDArray[np.int64]:
     """The global rank at each place."""
     numbers = [re.search(r"\d+$", str(device)) for device in mesh.devices.flat]
-    ranks = np.array([int(each[0]) if each else -1 for each in numbers]).reshape(mesh.shape)
+    ranks = np.array([int(number[0]) if number else -1 for number in numbers]).reshape(mesh.shape)
     # torch orders the members of a group by rank, whatever the mesh says.
     rises = all((np.diff(ranks, axis=axis) > 0).all() for axis in range(ranks.ndim))
     if sorted(ranks.flat) != list(range(ranks.size)) or not rises:

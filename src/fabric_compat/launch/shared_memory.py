@@ -19,8 +19,8 @@ _SEARCH_WIDTH = 100
 
 def unshare_weights(objects: Iterable[object]) -> None:
     """Give this process its own weights, buffers and optimizer state. Data sets stay shared."""
-    for each in objects:
-        for tensor in _list_trained_tensors(each):
+    for value in objects:
+        for tensor in _list_trained_tensors(value):
             if tensor.device.type == "cpu" and not tensor.is_sparse and tensor.is_shared():  # type: ignore[no-untyped-call]
                 tensor.data = tensor.data.clone()
 
@@ -40,12 +40,12 @@ def find_trainable_module(value: object) -> Module | None:
     level, seen = [value], set()
     for _ in range(_SEARCH_DEPTH):
         below: list[object] = []
-        for each in level:
-            if isinstance(each, Module) and any(weight.requires_grad for weight in each.parameters()):
-                return each
-            if id(each) not in seen:
-                seen.add(id(each))
-                below.extend(islice(_list_members(each), _SEARCH_WIDTH))
+        for candidate in level:
+            if isinstance(candidate, Module) and any(weight.requires_grad for weight in candidate.parameters()):
+                return candidate
+            if id(candidate) not in seen:
+                seen.add(id(candidate))
+                below.extend(islice(_list_members(candidate), _SEARCH_WIDTH))
         level = below
     return None
 

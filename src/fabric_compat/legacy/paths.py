@@ -18,7 +18,7 @@ EVERYTHING_ELSE = "*"
 
 
 def _from(module: str, names: str = "", **renamed: str) -> dict[str, str]:
-    return {name: f"{module}:{now}" for name, now in ({each: each for each in names.split()} | renamed).items()}
+    return {name: f"{module}:{now}" for name, now in ({name: name for name in names.split()} | renamed).items()}
 
 
 def _records(names: str = "", **renamed: str) -> dict[str, str]:

@@ -106,8 +106,8 @@ class _LiteModule(_FabricModule):
         if setup.compiled is not None and setup.compiled[0] is model:  # A replica has another child.
             model = setup.compiled[1]
         if (dtype := casts.input_dtype) is not None:
-            for each in args:
-                if type(each) is not Tensor or each.dtype is not dtype:
+            for arg in args:
+                if type(arg) is not Tensor or arg.dtype is not dtype:
                     args = cast_floats(dtype, args)
                     break
             if kwargs:

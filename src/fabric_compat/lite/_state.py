@@ -82,7 +82,7 @@ def build_state(
     keywords = arguments.build()
     plugins = keywords["plugins"] = list(keywords.get("plugins", ()))
     given = [*plugins, getattr(keywords.get("strategy"), "cluster_environment", None)]
-    environments = [each for each in given if "ClusterEnvironment" in list_fabric_bases(each)]
+    environments = [plugin for plugin in given if "ClusterEnvironment" in list_fabric_bases(plugin)]
     for environment in environments:
         honour_old_methods(type(environment))
     if not environments:

@@ -42,11 +42,11 @@ def over_all_ranks(root: Any, compute: Callable[[], Any]) -> Any:
     if isinstance(root, Metric) and not holds_states(root):
         root._computed = None  # Only the metrics inside can find out whether another rank has had an update.
     by_peers: dict[Peers, list[Any]] = {}
-    for each in {id(each): each for each in _computed_by(root)}.values():
-        if id(each) not in _fetched.shares and (peers := each._peers_for_compute()) is not None:
-            by_peers.setdefault(peers, []).append(each)
-    shares = {key: found for peers, each in by_peers.items() for key, found in _fetch(each, peers, may_cache=True)}
-    with _offering([each for metrics in by_peers.values() for each in metrics], shares):
+    for member in {id(member): member for member in _computed_by(root)}.values():
+        if id(member) not in _fetched.shares and (peers := member._peers_for_compute()) is not None:
+            by_peers.setdefault(peers, []).append(member)
+    shares = {key: found for peers, group in by_peers.items() for key, found in _fetch(group, peers, may_cache=True)}
+    with _offering([metric for metrics in by_peers.values() for metric in metrics], shares):
         return compute()
 
 
@@ -66,8 +66,8 @@ def has_own_sync(metric: Any) -> bool:
 @cache
 def _home(cls: Any, method: str) -> str:
     """The module of the class whose method it would be without ours."""
-    homes = (each.__module__ for each in cls.__mro__ if method in vars(each))
-    return str(next(each for each in homes if not each.startswith("fabric_compat.")))
+    homes = (base.__module__ for base in cls.__mro__ if method in vars(base))
+    return str(next(home for home in homes if not home.startswith("fabric_compat.")))
 
 
 def _is_stock(module: Any, method: str) -> bool:
@@ -85,23 +85,23 @@ def _computed_by(module: Module) -> Iterator[Any]:
         and not isinstance(module, Running)
     ):
         # It is `values` that hands a compute group's states to its members.
-        for each in module.values(copy_state=False) if isinstance(module, MetricCollection) else children_of(module):
-            yield from _computed_by(each)
+        for member in module.values(copy_state=False) if isinstance(module, MetricCollection) else children_of(module):
+            yield from _computed_by(member)
 
 
 def _fetch(metrics: Sequence[Any], peers: Peers, *, may_cache: bool) -> list[tuple[int, list[Share] | None]]:
-    kinds = Counter(type(each).__name__ for each in metrics)
+    kinds = Counter(type(metric).__name__ for metric in metrics)
     names = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in kinds.items())
-    is_cached = may_cache and all(each._computed is not None and each._ticket is not None for each in metrics)
+    is_cached = may_cache and all(metric._computed is not None and metric._ticket is not None for metric in metrics)
     call = ExchangeRequest(f"`compute` of {names}", metrics[0]._ticket, is_cached)
     meeting = exchange_states(peers, call, lambda: _shares(metrics), metrics[0].device)
     if meeting is None:
-        return [(id(each), None) for each in metrics]
+        return [(id(metric), None) for metric in metrics]
     if activity.is_updating and torch.is_grad_enabled():  # With `dist_sync_on_step`, the value may be a loss.
         meeting.values[peers.index] = _shares(metrics)
-    for each in metrics:
-        vars(each).update(_ticket=meeting.ticket, _computed=None)
-    return [(id(each), [shares[index] for shares in meeting.values]) for index, each in enumerate(metrics)]
+    for metric in metrics:
+        vars(metric).update(_ticket=meeting.ticket, _computed=None)
+    return [(id(metric), [shares[index] for shares in meeting.values]) for index, metric in enumerate(metrics)]
 
 
 def _shares(metrics: Sequence[Any]) -> list[Share]:
@@ -117,11 +117,11 @@ def _shares(metrics: Sequence[Any]) -> list[Share]:
                 raise ValueError(f"in the state `{name}` of {type(metric).__name__}, {error}.") from error
         return ready[key]
 
-    if refusal := next((each._refusal for each in metrics if each._refusal), None):
+    if refusal := next((metric._refusal for metric in metrics if metric._refusal), None):
         raise RuntimeError(f"an update was refused, so the value lacks a batch until `reset`. {refusal}")
     return [
-        Share({name: state(each, name) for name in each._reductions}, each.update_count, _is_idle(each), _rows(each))
-        for each in metrics
+        Share({name: state(metric, name) for name in metric._reductions}, metric.update_count, _is_idle(metric), _rows(metric))
+        for metric in metrics
     ]
 
 
@@ -137,11 +137,11 @@ def _rows(metric: Any) -> list[int]:
 
 @contextmanager
 def _offering(metrics: Sequence[Any], shares: dict[int, list[Share] | None]) -> Iterator[None]:
-    counts, outer = [each.update_count for each in metrics], _fetched.shares
+    counts, outer = [metric.update_count for metric in metrics], _fetched.shares
     _fetched.shares = {**outer, **shares}
     for metric in metrics:
         if found := shares[id(metric)]:  # torchmetrics would warn on a rank that has had no update.
-            vars(metric)["_update_count"] = sum(each.updates for each in found)
+            vars(metric)["_update_count"] = sum(share.updates for share in found)
     try:
         yield
     except BaseException:

@@ -43,16 +43,16 @@ class Linked:
 
 
 def metrics_in(root: Module) -> list[Any]:
-    return [each for each in modules_in(root) if isinstance(each, Metric)]
+    return [module for module in modules_in(root) if isinstance(module, Metric)]
 
 
 def modules_in(root: Module) -> list[Module]:
     """As `root.modules()`, which hashes each metric, and with it every element of its lists."""
     found = {id(root): root}
     for child in children_of(root):
-        found.update((id(each), each) for each in modules_in(child))
+        found.update((id(module), module) for module in modules_in(child))
     return list(found.values())
 
 
 def children_of(module: Module) -> list[Module]:
-    return [each for each in module._modules.values() if each is not None]
+    return [module for module in module._modules.values() if module is not None]

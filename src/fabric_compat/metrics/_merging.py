@@ -50,9 +50,9 @@ class Rules:
 
 
 def for_travel(value: Any, reduction: Reduction) -> Any:
-    if reduction not in _CATS or not isinstance(value, list) or not all(isinstance(each, Tensor) for each in value):
+    if reduction not in _CATS or not isinstance(value, list) or not all(isinstance(item, Tensor) for item in value):
         return value
-    return Joined(joined(value) if value else None, [len(each) if each.ndim else 1 for each in value])
+    return Joined(joined(value) if value else None, [len(item) if item.ndim else 1 for item in value])
 
 
 def is_default(value: Any, default: Any) -> bool:
@@ -62,7 +62,7 @@ def is_default(value: Any, default: Any) -> bool:
 
 
 def merged(shares: Sequence[Share], rules: Rules) -> dict[str, Any]:
-    if odd := {name for each in shares for name in each.states.keys() ^ shares[0].states.keys()}:
+    if odd := {name for share in shares for name in share.states.keys() ^ shares[0].states.keys()}:
         raise RuntimeError(f"Only some ranks have the state `{min(odd)}` of {rules.name}. Add it on all of them.")
     order, states = _sample_order(shares, rules), {}
     for name, reduction in rules.reductions.items():
@@ -77,21 +77,21 @@ def merged(shares: Sequence[Share], rules: Rules) -> dict[str, Any]:
 
 
 def _state(name: str, reduction: Reduction, shares: Sequence[Share], rules: Rules, order: Tensor | None) -> Any:
-    values = [each.states[name] for each in shares]
-    busy = [each.states[name] for each in shares if not each.is_idle] or values
-    if all(isinstance(each, (list, Joined)) for each in values):
+    values = [share.states[name] for share in shares]
+    busy = [share.states[name] for share in shares if not share.is_idle] or values
+    if all(isinstance(state, (list, Joined)) for state in values):
         return _from_lists(values, reduction, rules, order)
     # A list that `update` replaces with a tensor is still empty on a rank without data.
-    busy = [each for each in busy if not isinstance(each, (list, Joined)) or _lengths(each) != []]
-    if not all(isinstance(each, Tensor) for each in busy):
-        raise TypeError(f"the ranks hold {' and '.join(sorted({_kind(each) for each in busy}))}")
+    busy = [state for state in busy if not isinstance(state, (list, Joined)) or _lengths(state) != []]
+    if not all(isinstance(state, Tensor) for state in busy):
+        raise TypeError(f"the ranks hold {' and '.join(sorted({_kind(state) for state in busy}))}")
     if reduction in _CATS:
         return joined(busy)
     if reduction in _ELEMENTWISE:
         return reduction(_stacked(busy, rules.defaults.get(name)))
     if reduction is None and rules.is_stock:
         return busy[0] if len(busy) == 1 else _stacked(busy, rules.defaults.get(name))
-    each_rank = _side_by_side(values if all(_fits(each, busy[0]) for each in values) else busy)
+    each_rank = _side_by_side(values if all(_fits(state, busy[0]) for state in values) else busy)
     return each_rank if reduction is None else reduction(each_rank)
 
 
@@ -104,32 +104,32 @@ def _fits(value: object, other: Tensor) -> bool:
 
 
 def _stacked(tensors: list[Tensor], default: Any) -> Tensor:
-    if len({each.shape for each in tensors}) > 1:
+    if len({tensor.shape for tensor in tensors}) > 1:
         # A default of one number takes its shape from the first samples.
-        tensors = [each for each in tensors if not is_default(each, default)]
-    if len({each.shape for each in tensors}) > 1:
+        tensors = [tensor for tensor in tensors if not is_default(tensor, default)]
+    if len({tensor.shape for tensor in tensors}) > 1:
         raise ValueError(f"its shapes are {shapes_of(tensors)}")
     return torch.stack(tensors)
 
 
 def _side_by_side(tensors: list[Tensor]) -> Tensor | list[Tensor]:
-    if not all(_fits(each, tensors[0]) for each in tensors):
+    if not all(_fits(tensor, tensors[0]) for tensor in tensors):
         raise ValueError(f"its shapes are {shapes_of(tensors)}")
-    return torch.stack(tensors) if len({each.shape for each in tensors}) == 1 else tensors
+    return torch.stack(tensors) if len({tensor.shape for tensor in tensors}) == 1 else tensors
 
 
 def _from_lists(lists: list[Any], reduction: Reduction, rules: Rules, order: Tensor | None) -> Any:
-    if all(isinstance(each, Joined) for each in lists):
-        if not (tensors := [each.rows for each in lists if each.rows is not None]):
+    if all(isinstance(state, Joined) for state in lists):
+        if not (tensors := [state.rows for state in lists if state.rows is not None]):
             return []
         if order is None and rules.is_element_first:
-            order = element_order([each.lengths for each in lists])
+            order = element_order([state.lengths for state in lists])
         return joined(tensors) if order is None else joined(tensors)[order]
-    lists = [_as_list(each) for each in lists]
+    lists = [_as_list(state) for state in lists]
     groups = zip_longest(*lists, fillvalue=_NOTHING) if rules.is_element_first else lists
     if order is not None:
-        return [joined([element for each in lists for element in each])[order]]
-    elements = [element for each in groups for element in each if element is not _NOTHING]
+        return [joined([element for state in lists for element in state])[order]]
+    elements = [element for group in groups for element in group if element is not _NOTHING]
     if reduction is None or reduction in _CATS or not elements:
         return elements
     return reduction(_stacked(elements, None) if reduction in _ELEMENTWISE else elements)
@@ -145,14 +145,14 @@ def _lengths(value: Any) -> list[int] | None:
     if isinstance(value, Joined):
         return value.lengths
     with suppress(TypeError):
-        return [len(each) for each in value] if all(isinstance(each, Tensor) for each in value) else None
+        return [len(item) for item in value] if all(isinstance(item, Tensor) for item in value) else None
     return None
 
 
 def _sample_order(shares: Sequence[Share], rules: Rules) -> Tensor | None:
     """The order of one process, if all that grows has one row for each sample. States may refer to each other's rows,
     so either all are reordered or none is."""
-    if not any(rows > 0 for each in shares for rows in each.rows) or any(-1 in each.rows for each in shares):
+    if not any(rows > 0 for share in shares for rows in share.rows) or any(-1 in share.rows for share in shares):
         return None
     for share in shares:
         expected = [rows for rows in share.rows if rows]
@@ -163,4 +163,4 @@ def _sample_order(shares: Sequence[Share], rules: Rules) -> Tensor | None:
                     return None
             elif isinstance(value, list) or reduction not in _ELEMENTWISE:
                 return None
-    return dealt_order([each.rows for each in shares])
+    return dealt_order([share.rows for share in shares])

@@ -10,19 +10,19 @@ from torch import Tensor
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
     """An empty tensor is often a placeholder, whose dtype and shape must not count."""
-    filled = [each if each.ndim else each.reshape(1) for each in tensors if each.ndim == 0 or len(each)]
-    if len({each.shape[1:] for each in filled}) > 1:
+    filled = [tensor if tensor.ndim else tensor.reshape(1) for tensor in tensors if tensor.ndim == 0 or len(tensor)]
+    if len({tensor.shape[1:] for tensor in filled}) > 1:
         raise ValueError(f"only the first dimension may differ, but the shapes are {shapes_of(filled)}")
     return torch.cat(filled) if filled else max(tensors, key=Tensor.dim)
 
 
 def shapes_of(tensors: Iterable[Tensor]) -> str:
-    return " and ".join(map(str, list(dict.fromkeys(tuple(each.shape) for each in tensors))[:4]))
+    return " and ".join(map(str, list(dict.fromkeys(tuple(tensor.shape) for tensor in tensors))[:4]))
 
 
 def dealt_order(rows: Sequence[Sequence[int]]) -> Tensor:
     """Undoes a sampler that deals out samples in turn. `rows[rank][step]` is how many the rank got in that step."""
-    most, keys = max((each for counts in rows for each in counts), default=0), []
+    most, keys = max((count for counts in rows for count in counts), default=0), []
     for counts in map(_tensor, rows):
         starts = torch.arange(len(counts)) * most - (counts.cumsum(0) - counts)
         keys.append(starts.repeat_interleave(counts) + torch.arange(int(counts.sum())))

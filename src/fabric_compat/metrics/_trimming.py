@@ -16,11 +16,11 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 def trimmed(args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch) -> Arguments:
     """Ranks without repeats check too, so that all raise in the same step."""
-    if all(_is_switch(each) for each in (*args, *kwargs.values())):
+    if all(_is_switch(argument) for argument in (*args, *kwargs.values())):
         raise UnknownPadding("the batch is padded, and no argument has a row for each of its samples")
     return (
-        tuple(_trim(each, batch, f"argument {number}") for number, each in enumerate(args, 1)),
-        {name: _trim(each, batch, f"`{name}`") for name, each in kwargs.items()},
+        tuple(_trim(argument, batch, f"argument {number}") for number, argument in enumerate(args, 1)),
+        {name: _trim(argument, batch, f"`{name}`") for name, argument in kwargs.items()},
     )
 
 
@@ -43,13 +43,13 @@ def _trim(value: Any, batch: Batch, place: str) -> Any:
     if _is_switch(value):
         return value
     if isinstance(value, Mapping):
-        return {key: _trim(each, batch, f"{place}[{key!r}]") for key, each in value.items()}
+        return {key: _trim(item, batch, f"{place}[{key!r}]") for key, item in value.items()}
     is_sequence = isinstance(value, (list, tuple)) and len(value) > 0
-    if not (is_sequence and all(isinstance(each, ARRAYS) and _length(each) == batch.size for each in value)):
+    if not (is_sequence and all(isinstance(item, ARRAYS) and _length(item) == batch.size for item in value)):
         return kept_rows(value, batch, place)
     if 1 < len(value) == batch.size and not hasattr(value, "_fields"):
         raise UnknownPadding(f"the batch of {batch.size} is padded, and {place} has that length in two dimensions")
-    return like(value, [kept_rows(each, batch, place) for each in value])
+    return like(value, [kept_rows(item, batch, place) for item in value])
 
 
 def _is_switch(value: object) -> bool:

@@ -62,14 +62,14 @@ def _refusal(root: Any, metrics: list[Any], error: UnknownPadding) -> UnknownPad
         "Update it inside the loop over one loader, with one row for each sample. Or collect such rows with "
         "`gather_for_metrics`, and give them to a metric that has `sync_on_compute=False` and is not set up."
     )
-    for each in metrics:
-        each._refusal, each._computed = message, None
+    for metric in metrics:
+        metric._refusal, metric._computed = message, None
     return UnknownPadding(message)
 
 
 def _value_of_padding(metrics: list[Any], forward: Callable[..., Any], arguments: Arguments) -> Any:
     """The program expects a value, and with `dist_sync_on_step` the other ranks expect this one."""
-    before = [(each, dict(vars(each)), each._copy_state_dict()) for each in metrics]
+    before = [(metric, dict(vars(metric)), metric._copy_state_dict()) for metric in metrics]
     activity.is_on_padding = True
     try:
         return forward(*arguments[0], **arguments[1])
@@ -94,7 +94,7 @@ def _note_rows(metrics: list[Any], batch: Batch | None) -> None:
     is_known = batch is not None and batch.is_round_robin and batch.size is not None
     rows = (batch.size or 0) - len(batch.repeats) if batch is not None and is_known else -1
     for metric in metrics:
-        if any(isinstance(each, list) for each in metric._defaults.values()):
+        if any(isinstance(default, list) for default in metric._defaults.values()):
             if vars(metric).get("_rows_by_update") is None:
                 metric._rows_by_update = []
             metric._rows_by_update.append(rows)

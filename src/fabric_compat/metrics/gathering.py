@@ -41,7 +41,7 @@ def gather_without_padding(data: Any, peers: Peers, device: torch.device, as_obj
     parts, batches = zip(*offers, strict=True)
     try:
         if as_objects:
-            return _samples([list(each) for each in parts], batches, "data")
+            return _samples([list(part) for part in parts], batches, "data")
         return _merged(parts, batches, "data")
     except UnknownPadding as error:
         raise UnknownPadding(f"`gather_for_metrics` cannot leave out the padding: {error}. {_ADVICE}") from None
@@ -51,12 +51,12 @@ def _merged(parts: Sequence[Any], batches: Batches, place: str) -> Any:
     # `None` and `[]` are what a rank without samples may pass.
     given = [(part, batch) for part, batch in zip(parts, batches, strict=True) if not _is_nothing(part)]
     if not given:
-        return next((each for each in parts if each is not None), None)
+        return next((part for part in parts if part is not None), None)
     parts, batches = zip(*given, strict=True)
-    fields = [_fields(each) for each in parts]
-    if len({None if each is None else frozenset(each) for each in fields}) > 1 or len(set(map(_form, parts))) > 1:
+    fields = [_fields(part) for part in parts]
+    if len({None if field is None else frozenset(field) for field in fields}) > 1 or len(set(map(_form, parts))) > 1:
         found = [
-            _form(part) if each is None else f"fields {list(each)}" for part, each in zip(parts, fields, strict=True)
+            _form(part) if names is None else f"fields {list(names)}" for part, names in zip(parts, fields, strict=True)
         ]
         raise RuntimeError(
             f"`gather_for_metrics` needs one structure on all ranks, but {place} has "
@@ -69,8 +69,8 @@ def _merged(parts: Sequence[Any], batches: Batches, place: str) -> Any:
         )
     if fields[0] is None:
         return _samples(parts, batches, place)
-    columns = {key: [each[key] for each in fields if each is not None] for key in fields[0]}
-    return _rebuilt(parts[0], {key: _merged(each, batches, f"{place}[{key!r}]") for key, each in columns.items()})
+    columns = {key: [field[key] for field in fields if field is not None] for key in fields[0]}
+    return _rebuilt(parts[0], {key: _merged(column, batches, f"{place}[{key!r}]") for key, column in columns.items()})
 
 
 def _is_nothing(part: object) -> bool:
@@ -80,7 +80,7 @@ def _is_nothing(part: object) -> bool:
 def _may_be_columns(part: object, batch: Batch | None) -> bool:
     if batch is None or not isinstance(part, list) or len(part) < 2:
         return False
-    return all(isinstance(each, (list, tuple)) and len(each) == batch.size for each in part)
+    return all(isinstance(column, (list, tuple)) and len(column) == batch.size for column in part)
 
 
 def _form(part: object) -> str:
@@ -92,10 +92,10 @@ def _fields(part: Any) -> dict[Any, Any] | None:
     if isinstance(part, Mapping):
         return dict(part)
     if dataclasses.is_dataclass(part):
-        return {each.name: getattr(part, each.name) for each in dataclasses.fields(part)}
+        return {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
     if isinstance(part, (list, tuple)):
         columns = ARRAYS if isinstance(part, list) else (*ARRAYS, list, tuple, Mapping)
-        if hasattr(part, "_fields") or any(isinstance(each, columns) for each in part):
+        if hasattr(part, "_fields") or any(isinstance(column, columns) for column in part):
             return dict(enumerate(part))
     return None
 
@@ -117,22 +117,22 @@ def _rebuilt(template: Any, fields: dict[Any, Any]) -> Any:
 def _samples(parts: Sequence[Any], batches: Batches, place: str) -> Any:
     rows = [_rows(part, batch, place) for part, batch in zip(parts, batches, strict=True)]
     is_round_robin = all(
-        batch is not None and batch.is_round_robin and len(each) == len(batch.kept)
-        for each, batch in zip(rows, batches, strict=True)
+        batch is not None and batch.is_round_robin and len(row) == len(batch.kept)
+        for row, batch in zip(rows, batches, strict=True)
     )
-    order = dealt_order([[len(each)] for each in rows]) if is_round_robin else None
+    order = dealt_order([[len(row)] for row in rows]) if is_round_robin else None
     try:
         if isinstance(rows[0], Tensor):
             return joined(rows).detach() if order is None else joined(rows)[order]
         if isinstance(rows[0], np.ndarray):
-            array = np.concatenate([each for each in rows if len(each)] or rows[:1])
+            array = np.concatenate([row for row in rows if len(row)] or rows[:1])
             return array if order is None else array[order.numpy()]
     except ValueError as error:
         raise RuntimeError(
             f"`gather_for_metrics` cannot join {place}: {error}. Pad it to one shape, or pass "
             "`use_gather_object=True` for a list of its rows."
         ) from None
-    samples = [sample for each in rows for sample in each]
+    samples = [sample for row in rows for sample in row]
     return samples if order is None else [samples[index] for index in order.tolist()]
 
 

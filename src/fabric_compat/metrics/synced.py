@@ -42,8 +42,8 @@ class Synced(Linked, Metric):
     def reset(self) -> None:
         super().reset()
         if not activity.is_updating:  # `forward` resets, and then puts the states back.
-            for each in metrics_in(self):
-                vars(each).update(_ticket=None, _rows_by_update=None, _refusal=None)
+            for metric in metrics_in(self):
+                vars(metric).update(_ticket=None, _rows_by_update=None, _refusal=None)
 
     def sync(
         self,
@@ -110,7 +110,7 @@ class SyncedCollection(MetricCollection):
     def add_module(self, name: str, module: Module | None) -> None:
         if self._link is not None and module is not None:
             _attach(module, self._link)
-            module.to(next((each.device for each in metrics_in(self)), None))
+            module.to(next((metric.device for metric in metrics_in(self)), None))
         super().add_module(name, module)
 
     def _equal_metric_states(self, first: Metric, second: Metric) -> bool:  # type: ignore[override]
@@ -120,7 +120,7 @@ class SyncedCollection(MetricCollection):
 @cache
 def _has_own_sync_below(cls: Any) -> bool:
     """Whether a class that was set up brings a `_sync_dist` of the program's own."""
-    owner = next(each for each in cls.__mro__[cls.__mro__.index(Synced) + 1 :] if "_sync_dist" in vars(each))
+    owner = next(base for base in cls.__mro__[cls.__mro__.index(Synced) + 1 :] if "_sync_dist" in vars(base))
     return not owner.__module__.startswith("torchmetrics.")
 
 
@@ -144,22 +144,22 @@ def _meeting(metric: Metric, compute: Function) -> Function:
 def attach_metrics(metrics: tuple[Any, ...], strategy: object, device: torch.device) -> None:
     if not metrics:
         raise ValueError("`setup_metrics` needs at least one metric.")
-    for each in metrics:
-        if not isinstance(each, (Metric, ModuleDict, ModuleList)) or not (metrics_in(each) or hasattr(each, "compute")):
+    for metric in metrics:
+        if not isinstance(metric, (Metric, ModuleDict, ModuleList)) or not (metrics_in(metric) or hasattr(metric, "compute")):
             raise TypeError(
-                f"`setup_metrics` takes torchmetrics metrics and collections, not {type(each).__name__}. "
+                f"`setup_metrics` takes torchmetrics metrics and collections, not {type(metric).__name__}. "
                 "Pass several as separate arguments, and those of a model one by one."
             )
     link = Link(strategy, is_alone=getattr(strategy, "world_size", 1) == 1)
-    if link.peers().size > 2 and any(_is_wrong_beyond_two(each) for root in metrics for each in metrics_in(root)):
+    if link.peers().size > 2 and any(_is_wrong_beyond_two(metric) for root in metrics for metric in metrics_in(root)):
         raise ValueError(
             "torchmetrics' NormalizedRootMeanSquaredError is wrong on more than two processes. Do not set it up: give "
             "it `sync_on_compute=False`, and update it with the result of `gather_for_metrics`."
         )
     if not link.is_alone:
         start_heartbeat()
-    for each in metrics:
-        _attach(each.to(device), link)
+    for metric in metrics:
+        _attach(metric.to(device), link)
 
 
 def _is_wrong_beyond_two(metric: Metric) -> bool:
@@ -168,16 +168,16 @@ def _is_wrong_beyond_two(metric: Metric) -> bool:
 
 
 def _attach(root: Module, link: Link) -> None:
-    for each in modules_in(root):
-        if not isinstance(each, (Metric, MetricCollection)):
+    for module in modules_in(root):
+        if not isinstance(module, (Metric, MetricCollection)):
             continue
-        if not isinstance(each, (Synced, SyncedCollection)):
-            each.__class__ = _synced_class(cast(Any, type(each)))
-            if isinstance(each, Metric):
-                vars(each).update(update=_trimming(each, each.update), compute=_meeting(each, each.compute))
-        if isinstance(each, Metric):
-            _unshare(each)
-        vars(each)["_link"] = link
+        if not isinstance(module, (Synced, SyncedCollection)):
+            module.__class__ = _synced_class(cast(Any, type(module)))
+            if isinstance(module, Metric):
+                vars(module).update(update=_trimming(module, module.update), compute=_meeting(module, module.compute))
+        if isinstance(module, Metric):
+            _unshare(module)
+        vars(module)["_link"] = link
 
 
 def _unshare(metric: Metric) -> None:

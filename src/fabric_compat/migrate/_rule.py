@@ -55,19 +55,19 @@ class Context:
 
     def paths(self, node: cst.BaseExpression) -> list[str]:
         """The dotted names from outside the project that the expression can stand for."""
-        return sorted(each.path for each in self.values(node) if isinstance(each, External))
+        return sorted(value.path for value in self.values(node) if isinstance(value, External))
 
     def is_member(self, node: cst.BaseExpression, *names: str) -> bool:
         """Whether the expression is certainly one of these attributes of Lite itself."""
         values = self.values(node)
-        return bool(values) and all(isinstance(each, LiteMember) and each.name in names for each in values)
+        return bool(values) and all(isinstance(value, LiteMember) and value.name in names for value in values)
 
     def is_lite(self, node: cst.BaseExpression) -> bool:
         return bool(values := self.values(node)) and all(map(self.program.is_lite, values))
 
     def wrapped(self, node: cst.BaseExpression | None, kind: str) -> list[Wrapped]:
         """The results of `setup` that the expression can be."""
-        return [each for each in self.values(node) if isinstance(each, Wrapped) and each.kind == kind] if node else []
+        return [value for value in self.values(node) if isinstance(value, Wrapped) and value.kind == kind] if node else []
 
     def is_wrapped(self, node: cst.BaseExpression, kind: str) -> bool:
         return 0 < len(self.wrapped(node, kind)) == len(self.values(node))
@@ -77,7 +77,7 @@ class Context:
         source, scopes = self.source, list(self.source.visible_scopes(place))
         names = (name for scope in scopes for home, name in source.bindings if home is scope)
         for name in names:
-            is_set = all(source.order[each.site] < source.order[place] for each in source.reaching(place, name))
+            is_set = all(source.order[binding.site] < source.order[place] for binding in source.reaching(place, name))
             values = self.program.named(place, name)
             if is_set and values and all(map(self.program.is_lite, values)):
                 return name
@@ -107,7 +107,7 @@ def rewriting(call: cst.Call, names: Mapping[int, str | None], values: Mapping[s
 
 def snippet(code: str) -> str:
     """Code as one short line that is safe in a comment and on a terminal."""
-    line = "".join(each if each.isprintable() else "?" for each in " ".join(re.sub(r"\s+# .*", "", code).split()))
+    line = "".join(character if character.isprintable() else "?" for character in " ".join(re.sub(r"\s+# .*", "", code).split()))
     return line if len(line) <= _SNIPPET_CHARACTERS else f"{line[: _SNIPPET_CHARACTERS - 3]}..."
 
 

@@ -29,7 +29,7 @@ class Withheld:
 
 def refuse_half(withheld: Iterable[Withheld], linked: Collection[Path]) -> None:
     """`linked` has the file that is about to change, those that it imports and those that import it."""
-    for each in withheld:
-        is_essential = each.line.is_fixable and each.line.code not in _OPTIONAL
-        if each.line.path in linked and (is_essential or not each.is_switched_off):
-            raise ValueError(f"a program has to be migrated as a whole, and {each.suggest_choice}")
+    for finding in withheld:
+        is_essential = finding.line.is_fixable and finding.line.code not in _OPTIONAL
+        if finding.line.path in linked and (is_essential or not finding.is_switched_off):
+            raise ValueError(f"a program has to be migrated as a whole, and {finding.suggest_choice}")

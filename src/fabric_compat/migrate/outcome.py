@@ -52,7 +52,7 @@ def outcomes_of(
             if document.path in wanted:
                 errors[document.path] = reason_for(error)
     job = _Job(Facts(Program(sources, modules, release)), wanted, target, selection)
-    for source in (each for each in sources if each.document.path in wanted):
+    for source in (source for source in sources if source.document.path in wanted):
         try:
             yield Outcome(source.document, job.sorted_out(source).lines, partial(job.rewritten, source))
         except FAILURES as error:
@@ -88,23 +88,23 @@ class _Job:
 
     @cached_property
     def _leaving_lite(self) -> set[Path]:
-        sources = (each for each in self.facts.program.sources if each.document.path in self.wanted)
-        lines = (line for each in sources for line in self.sorted_out(each).lines)
-        return {each.path for each in lines if each.code == "FC100" and each.is_fixable}
+        sources = (source for source in self.facts.program.sources if source.document.path in self.wanted)
+        lines = (line for source in sources for line in self.sorted_out(source).lines)
+        return {line.path for line in lines if line.code == "FC100" and line.is_fixable}
 
     @cached_property
     def _imports(self) -> dict[Path, set[Path]]:
-        documents = [each.document for each in self.facts.program.sources]
-        return {each.path: set(self.facts.program.modules.imported_by(each.path, each.code)) for each in documents}
+        documents = [source.document for source in self.facts.program.sources]
+        return {document.path: set(self.facts.program.modules.imported_by(document.path, document.code)) for document in documents}
 
     @cached_property
     def _withheld(self) -> list[Withheld]:
         found = []
         for source in self.facts.program.sources:
             if source.document.path in self.wanted:
-                found += [Withheld(each, True) for each in self.sorted_out(source).switched_off]
+                found += [Withheld(finding, True) for finding in self.sorted_out(source).switched_off]
             elif not self.selection.excludes(source.document.path):
-                found += [Withheld(each, False) for each in self.sorted_out(source).lines]
+                found += [Withheld(line, False) for line in self.sorted_out(source).lines]
         return found
 
 
@@ -114,10 +114,10 @@ def reason_for(error: Exception) -> str:
 
 def _findings(at: Context) -> Iterator[Finding]:
     for kind, listed in RULES.items():
-        for each in listed:
-            if at.target in each.targets and (at.facts.has_lite or not each.needs_lite):
+        for rule in listed:
+            if at.target in rule.targets and (at.facts.has_lite or not rule.needs_lite):
                 for node in at.source.all(kind):
-                    found = each.function(node, at)
+                    found = rule.function(node, at)
                     yield from (
                         one for one in found if one.place is at.source.module or not at.facts.is_in_helper(one.place)
                     )
@@ -131,16 +131,16 @@ def _sorted_out(at: Context, selection: Selection) -> _Sorted:
     for finding in _findings(at):
         start = source.positions[finding.place].start
         place = document.path, document.file_line(start.line), start.column + 1
-        heard = [each for each in finding.notes if not _is_silenced(each.code, finding.place, source)]
-        notes = [each for each in heard if selection.includes(each.code, document.path)]
+        heard = [note for note in finding.notes if not _is_silenced(note.code, finding.place, source)]
+        notes = [finding for finding in heard if selection.includes(finding.code, document.path)]
         # A change that has several reasons is made only if none of them is switched off.
         is_whole, has_fix = len(notes) == len(finding.notes), finding.fix is not None
         active += [finding] * is_whole
         lines += [
-            Line(*place, each.code, each.message + document.cell_of(start.line), is_whole and has_fix) for each in notes
+            Line(*place, note.code, note.message + document.cell_of(start.line), is_whole and has_fix) for note in notes
         ]
-        switched_off += [Line(*place, each.code, each.message, has_fix) for each in heard if each not in notes]
-    lines += (each for each in _earlier_todos(source, active) if selection.includes(each.code, document.path))
+        switched_off += [Line(*place, finding.code, finding.message, has_fix) for finding in heard if finding not in notes]
+    lines += (todo for todo in _earlier_todos(source, active) if selection.includes(todo.code, document.path))
     return _Sorted(tuple(sorted(set(lines))), active, switched_off)
 
 
@@ -151,7 +151,7 @@ def _is_silenced(code: str, place: cst.CSTNode, source: Source) -> bool:
     for number in {span.start.line, span.end.line, source.positions[place].start.line}:
         for found in _NOQA.finditer(source.lines[number - 1]):
             if found[1] is None or any(
-                each.startswith("FC") and code.startswith(each) for each in re.findall(r"\w+", found[1].upper())
+                named.startswith("FC") and code.startswith(named) for named in re.findall(r"\w+", found[1].upper())
             ):
                 return True
     return False
@@ -161,7 +161,7 @@ def _earlier_todos(source: Source, active: Sequence[Finding]) -> Iterator[Line]:
     """A TODO from an earlier migration stays a finding until it is removed."""
     code = source.document.code
     statements = [
-        (note.code, source.statement_of(each.place)) for each in active if each.fix is None for note in each.notes
+        (note.code, source.statement_of(other.place)) for other in active if other.fix is None for note in other.notes
     ]
     again = {
         (number, source.positions[statement].start.line)
@@ -181,7 +181,7 @@ def _earlier_todos(source: Source, active: Sequence[Finding]) -> Iterator[Line]:
         )
         if is_comment and (found[1], below) not in again:
             message = "".join(
-                each for each in " ".join(re.sub(r"\n[ \t]*#", " ", found[2]).split()) if each.isprintable()
+                line for line in " ".join(re.sub(r"\n[ \t]*#", " ", found[2]).split()) if line.isprintable()
             )
             yield Line(
                 source.document.path,
@@ -198,7 +198,7 @@ def _rewritten(source: Source, findings: Sequence[Finding]) -> str:
         return source.document.text
     if source.module.code != source.document.code:
         raise ValueError("its layout would not survive a rewrite. Run a formatter over it first")
-    editor = Editor(source, [alias for each in findings for alias in each.retires])
+    editor = Editor(source, [alias for finding in findings for alias in finding.retires])
     for finding in findings:
         if finding.fix is not None:
             finding.fix(editor)

@@ -35,10 +35,10 @@ def plan(paths: Sequence[Path], target: Literal["fabric", "lite"], selection: Se
     result = Plan()
     asked = _documents(_asked_for(paths, selection), result.errors)
     result.files = len(asked) + len(result.errors)
-    around = (each for path in _roots(paths) for each in neighbours(path) if each not in asked)
+    around = (neighbour for path in _roots(paths) for neighbour in neighbours(path) if neighbour not in asked)
     documents = _documents(around, {}) | asked
     # Most files never name Lightning, and are dismissed without being parsed.
-    relevant = [path for path, each in documents.items() if _names_lightning(each.code)]
+    relevant = [path for path, document in documents.items() if _names_lightning(document.code)]
     if not relevant:
         return result
     from fabric_compat.migrate.outcome import outcomes_of  # libcst takes a while to import.
@@ -46,12 +46,12 @@ def plan(paths: Sequence[Path], target: Literal["fabric", "lite"], selection: Se
     modules = Modules(documents)
     for files in _programs(relevant, documents, modules, selection):
         if wanted := sorted(files & asked.keys()):
-            first = next((each for each in wanted if each in relevant), wanted[0])
-            choice = selection.release_for(first, {each: documents[each].code for each in sorted(files)})
+            first = next((path for path in wanted if path in relevant), wanted[0])
+            choice = selection.release_for(first, {file: documents[file].code for file in sorted(files)})
             result.choices += [choice] * (choice not in result.choices)
-            members = [documents[each] for each in sorted(files)]
+            members = [documents[file] for file in sorted(files)]
             result.outcomes += outcomes_of(members, wanted, modules, choice.release, target, selection, result.errors)
-    result.outcomes.sort(key=lambda each: each.document.path)
+    result.outcomes.sort(key=lambda source: source.document.path)
     return result
 
 
@@ -67,13 +67,13 @@ def _roots(paths: Sequence[Path]) -> Iterable[Path]:
 def _asked_for(paths: Sequence[Path], selection: Selection) -> Iterator[Path]:
     for path in paths:
         files = source_files(path) if path.is_dir() else [path]
-        yield from (each for each in files if not selection.excludes(each))
+        yield from (file for file in files if not selection.excludes(file))
 
 
 def _documents(paths: Iterable[Path], errors: dict[Path, str]) -> dict[Path, Document]:
     documents = {}
     for path in dict.fromkeys(
-        each.resolve() if each.is_symlink() and is_source(each.resolve()) else each for each in paths
+        path.resolve() if path.is_symlink() and is_source(path.resolve()) else path for path in paths
     ):
         try:
             documents[path] = read_document(path)
@@ -86,11 +86,11 @@ def _programs(
     relevant: Sequence[Path], documents: Mapping[Path, Document], modules: Modules, selection: Selection
 ) -> list[set[Path]]:
     """A file that uses Lite is read with those that it shares objects with. Any other stands alone."""
-    seeds = [each for each in relevant if _uses_lite(documents[each].code, selection.release_for(each, {}).release)]
-    imports = {path: set(modules.imported_by(path, each.code)) for path, each in documents.items()} if seeds else {}
+    seeds = [path for path in relevant if _uses_lite(documents[path].code, selection.release_for(path, {}).release)]
+    imports = {path: set(modules.imported_by(path, document.code)) for path, document in documents.items()} if seeds else {}
     found = programs(seeds, imports)
     grouped = set().union(*found)
-    return found + [{each} for each in relevant if each not in grouped]
+    return found + [{path} for path in relevant if path not in grouped]
 
 
 def _uses_lite(code: str, release: Release) -> bool:

@@ -33,21 +33,21 @@ def shown(path: Path) -> str:
 
 
 def as_text(lines: Sequence[Line]) -> Iterator[str]:
-    for each in lines:
-        yield f"{shown(each.path)}:{each.line}:{each.column} {each.code} {each.message} [{_how(each)}]"
+    for line in lines:
+        yield f"{shown(line.path)}:{line.line}:{line.column} {line.code} {line.message} [{_how(line)}]"
 
 
 def as_json(lines: Sequence[Line]) -> Iterator[str]:
     fields = (
         {
-            "file": shown(each.path),
-            "line": each.line,
-            "column": each.column,
-            "code": each.code,
-            "message": each.message,
-            "fixable": each.is_fixable,
+            "file": shown(line.path),
+            "line": line.line,
+            "column": line.column,
+            "code": line.code,
+            "message": line.message,
+            "fixable": line.is_fixable,
         }
-        for each in lines
+        for line in lines
     )
     yield json.dumps(list(fields), indent=2)
 
@@ -56,9 +56,9 @@ def as_github(lines: Sequence[Line]) -> Iterator[str]:
     def escaped(text: str, special: str) -> str:
         return re.sub(f"[%\r\n{special}]", lambda found: f"%{ord(found[0]):02X}", text)
 
-    for each in lines:
-        place = f"file={escaped(shown(each.path), ':,')},line={each.line},col={each.column},title={each.code}"
-        yield f"::warning {place}::{escaped(f'{each.message} [{_how(each)}]', '')}"
+    for line in lines:
+        place = f"file={escaped(shown(line.path), ':,')},line={line.line},col={line.column},title={line.code}"
+        yield f"::warning {place}::{escaped(f'{line.message} [{_how(line)}]', '')}"
 
 
 FORMATS = {"text": as_text, "json": as_json, "github": as_github}
@@ -74,13 +74,13 @@ def _split(text: str) -> list[str]:
 
 def diff(path: Path, old: str, new: str) -> str:
     lines = difflib.unified_diff(_split(old), _split(new), f"a/{shown(path)}", f"b/{shown(path)}")
-    return "".join(each if each.endswith("\n") else f"{each}\n\\ No newline at end of file\n" for each in lines)
+    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
 
 
 def renumbered(lines: Sequence[Line], old: str, new: str) -> list[Line]:
     """The same findings, at the lines that they have in the new text."""
     before = set(_split(old))
-    kept = {number: each for number, each in enumerate(_split(new), 1) if each in before or not _TODO_LINE.match(each)}
+    kept = {number: line for number, line in enumerate(_split(new), 1) if line in before or not _TODO_LINE.match(line)}
     blocks = difflib.SequenceMatcher(None, _split(old), list(kept.values()), autojunk=False).get_opcodes()
     numbers = list(kept)
 
@@ -90,7 +90,7 @@ def renumbered(lines: Sequence[Line], old: str, new: str) -> list[Line]:
             (max(last - (end - line), first + 1) for _, start, end, first, last in blocks if start < line <= end), line
         )
 
-    return [replace(each, line=numbers[min(moved(each.line), len(numbers)) - 1]) for each in lines]
+    return [replace(line, line=numbers[min(moved(line.line), len(numbers)) - 1]) for line in lines]
 
 
 def stale_pins(folders: Sequence[Path]) -> list[Line]:

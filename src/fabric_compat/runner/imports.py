@@ -1,7 +1,4 @@
-"""The import hook.
-
-It creates the modules that Lightning removed, and patches the remaining ones as they are imported.
-"""
+"""The import hook, which creates the modules that Lightning removed and patches the others as they are imported."""
 
 from __future__ import annotations
 
@@ -15,10 +12,12 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+from fabric_compat.bridges.lightning.old_signatures import accept_old_spellings
+from fabric_compat.bridges.lightning.trainer import TRAINER_MODULES, warn_when_trainer_is_built
 from fabric_compat.bridges.patching import apply_bridges, apply_to_imported_modules
 from fabric_compat.bridges.removed_names import find_removed_module
 from fabric_compat.bridges.table import list_bridges_of, load_users_bridges
-from fabric_compat.bridges.torch.loading import stay_on_cpu_when_told
+from fabric_compat.bridges.torch.loading import DEVICE_MIXIN_MODULES, allow_plain_data, stay_on_cpu_when_told
 from fabric_compat.config import settings
 from fabric_compat.legacy.paths import find_successor, old_modules
 from fabric_compat.legacy.removed import REMOVED, explain_removal
@@ -26,6 +25,20 @@ from fabric_compat.runner._modules import LIGHTNING_PACKAGES, add_old_names
 from fabric_compat.utils import patches
 
 _PACKAGES = {*LIGHTNING_PACKAGES, "lightning_lite", "lightning_app"}
+
+
+def _is_in_lightning(name: str) -> bool:
+    return name.partition(".")[0] in _PACKAGES
+
+
+# What the hook does to a module once it is imported, and a test of the module's name. `bridges/table.py` has the rest.
+_ADJUSTMENTS: list[tuple[Callable[[ModuleType], None], Callable[[str], bool]]] = [
+    (lambda _: stay_on_cpu_when_told(), lambda name: name in ("torch", *DEVICE_MIXIN_MODULES)),
+    (lambda _: allow_plain_data(), lambda name: name == "torch"),
+    (warn_when_trainer_is_built, lambda name: name in TRAINER_MODULES),
+    (add_old_names, _is_in_lightning),
+    (accept_old_spellings, _is_in_lightning),
+]
 
 
 def provide_old_paths() -> None:
@@ -64,7 +77,7 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if not _needs_adjusting(name) and not list_bridges_of(name):
             return None
-        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and spec.loader is not None:
             spec.loader = ThenCall(spec.loader, partial(_adjust_and_bridge, name))  # type: ignore[assignment]

@@ -107,7 +107,7 @@ def _find_damage_in_archive(file: IO[bytes], error: Exception) -> str | None:
         return _first_sentence(error)
     try:
         with zipfile.ZipFile(file) as archive:
-            index = next((each for each in archive.infolist() if each.filename.endswith("/data.pkl")), None)
+            index = next((entry for entry in archive.infolist() if entry.filename.endswith("/data.pkl")), None)
             if index is None:
                 return "it is a zip archive of something else"
             if index.CRC:

@@ -35,4 +35,4 @@ def plain_data() -> dict[str, Any]:
         "multiarray.scalar": np.float64(0).__reduce__()[0],
         "numeric._frombuffer": np.zeros(1).__reduce_ex__(5)[0],
     }
-    return names | {f"numpy.{core}.{name}": each for core in ("core", "_core") for name, each in rebuilders.items()}
+    return names | {f"numpy.{core}.{name}": value for core in ("core", "_core") for name, value in rebuilders.items()}

@@ -26,7 +26,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
             vars(twin).update({name: value for name, value in vars(plain).items() if name != "step"})
             mine = [weight for group in groups for weight in group["params"] if weight in plain.state]
             mine += [key for key in plain.state if isinstance(key, str)]  # Some keep a counter of their own there.
-            twin.param_groups, twin.state = groups, defaultdict(dict, {each: plain.state[each] for each in mine})
+            twin.param_groups, twin.state = groups, defaultdict(dict, {param: plain.state[param] for param in mine})
             return twin
 
         super().__init__(plain.param_groups, local, **plain.defaults)  # type: ignore[arg-type]
@@ -66,15 +66,15 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         saved = state_dict["param_groups"]
         if [len(group["params"]) for group in saved] != [len(group["params"]) for group in self.param_groups]:
             raise ValueError("The saved optimizer state has other parameter groups than this optimizer.")
-        ids, indices = [each for group in saved for each in group["params"]], self._indices()
+        ids, indices = [index for group in saved for index in group["params"]], self._indices()
         groups = [
             {**group, "params": [ids[indices[weight]] for weight in local["params"]]}
             for group, local in zip(saved, self.optim.param_groups, strict=True)
         ]
-        mine = {each for group in groups for each in group["params"]} & state_dict["state"].keys()
+        mine = {index for group in groups for index in group["params"]} & state_dict["state"].keys()
         mine |= {key for key in state_dict["state"] if isinstance(key, str)}
         self.optim.load_state_dict(
-            {"state": {each: state_dict["state"][each] for each in mine}, "param_groups": groups}
+            {"state": {index: state_dict["state"][index] for index in mine}, "param_groups": groups}
         )
         for group, loaded in zip(self.param_groups, self.optim.param_groups, strict=True):
             group.update({name: copy.copy(value) for name, value in loaded.items() if name != "params"})

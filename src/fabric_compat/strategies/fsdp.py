@@ -74,7 +74,7 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
         # Fabric 2 leaves the root bare if a layer is already wrapped, and the root's own gradients then stay local.
         if not isinstance(module, FullyShardedDataParallel):
             options = self._wrapping()
-            if any(isinstance(each, FullyShardedDataParallel) for each in module.modules()):
+            if any(isinstance(module, FullyShardedDataParallel) for module in module.modules()):
                 options.pop("auto_wrap_policy", None)
             module = _Root(module, **options)
         policy = self._fsdp_kwargs.pop("auto_wrap_policy", None)
@@ -129,7 +129,7 @@ def _clip_by_norm(
     """torch's own would clip each rank's shards by their own norm."""
 
     def norm_of(some: Iterator[Tensor]) -> Tensor:
-        gradients = [each.grad for each in some if each.grad is not None and each.grad.numel()]
+        gradients = [grad.grad for grad in some if grad.grad is not None and grad.grad.numel()]
         return torch.nn.utils.get_total_norm(gradients, norm_type, foreach=foreach).to(device, torch.float32)
 
     norms = [torch.zeros((), device=device) for _ in range(group.size())]

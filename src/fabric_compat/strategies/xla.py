@@ -26,7 +26,7 @@ _SUCCESSORS: Any = WeakIdKeyDictionary()
 
 
 def _clip_successors(name: str, weights: list[Tensor], *args: Any, **kwargs: Any) -> Any:
-    return getattr(torch.nn.utils, name)([_SUCCESSORS.get(each, each) for each in weights], *args, **kwargs)
+    return getattr(torch.nn.utils, name)([_SUCCESSORS.get(weight, weight) for weight in weights], *args, **kwargs)
 
 
 def _follow_move(optimizer: Optimizer) -> None:
@@ -45,7 +45,7 @@ class _KeepsParameters(strategies.Strategy):
     _optimizers: tuple[weakref.ref[Optimizer], ...] = ()
 
     def module_to_device(self, module: Module) -> None:
-        places = [(layer, name, each) for layer in module.modules() for name, each in layer._parameters.items()]
+        places = [(layer, name, param) for layer in module.modules() for name, param in layer._parameters.items()]
         module.to(self.root_device)
         moved: dict[Tensor, Parameter | None] = {}
         for layer, name, old in places:

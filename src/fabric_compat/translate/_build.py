@@ -54,7 +54,7 @@ def _for_xla(given: Mapping[str, Any]) -> dict[str, Any]:
         # torch-xla can no longer spawn for one core.
         parts = {name: held.get(name) for name in ("precision", "checkpoint_io")}
         strategy = ObjectSpec("strategies", "SingleDeviceXLAStrategy", {"device": devices[0], **parts})
-    if held.get("precision") is None and not any(isinstance(each, ObjectSpec) for each in plugins):
+    if held.get("precision") is None and not any(isinstance(plugin, ObjectSpec) for plugin in plugins):
         plugins = (*plugins, ObjectSpec("plugins", "XLAPrecision", {"precision": keywords.pop("precision", "32-true")}))
     return keywords | {"strategy": strategy, "plugins": plugins}
 

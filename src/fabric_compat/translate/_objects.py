@@ -33,7 +33,7 @@ def translate_objects(draft: LegacyArguments) -> LegacyArguments:
 def _listed_plugins(draft: LegacyArguments) -> LegacyArguments:
     plugins = draft.plugins
     several = isinstance(plugins, Iterable) and not isinstance(plugins, (str, Mapping))
-    return draft.change(plugins=tuple(each for each in (plugins if several else [plugins]) if each is not None))
+    return draft.change(plugins=tuple(plugin for plugin in (plugins if several else [plugins]) if plugin is not None))
 
 
 def _unpack_accelerator(draft: LegacyArguments) -> LegacyArguments:
@@ -57,7 +57,7 @@ def _strategy_out_of_plugins(draft: LegacyArguments) -> LegacyArguments:
                     f"{format_keywords(strategy=draft.strategy, plugins=plugin)} give two strategies. Keep one."
                 )
             new = plugin if isinstance(plugin, str) else strategy_to_spec(plugin)
-            rest = tuple(each for each in draft.plugins if each is not plugin)
+            rest = tuple(other for other in draft.plugins if other is not plugin)
             draft = draft.change(
                 Note("FC105", format_keywords(plugins=plugin), quote_keywords(strategy=new)), strategy=new, plugins=rest
             )
@@ -112,10 +112,10 @@ def _accelerator(draft: LegacyArguments) -> LegacyArguments:
 
 
 def _refuse_duplicates(draft: LegacyArguments) -> None:
-    groups = {"precision": [each for each in draft.plugins if isinstance(each, ObjectSpec)]}
+    groups = {"precision": [plugin for plugin in draft.plugins if isinstance(plugin, ObjectSpec)]}
     for kind, argument in _PLUGIN_KINDS.items():
-        groups[argument] = [each for each in draft.plugins if kind in list_fabric_bases(each)]
+        groups[argument] = [plugin for plugin in draft.plugins if kind in list_fabric_bases(plugin)]
     for argument, plugins in groups.items():
-        given = [each for each in (*plugins, draft.part(argument)) if each is not None]
+        given = [plugin for plugin in (*plugins, draft.part(argument)) if plugin is not None]
         if len(given) > 1:
             raise ValueError(f"{' and '.join(map(format_source, given))} both set the {argument}. Keep one.")

@@ -80,7 +80,7 @@ def _devices_into_flags(draft: LegacyArguments) -> LegacyArguments:
     hardware = get_strategy_hardware(draft)
     if hardware is None:
         return draft
-    devices = draft.part("parallel_devices") or [each for each in [draft.part("device")] if each is not None]
+    devices = draft.part("parallel_devices") or [device for device in [draft.part("device")] if device is not None]
     indices = [int(str(device).rpartition(":")[2]) for device in devices if str(device)[-1].isdigit()]
     chosen = indices if indices and hardware != "cpu" else len(devices) or draft.devices
     return draft.change(accelerator=hardware, devices=chosen)

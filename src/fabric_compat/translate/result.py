@@ -38,7 +38,7 @@ class FabricArguments:
     plugins: tuple[object, ...] = ()
 
     def _given(self) -> dict[str, Any]:
-        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
+        return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) != field.default}
 
     def build(self) -> dict[str, Any]:
         """Construct the objects and return the keywords for `lightning.fabric.Fabric`."""

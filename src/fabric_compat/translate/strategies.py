@@ -89,15 +89,15 @@ def _with_translated_parts(recipe: ObjectSpec) -> ObjectSpec:
 
 
 def _recipe(old: object, name: str, copied: Iterable[str] = (), **arguments: object) -> ObjectSpec:
-    given = {each: read_argument(old, each) for each in ("accelerator", "checkpoint_io", *copied)}
+    given = {name: read_argument(old, name) for name in ("accelerator", "checkpoint_io", *copied)}
     given = {**given, "precision": read_argument(old, "precision_plugin"), **arguments}
     if given.get("timeout") == _DEFAULT_TIMEOUT:
         del given["timeout"]
     dropped = {
-        each: value for each in IGNORED_ARGUMENTS if (value := vars(old).get(each) or _trainer_setting(old, each))
+        argument: value for argument in IGNORED_ARGUMENTS if (value := vars(old).get(argument) or _trainer_setting(old, argument))
     }
     notes = tuple(
-        Note("FC204", format_keywords(**{each: value}), IGNORED_ARGUMENTS[each]) for each, value in dropped.items()
+        Note("FC204", format_keywords(**{dropped_name: value}), IGNORED_ARGUMENTS[dropped_name]) for dropped_name, value in dropped.items()
     )
     return ObjectSpec("strategies", name, {key: value for key, value in given.items() if value is not None}, notes)
 
@@ -168,7 +168,7 @@ def data_parallel(old: Any) -> ObjectSpec:
 def single_device(old: Any) -> ObjectSpec:
     """`SingleDeviceStrategy(...)`"""
     given = (read_argument(old, "device"), read_argument(old, "root_device"), "cpu")
-    return _recipe(old, "SingleDeviceStrategy", device=next(each for each in given if each is not None))
+    return _recipe(old, "SingleDeviceStrategy", device=next(value for value in given if value is not None))
 
 
 @translates(legacy.SingleTPUStrategy, to="SingleDeviceXLAStrategy")

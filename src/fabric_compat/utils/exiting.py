@@ -44,10 +44,10 @@ def exit_now(code: int, line: str | None) -> NoReturn:
 
 
 def _flush_files() -> None:
-    for each in gc.get_objects():
-        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+    for value in gc.get_objects():
+        if type(value) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(OSError, ValueError):
-                each.flush()
+                value.flush()
 
 
 @cache

@@ -65,8 +65,8 @@ def _leaves(data: Any, depth: int) -> Iterator[Any]:
     elif hasattr(data, "tobytes"):
         yield data.tobytes() if getattr(data, "dtype", None) != object else repr(data)  # noqa: E721
     elif depth < _MAX_DEPTH:
-        for each in _parts(data):
-            yield from _leaves(each, depth + 1)
+        for part in _parts(data):
+            yield from _leaves(part, depth + 1)
 
 
 def _parts(data: Any) -> list[Any]:
@@ -75,7 +75,7 @@ def _parts(data: Any) -> list[Any]:
     if isinstance(data, (list, tuple)):
         return list(data)
     if dataclasses.is_dataclass(data):
-        return [getattr(data, each.name) for each in dataclasses.fields(data)]
+        return [getattr(data, field.name) for field in dataclasses.fields(data)]
     return [] if isinstance(data, type) else list(getattr(data, "__dict__", {}).items())
 
 

@@ -26,7 +26,7 @@ def length(trace: Trace) -> int:
 
 
 def first_difference(old: Trace, new: Trace, tolerance: float) -> Difference | None:
-    sizes = [next((each[0].world_size for each in run.steps.values()), None) for run in (old, new)]
+    sizes = [next((step[0].world_size for step in run.steps.values()), None) for run in (old, new)]
     if None not in sizes and sizes[0] != sizes[1]:
         return Difference(
             1, [], f"the devices: the old program has {sizes[0]} process(es) and the new one {sizes[1]} (FC101, FC111)"
@@ -39,7 +39,7 @@ def first_difference(old: Trace, new: Trace, tolerance: float) -> Difference | N
         rows = {rank: _row(index, rank, olds, news, tolerance) for rank, (olds, news) in histories.items()}
         if differing := [rank for rank, row in rows.items() if row[2:] != (SAME,) * 3]:
             # A rank with other batches makes every rank's weights differ, so it is the one to explain.
-            rank = min(differing, key=lambda each: [cell == SAME for cell in rows[each][2:]])
+            rank = min(differing, key=lambda index: [cell == SAME for cell in rows[index][2:]])
             olds, news = histories[rank]
             return Difference(index + 1, list(rows.values()), _cause(rows[rank], index, olds, news, tolerance))
     return None

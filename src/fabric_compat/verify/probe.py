@@ -115,8 +115,8 @@ class _Recorder:
 
     def on_pass(self, _: object, loader: Any) -> None:
         samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
-        epochs = (getattr(each, "epoch", None) for each in samplers)
-        self.step.epochs.append(next((each for each in epochs if isinstance(each, int)), 0))
+        epochs = (getattr(sampler, "epoch", None) for sampler in samplers)
+        self.step.epochs.append(next((epoch for epoch in epochs if isinstance(epoch, int)), 0))
 
     def on_batch(self, batch: object, _: object) -> None:
         self.step.batches.append(fingerprint(batch))

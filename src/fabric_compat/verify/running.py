@@ -74,9 +74,9 @@ def _wait(process: subprocess.Popen[bytes], folder: Path, steps: int, timeout: f
     """The time limit is for each step, and starts anew with the next."""
     size, deadline = 0, time.monotonic() + timeout
     while (code := process.poll()) is None:
-        if (now := sum(each.stat().st_size for each in folder.glob("*.jsonl"))) != size:
+        if (now := sum(path.stat().st_size for path in folder.glob("*.jsonl"))) != size:
             size, deadline, ranks = now, time.monotonic() + timeout, _read(folder, steps)
-            if ranks and all(len(each) == steps and len(ranks) == each[0].world_size for each in ranks.values()):
+            if ranks and all(len(rank) == steps and len(ranks) == rank[0].world_size for rank in ranks.values()):
                 return None
         if time.monotonic() > deadline:
             return f"made no optimizer step for {timeout:g} s (--timeout)"
@@ -87,4 +87,4 @@ def _wait(process: subprocess.Popen[bytes], folder: Path, steps: int, timeout: f
 def _read(folder: Path, steps: int) -> dict[int, list[Step]]:
     # The last piece is empty, or a line that is still being written.
     lines = {int(path.stem): path.read_text(encoding="utf-8").split("\n")[:-1] for path in folder.glob("*.jsonl")}
-    return {rank: [Step(**json.loads(each)) for each in lines[rank][:steps]] for rank in sorted(lines) if lines[rank]}
+    return {rank: [Step(**json.loads(line)) for line in lines[rank][:steps]] for rank in sorted(lines) if lines[rank]}

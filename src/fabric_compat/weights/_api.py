@@ -58,8 +58,8 @@ def export_hf_safetensors(
 def _write(planning: Callable[[], Plan], dst_dir: object, workers: int | None) -> Path:
     destination, count = path_of(dst_dir, "dst_dir"), None if workers is None else count_of(workers, "workers")
     plan = planning()
-    for each in plan.warnings:
-        warnings.warn(each, stacklevel=3)
+    for warning in plan.warnings:
+        warnings.warn(warning, stacklevel=3)
     jobs.carry_out(plan, destination, count)
     return destination
 

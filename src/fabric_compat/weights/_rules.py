@@ -59,15 +59,15 @@ class WeightRules:
             raise ValueError(f"name must be text, not {shown(name)}.")
         vars(self).update(
             rename=tuple(_renames({} if rename is None else rename)),
-            fuse=tuple(_fusion(each, f"fuse[{at}]") for at, each in enumerate(fuse)),
+            fuse=tuple(_fusion(entry, f"fuse[{at}]") for at, entry in enumerate(fuse)),
             write_tied_head=_flag(write_tied_head, "write_tied_head"),
             name=name,
         )
         if not self.rename and not self.fuse:
             raise ValueError("The rules are empty. Give them something to rename or to fuse.")
         _refuse_repeats([old for old, _ in self.rename], "is renamed twice")
-        _refuse_repeats([part for each in self.fuse for part in each.parts], "is fused twice")
-        _refuse_repeats([each.into for each in self.fuse], "is the result of two fusions")
+        _refuse_repeats([part for fusion in self.fuse for part in fusion.parts], "is fused twice")
+        _refuse_repeats([fusion.into for fusion in self.fuse], "is the result of two fusions")
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> WeightRules:
@@ -124,7 +124,7 @@ def _fusion(table: object, place: str) -> Fusion:
         wanted = "the names of query, key and value" if order in QKV_ORDERS else "two or more names"
         raise ValueError(f"{place}.parts must list {wanted} for the order {order!r}, but is {shown(parts)}.")
     return Fusion(
-        tuple(_name(each, f"{place}.parts") for each in parts),
+        tuple(_name(part, f"{place}.parts") for part in parts),
         _name(given.get("into"), f"{place}.into"),
         order,
         _flag(given.get("optional", False), f"{place}.optional"),

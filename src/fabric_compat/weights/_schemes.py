@@ -60,7 +60,7 @@ LITGPT = WeightRules(
     write_tied_head=True,
 )
 
-SCHEMES = {each.name: each for each in (MINDFORMERS, LITGPT)}
+SCHEMES = {scheme.name: scheme for scheme in (MINDFORMERS, LITGPT)}
 
 
 def rules_of(model: object) -> WeightRules:

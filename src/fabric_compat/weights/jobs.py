@@ -71,12 +71,12 @@ def _record_of(plan: Plan) -> Record:
 def carry_out(
     plan: Plan, destination: Path, workers: int | None, on_written: Callable[[int], object] = lambda size: None
 ) -> None:
-    files = [*(each.name for each in plan.shards), *(each.name for each in plan.copies), *plan.documents]
+    files = [*(shard.name for shard in plan.shards), *(copy.name for copy in plan.copies), *plan.documents]
     try:
         check_destination(destination, plan)
         with staging(destination, plan) as folder:
-            for each in plan.copies:
-                shutil.copyfile(each, folder / each.name)
+            for copy in plan.copies:
+                shutil.copyfile(copy, folder / copy.name)
             for name, table in plan.documents.items():
                 (folder / name).write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
             (folder / RECORD).write_text(json.dumps(table_for(plan.record, files)) + "\n", encoding="utf-8")

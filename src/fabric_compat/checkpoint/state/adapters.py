@@ -79,10 +79,10 @@ class MetricPart(Part):
     is_per_rank = True
 
     def metrics(self) -> dict[str, Any]:
-        return {name: each for name, each in self.target.named_modules() if is_of(each, "torchmetrics", "Metric")}
+        return {name: module for name, module in self.target.named_modules() if is_of(module, "torchmetrics", "Metric")}
 
     def saved(self) -> Any:
-        return {name: _counts_of(each) for name, each in self.metrics().items()}
+        return {name: _counts_of(metric) for name, metric in self.metrics().items()}
 
     def plan(self, data: Any, reading: Reading) -> None:
         check_fields(saved := reading.outline(data), self.before, self.place)
@@ -92,11 +92,11 @@ class MetricPart(Part):
             super().plan(data, reading)
         else:
             reading.report(f"the counts of {self.place}")
-            reading.then(lambda: [each.reset() for each in self.metrics().values()])
+            reading.then(lambda: [metric.reset() for metric in self.metrics().values()])
 
     def load(self, state: Any) -> None:
         for name, metric in self.metrics().items():
-            stale = dict.fromkeys(("_computed", *(each for each in (*_NOTES, "_ticket") if each in vars(metric))))
+            stale = dict.fromkeys(("_computed", *(attribute for attribute in (*_NOTES, "_ticket") if attribute in vars(metric))))
             for field, value in {**stale, **state[name]["counts"], **state[name]["others"]}.items():
                 setattr(metric, field, apply_to_collection(value, Tensor, Tensor.to, metric.device))
 
@@ -104,7 +104,7 @@ class MetricPart(Part):
 def _counts_of(metric: Any) -> dict[str, Any]:
     """Wrappers such as `MinMaxMetric` and `Running` keep some of theirs in plain attributes."""
     held = {**dict(metric.named_buffers(recurse=False)), **vars(metric)}
-    tensors = [name for name, each in held.items() if isinstance(each, Tensor) and not name.startswith("_")]
+    tensors = [name for name, value in held.items() if isinstance(value, Tensor) and not name.startswith("_")]
     names = (*tensors, *metric._reductions, "_update_count", "_num_vals_seen", *_NOTES)
     others = [name for name in names if held.get(name) is not None]
     return {
@@ -134,4 +134,4 @@ class LoaderPart(Part):
 
 def is_of(value: object, package: str, name: str) -> bool:
     """By name, since the package may be missing or exist in two copies."""
-    return any(each.__name__ == name and package in each.__module__ for each in type(value).__mro__)
+    return any(base.__name__ == name and package in base.__module__ for base in type(value).__mro__)

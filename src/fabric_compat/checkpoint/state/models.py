@@ -72,7 +72,7 @@ class ModulePart(Part):
         for key, expected in self.before.items():
             if expected is not None:
                 check_shape(saved[key], expected.shape, f"{self.place}[{key!r}]")
-        likes = {each.key: self.before[key] for key, each in saved.items() if isinstance(each, Stored)}
+        likes = {entry.key: self.before[key] for key, entry in saved.items() if isinstance(entry, Stored)}
         state = reading.whole(data, likes)
         reading.then(lambda: self._call(lambda: self.target.load_state_dict(state)))
 
@@ -93,13 +93,13 @@ class OptimizerPart(Part):
         if is_stock_zero or is_of(self.target, "deepspeed", "DeepSpeedOptimizer"):
             raise TypeError(f"Cannot serialize {place}: it gives only this rank's shard. Set it up with `Lite`.")
         self.weights = [weight for group in self.target.param_groups for weight in group["params"]]
-        self.is_flattened = any(getattr(each, "_fsdp_flattened", False) for each in self.weights)
+        self.is_flattened = any(getattr(weight, "_fsdp_flattened", False) for weight in self.weights)
         self.fsdp_root: Module | None = None
 
     def find_root(self, modules: Sequence[ModulePart]) -> None:
         if self.is_flattened and self.sharding is None:
             own = set(self.weights)
-            roots = (each.target for each in modules if each.is_fsdp and own <= set(each.target.parameters()))
+            roots = (module.target for module in modules if module.is_fsdp and own <= set(module.target.parameters()))
             self.fsdp_root = next(roots, None)
             if self.fsdp_root is None:
                 raise TypeError(f"Cannot serialize {self.place} without its FSDP model. Put both in the state.")
@@ -115,7 +115,7 @@ class OptimizerPart(Part):
         if self.is_flattened:
             state = _renamed(state, {name: index for index, name in enumerate(_ids(state))})
         # Where `zero_grad` leaves zeros, momentum goes on moving a weight that once had a gradient.
-        with_gradients = [at for at, each in enumerate(self.weights) if each.grad is not None]
+        with_gradients = [at for at, weight in enumerate(self.weights) if weight.grad is not None]
         return {**state, "with_gradients": with_gradients, "class": self._class_name()}
 
     def _class_name(self) -> str:
@@ -123,13 +123,13 @@ class OptimizerPart(Part):
 
     def look(self) -> None:
         groups = self._state()["param_groups"] if self.is_flattened else self.target.param_groups
-        self.sizes, self.names = [len(each["params"]) for each in groups], _ids({"param_groups": groups})
+        self.sizes, self.names = [len(group["params"]) for group in groups], _ids({"param_groups": groups})
 
     def plan(self, data: Any, reading: Reading) -> None:
         saved = reading.outline(data)
         if not isinstance(saved, dict) or "with_gradients" not in saved:
             raise ValueError(f"{self.place} is an optimizer, but something else was saved under that name.")
-        if (sizes := [len(each["params"]) for each in saved["param_groups"]]) != self.sizes:
+        if (sizes := [len(group["params"]) for group in saved["param_groups"]]) != self.sizes:
             raise ValueError(f"{self.place} has groups of {self.sizes} parameters, but was saved with {sizes}.")
         if (
             saved["class"] != self._class_name()
@@ -180,9 +180,9 @@ _PER_VALUE = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
 def _ids(state: dict[str, Any]) -> list[Any]:
-    return [each for group in state["param_groups"] for each in group["params"]]
+    return [index for group in state["param_groups"] for index in group["params"]]
 
 
 def _renamed(state: dict[str, Any], names: dict[Any, Any]) -> dict[str, Any]:
-    groups = [{**group, "params": [names[each] for each in group["params"]]} for group in state["param_groups"]]
+    groups = [{**group, "params": [names[index] for index in group["params"]]} for group in state["param_groups"]]
     return {"state": {names.get(key, key): value for key, value in state["state"].items()}, "param_groups": groups}

@@ -59,7 +59,7 @@ def _is_dataclass(value: object) -> bool:
 
 def _fields_of(value: Any) -> dict[Any, Any] | None:
     if _is_dataclass(value):
-        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, (list, tuple)):
         return dict(enumerate(value))
     return dict(value) if isinstance(value, Mapping) else None
@@ -68,11 +68,11 @@ def _fields_of(value: Any) -> dict[Any, Any] | None:
 def tree_of(state: Any, place: str, *, is_side: bool = False) -> Branch:
     if not (isinstance(state, Mapping) or _is_dataclass(state)):
         raise TypeError(f"Cannot serialize {place}, a {type(state).__name__}. Put it in a dict or a dataclass.")
-    children = {key: _node(each, f"{place}[{key!r}]", is_side, 1) for key, each in (_fields_of(state) or {}).items()}
-    for each in children.values() if is_side else ():
-        if isinstance(each, Leaf) and not isinstance(each.target, (Tensor, np.ndarray, list, MutableMapping)):
+    children = {key: _node(child, f"{place}[{key!r}]", is_side, 1) for key, child in (_fields_of(state) or {}).items()}
+    for child in children.values() if is_side else ():
+        if isinstance(child, Leaf) and not isinstance(child.target, (Tensor, np.ndarray, list, MutableMapping)):
             raise TypeError(
-                f"Cannot serialize {each.place}, a {type(each.target).__name__}, since side state is rewound in place. "
+                f"Cannot serialize {child.place}, a {type(child.target).__name__}, since side state is rewound in place. "
                 "Register a loader, not its iterator, and put plain values in the main state."
             )
     return Branch(state, place, children)
@@ -101,42 +101,42 @@ def _node(value: Any, place: str, is_side: bool, depth: int) -> Node:
     if (part := _part_for(value, place)) is not None:
         return part
     fields = _fields_of(value) if depth <= MAX_DEPTH else None
-    children = {key: _node(each, f"{place}[{key!r}]", is_side, depth + 1) for key, each in (fields or {}).items()}
+    children = {key: _node(child, f"{place}[{key!r}]", is_side, depth + 1) for key, child in (fields or {}).items()}
     is_fixed = (
         _is_dataclass(value)
         or hasattr(value, "_fields")
-        or not all(isinstance(each, Leaf) for each in children.values())
+        or not all(isinstance(child, Leaf) for child in children.values())
     )
-    tensors = [each for each in (fields or {}).values() if isinstance(each, (Tensor, np.ndarray))]
+    tensors = [value for value in (fields or {}).values() if isinstance(value, (Tensor, np.ndarray))]
     if fields is None or not (is_fixed or tensors):
         return Leaf(value, place)
-    is_trained = any(isinstance(each, Tensor) and each.requires_grad and each.is_leaf for each in tensors)
+    is_trained = any(isinstance(tensor, Tensor) and tensor.requires_grad and tensor.is_leaf for tensor in tensors)
     return Branch(value, place, children, not (is_fixed or is_trained or isinstance(value, Mapping)))
 
 
 def metrics_inside(trees: Mapping[str, Branch]) -> Branch:
     """The metrics that are attributes of modules. They are stored apart, so that a module's keys stay its own."""
-    modules = [each for tree in trees.values() for each in _parts(tree) if isinstance(each, ModulePart)]
-    parts = {each.place: MetricPart(each.target, f"the metrics in {each.place}") for each in modules}
-    holders: dict[Any, Node] = {place: each for place, each in parts.items() if each.metrics()}
+    modules = [part for tree in trees.values() for part in _parts(tree) if isinstance(part, ModulePart)]
+    parts = {module.place: MetricPart(module.target, f"the metrics in {module.place}") for module in modules}
+    holders: dict[Any, Node] = {place: adapter for place, adapter in parts.items() if adapter.metrics()}
     return Branch({place: parts[place].target for place in holders}, "metrics", holders)
 
 
 def _parts(node: Node) -> Iterator[Part]:
     if isinstance(node, Branch):
-        yield from (each for child in node.children.values() for each in _parts(child))
+        yield from (part for child in node.children.values() for part in _parts(child))
     elif isinstance(node, Part):
         yield node
 
 
 def _for_each_part(trees: Mapping[str, Branch], function: Callable[[Part], Any]) -> dict[str, Any]:
     """A rank on which one part fails goes on to the others, in which the other ranks may be waiting for it."""
-    parts = [each for tree in trees.values() for each in _parts(tree)]
+    parts = [part for tree in trees.values() for part in _parts(tree)]
     results, errors = {}, []
     for part in parts:
         try:
             if isinstance(part, OptimizerPart):
-                part.find_root([each for each in parts if isinstance(each, ModulePart)])
+                part.find_root([part for part in parts if isinstance(part, ModulePart)])
             with keeping_shards():
                 results[part.place] = function(part)
         except Exception as error:
@@ -157,7 +157,7 @@ def snapshot_of(trees: Mapping[str, Branch]) -> Snapshot:
     def encode(node: Node, is_per_rank: bool) -> Any:
         def keep(key: str, tensor: Tensor) -> None:
             if is_sharded(tensor):
-                pieces.extend(Piece(key, each, offsets) for offsets, each in own_pieces(key, tensor))
+                pieces.extend(Piece(key, piece, offsets) for offsets, piece in own_pieces(key, tensor))
             elif is_per_rank or getattr(node, "is_per_rank", False) or tensor.nbytes <= SMALL_BYTES:
                 pieces.append(Piece(key, tensor))
             else:
@@ -165,14 +165,14 @@ def snapshot_of(trees: Mapping[str, Branch]) -> Snapshot:
 
         if not isinstance(node, Branch):
             return encoded(states[node.place] if isinstance(node, Part) else node.target, node.place, keep)
-        children = {key: encode(each, is_per_rank) for key, each in node.children.items()}
+        children = {key: encode(child, is_per_rank) for key, child in node.children.items()}
         if isinstance(node.target, (list, tuple)):
             items = list(children.values())
             return items if isinstance(node.target, list) else {"type": "tuple", "value": items}
-        pairs = [[encoded(key, node.place, keep), each] for key, each in children.items()]
+        pairs = [[encoded(key, node.place, keep), child] for key, child in children.items()]
         return {"type": "dict", "value": pairs, "versions": None}
 
-    tree = {name: encode(each, name == "side") for name, each in trees.items()}
+    tree = {name: encode(tree, name == "side") for name, tree in trees.items()}
     tree["random"] = encode(Leaf(rng.get_states(rng.get_process_generators()), "random"), True)
     if (shards := get_data_shards()) is not None:
         tree["data_shards"] = shards
@@ -186,7 +186,7 @@ def saved_fields(data: Any, reading: Reading) -> Any:
     if not isinstance(data, dict) or data["type"] not in ("dict", "ordered", "counter", "tuple"):
         return None
     pairs = enumerate(data["value"]) if data["type"] == "tuple" else data["value"]
-    return {reading.outline(key): each for key, each in pairs}
+    return {reading.outline(key): value for key, value in pairs}
 
 
 def filled(node: Node, data: Any, reading: Reading, claimed: set[int], *, is_side: bool = False) -> Any:
@@ -200,9 +200,9 @@ def filled(node: Node, data: Any, reading: Reading, claimed: set[int], *, is_sid
     if node.may_grow and len(saved or ()) != len(node.children):
         return _filled_leaf(Leaf(node.target, node.place), data, reading, claimed, is_side)
     check_fields(saved, node.children, node.place)
-    values = {key: filled(each, saved[key], reading, claimed, is_side=is_side) for key, each in node.children.items()}
+    values = {key: filled(child, saved[key], reading, claimed, is_side=is_side) for key, child in node.children.items()}
     old = _fields_of(node.target) or {}
-    new = {key: old[key] if isinstance(each, Part) else each for key, each in values.items()}
+    new = {key: old[key] if isinstance(value, Part) else value for key, value in values.items()}
     if isinstance(node.target, tuple):
         return type(node.target)(*new.values()) if hasattr(node.target, "_fields") else tuple(new.values())
     if not (_is_dataclass(node.target) or isinstance(node.target, (list, MutableMapping))):

@@ -65,13 +65,13 @@ class Retention:
     def ranked(self, commits: Mapping[int, Commit | None]) -> list[int]:
         """The numbers that have a metric, the best first, and of equal ones the earliest."""
         sign = 1 if self.mode == "min" else -1
-        metrics = {number: each.metric for number, each in commits.items() if each and each.metric is not None}
+        metrics = {number: commit.metric for number, commit in commits.items() if commit and commit.metric is not None}
         return [number for _, number in sorted((sign * x, n) for n, x in metrics.items() if not math.isnan(x))]
 
     def expired(self, commits: Mapping[int, Commit | None]) -> list[int]:
         older = [] if self.last is None else sorted(commits)[: -self.last]
         best = self.ranked(commits)[: self.best]
-        return [each for each in older if each not in best]
+        return [candidate for candidate in older if candidate not in best]
 
 
 class CheckpointDirectory:
@@ -88,8 +88,8 @@ class CheckpointDirectory:
         return MARKER in self.storage.names()
 
     def _begun(self) -> list[int]:
-        found = (re.fullmatch(rf"{re.escape(self.name)}-([1-9][0-9]*)", each) for each in self.storage.names())
-        return sorted(int(each[1]) for each in found if each)
+        found = (re.fullmatch(rf"{re.escape(self.name)}-([1-9][0-9]*)", name) for name in self.storage.names())
+        return sorted(int(match[1]) for match in found if match)
 
     def commit_of(self, number: int) -> Commit:
         try:
@@ -103,7 +103,7 @@ class CheckpointDirectory:
             raise ValueError(f"{self.path(number)} is in format {fields['format']}. Upgrade fabric-compat to open it.")
         if not (is_whole and _TOKEN.fullmatch(fields["token"])):
             raise DamagedCheckpointError(f"{self.path(number)} is damaged: {MARKER} is not as it was written")
-        ranks = tuple(Receipt(**each) for each in fields["ranks"])
+        ranks = tuple(Receipt(**receipt) for receipt in fields["ranks"])
         return Commit(fields["token"], ranks, fields["metric"], fields["hosts"], tuple(fields["abandons"]))
 
     def commits(self) -> dict[int, Commit | None]:
@@ -131,7 +131,7 @@ class CheckpointDirectory:
 
     def commit(self, number: int, commit: Commit, existing: Collection[int]) -> None:
         """Later numbers go first, from the top, so that what a kill leaves is the beginning of one timeline."""
-        for later in sorted((each for each in existing if each > number), reverse=True):
+        for later in sorted((found for found in existing if found > number), reverse=True):
             self.retire(later)
         draft = self.file(number, commit.token, "draft")
         self.storage.publish(self.file(number, MARKER), commit.encoded(), draft, replaces=number in existing)

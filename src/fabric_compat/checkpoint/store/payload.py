@@ -46,10 +46,10 @@ class Snapshot:
     pieces: tuple[Piece, ...]
 
     def signatures(self) -> dict[str, tuple[object, ...]]:
-        return {each.key: each.signature() for each in self.pieces if each.sharing != "never"}
+        return {piece.key: piece.signature() for piece in self.pieces if piece.sharing != "never"}
 
     def without(self, keys: Collection[str]) -> Snapshot:
-        return replace(self, pieces=tuple(each for each in self.pieces if each.key not in keys))
+        return replace(self, pieces=tuple(piece for piece in self.pieces if piece.key not in keys))
 
 
 class Staging:
@@ -60,7 +60,7 @@ class Staging:
 
     def frozen(self, snapshot: Snapshot) -> Snapshot:
         spare, self._copies = self._copies, {}
-        return replace(snapshot, pieces=tuple(self._copied(each, spare) for each in snapshot.pieces))
+        return replace(snapshot, pieces=tuple(self._copied(piece, spare) for piece in snapshot.pieces))
 
     def _copied(self, piece: Piece, spare: dict[str, Tensor]) -> Piece:
         tensor, name = piece.tensor, f"{piece.key}{piece.offsets}"
@@ -149,9 +149,9 @@ class Payload(ExitStack):
             for entry in self._entries_of(rank, stored.key):
                 if entry["offsets"] is None and tuple(entry["shape"]) == stored.shape:
                     return {(0,) * len(stored.shape): (rank, entry)}
-        found = ((rank, each) for rank in range(len(self._commit.ranks)) for each in self._entries_of(rank, stored.key))
-        shards = ((rank, each) for rank, each in found if each["offsets"] is not None and 0 not in each["shape"])
-        return {tuple(each["offsets"]): (rank, each) for rank, each in shards}
+        found = ((rank, entry) for rank in range(len(self._commit.ranks)) for entry in self._entries_of(rank, stored.key))
+        shards = ((rank, entry) for rank, entry in found if entry["offsets"] is not None and 0 not in entry["shape"])
+        return {tuple(entry["offsets"]): (rank, entry) for rank, entry in shards}
 
     def _read(self, rank: int, entry: dict[str, Any], dtype: torch.dtype) -> Tensor:
         if rank not in self._files:

@@ -19,10 +19,10 @@ def own_pieces(key: str, tensor: Any) -> Iterator[tuple[Offsets, Tensor]]:
     """Of the ranks that hold the same piece, only the first gets it."""
     from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
-    if any(each.is_partial() for each in tensor.placements):
+    if any(placement.is_partial() for placement in tensor.placements):
         raise TypeError(f"Cannot serialize {key}: it is a partial sum. Store its `full_tensor()`.")
     place = tensor.device_mesh.get_coordinate()
-    if place is None or any(at for at, each in zip(place, tensor.placements, strict=True) if each.is_replicate()):
+    if place is None or any(at for at, placement in zip(place, tensor.placements, strict=True) if placement.is_replicate()):
         return
     planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner({key: tensor})

@@ -37,7 +37,7 @@ class Storage:
             )
         except (FileNotFoundError, NotADirectoryError):
             return []
-        return sorted(posixpath.basename(each.rstrip("/")) for each in paths)
+        return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
 
     def size(self, path: str) -> int:
         return int(self._files.size(self._full(path)))

@@ -23,18 +23,18 @@ _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "f
 _MAPPINGS: dict[str, Any] = {"counter": collections.Counter, "ordered": collections.OrderedDict, "dict": dict}
 # The type, how it is written, and how it is read.
 _SIMPLE: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "bytes": (bytes, lambda each: base64.b64encode(each).decode(), base64.b64decode),
+    "bytes": (bytes, lambda data: base64.b64encode(data).decode(), base64.b64decode),
     "complex": (complex, repr, complex),
     "path": (pathlib.PurePath, str, pathlib.Path),
     "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
     "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
     "timedelta": (
         datetime.timedelta,
-        lambda each: [each.days, each.seconds, each.microseconds],
-        lambda each: datetime.timedelta(*each),
+        lambda delta: [delta.days, delta.seconds, delta.microseconds],
+        lambda parts: datetime.timedelta(*parts),
     ),
     "device": (torch.device, str, torch.device),
-    "dtype": (torch.dtype, lambda each: name_of(each), lambda each: dtype_named(each)),
+    "dtype": (torch.dtype, lambda dtype: name_of(dtype), lambda text: dtype_named(text)),
 }
 
 
@@ -83,10 +83,10 @@ def encoded(value: Any, place: str, keep: Keep, depth: int = 0) -> Any:
     if isinstance(value, (int, float, str)):
         return next(kind(value) for kind in (int, float, str) if isinstance(value, kind))
     if isinstance(value, list):
-        return [inner(each, index) for index, each in enumerate(value)]
+        return [inner(item, index) for index, item in enumerate(value)]
     if isinstance(value, Mapping):
         tag = next((name for name, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
-        pairs = [[_encoded_key(key, place), inner(each, key)] for key, each in value.items()]
+        pairs = [[_encoded_key(key, place), inner(item, key)] for key, item in value.items()]
         versions = getattr(value, "_metadata", None) if tag == "ordered" else None
         return {"type": tag, "value": pairs, "versions": inner(versions, "_metadata")}
     if isinstance(value, argparse.Namespace):
@@ -95,7 +95,7 @@ def encoded(value: Any, place: str, keep: Keep, depth: int = 0) -> Any:
         return {"type": "deque", "value": encoded(list(value), place, keep, depth + 1), "limit": value.maxlen}
     for tag, kind in _SEQUENCES.items():
         if isinstance(value, kind):
-            return {"type": tag, "value": [inner(each, index) for index, each in enumerate(value)]}
+            return {"type": tag, "value": [inner(item, index) for index, item in enumerate(value)]}
     for tag, (kind, write, _) in _SIMPLE.items():
         if isinstance(value, kind):
             return {"type": tag, "value": write(value)}
@@ -127,7 +127,7 @@ def _encoded_tensor(value: Any, place: str, keep: Keep) -> dict[str, Any]:
 
 def decoded(data: Any, fetch: Callable[[Stored], Any]) -> Any:
     if isinstance(data, list):
-        return [decoded(each, fetch) for each in data]
+        return [decoded(item, fetch) for item in data]
     if not isinstance(data, dict):
         return data
     tag = data["type"]

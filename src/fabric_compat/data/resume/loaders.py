@@ -155,15 +155,15 @@ class LoaderTracker:
     def find_own_generators(self) -> dict[str, Any]:
         holders = enumerate([self.loader, *self._list_samplers()])
         values = (
-            (f"{depth}.{name}", each)
+            (f"{depth}.{name}", attribute)
             for depth, holder in holders
-            for name, each in getattr(holder, "__dict__", {}).items()
+            for name, attribute in getattr(holder, "__dict__", {}).items()
         )
-        return {name: each for name, each in values if isinstance(each, GENERATOR_TYPES)}
+        return {name: attribute for name, attribute in values if isinstance(attribute, GENERATOR_TYPES)}
 
     def epochs(self) -> list[int | None]:
         return [
-            epoch if isinstance(epoch := getattr(each, "epoch", None), int) else None for each in self._list_samplers()
+            epoch if isinstance(epoch := getattr(sampler, "epoch", None), int) else None for sampler in self._list_samplers()
         ]
 
     def set_epochs(self, epochs: list[int | None]) -> None:
@@ -180,7 +180,7 @@ class LoaderTracker:
     def state_dict(self) -> dict[str, Any]:
         if self.pending is not None:
             return self.pending
-        live = next((each for each in reversed(list(self._iterators.values())) if not each.is_over), None)
+        live = next((iterator for iterator in reversed(list(self._iterators.values())) if not iterator.is_over), None)
         workers = self.workers if live is None else live.workers_at_start if live.is_iterable else live.workers
         return {
             "layout": self.layout(),

@@ -30,10 +30,10 @@ class _Bucket:
     def send(self, axis: Axis) -> None:
         gradients = [weight.grad for weight in self.weights]
         present = self.all_present
-        if any(each is None for each in gradients):
-            present = present.new_tensor([each is not None for each in gradients])
+        if any(gradient is None for gradient in gradients):
+            present = present.new_tensor([gradient is not None for gradient in gradients])
         pairs = zip(gradients, self.sizes, strict=True)
-        parts = [present.new_zeros(size) if each is None else local(each).reshape(-1) for each, size in pairs]
+        parts = [present.new_zeros(size) if grad is None else local(grad).reshape(-1) for grad, size in pairs]
         flat = torch.cat([*parts, present]).div_(axis.size)
         self.sent = flat, dist.all_reduce(flat, group=axis.group, async_op=True)
 
@@ -56,7 +56,7 @@ def _buckets(weights: Sequence[Tensor]) -> Iterator[_Bucket]:
     def closed(dtype: torch.dtype) -> _Bucket:
         members = filling.pop(dtype)[0]
         present = torch.ones(len(members), dtype=dtype, device=members[0].device)
-        return _Bucket(members, [local(each).numel() for each in members], present)
+        return _Bucket(members, [local(member).numel() for member in members], present)
 
     for weight in reversed(weights):
         members, size = filling.get(weight.dtype, ([], 0))
@@ -73,7 +73,7 @@ class Averager:
     """
 
     def __init__(self, weights: Sequence[Tensor], statistics: Sequence[Tensor], axis: Axis, *, overlaps: bool) -> None:
-        self._weights = [each for each in weights if each.is_floating_point() or each.is_complex()]
+        self._weights = [weight for weight in weights if weight.is_floating_point() or weight.is_complex()]
         self._statistics, self._axis, self._overlaps = statistics, axis, overlaps
         self.is_enabled = True
         self._trained: list[bool] = []
@@ -105,9 +105,9 @@ class Averager:
         self._sent = sent
 
     def _begin(self) -> int:
-        if (trained := [each.requires_grad for each in self._weights]) != self._trained:
+        if (trained := [weight.requires_grad for weight in self._weights]) != self._trained:
             self._trained = trained
-            self._buckets = list(_buckets([each for each in self._weights if each.requires_grad]))
+            self._buckets = list(_buckets([weight for weight in self._weights if weight.requires_grad]))
             self._bucket_of = {id(weight): bucket for bucket in self._buckets for weight in bucket.weights}
         for bucket in self._buckets:
             bucket.ready, bucket.sent, bucket.is_stale = set(), None, False
@@ -117,7 +117,7 @@ class Averager:
     @torch.no_grad()
     def _finish(self) -> None:
         sent, self._sent = self._sent, None
-        for bucket in (*self._buckets[sent:], *(each for each in self._buckets if each.is_stale)):
+        for bucket in (*self._buckets[sent:], *(bucket for bucket in self._buckets if bucket.is_stale)):
             bucket.send(self._axis)
         for bucket in self._buckets:
             bucket.receive()
@@ -127,8 +127,8 @@ class Averager:
 
     def _average_statistics(self) -> None:
         """So that all ranks evaluate with, and save, the same batch norms."""
-        flat = torch.cat([each.reshape(-1).double() for each in self._statistics])
+        flat = torch.cat([statistic.reshape(-1).double() for statistic in self._statistics])
         dist.all_reduce(flat, group=self._axis.group)
-        parts = flat.div_(self._axis.size).split([each.numel() for each in self._statistics])  # type: ignore[no-untyped-call]
+        parts = flat.div_(self._axis.size).split([statistic.numel() for statistic in self._statistics])  # type: ignore[no-untyped-call]
         for statistic, part in zip(self._statistics, parts, strict=True):
             statistic.data.copy_(part.view_as(statistic))

@@ -131,7 +131,7 @@ def is_uneven(value: object) -> bool:
     if not isinstance(value, DTensor):
         return False
     pairs = zip(value.device_mesh.shape, value.placements, strict=True)
-    return any(isinstance(each, Shard) and value.shape[each.dim] % count for count, each in pairs)
+    return any(isinstance(placement, Shard) and value.shape[placement.dim] % count for count, placement in pairs)
 
 
 def whole(value: Any) -> Any:

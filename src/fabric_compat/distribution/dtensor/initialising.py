@@ -41,7 +41,7 @@ def is_unset(tensor: Tensor) -> bool:
 def initialise(module: nn.Module, ancestors: Sequence[nn.Module]) -> None:
     """By torch's convention, and then by that of transformers and nanoGPT."""
     own = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-    family = next(filter(None, (getattr(each, "_init_weights", None) for each in (module, *ancestors[::-1]))), None)
+    family = next(filter(None, (getattr(owner, "_init_weights", None) for owner in (module, *ancestors[::-1]))), None)
     with torch.no_grad(), _OnWholeTensors():
         if callable(own):
             own()
@@ -64,7 +64,7 @@ class _OnWholeTensors(TorchFunctionMode):
         writes = (name.endswith("_") and not name.endswith("__") and name != "requires_grad_") or name == "__setitem__"
         if not (writes and isinstance(target, DTensor)):
             return function(*args, **kwargs)
-        given = [each.full_tensor() if isinstance(each, DTensor) else each for each in (target, *args[1:])]
+        given = [argument.full_tensor() if isinstance(argument, DTensor) else argument for argument in (target, *args[1:])]
         function(*given, **kwargs) if args else function(**{**kwargs, "tensor": given[0]})
         target.to_local().copy_(sharded_like(given[0], target).to_local())
         return target

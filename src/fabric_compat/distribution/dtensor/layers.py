@@ -196,4 +196,4 @@ def is_ours(layer: nn.Module) -> bool:
 
 
 def holds_shards(module: nn.Module) -> bool:
-    return any(isinstance(each, DTensor) for each in module.parameters())
+    return any(isinstance(param, DTensor) for param in module.parameters())

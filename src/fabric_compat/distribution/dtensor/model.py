@@ -76,7 +76,7 @@ def shard_model(model: nn.Module, plan: Plan, grid: MeshGroups) -> Calls:
     follow_weights({before[name]: weight for name, weight in model.named_parameters()}, grid)
     activity = ForwardState(grid)
     for layer, split in splits.items():
-        if any(isinstance(each, DTensor) for each in layer._parameters.values()):
+        if any(isinstance(param, DTensor) for param in layer._parameters.values()):
             compute_with_shards(layer, split, activity)
         if split is not None and split.outputs is not None:
             split.may_stay_split = split.path in plan.split_outputs
@@ -92,8 +92,8 @@ def shard_model(model: nn.Module, plan: Plan, grid: MeshGroups) -> Calls:
 def _averager(model: nn.Module, grid: MeshGroups, *, overlaps: bool) -> Averager | None:
     if grid.data.size == 1:
         return None
-    weights: list[Tensor] = [each for each in model.parameters() if grid.data.name not in splits_of(each)]
-    statistics = [each for name, each in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
+    weights: list[Tensor] = [param for param in model.parameters() if grid.data.name not in splits_of(param)]
+    statistics = [buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
     return Averager(weights, statistics, grid.data, overlaps=overlaps)
 
 
@@ -111,7 +111,7 @@ class Calls:
         self.peer = together[(together.index(dist.get_rank()) + 1) % len(together)]
         self.syncs, self.has_run, self.is_open = True, False, False
         self.trained: list[bool] = []
-        self.untried = {each for each in model.modules() if self._may_stay_split(each)}
+        self.untried = {module for module in model.modules() if self._may_stay_split(module)}
         for module in model.modules():
             if module is model or module in placed.units or (holds_shards(module) and not is_ours(module)):
                 # FSDP's own hooks lie between these two, because they have to see the parameters themselves.
@@ -123,7 +123,7 @@ class Calls:
         raise TypeError(CANNOT_COPY)
 
     def _may_stay_split(self, module: nn.Module) -> list[Split]:
-        inside = (self.splits.get(each) for each in module.modules() if each is not module)
+        inside = (self.splits.get(layer) for layer in module.modules() if layer is not module)
         return [split for split in inside if split is not None and split.may_stay_split]
 
     def set_sync(self, syncs: bool) -> None:
@@ -169,7 +169,7 @@ class Calls:
         if module in self.untried:
             try_split_outputs(module, arguments, self._may_stay_split(module), self.activity)
             self.untried.discard(module)
-        if self.splits and (trained := [each.requires_grad for each in self.weights]) != self.trained:
+        if self.splits and (trained := [weight.requires_grad for weight in self.weights]) != self.trained:
             self.trained = trained
             for split in self.splits.values():
                 split.is_unaudited = True

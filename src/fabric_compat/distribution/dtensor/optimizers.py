@@ -35,7 +35,7 @@ def follow_weights(successors: Mapping[Tensor, Tensor], grid: MeshGroups) -> Non
     _SUCCESSORS.update(replaced)
     ours: dict[str, Any] = {BY_NORM: partial(_clip_by_norm, grid), BY_VALUE: _clip_by_value}
     register_clipping(
-        [*replaced, *(each for each in replaced.values() if isinstance(each, DTensor))], ours, lambda: None
+        [*replaced, *(param for param in replaced.values() if isinstance(param, DTensor))], ours, lambda: None
     )
     _checked.clear()
     _watch_all_optimizers()
@@ -62,7 +62,7 @@ def rebind(optimizer: Optimizer) -> None:
             new = group["params"][index] = _SUCCESSORS.get(old, old)
             if old in optimizer.state:
                 values = optimizer.state.pop(old)
-                if any(isinstance(each, Tensor) and each.is_meta for each in values.values()):
+                if any(isinstance(value, Tensor) and value.is_meta for value in values.values()):
                     raise ValueError(
                         f"{type(optimizer).__name__} has state on the meta device. Build it after `setup`."
                     )
@@ -76,8 +76,8 @@ def _beside(weight: Tensor, value: Any, name: str) -> Any:
 
 
 def _gradients(weights: Sequence[Tensor]) -> list[Tensor]:
-    current = (_SUCCESSORS.get(each, each) for each in weights)
-    return [each.grad for each in current if each.grad is not None]
+    current = (_SUCCESSORS.get(weight, weight) for weight in weights)
+    return [param.grad for param in current if param.grad is not None]
 
 
 @torch.no_grad()
@@ -94,9 +94,9 @@ def _clip_by_norm(
     if not order > 0:
         raise ValueError(f"norm_type={norm_type} cannot be taken over shards. Pass a positive number or `inf`.")
     later_along = {axis.name for axis in grid.axes.values() if axis.index > 0}
-    parts = [local(each) for each in gradients]
-    counted = [part for part, each in zip(parts, gradients, strict=True) if later_along <= splits_of(each).keys()]
-    norm = torch.nn.utils.get_total_norm([each for each in counted if each.numel()], order, foreach=foreach)
+    parts = [local(gradient) for gradient in gradients]
+    counted = [part for part, grad in zip(parts, gradients, strict=True) if later_along <= splits_of(grad).keys()]
+    norm = torch.nn.utils.get_total_norm([grad for grad in counted if grad.numel()], order, foreach=foreach)
     norm = norm.to(grid.device, torch.float64)
     if math.isinf(order):  # The maximum of gloo and NCCL may pass over a NaN.
         norms = [torch.empty_like(norm) for _ in range(dist.get_world_size())]
@@ -105,7 +105,7 @@ def _clip_by_norm(
     else:
         dist.all_reduce(powers := norm**order)
         total = powers ** (1 / order)
-    total = total.to(torch.float64 if any(each.dtype is torch.float64 for each in parts) else torch.float32)
+    total = total.to(torch.float64 if any(part.dtype is torch.float64 for part in parts) else torch.float32)
     if error_if_nonfinite:
         check_finite_norm(total)
     holders: Any = [SimpleNamespace(grad=part) for part in parts]
@@ -125,7 +125,7 @@ class MeshScaler(torch.amp.GradScaler):
     def _unscale_grads_(self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
         with torch.no_grad():
             gradients = _gradients([weight for group in optimizer.param_groups for weight in group["params"]])
-            parts = [local(each) for each in gradients]
+            parts = [local(gradient) for gradient in gradients]
             holders = [part.detach() for part in parts]
             for holder, part in zip(holders, parts, strict=True):
                 holder.grad = part

@@ -63,9 +63,9 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def _meta_on_rank_zero(model: nn.Module, plan: Plan) -> set[str]:
     """Also makes sure that all ranks have the same model and rules, before any of them waits for a tensor."""
-    outline = [(name, tuple(each.shape), each.dtype, each.requires_grad) for name, each in _named_tensors(model)]
+    outline = [(name, tuple(tensor.shape), tensor.dtype, tensor.requires_grad) for name, tensor in _named_tensors(model)]
     digest = zlib.crc32(repr((outline, plan.weights, plan.split_outputs)).encode())
-    meta = {name for name, each in _named_tensors(model) if each.is_meta and dist.get_rank() == 0}
+    meta = {name for name, tensor in _named_tensors(model) if tensor.is_meta and dist.get_rank() == 0}
     found: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(found, (digest, meta))
     if others := [rank for rank, (theirs, _) in enumerate(found) if theirs != found[0][0]]:
@@ -87,7 +87,7 @@ def _roots(module: nn.Module) -> Iterator[nn.Module]:
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost repeated parts. Those further in, such as experts, may not run on every rank."""
     for child in module.children():
-        has_parts = any(isinstance(each, (*_CONTAINERS, nn.Sequential)) for each in child.modules())
+        has_parts = any(isinstance(module, (*_CONTAINERS, nn.Sequential)) for module in child.modules())
         is_large = next(child.children(), None) is not None or sum(map(torch.numel, child.parameters())) >= LARGE_LAYER
         if isinstance(module, nn.ModuleList):
             yield from _roots(child)
@@ -101,7 +101,7 @@ class _Placing:
     def __init__(self, model: nn.Module, plan: Plan, grid: MeshGroups, meta: Collection[str]) -> None:
         self.grid = grid
         layouts = {weight.names[0]: grid.effective(weight.axes) for weight in plan.weights}
-        slots = {id(each): _Slot(name, [], layouts.get(name, ()), name in meta) for name, each in _named_tensors(model)}
+        slots = {id(tensor): _Slot(name, [], layouts.get(name, ()), name in meta) for name, tensor in _named_tensors(model)}
         self.slots = list(slots.values())
         self.own: dict[nn.Module, list[_Slot]] = {}
         for module in model.modules():
@@ -117,7 +117,7 @@ class _Placing:
         self.seen: set[nn.Module] = set()
 
     def slots_within(self, module: nn.Module) -> list[_Slot]:
-        return list(dict.fromkeys(slot for each in module.modules() for slot in self.own.get(each, ())))
+        return list(dict.fromkeys(slot for module in module.modules() for slot in self.own.get(module, ())))
 
     def visit(self, module: nn.Module, ancestors: Sequence[nn.Module] = ()) -> None:
         self.seen.add(module)
@@ -129,8 +129,8 @@ class _Placing:
             if slot.tensor.is_meta:
                 slot.put(unset_like(slot.tensor, self.grid.device))
         # An initialiser would overwrite weights that already have their values.
-        has_values = any(isinstance(each.tensor, nn.Parameter) and not each.was_meta for each in within)
-        if any(each.was_meta for each in within) and not has_values:
+        has_values = any(isinstance(other.tensor, nn.Parameter) and not other.was_meta for other in within)
+        if any(other.was_meta for other in within) and not has_values:
             initialise(module, ancestors)
         for slot in own:
             self.visits[slot] += 1
@@ -158,12 +158,12 @@ class _Placing:
     def shard_over_data(self, module: nn.Module, within: Sequence[_Slot]) -> None:
         data, inside = self.grid.data.name, set(module.modules())
         split = [slot for slot in within if data in slot.axes]
-        own = [slot for slot in split if slot not in self.managed and all(each in inside for each, _ in slot.holders)]
+        own = [slot for slot in split if slot not in self.managed and all(holder in inside for holder, _ in slot.holders)]
         if not (own or (module in self.roots and not self.managed.isdisjoint(split))):
             return
         self.managed.update(own)
         dims = {id(slot.tensor): slot.axes.index(data) for slot in own}
-        ignored = {each.tensor for each in within if each not in self.managed and isinstance(each.tensor, nn.Parameter)}
+        ignored = {other.tensor for other in within if other not in self.managed and isinstance(other.tensor, nn.Parameter)}
         fully_shard(
             module,
             mesh=self.grid.mesh[data],
@@ -186,4 +186,4 @@ def place_model(model: nn.Module, plan: Plan, grid: MeshGroups) -> Placed:
     with drawing_as_rank_zero(grid.device) if meta else nullcontext():
         placing.visit(model)
     unset = tuple(slot.name for slot in placing.slots if slot.was_meta and is_unset(slot.tensor))
-    return Placed(tuple(placing.units), tuple(each for each in placing.units if each in placing.roots), unset)
+    return Placed(tuple(placing.units), tuple(unit for unit in placing.units if unit in placing.roots), unset)

@@ -74,7 +74,7 @@ class ConsistencyCheck:
             self._random_before = get_state(self._generator)
             self._compare(
                 "inputs",
-                [_digest(each) for each in find_tensors(arguments)],
+                [_digest(tensor) for tensor in find_tensors(arguments)],
                 "Split the data with `setup_dataloaders` or `distribute_dataset`, not by `global_rank`, and call the "
                 "model on all ranks.",
             )

@@ -59,19 +59,19 @@ def stepping_together() -> Iterator[None]:
 
 
 def _reduce(name: str, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    inputs = [each for each in (args[0] if isinstance(args[0], list) else args) if isinstance(each, DTensor)]
-    if not inputs or not all(_axis_names.issuperset(each.device_mesh.mesh_dim_names or [""]) for each in inputs):
+    inputs = [argument for argument in (args[0] if isinstance(args[0], list) else args) if isinstance(argument, DTensor)]
+    if not inputs or not all(_axis_names.issuperset(tensor.device_mesh.mesh_dim_names or [""]) for tensor in inputs):
         return operator(*args, **kwargs)
-    if not _open_steps and not all(placement.is_replicate() for each in inputs for placement in each.placements):
+    if not _open_steps and not all(placement.is_replicate() for tensor in inputs for placement in tensor.placements):
         require_all_ranks("A sum or a norm of a split weight or gradient", because="each has a part of it", advice="")
     # An empty part has no maximum, and torch 2.9 gives each part the same weight in a mean.
     if name in _ON_THE_WHOLE or is_uneven(args[0]):
         return _on_the_whole(operator, inputs[0].device_mesh, args, kwargs)
     # To ATen no dimensions mean all, and to DTensor none.
-    args = tuple(list(range(inputs[0].ndim)) if isinstance(each, list) and not each else each for each in args)
+    args = tuple(list(range(inputs[0].ndim)) if isinstance(arg, list) and not arg else arg for arg in args)
     with stepping_together():
         result = operator(*args, **kwargs)
-    return [_combined(each) for each in result] if isinstance(result, list | tuple) else _combined(result)
+    return [_combined(output) for output in result] if isinstance(result, list | tuple) else _combined(result)
 
 
 @torch.no_grad()
@@ -86,7 +86,7 @@ def _combined(result: Any) -> Any:
         return result
     if result.ndim == 0:
         return whole(result)
-    return result.redistribute(placements=[Replicate() if each.is_partial() else each for each in result.placements])
+    return result.redistribute(placements=[Replicate() if placement.is_partial() else placement for placement in result.placements])
 
 
 def keep_gradient_split(weight: DTensor) -> None:

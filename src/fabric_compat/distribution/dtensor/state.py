@@ -61,7 +61,7 @@ def hook_model_state(model: nn.Module) -> None:
     for module in model.modules():
         if module._parameters:
             module.register_load_state_dict_pre_hook(_cut_weights)  # type: ignore[no-untyped-call]
-        if any(isinstance(each, DTensor) for each in module._parameters.values()):
+        if any(isinstance(param, DTensor) for param in module._parameters.values()):
             module.register_state_dict_post_hook(gather)  # type: ignore[no-untyped-call]
 
 
@@ -77,7 +77,7 @@ def _replicated(value: Any, weight: Tensor | None) -> Any:
 
 
 def _gather_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    is_sharded = any(isinstance(each, DTensor) for group in optimizer.param_groups for each in group["params"])
+    is_sharded = any(isinstance(param, DTensor) for group in optimizer.param_groups for param in group["params"])
     if keeps_shards() or not is_sharded:
         return saved
     require_all_ranks(OPTIMIZER_STATE)
@@ -90,7 +90,7 @@ def _gather_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict
 
 def _cut_saved_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     indices, weights = (
-        [each for group in groups for each in group["params"]]
+        [param for group in groups for param in group["params"]]
         for groups in (saved["param_groups"], optimizer.param_groups)
     )
     by_index = dict(zip(indices, weights, strict=False))  # torch says so if they differ in number.

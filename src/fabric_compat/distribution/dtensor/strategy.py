@@ -115,7 +115,7 @@ class MeshStrategy(ShardedStrategy, _OfDistribution):
         return stack
 
     def module_to_device(self, module: Module) -> None:
-        if not any(each.is_meta for each in module.parameters()):
+        if not any(param.is_meta for param in module.parameters()):
             super().module_to_device(module)
 
     def setup_module(self, module: Module) -> Any:

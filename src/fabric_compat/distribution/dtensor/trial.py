@@ -87,20 +87,20 @@ def _copied(arguments: Any) -> Any:
         except Exception:
             return value
 
-    return [copy_of(each) for each in args], {name: copy_of(each) for name, each in kwargs.items()}
+    return [copy_of(arg) for arg in args], {name: copy_of(value) for name, value in kwargs.items()}
 
 
 @contextmanager
 def _evaluating(module: nn.Module) -> Iterator[None]:
     """No dropout and no new statistics. The root keeps its mode, on which its arguments and results may depend."""
-    modes = {each: each.training for each in module.modules() if each is not module}
-    for each in modes:
-        each.training = False
+    modes = {layer: layer.training for layer in module.modules() if layer is not module}
+    for layer in modes:
+        layer.training = False
     try:
         yield
     finally:
-        for each, mode in modes.items():
-            each.training = mode
+        for layer, mode in modes.items():
+            layer.training = mode
 
 
 def _is_close(actual: Tensor, expected: Tensor) -> bool:
@@ -109,7 +109,7 @@ def _is_close(actual: Tensor, expected: Tensor) -> bool:
     is_coarse = actual.itemsize < 4 or torch.is_autocast_enabled(actual.device.type)
     rounds_products = actual.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     tolerance = 2e-2 if is_coarse else 2e-3 if rounds_products else 1e-4
-    actual, expected = (each.float().nan_to_num(0, 0, 0) for each in (actual, expected))
+    actual, expected = (tensor.float().nan_to_num(0, 0, 0) for tensor in (actual, expected))
     return bool(torch.dist(actual, expected) <= tolerance * torch.linalg.vector_norm(expected))
 
 

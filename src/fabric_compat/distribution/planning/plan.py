@@ -44,7 +44,7 @@ def plan_for(model: nn.Module, distribution: Distribution, used_before: Collecti
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     outputs = [f"{name}/output" for name, _ in model.named_modules(remove_duplicate=False)]
     for_weights = [rule for rule in rules if any(matches(rule, name) for name in names)]
-    for_outputs = [rule for rule in rules if rule not in for_weights and any(matches(rule, each) for each in outputs)]
+    for_outputs = [rule for rule in rules if rule not in for_weights and any(matches(rule, output) for output in outputs)]
     if isinstance(distribution, ModelParallel) and not distribution._allow_unused_rules:
         _refuse_unused([rule for rule in rules if rule not in (*for_weights, *for_outputs, *used_before)], model, names)
     weights = _with_biases(model, list(_weights(model, distribution, for_weights)), distribution.batch_dim_name)
@@ -75,7 +75,7 @@ def _weights(model: nn.Module, distribution: Distribution, rules: Sequence[str])
             raise ValueError(f"{name} has no shape yet. Run one batch through the model before `setup`.")
         tied.setdefault(parameter, []).append(name)
     for parameter, names in tied.items():
-        given = [each for name in names if (each := _given_layout(parameter, name, distribution, rules))]
+        given = [layout for name in names if (layout := _given_layout(parameter, name, distribution, rules))]
         if len({axes for axes, _ in given}) > 1:
             clash = " and ".join(f"{why} gives {axes}" for axes, why in given)
             raise ValueError(

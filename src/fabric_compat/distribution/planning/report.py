@@ -45,14 +45,14 @@ def dry_run_of(plan: Plan, mesh: DeviceMesh, optimizer_states: int) -> DryRun:
         return math.prod(weight.local_shape(sizes)) * weight.item_bytes
 
     rows = [
-        (" = ".join(each.names), "x".join(map(str, each.shape)), _placement(each), _size(held(each)), _rule(each))
-        for each in plan.weights
+        (" = ".join(weight.names), "x".join(map(str, weight.shape)), _placement(weight), _size(held(weight)), _rule(weight))
+        for weight in plan.weights
     ]
     rows += [(f"{path}/output", "", f"stays split: {axis}", "", "") for path, axis in plan.split_outputs.items()]
-    values = sum(math.prod(each.shape) for each in plan.weights)
+    values = sum(math.prod(weight.shape) for weight in plan.weights)
     title = f"{values:,} parameters on {mesh.devices.size} ranks ({', '.join(f'{k}={n}' for k, n in sizes.items())})"
     table = _aligned([("parameter", "shape", "placement", "per rank", "rule"), *_folded(rows)])
-    trained = sum(held(each) for each in plan.weights if each.is_trained)
+    trained = sum(held(weight) for weight in plan.weights if weight.is_trained)
     return DryRun(sum(map(held, plan.weights)), trained, optimizer_states * trained, f"{title}\n\n{table}")
 
 
@@ -71,7 +71,7 @@ def _folded(rows: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
         alike.setdefault((_INDEX.sub("*", row[0], count=1), *row[1:]), []).append(row)
     folded = []
     for (name, *rest), members in alike.items():
-        numbers = [int(found[0]) for each in members if (found := _INDEX.search(each[0]))]
+        numbers = [int(found[0]) for member in members if (found := _INDEX.search(member[0]))]
         if len(numbers) > 2 and numbers == list(range(numbers[0], numbers[-1] + 1)):
             members = [(name.replace("*", f"{{{numbers[0]}..{numbers[-1]}}}", 1), *rest)]
         folded += members

@@ -27,7 +27,7 @@ def rules_of_tp_plan(model: Any, model_axis: str, data_axis: str | None) -> Iter
         raise ValueError(f"{type(model).__name__} has no `tp_plan`. Write the rules of its `LayoutMap` by hand.")
     for path, style in plan.items():
         pattern = re.escape(path).replace(r"\*", r"\d+")
-        layer = next((each for name, each in model.named_modules() if re.fullmatch(pattern, name)), None)
+        layer = next((layer for name, layer in model.named_modules() if re.fullmatch(pattern, name)), None)
         is_weight = any(re.fullmatch(pattern, name) for name, _ in model.named_parameters())
         # A plan lists the layers of every variant of its family.
         if style not in _WHOLE and (layer is not None or is_weight):

@@ -68,8 +68,8 @@ class ChildProcesses:
         final = [failure for failure in self._read_failures().values() if failure.is_final]
         if self.was_told_to_terminate:
             return any(
-                each.rank in self.own_ranks or not (each.is_secondary or each.what.startswith("exited"))
-                for each in final
+                failure.rank in self.own_ranks or not (failure.is_secondary or failure.what.startswith("exited"))
+                for failure in final
             )
         return bool(final) or any(self.poll_exit_codes().values())
 
@@ -87,12 +87,12 @@ class ChildProcesses:
         codes, recorded, now = self.poll_exit_codes(), self._read_failures(), time.time()
         # If a process is still alive long after an exception, the program caught it, so it is not the cause.
         current = {
-            rank: each
-            for rank, each in recorded.items()
-            if each.is_final or codes.get(rank) is not None or now - each.time < CLEANUP_SECONDS
+            rank: failure
+            for rank, failure in recorded.items()
+            if failure.is_final or codes.get(rank) is not None or now - failure.time < CLEANUP_SECONDS
         }
         silent = [_describe_exit_code(rank, code, now) for rank, code in codes.items() if code and rank not in current]
-        return min([*current.values(), *silent] or recorded.values(), key=lambda each: (each.is_secondary, each.time))
+        return min([*current.values(), *silent] or recorded.values(), key=lambda failure: (failure.is_secondary, failure.time))
 
     def end(self, *, since: float | None = None, number: int | None = STOP) -> None:
         """Signal every child to unwind its stack. Kill a child that does not respond or takes too long."""
@@ -113,6 +113,6 @@ class ChildProcesses:
 def _describe_exit_code(rank: int, code: int, now: float) -> Failure:
     if code > 0:
         return Failure(rank, f"exited with code {code}", code, time=now)
-    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    name = next((signal.name for signal in signal.Signals if signal == -code), f"signal {-code}")
     hint = " (the system does that when memory runs out)" if -code == signal.SIGKILL else ""
     return Failure(rank, f"was killed by {name}{hint}", 128 - code, time=now)

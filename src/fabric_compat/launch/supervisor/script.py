@@ -56,7 +56,7 @@ def start_scripts(start: Callable[[], Sequence[Popen[bytes]]], rank: int) -> Non
         started = start()
     finally:
         del os.environ[PARENT_VARIABLE]
-    children = [Child(rank + index, each.pid, each.poll) for index, each in enumerate(started, 1)]
+    children = [Child(rank + index, process.pid, process.poll) for index, process in enumerate(started, 1)]
     _this_rank = _FirstRank(ChildProcesses(status, [rank], children))
 
 

@@ -94,7 +94,7 @@ def _wait(processes: ChildProcesses) -> None:
 
 def _make_spawn_error(cause: Failure, processes: ChildProcesses) -> Exception:
     """Return the error type that `torch.multiprocessing.spawn` would raise, since programs catch those."""
-    index, child = next((index, each) for index, each in enumerate(processes.children) if each.rank == cause.rank)
+    index, child = next((index, child) for index, child in enumerate(processes.children) if child.rank == cause.rank)
     if cause.traceback and not cause.what.startswith("exited"):
         return ProcessRaisedException(f"\n\nIn rank {cause.rank}:\n{cause.traceback}\n{cause}", index, child.pid)
     return ProcessExitedException(

@@ -26,7 +26,7 @@ from fabric_compat.migrate.analysis.values import (
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal, positions
 from fabric_compat.translate.result import LegacyArguments
 
-FLAGS = tuple(each.name for each in fields(LegacyArguments) if each.name != "notes")
+FLAGS = tuple(field.name for field in fields(LegacyArguments) if field.name != "notes")
 _FLAGS_OF_FABRIC = (*FLAGS[:6], "callbacks", "loggers")
 
 
@@ -59,12 +59,12 @@ class Construction:
 
 def construction(call: cst.Call, program: Program) -> Construction | None:
     callees = program.values(call.func)
-    if not callees or not all(constructs(each, program) for each in callees):
+    if not callees or not all(constructs(callee, program) for callee in callees):
         return None
     cls = program.source_of(call).enclosing(call, cst.ClassDef) if last_name(call.func) == "__init__" else None
-    classes = [each.node for each in callees if isinstance(each, Defined)] or ([cls] if cls else [])
-    paths = [each.path for each in callees if isinstance(each, External)]
-    paths += [path for each in classes for path in program.classes.outside_bases(each)]  # type: ignore[arg-type]
+    classes = [callee.node for callee in callees if isinstance(callee, Defined)] or ([cls] if cls else [])
+    paths = [callee.path for callee in callees if isinstance(callee, External)]
+    paths += [path for cls in classes for path in program.classes.outside_bases(cls)]  # type: ignore[arg-type]
     named = any(map(is_named_fabric, paths))
     return Construction(
         call, _FLAGS_OF_FABRIC if named else FLAGS, int(LiteMember("__init__", False) in callees), named
@@ -81,10 +81,10 @@ def constructs(callee: Value, program: Program) -> bool:
 
 def parameters_of(call: cst.Call, cls: type[RemovedClass], program: Program) -> dict[int, str]:
     """The parameter that each argument of a removed class's call goes to. Raises if the releases disagree."""
-    plain = [literal(each.value) for each in call.args if not each.keyword and not each.star]
-    if any(each.star == "*" for each in call.args):
+    plain = [literal(arg.value) for arg in call.args if not arg.keyword and not arg.star]
+    if any(arg.star == "*" for arg in call.args):
         raise TypeError("pass its arguments by keyword")
-    stand_ins = [_stand_in(each.value, program) for each in call.args[: len(plain)]]
+    stand_ins = [_stand_in(arg.value, program) for arg in call.args[: len(plain)]]
     is_known = [value is not NOT_LITERAL for value in stand_ins]
     orders = {
         tuple(order[: len(plain)])
@@ -98,7 +98,7 @@ def parameters_of(call: cst.Call, cls: type[RemovedClass], program: Program) -> 
     readings = {tuple(name for name, value in zip(order, plain, strict=True) if value is not None) for order in orders}
     if len(readings) != 1:
         raise TypeError("the releases order its arguments differently, so pass them by keyword")
-    named = {index: each.keyword.value for index, each in enumerate(call.args) if each.keyword}
+    named = {index: arg.keyword.value for index, arg in enumerate(call.args) if arg.keyword}
     return dict(enumerate(min(orders))) | {index: cls._renamed.get(name, name) for index, name in named.items()}
 
 
@@ -107,15 +107,15 @@ def _stand_in(node: cst.BaseExpression, program: Program) -> Any:
     if isinstance(node, cst.BinaryOperation):
         return _stand_in(node.left, program)
     values = program.values(node)
-    if isinstance(node, (cst.List, cst.ListComp)) or all(isinstance(each, Several) for each in values):
+    if isinstance(node, (cst.List, cst.ListComp)) or all(isinstance(value, Several) for value in values):
         return []
-    paths = [each.path for each in values if isinstance(each, Made)]
-    paths += [path for each in values if isinstance(each, Instance) for path in program.classes.outside_bases(each.cls)]
-    if any(each.endswith("timedelta") for each in paths):
+    paths = [value.path for value in values if isinstance(value, Made)]
+    paths += [path for value in values if isinstance(value, Instance) for path in program.classes.outside_bases(value.cls)]
+    if any(path.endswith("timedelta") for path in paths):
         return timedelta()
-    if any(each.endswith("CheckpointIO") for each in paths):
+    if any(path.endswith("CheckpointIO") for path in paths):
         return SimpleNamespace(save_checkpoint=None)
-    return object() if any("lightning" in each for each in paths) else literal(node)
+    return object() if any("lightning" in path for path in paths) else literal(node)
 
 
 def record_of(call: cst.Call, cls: type[RemovedClass], program: Program) -> RemovedClass:
@@ -133,7 +133,7 @@ def _argument(name: str, node: cst.BaseExpression, program: Program) -> object:
     if (value := literal(node)) is not NOT_LITERAL:
         return value
     if name in ("accelerator", "precision_plugin"):
-        made = [each for each in program.values(node) if isinstance(each, Made) and each.call]
+        made = [value for value in program.values(node) if isinstance(value, Made) and value.call]
         cls = record_class(made[0].path) if made else None
         return record_of(made[0].call, cls, program) if cls and made[0].call else None
     if name == "device" and isinstance(node, cst.Call) and last_name(node) == "device" and len(node.args) == 1:

@@ -34,14 +34,14 @@ class Classes:
 
     @cached_property
     def all(self) -> list[cst.ClassDef]:
-        return [each for source in self._program.sources for each in source.all(cst.ClassDef)]
+        return [node for source in self._program.sources for node in source.all(cst.ClassDef)]
 
     def lineage(self, cls: cst.ClassDef) -> list[Base]:
         """The class and its bases in the order of lookup. One from outside the project is its dotted name."""
         if cls not in self._lineages:
             self._lineages[cls] = [cls]
             found: list[Base] = [cls]
-            for value in (each for base in cls.bases for each in self._program.values(base.value)):
+            for value in (value for base in cls.bases for value in self._program.values(base.value)):
                 if isinstance(value, External):
                     found.append(value.path)
                 elif isinstance(value, Defined) and isinstance(value.node, cst.ClassDef) and value.node is not cls:
@@ -50,14 +50,14 @@ class Classes:
         return self._lineages[cls]
 
     def outside_bases(self, cls: cst.ClassDef) -> list[str]:
-        return [each for each in self.lineage(cls) if isinstance(each, str)]
+        return [base for base in self.lineage(cls) if isinstance(base, str)]
 
     def is_lite(self, cls: cst.ClassDef) -> bool:
-        return any(is_lite_class(each, self._program.release) for each in self.outside_bases(cls))
+        return any(is_lite_class(base, self._program.release) for base in self.outside_bases(cls))
 
     def family(self, cls: cst.ClassDef) -> list[cst.ClassDef]:
         """The class and all that inherit from it."""
-        return [each for each in self.all if cls in self.lineage(each)]
+        return [subclass for subclass in self.all if cls in self.lineage(subclass)]
 
     def owner(self, function: cst.FunctionDef) -> cst.ClassDef | None:
         scope = self._program.source_of(function).scope_of(function)
@@ -75,13 +75,13 @@ class Classes:
 
     def defines(self, cls: cst.ClassDef, name: str) -> bool:
         """Whether the project gives the class an attribute of that name."""
-        own = [each for each in self.lineage(cls) if isinstance(each, cst.ClassDef)]
-        is_in_body = any(self._program.source_of(each).bindings.get((each, name)) for each in own)
+        own = [base for base in self.lineage(cls) if isinstance(base, cst.ClassDef)]
+        is_in_body = any(self._program.source_of(store).bindings.get((store, name)) for store in own)
         return is_in_body or bool(self._stores(cls, name))
 
     def _stores(self, cls: cst.ClassDef, name: str) -> list[cst.Attribute]:
         program = self._program
-        return [each for each in program.stores.get(name, ()) if Instance(cls) in program.values(each.value)]
+        return [value for value in program.stores.get(name, ()) if Instance(cls) in program.values(value.value)]
 
     def member(self, value: Instance | Defined, name: str) -> Values:
         program = self._program
@@ -93,7 +93,7 @@ class Classes:
         for base in self.lineage(cls)[is_super:]:
             if isinstance(base, cst.ClassDef):
                 if bindings := program.source_of(base).bindings.get((base, name)):
-                    found = (self._through(value, each) for binding in bindings for each in program.bound(binding))
+                    found = (self._through(value, statement) for binding in bindings for statement in program.bound(binding))
                     return stored.union(*found)
                 if name == "__init__" and _is_decorated(base, "dataclass", "define", "attrs", "s"):
                     break  # It is generated from the fields.
@@ -112,7 +112,7 @@ class Classes:
         if _is_decorated(function, "property", "cached_property"):
             source = self._program.source_of(function)
             returned = [
-                each.value for each in source.all(cst.Return) if each.value and source.scope_of(each) is function
+                statement.value for statement in source.all(cst.Return) if statement.value and source.scope_of(statement) is function
             ]
             return NOTHING.union(*map(self._program.values, returned))
         if _is_decorated(function, "setter"):
@@ -122,7 +122,7 @@ class Classes:
 
 
 def _is_decorated(function: cst.FunctionDef | cst.ClassDef, *names: str) -> bool:
-    return any(last_name(each.decorator) in names for each in function.decorators)
+    return any(last_name(decorator.decorator) in names for decorator in function.decorators)
 
 
 LITE_MEMBERS = frozenset(

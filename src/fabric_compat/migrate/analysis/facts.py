@@ -63,7 +63,7 @@ class Facts:
         return [call for name in names for call in self.program.calls.get(name, ())]
 
     def mentions(self, pattern: str) -> bool:
-        return any(re.search(pattern, each.document.code) for each in self.program.sources)
+        return any(re.search(pattern, source.document.code) for source in self.program.sources)
 
     def is_in_helper(self, node: cst.CSTNode) -> bool:
         """Whether an earlier migration wrote it."""
@@ -77,10 +77,10 @@ class Facts:
     @cached_property
     def has_lite(self) -> bool:
         program = self.program
-        nodes = (each for source in program.sources for kind in (cst.Name, cst.Attribute) for each in source.all(kind))
-        named = (each for each in nodes if re.search("Lite|Fabric", last_name(each)))
-        values = (value for each in named for value in self._referred_to(each))
-        is_named = any(isinstance(each, External) and is_lite_class(each.path, program.release) for each in values)
+        nodes = (node for source in program.sources for kind in (cst.Name, cst.Attribute) for node in source.all(kind))
+        named = (node for node in nodes if re.search("Lite|Fabric", last_name(node)))
+        values = (value for reference in named for value in self._referred_to(reference))
+        is_named = any(isinstance(value, External) and is_lite_class(value.path, program.release) for value in values)
         return is_named or bool(self.constructions) or any(map(program.classes.is_lite, program.classes.all))
 
     def _referred_to(self, node: cst.BaseExpression) -> frozenset[Value]:
@@ -91,8 +91,8 @@ class Facts:
     def trainer_objects(self) -> set[cst.CSTNode]:
         """The calls whose results are given to a Trainer."""
         trainers = [call for group in self.program.calls.values() for call in group if self.is_trainer_call(call)]
-        values = (value for call in trainers for each in call.args for value in self.flattened(each.value))
-        return {each.call for each in values if isinstance(each, Made) and each.call}
+        values = (value for call in trainers for arg in call.args for value in self.flattened(arg.value))
+        return {value.call for value in values if isinstance(value, Made) and value.call}
 
     def is_trainer_call(self, call: cst.Call) -> bool:
         """Whether its arguments reach the Trainer's own constructor, also through a subclass."""
@@ -111,7 +111,7 @@ class Facts:
         """Its values, with those of a list's items in place of the list."""
         for value in self.program.values(node):
             items = value.items if isinstance(value, Several) else None
-            yield from [value] if items is None else (each for item in items for each in self.program.values(item))
+            yield from [value] if items is None else (value for item in items for value in self.program.values(item))
 
     @cached_property
     def lite_escapes(self) -> bool:
@@ -133,14 +133,14 @@ class Facts:
             places = positions(call, parameter_order(function)[callee.is_bound :])
             names = [name for name, index in places.items() if call.args[index] is holder]
             bindings = (
-                each for name in names for each in program.source_of(function).bindings.get((function, name), ())
+                binding for name in names for binding in program.source_of(function).bindings.get((function, name), ())
             )
-            return any(program.is_lite(value) for each in bindings for value in program.bound(each))
+            return any(program.is_lite(value) for binding in bindings for value in program.bound(binding))
         return last_name(call.func) in (*HARMLESS_CALLS, "__init__", *HELPER_NAMES)
 
     @cached_property
     def jobs(self) -> frozenset[Job]:
-        found = frozenset(job for each in self.constructions.values() for job in self.jobs_of(each))
+        found = frozenset(job for construction in self.constructions.values() for job in self.jobs_of(construction))
         return found or frozenset(self._jobs({name: self._samples(name) for name in FLAGS}))
 
     def jobs_of(self, construction: Construction) -> frozenset[Job]:
@@ -161,8 +161,8 @@ class Facts:
         if name != "plugins" and (value := literal(node)) is not NOT_LITERAL:
             return [value]
         values = self.flattened(node) if name == "plugins" else self.program.values(node)
-        options = [self._object(each) for each in values]
-        known = [each for each in options if each is not NOT_LITERAL]
+        options = [self._object(value) for value in values]
+        known = [option for option in options if option is not NOT_LITERAL]
         if name == "plugins":
             return known or [None]
         return known if options and len(known) == len(options) else known + self._samples(name)
@@ -191,17 +191,17 @@ class Facts:
 
     @cached_property
     def is_distributed(self) -> bool:
-        return any(each.start for each in self.jobs)
+        return any(job.start for job in self.jobs)
 
     @cached_property
     def has_own_checkpoint_io(self) -> bool:
         classes = self.program.classes
-        return any(base.endswith("CheckpointIO") for each in classes.all for base in classes.outside_bases(each))
+        return any(base.endswith("CheckpointIO") for cls in classes.all for base in classes.outside_bases(cls))
 
     def is_constructed(self, cls: cst.ClassDef) -> bool:
-        calls = self.calls(*(each.name.value for each in self.program.classes.family(cls)), "cls")
-        is_called = any(isinstance(value, Defined) for each in calls for value in self.program.values(each.func))
-        return is_called or any(Defined(cls) in self.program.values(each.func) for each in self.constructions)
+        calls = self.calls(*(subclass.name.value for subclass in self.program.classes.family(cls)), "cls")
+        is_called = any(isinstance(value, Defined) for call in calls for value in self.program.values(call.func))
+        return is_called or any(Defined(cls) in self.program.values(construction.func) for construction in self.constructions)
 
 
 def _jobs_for(arguments: FabricArguments, default_strategy: str) -> Iterator[Job]:
@@ -219,7 +219,7 @@ def _jobs_for(arguments: FabricArguments, default_strategy: str) -> Iterator[Job
         several = ["ddp" if arguments.num_nodes > 1 else default_strategy] * (count != 1 or arguments.num_nodes > 1)
         names = several + ["single"] * (count in (1, None) and arguments.num_nodes == 1)
     for name in names:
-        engine = "xla" if hardware == "tpu" else next((each for each in _ENGINES.values() if each in name), None)
+        engine = "xla" if hardware == "tpu" else next((engine for engine in _ENGINES.values() if engine in name), None)
         start: str | None = "spawn" if "spawn" in name else "fork" if re.search("fork|notebook|xla", name) else "popen"
         is_single = name.startswith("single")
         yield Job(None if is_single or name.split()[0] == "dp" else start, not is_single, precision, hardware, engine)

@@ -45,7 +45,7 @@ def union(parts: Iterable[Values]) -> Values:
 class Program:
     def __init__(self, sources: Sequence[Source], modules: Modules, release: Release) -> None:
         self.sources, self.modules, self.release = sources, modules, release
-        self._by_path = {str(each.document.path): each for each in sources}
+        self._by_path = {str(source.document.path): source for source in sources}
         self.nodes = {node: source for source in sources for node in source.order}
         self._known: dict[object, Values] = {}
         self.classes = Classes(self)
@@ -74,8 +74,8 @@ class Program:
                 *source.all(cst.AssignTarget),
                 *source.all(cst.AnnAssign),
             ]
-            for each in holders:
-                for target in targets_in(each.target):
+            for holder in holders:
+                for target in targets_in(holder.target):
                     if isinstance(target, cst.Attribute):
                         stores[target.attr.value].append(target)
         return stores
@@ -95,14 +95,14 @@ class Program:
 
     def _evaluate(self, node: cst.BaseExpression) -> Values:
         source = self.source_of(node)
-        if isinstance(node, (cst.Tuple, cst.List)) and all(isinstance(each, cst.Element) for each in node.elements):
-            return one(Several(tuple(each.value for each in node.elements)))
+        if isinstance(node, (cst.Tuple, cst.List)) and all(isinstance(element, cst.Element) for element in node.elements):
+            return one(Several(tuple(element.value for element in node.elements)))
         if (constant := literal(node)) is not NOT_LITERAL:
             return one(Constant(repr(constant)))
         if isinstance(node, cst.Name):
             return self.named(node, node.value)
         if isinstance(node, cst.Attribute):
-            return union(self.member(each, node.attr.value) for each in self.values(node.value))
+            return union(self.member(owner, node.attr.value) for owner in self.values(node.value))
         if isinstance(node, cst.Call):
             return self._returned(node, source)
         if isinstance(node, cst.IfExp):
@@ -110,7 +110,7 @@ class Program:
         if isinstance(node, cst.BooleanOperation):
             return (self.values(node.left) - {NONE}) | self.values(node.right)
         if isinstance(node, cst.Dict):
-            return one(Dictionary(tuple(each.value for each in node.elements)))
+            return one(Dictionary(tuple(element.value for element in node.elements)))
         if isinstance(node, cst.Subscript) and isinstance(index := node.slice[0].slice, cst.Index):
             position = literal(index.value)
             return self._inside(node.value, position if isinstance(position, int) else None)
@@ -124,11 +124,11 @@ class Program:
     def _puts(self) -> dict[str, list[tuple[cst.BaseExpression, cst.BaseExpression]]]:
         """Each `box[key] = value` and `box.append(value)`, by the box's last name."""
         pairs = [
-            (box, each.args[0].value) for each in self.calls.get("append", ()) if each.args and (box := receiver(each))
+            (box, append.args[0].value) for append in self.calls.get("append", ()) if append.args and (box := receiver(append))
         ]
-        for assignment in (each for source in self.sources for each in source.all(cst.Assign)):
-            targets = (each.target for each in assignment.targets)
-            pairs += [(each.value, assignment.value) for each in targets if isinstance(each, cst.Subscript)]
+        for assignment in (statement for source in self.sources for statement in source.all(cst.Assign)):
+            targets = (target.target for target in assignment.targets)
+            pairs += [(target.value, assignment.value) for target in targets if isinstance(target, cst.Subscript)]
         puts = defaultdict(list)
         for box, value in pairs:
             puts[last_name(box)].append((box, value))
@@ -137,7 +137,7 @@ class Program:
     def _inside(self, box: cst.BaseExpression, index: int | None) -> Values:
         """What a list or dictionary was made with, and what was put into it later."""
         boxes = self.values(box)
-        own = {each for each in boxes if isinstance(each, (Several, Dictionary))}
+        own = {boxe for boxe in boxes if isinstance(boxe, (Several, Dictionary))}
         puts = self._puts.get(last_name(box), ()) if own else ()
         later = union(self.values(value) for other, value in puts if own & self.values(other))
         return later | self._item(boxes - {Several(()), Dictionary(())} if later else boxes, index)
@@ -163,10 +163,10 @@ class Program:
         key = (source, name)
         if key not in self._known:
             self._known[key] = NOTHING
-            stars = (self.module_of(each) for each in source.bindings.get((source.module, "*"), ()))
+            stars = (self.module_of(binding) for binding in source.bindings.get((source.module, "*"), ()))
             found = union(map(self.bound, source.bindings.get((source.module, name), ())))
-            own = (each.source for each in stars if isinstance(each, OwnModule) and each.source)
-            self._known[key] = found or union(self._in_module(each, name) for each in own)
+            own = (star.source for star in stars if isinstance(star, OwnModule) and star.source)
+            self._known[key] = found or union(self._in_module(module, name) for module in own)
         return self._known[key]
 
     def module_of(self, binding: Binding) -> External | OwnModule:
@@ -201,7 +201,7 @@ class Program:
         if isinstance(parent, cst.Element):
             whole = self.parent_of(parent)
             assert isinstance(whole, (cst.Tuple, cst.List))
-            is_plain = all(isinstance(each, cst.Element) for each in whole.elements)
+            is_plain = all(isinstance(element, cst.Element) for element in whole.elements)
             return self._item(self.assigned(whole), whole.elements.index(parent) if is_plain else None)
         if isinstance(parent, (cst.For, cst.CompFor)):
             return self._inside(parent.iter, None)
@@ -217,16 +217,16 @@ class Program:
             return self.annotated(annotation.left) | self.annotated(annotation.right)
         if isinstance(annotation, cst.Subscript) and last_name(annotation.value) in ("Optional", "Union"):
             return union(
-                self.annotated(each.slice.value) for each in annotation.slice if isinstance(each.slice, cst.Index)
+                self.annotated(element.slice.value) for element in annotation.slice if isinstance(element.slice, cst.Index)
             )
         if isinstance(text := literal(annotation), str):
             first, *rest = text.strip().removeprefix("Optional[").removesuffix("]").removesuffix(" | None").split(".")
             classes = self.named(annotation, first)
             for name in rest:
-                classes = union(self.member(each, name) for each in classes)
+                classes = union(self.member(cls, name) for cls in classes)
         else:
             classes = self.values(annotation) - {NONE}
-        return union(self._instance_of(each, None) for each in classes)
+        return union(self._instance_of(cls, None) for cls in classes)
 
     def _instance_of(self, cls: Value, call: cst.Call | None) -> Values:
         if isinstance(cls, Defined) and isinstance(cls.node, cst.ClassDef):
@@ -250,9 +250,9 @@ class Program:
 
     def _returned(self, call: cst.Call, source: Source) -> Values:
         box = receiver(call) if last_name(call.func) in ("get", "values") else None
-        if box is not None and self.values(box) and all(isinstance(each, Dictionary) for each in self.values(box)):
+        if box is not None and self.values(box) and all(isinstance(value, Dictionary) for value in self.values(box)):
             entries = tuple(
-                entry for each in self.values(box) if isinstance(each, Dictionary) for entry in each.entries
+                entry for value in self.values(box) if isinstance(value, Dictionary) for entry in value.entries
             )
             later = tuple(value for _, value in self._puts.get(last_name(box), ()))
             items = one(Several(entries + later))
@@ -260,24 +260,24 @@ class Program:
         if isinstance(call.func, cst.Attribute) and call.func.attr.value in _RETURN_SELF:
             owners = self.values(call.func.value)
             if owners and all(
-                isinstance(each, (Wrapped, Made, Instance)) and not self.is_lite(each) for each in owners
+                isinstance(owner, (Wrapped, Made, Instance)) and not self.is_lite(owner) for owner in owners
             ):
                 return owners
-        return union(self._result_of(each, call, source) for each in self.values(call.func))
+        return union(self._result_of(callee, call, source) for callee in self.values(call.func))
 
     def _result_of(self, function: Value, call: cst.Call, source: Source) -> Values:
         if function == External("builtins.super") and (cls := source.enclosing(call, cst.ClassDef)) is not None:
             return one(Instance(cls, is_super=True))
-        if function == External("builtins.dict") and all(each.keyword for each in call.args):
-            return one(Dictionary(tuple(each.value for each in call.args)))
+        if function == External("builtins.dict") and all(arg.keyword for arg in call.args):
+            return one(Dictionary(tuple(arg.value for arg in call.args)))
         if function in (External("builtins.list"), External("builtins.tuple")) and call.args:
-            return frozenset(each for each in self.values(call.args[0].value) if isinstance(each, Several)) or UNKNOWN
+            return frozenset(value for value in self.values(call.args[0].value) if isinstance(value, Several)) or UNKNOWN
         if isinstance(function, LiteMember):
             return _set_up(function.name, call)
         if isinstance(function, Defined) and isinstance(node := function.node, cst.FunctionDef):
             home = self.source_of(node)
             declared = self.annotated(node.returns.annotation) if node.returns else NOTHING
-            returns = [each.value for each in home.all(cst.Return) if each.value and home.scope_of(each) is node]
+            returns = [statement.value for statement in home.all(cst.Return) if statement.value and home.scope_of(statement) is node]
             return declared if any(map(self.is_lite, declared)) else union(map(self.values, returns)) or UNKNOWN
         return self._instance_of(function, call)
 
@@ -285,17 +285,17 @@ class Program:
         """Each call of the function, with the number of parameters that the call supplies by itself."""
         cls = self.classes.owner(function)
         is_constructor = cls is not None and function.name.value == "__init__"
-        heirs = [each.name.value for each in self.classes.family(cls)] if cls and is_constructor else []
-        for call in (each for name in (function.name.value, *heirs) for each in self.calls.get(name, ())):
+        heirs = [subclass.name.value for subclass in self.classes.family(cls)] if cls and is_constructor else []
+        for call in (call for name in (function.name.value, *heirs) for call in self.calls.get(name, ())):
             for callee in self.callees(call):
                 if callee.node is function:
                     yield call, int(callee.is_bound)
 
     def callees(self, call: cst.Call) -> Iterator[Defined]:
         """The project's functions that the call can enter."""
-        for each in self.values(call.func):
-            is_class = isinstance(each, Defined) and isinstance(each.node, cst.ClassDef)
-            entered = self.classes.member(Instance(each.node), "__init__") if is_class else [each]  # type: ignore[union-attr, arg-type]
+        for callee in self.values(call.func):
+            is_class = isinstance(callee, Defined) and isinstance(callee.node, cst.ClassDef)
+            entered = self.classes.member(Instance(callee.node), "__init__") if is_class else [callee]  # type: ignore[union-attr, arg-type]
             yield from (found for found in entered if isinstance(found, Defined))
 
     def _passed(self, parameter: cst.Param) -> Values:
@@ -307,13 +307,13 @@ class Program:
         if is_first and (selves := self.classes.selves(function)):
             return selves
         declared = self.annotated(parameter.annotation.annotation) if parameter.annotation else NOTHING
-        if any(self.is_lite(each) or isinstance(each, Wrapped) for each in declared):
+        if any(self.is_lite(value) or isinstance(value, Wrapped) for value in declared):
             return declared
         given = self._launchers(function) if is_first else NOTHING
         for call, supplied in self.callers(function):
             if (index := positions(call, order[supplied:]).get(parameter.name.value)) is not None:
                 given |= self.values(call.args[index].value)
-            elif any(each.star for each in call.args) or parameter.default is None:
+            elif any(arg.star for arg in call.args) or parameter.default is None:
                 given |= UNKNOWN
             else:
                 given |= self.values(parameter.default)
@@ -331,22 +331,22 @@ class Program:
 
     def _launchers(self, function: cst.FunctionDef) -> Values:
         """`fabric.launch(function)` passes `fabric` first."""
-        calls = (each for each in self.calls.get("launch", ()) if each.args)
-        owners = (receiver(each) for each in calls if Defined(function) in self.values(each.args[0].value))
-        return union(self.values(each) for each in owners if each is not None)
+        calls = (call for call in self.calls.get("launch", ()) if call.args)
+        owners = (receiver(call) for call in calls if Defined(function) in self.values(call.args[0].value))
+        return union(self.values(owner) for owner in owners if owner is not None)
 
 
 def parameter_order(function: cst.FunctionDef) -> list[str]:
-    return [each.name.value for each in (*function.params.posonly_params, *function.params.params)]
+    return [param.name.value for param in (*function.params.posonly_params, *function.params.params)]
 
 
 def _set_up(method: str, call: cst.Call) -> Values:
-    given = [each for each in call.args if last_name(each.keyword) in ("", "model", "module")]
-    inner = [None if each.star else each.value for each in given]
+    given = [arg for arg in call.args if last_name(arg.keyword) in ("", "model", "module")]
+    inner = [None if arg.star else arg.value for arg in given]
     if method in ("setup", "setup_module"):
-        wrapped = [Wrapped("optimizer" if index else "model", each) for index, each in enumerate(inner)]
+        wrapped = [Wrapped("optimizer" if index else "model", argument) for index, argument in enumerate(inner)]
     elif method in ("setup_optimizers", "setup_dataloaders"):
-        wrapped = [Wrapped("optimizer" if method == "setup_optimizers" else "loader", each) for each in inner]
+        wrapped = [Wrapped("optimizer" if method == "setup_optimizers" else "loader", argument) for argument in inner]
     else:
         return UNKNOWN
     return one(wrapped[0] if len(wrapped) == 1 and not given[0].star else Several(tuple(wrapped)))

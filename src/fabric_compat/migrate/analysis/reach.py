@@ -18,20 +18,20 @@ _MAIN_GUARD = re.compile(r"__name__\s*==\s*.__main__.")
 
 def is_reached_by_all(node: cst.CSTNode, at: Context) -> bool:
     """Any condition may differ between ranks (`if loss < best`). With one process, only one about ranks counts."""
-    return all(not at.facts.is_distributed and not _ABOUT_RANKS.search(each) for each in _conditions(node, at, set()))
+    return all(not at.facts.is_distributed and not _ABOUT_RANKS.search(condition) for condition in _conditions(node, at, set()))
 
 
 def _conditions(node: cst.CSTNode, at: Context, seen: set[cst.CSTNode]) -> Iterator[str]:
     """The code of what decides whether `node` runs, in its own function and in all that call that one."""
     source = at.program.source_of(node)
-    scope = next((each for each in source.ancestors(node) if isinstance(each, (cst.FunctionDef, cst.Lambda))), None)
-    exits: list[cst.CSTNode] = [each for kind in (cst.Return, cst.Continue, cst.Break) for each in source.all(kind)]
-    exits += [each for each in source.all(cst.Call) if last_name(each) in _LEAVING]
-    exits += [each for each in source.all(cst.Raise) if last_name(each.exc) == "SystemExit"]
+    scope = next((ancestor for ancestor in source.ancestors(node) if isinstance(ancestor, (cst.FunctionDef, cst.Lambda))), None)
+    exits: list[cst.CSTNode] = [statement for kind in (cst.Return, cst.Continue, cst.Break) for statement in source.all(kind)]
+    exits += [call for call in source.all(cst.Call) if last_name(call) in _LEAVING]
+    exits += [statement for statement in source.all(cst.Raise) if last_name(statement.exc) == "SystemExit"]
     earlier = [
-        each for each in exits if source.scope_of(each) is (scope or source.module) and _can_skip(each, node, source)
+        exit_node for exit_node in exits if source.scope_of(exit_node) is (scope or source.module) and _can_skip(exit_node, node, source)
     ]
-    earlier = [each for each in earlier if each not in source.ancestors(node)]
+    earlier = [exit_node for exit_node in earlier if exit_node not in source.ancestors(node)]
     for place in (node, *earlier):
         yield from _tests_around(place, scope, source)
     if isinstance(scope, cst.Lambda):
@@ -39,9 +39,9 @@ def _conditions(node: cst.CSTNode, at: Context, seen: set[cst.CSTNode]) -> Itera
     elif isinstance(scope, cst.FunctionDef) and scope not in seen:
         seen.add(scope)
         yield from (
-            source.code(each)
-            for each in scope.decorators
-            if last_name(each.decorator) not in ("no_grad", "main", "staticmethod")
+            source.code(decorator)
+            for decorator in scope.decorators
+            if last_name(decorator.decorator) not in ("no_grad", "main", "staticmethod")
         )
         callers = [call for call, _ in at.program.callers(scope)]
         if not callers and scope.name.value != "run":
@@ -51,10 +51,10 @@ def _conditions(node: cst.CSTNode, at: Context, seen: set[cst.CSTNode]) -> Itera
 
 
 def _can_skip(exit: cst.CSTNode, node: cst.CSTNode, source: Source) -> bool:
-    loops = [each for each in source.ancestors(exit) if isinstance(each, (cst.For, cst.While))]
+    loops = [ancestor for ancestor in source.ancestors(exit) if isinstance(ancestor, (cst.For, cst.While))]
     shares_loop = bool(loops) and loops[0] in source.ancestors(node)
     if not isinstance(exit, (cst.Continue, cst.Break)):
-        return source.order[exit] < source.order[node] or any(each in source.ancestors(node) for each in loops)
+        return source.order[exit] < source.order[node] or any(loop in source.ancestors(node) for loop in loops)
     return shares_loop
 
 
@@ -75,4 +75,4 @@ def _tests_around(node: cst.CSTNode, scope: cst.CSTNode | None, source: Source) 
             ):
                 yield items
         elif isinstance(parent, cst.With):
-            yield from (code for each in parent.items if _ABOUT_RANKS.search(code := source.code(each)))
+            yield from (code for item in parent.items if _ABOUT_RANKS.search(code := source.code(item)))

@@ -71,7 +71,7 @@ class Source:
         while pending:
             node = pending.pop()
             self.order[node] = len(self.order)
-            children = [each for each in node.children if not isinstance(each, _LAYOUT)]
+            children = [child for child in node.children if not isinstance(child, _LAYOUT)]
             self.parents.update(dict.fromkeys(children, node))
             pending.extend(reversed(children))
         self.bindings: dict[tuple[cst.CSTNode, str], list[Binding]] = defaultdict(list)
@@ -89,8 +89,8 @@ class Source:
 
     @cached_property
     def lines_in_strings(self) -> set[int]:
-        spans = (self.positions[each] for kind in (cst.SimpleString, cst.FormattedString) for each in self.all(kind))
-        return {line for each in spans for line in range(each.start.line + 1, each.end.line + 1)}
+        spans = (self.positions[other] for kind in (cst.SimpleString, cst.FormattedString) for other in self.all(kind))
+        return {line for span in spans for line in range(span.start.line + 1, span.end.line + 1)}
 
     @cached_property
     def _by_type(self) -> dict[type, list[cst.CSTNode]]:
@@ -107,11 +107,11 @@ class Source:
             yield (node := self.parents[node])
 
     def enclosing(self, node: cst.CSTNode, kind: type[N]) -> N | None:
-        return next((each for each in self.ancestors(node) if isinstance(each, kind)), None)
+        return next((ancestor for ancestor in self.ancestors(node) if isinstance(ancestor, kind)), None)
 
     def statement_of(self, node: cst.CSTNode) -> cst.CSTNode:
         """The nearest statement or clause that starts a line, and so can have a comment above it."""
-        return next(each for each in (node, *self.ancestors(node)) if hasattr(each, "leading_lines"))
+        return next(outer for outer in (node, *self.ancestors(node)) if hasattr(outer, "leading_lines"))
 
     def top_level(self, node: cst.CSTNode) -> cst.CSTNode:
         return [node, *self.ancestors(node)][-2]
@@ -147,14 +147,14 @@ class Source:
         around = set(self.ancestors(node))
         is_local = self.bindings.get((self.scope_of(node), name)) is bindings
         statement = self.statement_of(node)
-        earlier = [each for each in bindings if self.order[each.site] < here or not is_local]
-        earlier = [each for each in earlier if isinstance(each.site, cst.Param) or self._line_of(each) is not statement]
-        last = max((index for index, each in enumerate(earlier) if self._always_runs(each, around)), default=0)
-        loops = [each for each in around if isinstance(each, (cst.For, cst.While))]
+        earlier = [binding for binding in bindings if self.order[binding.site] < here or not is_local]
+        earlier = [binding for binding in earlier if isinstance(binding.site, cst.Param) or self._line_of(binding) is not statement]
+        last = max((index for index, binding in enumerate(earlier) if self._always_runs(binding, around)), default=0)
+        loops = [outer for outer in around if isinstance(outer, (cst.For, cst.While))]
         if earlier:  # A loop brings later assignments round again, unless the last earlier one is inside it too.
-            loops = [each for each in loops if each not in self.ancestors(earlier[last].site)]
+            loops = [loop for loop in loops if loop not in self.ancestors(earlier[last].site)]
         again = [
-            each for each in bindings if each not in earlier and not set(self.ancestors(each.site)).isdisjoint(loops)
+            binding for binding in bindings if binding not in earlier and not set(self.ancestors(binding.site)).isdisjoint(loops)
         ]
         return [*earlier[last:], *again] or bindings
 
@@ -172,14 +172,14 @@ class Source:
             return False
         if isinstance(parent, (cst.FunctionDef, cst.ClassDef, cst.Param)) and name is parent.name:
             return False
-        return not any(isinstance(each, (cst.Import, cst.ImportFrom)) for each in self.ancestors(name))
+        return not any(isinstance(ancestor, (cst.Import, cst.ImportFrom)) for ancestor in self.ancestors(name))
 
     def _home(self, site: cst.CSTNode, name: str) -> cst.CSTNode:
         if isinstance(site, cst.Param):
             return self.parents[self.parents[site]]
         scope = self.scope_of(site)
-        declared = (each for each in self.all(cst.Global) if self.scope_of(each) is scope)
-        return self.module if any(item.name.value == name for each in declared for item in each.names) else scope
+        declared = (statement for statement in self.all(cst.Global) if self.scope_of(statement) is scope)
+        return self.module if any(item.name.value == name for statement in declared for item in statement.names) else scope
 
     def _bound_by(self, node: cst.CSTNode) -> Iterator[tuple[str, Binding]]:
         if isinstance(node, (cst.FunctionDef, cst.ClassDef, cst.Param)):
@@ -191,9 +191,9 @@ class Source:
         elif isinstance(node, cst.ImportFrom):
             yield from _bound_by_import_from(node)
         elif isinstance(node, (cst.AssignTarget, cst.AnnAssign, cst.For, cst.CompFor, cst.NamedExpr)):
-            yield from ((each.value, Binding(each)) for each in targets_in(node.target) if isinstance(each, cst.Name))
+            yield from ((name.value, Binding(name)) for name in targets_in(node.target) if isinstance(name, cst.Name))
         elif isinstance(node, cst.AsName) and not isinstance(self.parents[node], cst.ImportAlias):
-            yield from ((each.value, Binding(each)) for each in targets_in(node.name) if isinstance(each, cst.Name))
+            yield from ((name.value, Binding(name)) for name in targets_in(node.name) if isinstance(name, cst.Name))
 
 
 def module_of(node: cst.ImportFrom) -> str:

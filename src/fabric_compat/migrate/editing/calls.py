@@ -35,7 +35,7 @@ def receiver(call: cst.Call) -> cst.BaseExpression | None:
 
 
 def is_starred(call: cst.Call) -> bool:
-    return any(each.star for each in call.args)
+    return any(arg.star for arg in call.args)
 
 
 def positions(call: cst.Call, order: Sequence[str], skip: int = 0) -> dict[str, int]:
@@ -76,9 +76,9 @@ def with_keywords(
             kept[-1] = kept[-1].with_changes(comma=old.comma, whitespace_after_arg=old.whitespace_after_arg)
     added = [keyword(name, value) for name, value in values.items() if name not in names.values()]
     # The accelerator reads best in front of the other keywords.
-    front = next((index for index, each in enumerate(kept) if each.keyword or each.star == "**"), len(kept))
-    kept[front:front] = [each for each in added if last_name(each.keyword) == "accelerator"]
-    return with_arguments(call, [*kept, *(each for each in added if each not in kept)])
+    front = next((index for index, arg in enumerate(kept) if arg.keyword or arg.star == "**"), len(kept))
+    kept[front:front] = [arg for arg in added if last_name(arg.keyword) == "accelerator"]
+    return with_arguments(call, [*kept, *(arg for arg in added if arg not in kept)])
 
 
 def with_arguments(call: cst.Call, args: Sequence[cst.Arg]) -> cst.Call:
@@ -124,7 +124,7 @@ def _has_comment(argument: cst.Arg) -> bool:
 
 
 def _comments(node: cst.CSTNode) -> Iterator[cst.Comment]:
-    return (each for each in walk(node) if isinstance(each, cst.Comment))
+    return (child for child in walk(node) if isinstance(child, cst.Comment))
 
 
 def walk(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
@@ -136,7 +136,7 @@ def walk(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
 
 def call_of(function: str | cst.BaseExpression, *values: cst.BaseExpression) -> cst.Call:
     function = cst.parse_expression(function) if isinstance(function, str) else function
-    return cst.Call(function, [cst.Arg(each) for each in values])
+    return cst.Call(function, [cst.Arg(value) for value in values])
 
 
 def attribute_of(value: cst.BaseExpression, path: str) -> cst.BaseExpression:

@@ -33,7 +33,7 @@ class Helper:
 
 def has_todo(statement: Any, code: str) -> bool:
     lines = statement.header if isinstance(statement, cst.Module) else statement.leading_lines
-    return any(each.comment and f"TODO({code})" in each.comment.value for each in lines)
+    return any(line.comment and f"TODO({code})" in line.comment.value for line in lines)
 
 
 class Editor:
@@ -84,15 +84,15 @@ class Editor:
 
 def _names_in_use(module: cst.Module) -> set[str]:
     nodes = list(walk(module))
-    imports = (each for each in nodes if isinstance(each, (cst.Import, cst.ImportFrom)))
-    unused = {inner for each in imports for inner in walk(each)} | {
-        each.attr for each in nodes if isinstance(each, cst.Attribute)
+    imports = (node for node in nodes if isinstance(node, (cst.Import, cst.ImportFrom)))
+    unused = {inner for statement in imports for inner in walk(statement)} | {
+        node.attr for node in nodes if isinstance(node, cst.Attribute)
     }
-    annotations = (inner for each in nodes if isinstance(each, cst.Annotation) for inner in walk(each))
+    annotations = (inner for node in nodes if isinstance(node, cst.Annotation) for inner in walk(node))
     quoted = {
-        word for each in annotations if isinstance(each, cst.SimpleString) for word in re.findall(r"\w+", each.value)
+        word for annotation in annotations if isinstance(annotation, cst.SimpleString) for word in re.findall(r"\w+", annotation.value)
     }
-    return quoted | {each.value for each in nodes if isinstance(each, cst.Name) and each not in unused}
+    return quoted | {node.value for node in nodes if isinstance(node, cst.Name) and node not in unused}
 
 
 class _Applying(cst.CSTTransformer):
@@ -118,7 +118,7 @@ class _Applying(cst.CSTTransformer):
         texts = [
             f"# TODO({note.code}): {note.message}"
             for note in self.editor._todos[statement]
-            if not any(has_todo(each, note.code) for each in above)
+            if not any(has_todo(line, note.code) for line in above)
         ]
         options: Any = {"subsequent_indent": "#   ", "break_long_words": False, "break_on_hyphens": False}
         return [
@@ -132,7 +132,7 @@ class _Applying(cst.CSTTransformer):
                 result += self.editor.imports.rewritten(old, new) if self.with_imports else [new]
         if len(result) == len(updated.body):
             return result
-        return [each.with_changes(semicolon=cst.MaybeSentinel.DEFAULT) for each in result]
+        return [statement.with_changes(semicolon=cst.MaybeSentinel.DEFAULT) for statement in result]
 
     def _lines(self, original: Any, updated: Any) -> list[Any]:
         if not isinstance(updated, cst.SimpleStatementLine):
@@ -141,8 +141,8 @@ class _Applying(cst.CSTTransformer):
         if len(updated.body) > 1 and small:
             return [updated.with_changes(body=small)]
         return [
-            cst.SimpleStatementLine([each]) if index else updated.with_changes(body=[each])
-            for index, each in enumerate(small)
+            cst.SimpleStatementLine([statement]) if index else updated.with_changes(body=[statement])
+            for index, statement in enumerate(small)
         ]
 
     def _block(self, original: Any, updated: Any) -> Any:
@@ -153,14 +153,14 @@ class _Applying(cst.CSTTransformer):
             leading = [*orphans, *new.leading_lines]
             if before and isinstance(before[-1], cst.BaseCompoundStatement):
                 leading = [_BLANK, _BLANK, *_without_first_blanks(leading)]
-            orphans = [] if lines else leading if any(each.comment for each in leading) or body else []
+            orphans = [] if lines else leading if any(line.comment for line in leading) or body else []
             if lines:
                 lines[0] = lines[0].with_changes(leading_lines=leading)
             body += [*(self.editor.imports.lines_before(old) if self.with_imports else ()), *before, *lines]
         if not body and isinstance(updated, cst.IndentedBlock):
             body = [cst.SimpleStatementLine([cst.Pass()])]
-        return updated.with_changes(body=body, footer=[*(each for each in orphans if each.comment), *updated.footer])
+        return updated.with_changes(body=body, footer=[*(orphan for orphan in orphans if orphan.comment), *updated.footer])
 
 
 def _without_first_blanks(lines: Sequence[cst.EmptyLine]) -> Sequence[cst.EmptyLine]:
-    return lines[next((index for index, each in enumerate(lines) if each.comment), len(lines)) :]
+    return lines[next((index for index, line in enumerate(lines) if line.comment), len(lines)) :]

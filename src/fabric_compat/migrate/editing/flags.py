@@ -9,7 +9,7 @@ from typing import Any
 from fabric_compat.translate.result import FabricArguments
 from fabric_compat.translate.spec import format_source
 
-_DEFAULTS = {each.name: each.default for each in fields(FabricArguments)}
+_DEFAULTS = {field.name: field.default for field in fields(FabricArguments)}
 BECOME_DEVICES = ("gpus", "tpu_cores", "num_processes")
 
 
@@ -36,5 +36,5 @@ def changed_keywords(places: Mapping[str, int], old: Mapping[str, Any], new: Map
         elif value != old.get(name, default):
             values[name] = format_source(value)
     if "devices" in values and "devices" not in places:
-        names.update({places[flag]: "devices" for flag in [each for each in BECOME_DEVICES if each in places][:1]})
+        names.update({places[flag]: "devices" for flag in [device for device in BECOME_DEVICES if device in places][:1]})
     return Keywords(names, values)

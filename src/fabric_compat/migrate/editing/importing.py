@@ -35,16 +35,16 @@ class Imports:
     def name_for(self, path: str, place: cst.CSTNode) -> str:
         """The name by which code at `place` can use `path`, which is imported at the top of the file if need be."""
         source, top = self._source, self._source.top_level(place)
-        earlier = [each for each in source.module.body if source.order[each] < source.order[top]]
+        earlier = [statement for statement in source.module.body if source.order[statement] < source.order[top]]
         imports = [
-            each.body[-1]
-            for each in earlier
-            if isinstance(each, cst.SimpleStatementLine) and isinstance(each.body[-1], _IMPORTS)
+            previous.body[-1]
+            for previous in earlier
+            if isinstance(previous, cst.SimpleStatementLine) and isinstance(previous.body[-1], _IMPORTS)
         ]
         # Beside the imports of its kind: Lightning's, or the plain ones at the top.
         is_plain = "." not in path
         beside = [
-            each for each in imports if (isinstance(each, cst.Import) if is_plain else "lightning" in source.code(each))
+            statement for statement in imports if (isinstance(statement, cst.Import) if is_plain else "lightning" in source.code(statement))
         ]
         anchors = beside[: 1 if is_plain else None] or imports
         return self.add(path, anchors[-1] if anchors else top, place)
@@ -69,9 +69,9 @@ class Imports:
                 yield name, bindings[0]
 
     def _free_name(self, path: str) -> str:
-        taken = {each.name for group in self._needed.values() for each in group if each.path != path}
+        taken = {wanted.name for group in self._needed.values() for wanted in group if wanted.path != path}
         for (scope, name), bindings in self._source.bindings.items():
-            others = [each for each in bindings if each.imported != path and each.site not in self._retired]
+            others = [binding for binding in bindings if binding.imported != path and binding.site not in self._retired]
             if any(not isinstance(scope, cst.ClassDef) for _ in others):
                 taken.add(name)
         name = path.rpartition(".")[2]
@@ -88,13 +88,13 @@ class Imports:
         for anchor in sorted(self._needed, key=self._source.order.__getitem__):
             block, kept = self._source.parents[self._source.statement_of(anchor)], []
             block = anchor if isinstance(self._source.parents[anchor], cst.SimpleStatementSuite) else block
-            for each in self._needed[anchor]:
-                if (each.name in used or each.is_exported) and (block, each.name) not in seen:
-                    seen.add((block, each.name))
-                    kept.append(each)
+            for wanted in self._needed[anchor]:
+                if (wanted.name in used or wanted.is_exported) and (block, wanted.name) not in seen:
+                    seen.add((block, wanted.name))
+                    kept.append(wanted)
             self._needed[anchor] = []
-            for each in kept:  # Names from one module share a line.
-                self._needed[lines.setdefault((block, each.path.rpartition(".")[0]), anchor)].append(each)
+            for wanted in kept:  # Names from one module share a line.
+                self._needed[lines.setdefault((block, wanted.path.rpartition(".")[0]), anchor)].append(wanted)
 
     def rewritten(self, old: cst.BaseSmallStatement, new: cst.BaseSmallStatement) -> list[cst.BaseSmallStatement]:
         if not (isinstance(old, _IMPORTS) and isinstance(new, _IMPORTS)):
@@ -109,7 +109,7 @@ class Imports:
         return [new.with_changes(names=kept), *added] if kept else added
 
     def lines_before(self, statement: cst.CSTNode) -> list[cst.SimpleStatementLine]:
-        return [cst.SimpleStatementLine([each]) for each in _statements(self._needed.get(statement, []))]
+        return [cst.SimpleStatementLine([statement]) for statement in _statements(self._needed.get(statement, []))]
 
 
 def _closing(own: cst.Comma | cst.MaybeSentinel, last: cst.Comma | cst.MaybeSentinel) -> cst.Comma | cst.MaybeSentinel:
@@ -123,9 +123,9 @@ def _closing(own: cst.Comma | cst.MaybeSentinel, last: cst.Comma | cst.MaybeSent
 
 def _statements(needed: Sequence[_Needed]) -> list[cst.BaseSmallStatement]:
     by_module = defaultdict(list)
-    for each in sorted(needed, key=lambda each: each.path.rpartition(".")):
-        module, _, name = each.path.rpartition(".")
-        by_module[module].append(name if name == each.name else f"{name} as {each.name}")
+    for wanted in sorted(needed, key=lambda needed_import: needed_import.path.rpartition(".")):
+        module, _, name = wanted.path.rpartition(".")
+        by_module[module].append(name if name == wanted.name else f"{name} as {wanted.name}")
     lines = [f"import {name}" for name in by_module.pop("", [])]
     lines += [f"from {module} import {', '.join(names)}" for module, names in by_module.items()]
     return [cst.ensure_type(cst.parse_statement(line), cst.SimpleStatementLine).body[0] for line in lines]

@@ -22,11 +22,11 @@ _RELEASE_IN_CODE = re.compile(
 
 def codes(values: object, place: str) -> tuple[str, ...]:
     """Read codes or their beginnings, given as a list or with commas between them."""
-    if not isinstance(values, (list, tuple)) or not all(isinstance(each, str) for each in values):
+    if not isinstance(values, (list, tuple)) or not all(isinstance(value, str) for value in values):
         raise ValueError(f'{place} must be a list of codes, such as ["FC101", "FC5"], not {values!r}.')
-    found = tuple(code for each in values for code in re.findall(r"[^\s,]+", each.upper()))
+    found = tuple(code for text in values for code in re.findall(r"[^\s,]+", text.upper()))
     for code in found:
-        if not any(each.startswith(code) for each in MESSAGES):
+        if not any(message.startswith(code) for message in MESSAGES):
             raise ValueError(f"{place}: there is no code {code!r}. {suggest_choice(code, MESSAGES)}")
     return found
 
@@ -71,7 +71,7 @@ def _excluded(folder: Path) -> Ignore | None:
     if (found := read_setting("exclude", folder)) is None:
         return None
     patterns, path = found
-    if not isinstance(patterns, list) or not all(isinstance(each, str) for each in patterns):
+    if not isinstance(patterns, list) or not all(isinstance(pattern, str) for pattern in patterns):
         raise ValueError(f'exclude in {escape(path)} must be a list of patterns, such as ["old/"], not {patterns!r}.')
     return Ignore.of(path.parent, patterns)
 

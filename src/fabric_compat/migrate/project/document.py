@@ -58,7 +58,7 @@ def read_document(path: Path) -> Document:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than {MAX_FILE_BYTES // 2**20} MiB")
     data = path.read_bytes()
-    mark = next((each for each in _MARKS if data.startswith(each)), b"")
+    mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
     cookie = _COOKIE.match(data)
     encoding = _MARKS[mark] if mark else cookie[1].decode() if cookie else "utf-8"
     try:

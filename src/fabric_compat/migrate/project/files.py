@@ -46,18 +46,18 @@ def _gitignore(folder: Path) -> list[Ignore]:
 
 
 def _is_ignored(path: Path, is_folder: bool, ignores: Sequence[Ignore]) -> bool:
-    verdicts = (each.verdict(path, is_folder) for each in reversed(ignores))
-    return next((each for each in verdicts if each is not None), False)
+    verdicts = (ignore.verdict(path, is_folder) for ignore in reversed(ignores))
+    return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
 def source_files(folder: Path) -> Iterator[Path]:
     """The files below `folder` that git would not ignore. A folder that was asked for by name is never ignored."""
-    above = [each for parent in reversed(list(walk_project_folders(folder))[1:]) for each in _gitignore(parent)]
-    pending = [(folder, [each for each in above if not each.verdict(folder, True)])]
+    above = [ignored for parent in reversed(list(walk_project_folders(folder))[1:]) for ignored in _gitignore(parent)]
+    pending = [(folder, [ignored for ignored in above if not ignored.verdict(folder, True)])]
     while pending:
         current, inherited = pending.pop()
         ignores = [*inherited, *_gitignore(current)]
-        for entry in sorted(os.scandir(current), key=lambda each: each.name):
+        for entry in sorted(os.scandir(current), key=lambda entry: entry.name):
             path = Path(entry.path)
             if entry.is_dir(follow_symlinks=False):
                 if not (entry.name in _NEVER or _is_environment(path) or _is_ignored(path, True, ignores)):
@@ -82,5 +82,5 @@ def neighbours(path: Path) -> Iterator[Path]:
             if any(os.path.exists(folder / mark) for mark in _ROOT_MARKS):
                 return source_files(folder) if folder != path else iter(())
     return (
-        iter(()) if path.is_dir() else (each for each in sorted(start.iterdir()) if is_source(each) and each.is_file())
+        iter(()) if path.is_dir() else (path for path in sorted(start.iterdir()) if is_source(path) and path.is_file())
     )

@@ -28,8 +28,8 @@ class Modules:
     def _by_last_name(self) -> dict[str, set[str]]:
         found = defaultdict(set)
         for module in self._files:
-            for each in (Path(module), *Path(module).parents):
-                found[each.name].add(str(each))
+            for location in (Path(module), *Path(module).parents):
+                found[location.name].add(str(location))
         return found
 
     def has(self, module: str) -> bool:
@@ -40,18 +40,18 @@ class Modules:
 
     def find(self, importer: Path, dotted: str) -> str | None:
         """Programs extend `sys.path` freely, so of the modules that end in these names, the nearest is taken."""
-        names = [each for each in dotted.split(".") if each]
+        names = [part for part in dotted.split(".") if part]
         if level := len(dotted) - len(dotted.lstrip(".")):
             return str(importer.parents[min(level, len(importer.parents)) - 1].joinpath(*names))
         if not names or names[0] in _NEVER_OWN:
             return None
         tail = os.sep + os.path.join(*names)
-        roots = [each.removesuffix(tail) for each in self._by_last_name.get(names[-1], ()) if each.endswith(tail)]
+        roots = [candidate.removesuffix(tail) for candidate in self._by_last_name.get(names[-1], ()) if candidate.endswith(tail)]
         # The inside of a package is on the path only for a script that lies in it.
         roots = [
-            each
-            for each in roots
-            if each == str(importer.parent) or not self._files.get(each, "").endswith("__init__.py")
+            root
+            for root in roots
+            if root == str(importer.parent) or not self._files.get(root, "").endswith("__init__.py")
         ]
 
         def nearness(root: str) -> tuple[int, int, str]:
@@ -72,21 +72,21 @@ def programs(seeds: Iterable[Path], imports: Mapping[Path, set[Path]]) -> list[s
     """Each seed, the files that import it and the files that any of those import. Sets that overlap are joined."""
     importers = defaultdict(set)
     for importer, imported in imports.items():
-        for each in imported:
-            importers[each].add(importer)
+        for imported_path in imported:
+            importers[imported_path].add(importer)
     found: list[set[Path]] = []
     for seed in seeds:
         files = _reachable(_reachable({seed}, importers.__getitem__), imports.__getitem__)
-        found = [each for each in found if each.isdisjoint(files)] + [
-            files.union(*(each for each in found if each & files))
+        found = [group for group in found if group.isdisjoint(files)] + [
+            files.union(*(group for group in found if group & files))
         ]
     return found
 
 
 def linked_to(path: Path, imports: Mapping[Path, set[Path]]) -> set[Path]:
     """The file, all that it imports and all that import it, directly or not."""
-    importers = _reachable({path}, lambda each: {other for other, its in imports.items() if each in its})
-    return importers | _reachable({path}, lambda each: imports.get(each, set()))
+    importers = _reachable({path}, lambda path: {other for other, its in imports.items() if path in its})
+    return importers | _reachable({path}, lambda path: imports.get(path, set()))
 
 
 def _reachable(start: set[Path], step: Callable[[Path], set[Path]]) -> set[Path]:

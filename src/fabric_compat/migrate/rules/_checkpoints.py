@@ -44,7 +44,7 @@ _VERSIONED = r"spectral_norm|quantiz|_version\b|_metadata"
 @rule(cst.Call)
 def save_and_load(call: cst.Call, at: Context) -> Iterator[Finding]:
     method = next((name for name in _ORDERS if at.is_member(call.func, name)), None)
-    if method is None or any(last_name(each.keyword) in ("path", "state", "weights_only") for each in call.args):
+    if method is None or any(last_name(arg.keyword) in ("path", "state", "weights_only") for arg in call.args):
         return
     skip = int(LiteMember(method, False) in at.values(call.func))
     places = positions(call, _ORDERS[method], skip)
@@ -87,13 +87,13 @@ def _is_stored_alike(content: cst.BaseExpression, at: Context) -> bool:
     if last_name(content) == "state_dict" and isinstance(content, cst.Call):
         return not at.facts.mentions(_VERSIONED)
     values = at.values(content)
-    if not values or not all(isinstance(each, Dictionary) for each in values):
+    if not values or not all(isinstance(value, Dictionary) for value in values):
         return False
-    entries = [entry for each in values if isinstance(each, Dictionary) for entry in each.entries]
+    entries = [entry for value in values if isinstance(value, Dictionary) for entry in value.entries]
     is_added_to = isinstance(content, cst.Name) and re.search(
         rf"\b{content.value}(\[.*\] *=|\.update)", at.source.document.code
     )
-    return not is_added_to and not any(_may_have_state(each, at) for each in entries)
+    return not is_added_to and not any(_may_have_state(entry, at) for entry in entries)
 
 
 def _may_have_state(node: cst.BaseExpression, at: Context) -> bool:
@@ -101,11 +101,11 @@ def _may_have_state(node: cst.BaseExpression, at: Context) -> bool:
     if isinstance(node, _PLAIN_FORMS) or (isinstance(node, cst.Call) and last_name(node) in _PLAIN_CALLS):
         return False
     values = at.values(node)
-    if all(isinstance(each, (Constant, Several, Dictionary)) for each in values):
+    if all(isinstance(value, (Constant, Several, Dictionary)) for value in values):
         return False
     is_object = any(
-        isinstance(each, (Wrapped, Instance)) or (isinstance(each, Made) and each.path.startswith(_STATEFUL_PACKAGES))
-        for each in values
+        isinstance(value, (Wrapped, Instance)) or (isinstance(value, Made) and value.path.startswith(_STATEFUL_PACKAGES))
+        for value in values
     )
     return is_object or not _PLAIN_NAME.fullmatch(last_name(node))
 
@@ -127,7 +127,7 @@ def _load(call: cst.Call, places: dict[str, int], skip: int, at: Context) -> Fin
 
 @rule(cst.Call)
 def torch_load(call: cst.Call, at: Context) -> Iterator[Finding]:
-    is_plain = not is_starred(call) and all(last_name(each.keyword) != "weights_only" for each in call.args)
+    is_plain = not is_starred(call) and all(last_name(arg.keyword) != "weights_only" for arg in call.args)
     if at.paths(call.func) == ["torch.load"] and is_plain:
         fix = rewriting(call, {}, {"weights_only": "False"})
         yield at.finding(call, "FC513", "`weights_only=False`, if you trust the file", fix)
@@ -142,7 +142,7 @@ def perhaps_lite(node: cst.Attribute, at: Context) -> Iterator[Finding]:
     call = parent if isinstance(parent, cst.Call) and parent.func is node else None
     if call is not None and (
         at.is_member(node, name)
-        or any(last_name(each.keyword) in ("path", "state", "weights_only") for each in call.args)
+        or any(last_name(arg.keyword) in ("path", "state", "weights_only") for arg in call.args)
     ):
         return
     looks_like_it = re.search("(?i)lite|fabric", last_name(node.value)) or (
@@ -150,5 +150,5 @@ def perhaps_lite(node: cst.Attribute, at: Context) -> Iterator[Finding]:
     )
     has_its_shape = call is not None and len(call.args) == len(_ORDERS[name])
     is_unfollowed = at.values(node.value) == UNKNOWN and looks_like_it and has_its_shape
-    if is_unfollowed or any(isinstance(each, LiteMember) for each in values):
+    if is_unfollowed or any(isinstance(value, LiteMember) for value in values):
         yield at.finding(node, "FC514", "an annotation such as `lite: LightningLite` and migrate again, or rewrite it")

@@ -39,7 +39,7 @@ _NO_SPACE = cst.SimpleWhitespace("")
 @rule(cst.Call)
 def constructor(call: cst.Call, at: Context) -> Iterator[Finding]:
     found = at.facts.constructions.get(call)
-    if found is None or any(last_name(each.value) == FLAGS_HELPER for each in call.args):
+    if found is None or any(last_name(arg.value) == FLAGS_HELPER for arg in call.args):
         return
     old = {name: _value(name, node, at) for name, node in found.given.items() if name in FLAGS}
     try:
@@ -66,7 +66,7 @@ def class_is_handed_on(argument: cst.Arg, at: Context) -> Iterator[Finding]:
     call = at.source.parents[argument]
     if not isinstance(call, cst.Call) or last_name(call.func) in HARMLESS_CALLS or any(at.program.callees(call)):
         return
-    if any(constructs(each, at.program) for each in at.values(argument.value)):
+    if any(constructs(value, at.program) for value in at.values(argument.value)):
         yield at.finding(argument.value, "FC504", _EXPLAIN)
 
 
@@ -75,9 +75,9 @@ def _value(name: str, node: cst.BaseExpression, at: Context) -> Any:
     if (value := literal(node)) is not NOT_LITERAL or name not in ("accelerator", "strategy", "plugins"):
         return value
     values = list(at.facts.flattened(node))
-    if not values or not all(isinstance(each, (Made, Instance)) for each in values):
+    if not values or not all(isinstance(value, (Made, Instance)) for value in values):
         return NOT_LITERAL
-    made = {each.call: each.path for each in values if isinstance(each, Made) and each.call}
+    made = {value.call: value.path for value in values if isinstance(value, Made) and value.call}
     with suppress(TypeError, ValueError):  # Reported where the object is made.
         records = [record_of(call, cls, at.program) for call, path in made.items() if (cls := record_class(path))]
         if name == "plugins":
@@ -94,7 +94,7 @@ def _translation(old: Mapping[str, Any], at: Context) -> Translation | None:
         return None
     stand_ins = {name: _INLINE[name][0] if name in _INLINE else None for name in unknown}
     translation = translate_arguments(LegacyArguments().change(**{**old, **stand_ins}), at.release)
-    depends_on_count = any(each.code == "FC111" for each in translation.notes)
+    depends_on_count = any(note.code == "FC111" for note in translation.notes)
     if depends_on_count and translation.arguments.strategy == "ddp_spawn" and at.source.document.notebook:
         return replace(translation, arguments=replace(translation.arguments, strategy="ddp_notebook"))
     return None if depends_on_count and translation.arguments.strategy == "auto" else translation
@@ -110,9 +110,9 @@ def _can_stay_inline(name: str, old: Mapping[str, Any], at: Context) -> bool:
 
 def _in_place(found: Construction, old: Mapping[str, Any], translation: Translation, at: Context) -> Iterator[Finding]:
     call, places = found.call, found.positions
-    notes = [each for each in translation.notes if _is_about_the_call(each, found, at)]
-    yield from (Finding(call, (each,)) for each in notes if each.code in _BY_HAND)
-    notes = [each for each in notes if each.code not in _BY_HAND]
+    notes = [note for note in translation.notes if _is_about_the_call(note, found, at)]
+    yield from (Finding(call, (note,)) for note in notes if note.code in _BY_HAND)
+    notes = [note for note in notes if note.code not in _BY_HAND]
 
     keywords = changed_keywords(places, old, _new_values(found, old, translation.arguments))
     names = keywords.names | {places[name]: None for name in places if name == "release"}
@@ -141,11 +141,11 @@ def _in_place(found: Construction, old: Mapping[str, Any], translation: Translat
 
 
 def _is_about_the_call(note: Note, found: Construction, at: Context) -> bool:
-    objects = [each.path for node in found.given.values() for each in at.values(node) if isinstance(each, Made)]
+    objects = [value.path for node in found.given.values() for value in at.values(node) if isinstance(value, Made)]
     if note.code == "FC205":
         return note.old.startswith("strategy=")
     if note.code == "FC401":  # Only the Trainer's strategy objects lost the precision.
-        return not any(is_in_fabric(each) and each.endswith("Strategy") for each in objects)
+        return not any(is_in_fabric(path) and path.endswith("Strategy") for path in objects)
     return note.code not in _OF_OBJECTS and not (note.code == "FC109" and found.is_named_fabric)
 
 
@@ -191,15 +191,15 @@ def _only_item(node: cst.BaseExpression) -> cst.BaseExpression:
 
 def _through_helper(found: Construction, at: Context) -> Finding:
     call = found.call
-    in_file = [each for each in at.facts.constructions.values() if at.program.source_of(each.call) is at.source]
-    possible = {flag for each in in_file for flag in _possible(each, at)}
+    in_file = [construction for construction in at.facts.constructions.values() if at.program.source_of(construction.call) is at.source]
+    possible = {flag for call in in_file for flag in _possible(call, at)}
     beyond = {name: index for name, index in found.positions.items() if name not in FLAGS[:6]}
     names = {index: None if name == "release" else name for name, index in beyond.items()}
 
     def wrapped(new: cst.Call) -> cst.Call:
         inner = with_keywords(new, names, {}) if names else new
         inner = inner.with_changes(func=cst.Name(FLAGS_HELPER), args=inner.args[found.skip :], lpar=(), rpar=())
-        args = [*(cst.Arg(each.value) for each in new.args[: found.skip]), cst.Arg(inner, star="**")]
+        args = [*(cst.Arg(arg.value) for arg in new.args[: found.skip]), cst.Arg(inner, star="**")]
         return new.with_changes(args=args, whitespace_before_args=_NO_SPACE)
 
     def fix(editor: Editor) -> None:

@@ -35,9 +35,9 @@ class _Reference:
 def imports(_: cst.Module, at: Context) -> Iterator[Finding]:
     by_site: dict[cst.CSTNode, list[tuple[str, Binding]]] = {}
     for (_scope, name), bindings in at.source.bindings.items():
-        for each in bindings:
-            if (each.imported or "").startswith(_ROOTS):
-                by_site.setdefault(each.site, []).append((name, each))
+        for binding in bindings:
+            if (binding.imported or "").startswith(_ROOTS):
+                by_site.setdefault(binding.site, []).append((name, binding))
     for site, bound in by_site.items():
         yield from _findings(site, bound, at)
 
@@ -47,21 +47,21 @@ def _findings(site: cst.CSTNode, bound: list[tuple[str, Binding]], at: Context) 
     is_star = isinstance(site, cst.ImportStar)
     is_dotted = isinstance(site, cst.ImportAlias) and isinstance(statement, cst.Import)
     written = site.evaluated_name if is_dotted else (binding.imported or "").rstrip(".")  # type: ignore[attr-defined]
-    references = [each for name, binding in bound if name != "*" for each in _references(name, binding, at)]
+    references = [reference for name, binding in bound if name != "*" for reference in _references(name, binding, at)]
     own_move = None if is_star or is_dotted else move_of(written, None, at)
     keeps_name = not (is_star or is_dotted) and _must_keep_name(name, binding, at)
     if own_move is not None and (not references or keeps_name):
         references = [
             _Reference(None, written, own_move),
-            *(each for each in references if isinstance(each.move, Stuck)),
+            *(reference for reference in references if isinstance(reference.move, Stuck)),
         ]
     place = statement if is_star else site
-    for each in references:
-        if isinstance(each.move, Stuck):
-            yield Finding(each.node or place, (each.move.note,))
-    moved = [each for each in references if isinstance(each.move, Move) and each.move.path != each.path]
+    for reference in references:
+        if isinstance(reference.move, Stuck):
+            yield Finding(reference.node or place, (reference.move.note,))
+    moved = [reference for reference in references if isinstance(reference.move, Move) and reference.move.path != reference.path]
     is_broken = _is_gone(written) and (own_move is None)
-    is_stuck = any(isinstance(each.move, Stuck) for each in references)
+    is_stuck = any(isinstance(reference.move, Stuck) for reference in references)
     if is_broken and not moved and (references or is_stuck) and not is_dotted:
         yield from (
             () if is_stuck else [at.finding(place, "FC501", "Import the names that you use from it.", old=written)]
@@ -74,14 +74,14 @@ def _findings(site: cst.CSTNode, bound: list[tuple[str, Binding]], at: Context) 
     retires = is_broken if is_star or is_dotted else len(moved) == len(references)
 
     def fix(editor: Editor) -> None:
-        for each in moved:
-            _rewrite(each, name if keeps_name else None, statement, editor)
+        for use in moved:
+            _rewrite(use, name if keeps_name else None, statement, editor)
         if is_root and is_broken:
             editor.imports.add(binding.imported or "", statement, site)
         if is_dotted:
             editor.imports.retire_if_unused(site, name)
 
-    notes = tuple(dict.fromkeys(each.move.note for each in moved if isinstance(each.move, Move)))
+    notes = tuple(dict.fromkeys(use.move.note for use in moved if isinstance(use.move, Move)))
     notes = notes or (Note("FC500", written, "no import: nothing uses it"),)
     yield Finding(place, notes, fix, (site,) if retires and not is_stuck else ())
 
@@ -105,17 +105,17 @@ def _rewrite(reference: _Reference, name: str | None, statement: cst.CSTNode, ed
 def _must_keep_name(name: str, binding: Binding, at: Context) -> bool:
     """The user chose it, binds it in some other way too, or offers it to other files."""
     source, site = at.source, binding.site
-    if getattr(site, "asname", None) or any(each.imported is None for each in source.lookup(site, name)):
+    if getattr(site, "asname", None) or any(binding.imported is None for binding in source.lookup(site, name)):
         return True
     if source.scope_of(site) is not source.module:
         return False
     is_listed = any(
-        literal(each) == name and not source.enclosing(each, cst.Annotation) for each in source.all(cst.SimpleString)
+        literal(string) == name and not source.enclosing(string, cst.Annotation) for string in source.all(cst.SimpleString)
     )
     if source.document.path.stem == "__init__" or (is_listed and (source.module, "__all__") in source.bindings):
         return True
     stem = source.document.path.stem
-    others = (each.document.code for each in at.program.sources if each is not source)
+    others = (other.document.code for other in at.program.sources if other is not source)
     return any(
         re.search(rf"\b{re.escape(stem)}\b", code) and re.search(rf"\b{name}\b", code) and _takes(code, stem, name)
         for code in others
@@ -131,7 +131,7 @@ def _references(name: str, binding: Binding, at: Context) -> Iterator[_Reference
     source = at.source
     for node in source.all(cst.Name):
         is_use = node.value == name and source.is_reference(node) and binding in source.reaching(node, name)
-        if is_use and not any(each.site is node for each in source.lookup(node, name)):
+        if is_use and not any(binding.site is node for binding in source.lookup(node, name)):
             yield _along_chain(node, binding.imported or "", at)
     for string in source.all(cst.SimpleString):
         if source.enclosing(string, cst.Annotation) and binding in source.lookup(string, name):

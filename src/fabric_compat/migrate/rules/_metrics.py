@@ -19,5 +19,5 @@ _INSTEAD = {
 @rule(cst.Call)
 def metric_methods(call: cst.Call, at: Context) -> Iterator[Finding]:
     owner, advice = receiver(call), _INSTEAD.get(last_name(call.func) or "")
-    if advice and owner and at.is_lite(owner) and not any(isinstance(each, Defined) for each in at.values(call.func)):
+    if advice and owner and at.is_lite(owner) and not any(isinstance(value, Defined) for value in at.values(call.func)):
         yield at.finding(call.func, "FC500", advice)

@@ -27,12 +27,12 @@ _NO_PREFIX = "the keys without a prefix, and `_forward_module.` in the names of 
 
 
 def _is_ever_wrapped(at: Context) -> bool:
-    return any(each.is_wrapped for each in at.facts.jobs)
+    return any(job.is_wrapped for job in at.facts.jobs)
 
 
 def _models(node: cst.BaseExpression, at: Context) -> list[Value | None]:
     """What is inside the wrappers that `node` can be."""
-    return [value for each in at.wrapped(node, "model") for value in (at.values(each.inner) if each.inner else [None])]
+    return [value for wrapped in at.wrapped(node, "model") for value in (at.values(wrapped.inner) if wrapped.inner else [None])]
 
 
 @rule(cst.Attribute)
@@ -74,21 +74,21 @@ def other_methods(function: cst.Attribute, at: Context) -> Iterator[Finding]:
     name, models = function.attr.value, _models(function.value, at)
     if not models or name in WRAPPER_METHODS or name.startswith(("register_", "__")):
         return
-    members = [at.program.member(each, name) for each in models if isinstance(each, Instance)]
-    is_own_method = any(isinstance(one, Defined) and one.is_bound for each in members for one in each)
+    members = [at.program.member(model, name) for model in models if isinstance(model, Instance)]
+    is_own_method = any(isinstance(one, Defined) and one.is_bound for member in members for one in member)
     is_called = getattr(at.source.parents[function], "func", None) is function
     if at.release.model_attributes == "hidden" or not (is_own_method or (is_called and name not in _TORCHS_PRIVATE)):
         return
     if last_name(at.source.parents[at.source.parents[function]]) == "mark_forward_method":
         return
     is_layer = len(members) == len(models) and all(
-        each and all(isinstance(one, (Made, Instance)) for one in each) for each in members
+        member and all(isinstance(one, (Made, Instance)) for one in member) for member in members
     )
-    marks = (each for each in at.facts.calls("mark_forward_method") if each.args)
+    marks = (call for call in at.facts.calls("mark_forward_method") if call.args)
     if (
         is_layer
         or not _is_ever_wrapped(at)
-        or any(name in (literal(each.args[0].value), last_name(each.args[0].value)) for each in marks)
+        or any(name in (literal(mark.args[0].value), last_name(mark.args[0].value)) for mark in marks)
     ):
         return
 
@@ -103,14 +103,14 @@ def other_methods(function: cst.Attribute, at: Context) -> Iterator[Finding]:
 def attribute_assignment(assignment: cst.AssignTarget, at: Context) -> Iterator[Finding]:
     target = assignment.target
     if isinstance(target, cst.Attribute) and (models := _models(target.value, at)):
-        is_known = all(isinstance(each, Instance) for each in models)
+        is_known = all(isinstance(model, Instance) for model in models)
         reads = (
-            each
+            attribute
             for source in at.program.sources
-            for each in source.all(cst.Attribute)
-            if each.attr.value == target.attr.value
+            for attribute in source.all(cst.Attribute)
+            if attribute.attr.value == target.attr.value
         )
-        if not is_known or any(not at.values(each.value).isdisjoint(models) for each in reads):
+        if not is_known or any(not at.values(read.value).isdisjoint(models) for read in reads):
             yield at.finding(target, "FC522", "a variable of your own if the model must not see it")
 
 
@@ -140,8 +140,8 @@ def _shows_keys(call: cst.Call, at: Context) -> bool:
     """Whether the keys are looked at, not only stored. Names that are only searched for a word work either way."""
     parent = at.source.parents[call]
     if isinstance(parent, cst.Assign) and isinstance(name := parent.targets[0].target, cst.Name):
-        uses = (each for each in at.source.all(cst.Name) if each.value == name.value and each is not name)
-        return any(_is_opened(each, at) for each in uses if at.source.scope_of(each) is at.source.scope_of(call))
+        uses = (other for other in at.source.all(cst.Name) if other.value == name.value and other is not name)
+        return any(_is_opened(use, at) for use in uses if at.source.scope_of(use) is at.source.scope_of(call))
     if isinstance(parent, (cst.For, cst.CompFor)) and isinstance(parent.target, cst.Tuple):
         key = last_name(parent.target.elements[0].value)
         loop = at.source.code(parent if isinstance(parent, cst.For) else at.source.parents[parent])

@@ -45,8 +45,8 @@ def private_names(node: cst.Attribute, at: Context) -> Iterator[Finding]:
 
 def _is_claimed(name: str, cls: cst.ClassDef, at: Context) -> bool:
     classes = at.program.classes
-    lites = [each for each in classes.family(cls) if classes.is_lite(each)]
-    return name in CLAIMED and not at.release.has_old_fabric and any(classes.defines(each, name) for each in lites)
+    lites = [subclass for subclass in classes.family(cls) if classes.is_lite(subclass)]
+    return name in CLAIMED and not at.release.has_old_fabric and any(classes.defines(lite, name) for lite in lites)
 
 
 def _free(name: str) -> str:
@@ -57,14 +57,14 @@ def _free(name: str) -> str:
 def claimed_attribute(node: cst.Attribute, at: Context) -> Iterator[Finding]:
     name = node.attr.value
     values = at.values(node.value) if name in CLAIMED else frozenset()
-    owners = [each for each in values if isinstance(each, Instance) and _is_claimed(name, each.cls, at)]
+    owners = [value for value in values if isinstance(value, Instance) and _is_claimed(name, value.cls, at)]
     if owners:
         fix = renaming(node.attr, _free(name))
         yield at.finding(node, "FC551", f"`.{_free(name)}`", fix if len(owners) == len(values) else None)
     elif (
         values == UNKNOWN
         and at.facts.lite_escapes
-        and any(_is_claimed(name, each, at) for each in at.program.classes.all)
+        and any(_is_claimed(name, candidate, at) for candidate in at.program.classes.all)
     ):
         yield at.finding(node, "FC551", f"`.{_free(name)}`, if this is the Lite object")
 
@@ -75,7 +75,7 @@ def claimed_by_name(call: cst.Call, at: Context) -> Iterator[Finding]:
         return
     owners, text = at.values(call.args[0].value), call.args[1].value
     if (name := literal(text)) in CLAIMED and any(
-        isinstance(each, Instance) and _is_claimed(name, each.cls, at) for each in owners
+        isinstance(owner, Instance) and _is_claimed(name, owner.cls, at) for owner in owners
     ):
         yield at.finding(text, "FC551", f'`"{_free(name)}"`', renaming(text, f'"{_free(name)}"'))
 
@@ -86,14 +86,14 @@ def claimed_in_the_body(cls: cst.ClassDef, at: Context) -> Iterator[Finding]:
         for binding in at.source.bindings.get((cls, name), ()) if _is_claimed(name, cls, at) else ():
             site = binding.site.name if isinstance(binding.site, cst.FunctionDef) else binding.site
             uses = [
-                each
-                for each in at.source.all(cst.Name)
-                if each.value == name and at.source.scope_of(each) is cls and at.source.is_reference(each)
+                node
+                for node in at.source.all(cst.Name)
+                if node.value == name and at.source.scope_of(node) is cls and at.source.is_reference(node)
             ]
 
             def fix(editor: Editor, names: tuple[cst.CSTNode, ...] = (site, *uses), new: str = _free(name)) -> None:
-                for each in names:
-                    editor.rename(cst.ensure_type(each, cst.Name), new)
+                for use in names:
+                    editor.rename(cst.ensure_type(use, cst.Name), new)
 
             yield at.finding(site, "FC551", f"`{_free(name)}`", fix if isinstance(site, cst.Name) else None)
     for name in _HOOKS if at.program.classes.is_lite(cls) else ():
@@ -110,4 +110,4 @@ def old_environment_method(function: cst.FunctionDef, at: Context) -> Iterator[F
 
 def is_old_environment_method(function: cst.FunctionDef, at: Context) -> bool:
     cls = at.program.classes.owner(function) if function.name.value in ("master_address", "master_port") else None
-    return cls is not None and any(each.endswith("Environment") for each in at.program.classes.outside_bases(cls))
+    return cls is not None and any(base.endswith("Environment") for base in at.program.classes.outside_bases(cls))

@@ -24,7 +24,7 @@ _PARTS = ("accelerator", "precision", "parallel_devices", "device")
 
 @rule(cst.Call, needs_lite=False)
 def objects(call: cst.Call, at: Context) -> Iterator[Finding]:
-    path = next((each for each in at.paths(call.func) if record_class(each)), None)
+    path = next((path for path in at.paths(call.func) if record_class(path)), None)
     if path is None or (cls := record_class(path)) is None or fabric_class(cls) is None:
         return
     is_for_lite = at.facts.has_lite and call not in at.facts.trainer_objects
@@ -45,9 +45,9 @@ def _rewritten(call: cst.Call, cls: type[RemovedClass], at: Context, *, is_for_t
     record = record_of(call, cls, at.program)
     recipe = strategy_to_spec(record) if is_strategy else precision_to_spec(record)
     yield from (
-        Finding(call, (each,)) for each in recipe.notes if each.code in ("FC204", "FC205") and not is_for_trainer
+        Finding(call, (note,)) for note in recipe.notes if note.code in ("FC204", "FC205") and not is_for_trainer
     )
-    if any(each.star for each in call.args) and recipe.name != "DDPStrategy":
+    if any(arg.star for arg in call.args) and recipe.name != "DDPStrategy":
         yield at.finding(call, "FC505", "compare the arguments behind the `**` with those of Fabric's class.")
     names: dict[int, str | None] = {}
     values = {name: format_source(value) for name, value in recipe.arguments.items() if _is_plain(value)}

@@ -17,12 +17,12 @@ def zero_grad(call: cst.Call, at: Context) -> Iterator[Finding]:
     owner = receiver(call)
     if last_name(call.func) != "zero_grad" or owner is None or call.args or not at.release.zero_grad_leaves_zeros:
         return
-    inner = [each.inner for each in at.wrapped(owner, "optimizer") if each.inner]
+    inner = [wrapped.inner for wrapped in at.wrapped(owner, "optimizer") if wrapped.inner]
     methods: Values = at.values(call.func).union(
-        *(at.program.member(value, "zero_grad") for each in inner for value in at.values(each))
+        *(at.program.member(value, "zero_grad") for optimizer in inner for value in at.values(optimizer))
     )
-    own = [each.node for each in methods if isinstance(each, Defined)]
-    if own and all(isinstance(each, cst.FunctionDef) and len(parameter_order(each)) < 2 for each in own):
+    own = [method.node for method in methods if isinstance(method, Defined)]
+    if own and all(isinstance(method, cst.FunctionDef) and len(parameter_order(method)) < 2 for method in own):
         return  # The program's own method, whose calls to torch's are rewritten.
     may_be_own = bool(own) or (at.values(owner) == UNKNOWN and at.facts.mentions(r"def zero_grad\(\w+\)"))
     fix = rewriting(call, {}, {"set_to_none": "False"})

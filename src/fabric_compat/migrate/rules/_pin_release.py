@@ -20,11 +20,11 @@ _INSTALL = "fabric_compat.install"
 
 
 def _is_base(node: cst.BaseExpression, at: Context) -> bool:
-    return any(is_lite_class(each, at.release) for each in at.paths(node))
+    return any(is_lite_class(path, at.release) for path in at.paths(node))
 
 
 def _names_release(given: Sequence[cst.Arg]) -> bool:
-    return any(last_name(each.keyword) == "release" for each in given)
+    return any(last_name(arg.keyword) == "release" for arg in given)
 
 
 @rule(cst.ClassDef, targets=("lite",))
@@ -34,7 +34,7 @@ def pin_class(cls: cst.ClassDef, at: Context) -> Iterator[Finding]:
     def pinned(new: cst.ClassDef) -> cst.ClassDef:
         return new.with_changes(keywords=[*new.keywords, keyword("release", pin)])
 
-    if any(_is_base(each.value, at) for each in cls.bases) and not _names_release(cls.keywords):
+    if any(_is_base(base.value, at) for base in cls.bases) and not _names_release(cls.keywords):
         yield at.finding(cls.name, "FC580", f"`release={pin}`", changing(cls, pinned))
 
 
@@ -67,22 +67,22 @@ def install_for_the_rest(module: cst.Module, at: Context) -> Iterator[Finding]:
     """Old helpers and wrapper classes have no public name in our package, and keep their old imports."""
     source = at.source
     sites = [
-        each.site
+        binding.site
         for group in source.bindings.values()
-        for each in group
-        if needs_install(each.imported or "") and not isinstance(each.site, cst.ImportStar)
+        for binding in group
+        if needs_install(binding.imported or "") and not isinstance(binding.site, cst.ImportStar)
     ]
     used = [*source.all(cst.Attribute), *filter(source.is_reference, source.all(cst.Name))]
-    sites += [each for each in used if any(map(needs_install, at.paths(each)))]
+    sites += [node for node in used if any(map(needs_install, at.paths(node)))]
     if at.facts.has_lite:
-        sites += [each for each in source.all(cst.Call) if _differs_without_install(each, at)]
-        sites += [each for each in source.all(cst.FunctionDef) if is_old_environment_method(each, at)]
+        sites += [call for call in source.all(cst.Call) if _differs_without_install(call, at)]
+        sites += [function for function in source.all(cst.FunctionDef) if is_old_environment_method(function, at)]
     bridged = [finding.place for finding in find_bridged_uses(at)] if at.facts.has_lite else []
     sites += bridged
-    if not sites or any(_INSTALL in at.paths(each.func) for each in source.all(cst.Call)):
+    if not sites or any(_INSTALL in at.paths(call.func) for call in source.all(cst.Call)):
         return
     imports = [
-        each.site for group in source.bindings.values() for each in group if "lightning" in (each.imported or "")
+        binding.site for group in source.bindings.values() for binding in group if "lightning" in (binding.imported or "")
     ]
     if bridged:  # A function that is imported before the call would not have its bridge.
         bindings = (binding for group in source.bindings.values() for binding in group)
@@ -103,7 +103,7 @@ def install_for_the_rest(module: cst.Module, at: Context) -> Iterator[Finding]:
 @rule(cst.ClassDef)
 def unpin_class(cls: cst.ClassDef, at: Context) -> Iterator[Finding]:
     def unpinned(new: cst.ClassDef) -> cst.ClassDef:
-        kept = [each for each in new.keywords if last_name(each.keyword) != "release"]
+        kept = [keyword for keyword in new.keywords if last_name(keyword.keyword) != "release"]
         *bases, last = new.bases
         return new.with_changes(
             keywords=kept, bases=[*bases, last if kept else last.with_changes(comma=cst.MaybeSentinel.DEFAULT)]
@@ -118,7 +118,7 @@ def uninstall(statement: cst.Expr, at: Context) -> Iterator[Finding]:
     call = statement.value
     if not (isinstance(call, cst.Call) and _INSTALL in at.paths(call.func)):
         return
-    if is_starred(call) or any(last_name(each.keyword) not in ("", "release") for each in call.args):
+    if is_starred(call) or any(last_name(arg.keyword) not in ("", "release") for arg in call.args):
         yield at.finding(call, "FC505", "pass these settings to the constructor, and remove the call.")
         return
     root = call.func.value if isinstance(call.func, cst.Attribute) else call.func

@@ -34,7 +34,7 @@ _CONVERSIONS = (
 
 
 def _precisions(at: Context) -> set[str]:
-    return {each.precision for each in at.facts.jobs}
+    return {job.precision for job in at.facts.jobs}
 
 
 @rule(cst.Call)
@@ -47,18 +47,18 @@ def casts_at_full_precision(call: cst.Call, at: Context) -> Iterator[Finding]:
     ):
         return
     jobs = at.facts.jobs_of(found)
-    if all(each.precision != "32-true" for each in jobs) or not _has_other_floats(at):
+    if all(job.precision != "32-true" for job in jobs) or not _has_other_floats(at):
         return
     plugins = found.given.get("plugins")
-    is_plain = all(each.precision == "32-true" and each.engine is None for each in jobs)
-    is_plain = is_plain and (plugins is None or literal(plugins) is None) and not any(each.star for each in call.args)
+    is_plain = all(job.precision == "32-true" and job.engine is None for job in jobs)
+    is_plain = is_plain and (plugins is None or literal(plugins) is None) and not any(arg.star for arg in call.args)
 
     def add(new: cst.Call, helper: str) -> cst.Call:
         if new.args and isinstance(inner := new.args[-1].value, cst.Call) and new.args[-1].star:
             return new.deep_replace(inner, add(inner, helper))
         return with_keywords(
             new,
-            {index: None for index, each in enumerate(new.args) if last_name(each.keyword) == "plugins"},
+            {index: None for index, arg in enumerate(new.args) if last_name(arg.keyword) == "plugins"},
             {"plugins": f"{helper}()"},
         )
 
@@ -74,7 +74,7 @@ def _has_other_floats(at: Context) -> bool:
     """Whether the program shows any sign of floats that are not float32 on their way into or out of a model."""
     program = at.program
     calls = [call for group in program.calls.values() for call in group]
-    inputs = [each.value for call in calls if at.wrapped(call.func, "model") for each in call.args]
+    inputs = [arg.value for call in calls if at.wrapped(call.func, "model") for arg in call.args]
     datasets = [
         found for call in at.facts.calls("DataLoader") if (found := arguments(call, ["dataset"]).get("dataset"))
     ]
@@ -90,9 +90,9 @@ def _has_python_floats(datasets: list[cst.BaseExpression], at: Context) -> bool:
         seen.add(node)
         paths = at.paths(node.func) if isinstance(node, cst.Call) else []
         is_item = isinstance(node, cst.Float) and isinstance(at.program.parent_of(node), cst.Element)
-        if is_item or any(each in _MAKE_PYTHON_FLOATS for each in paths):
+        if is_item or any(path in _MAKE_PYTHON_FLOATS for path in paths):
             return True
-        if not any(each.startswith(("torch.", "numpy.")) and ".data." not in each for each in paths):
+        if not any(path.startswith(("torch.", "numpy.")) and ".data." not in path for path in paths):
             pending += _origins(node, at)
     return False
 
@@ -105,7 +105,7 @@ def _has_float64(nodes: list[cst.CSTNode] | list[cst.BaseExpression], at: Contex
             continue
         seen.add(node)
         if isinstance(node, cst.Call) and (
-            last_name(node) in _CONVERSIONS or any(last_name(each.keyword) == "dtype" for each in node.args)
+            last_name(node) in _CONVERSIONS or any(last_name(arg.keyword) == "dtype" for arg in node.args)
         ):
             continue
         if isinstance(node, cst.Name) and any(path.startswith(_MAKE_FLOAT64) for path in at.paths(node)):
@@ -120,9 +120,9 @@ def _origins(node: cst.CSTNode, at: Context) -> Iterator[cst.CSTNode]:
         yield node.value
     elif isinstance(node, cst.Attribute):
         yield node.value
-        yield from (_assigned(each, at) for each in program.stores.get(node.attr.value, ()))
+        yield from (_assigned(store, at) for store in program.stores.get(node.attr.value, ()))
     elif isinstance(node, cst.Name):
-        for site in (each.site for each in source.reaching(node, node.value)):
+        for site in (binding.site for binding in source.reaching(node, node.value)):
             if isinstance(site, cst.Name):
                 yield _assigned(site, at)
             elif isinstance(site, cst.Param):
@@ -133,28 +133,28 @@ def _origins(node: cst.CSTNode, at: Context) -> Iterator[cst.CSTNode]:
         yield from node.children
     if isinstance(node, cst.Call) and not at.wrapped(node.func, "model"):
         methods = [
-            each
+            member
             for value in at.values(node)
             if isinstance(value, Instance)
             for name in ("__getitem__", "__iter__")
-            for each in program.member(value, name)
+            for member in program.member(value, name)
         ]
-        for function in (each.node for each in (*program.callees(node), *methods) if isinstance(each, Defined)):
+        for function in (callee.node for callee in (*program.callees(node), *methods) if isinstance(callee, Defined)):
             yield from (
-                each.value for each in walk(function) if isinstance(each, (cst.Return, cst.Yield)) and each.value
+                child.value for child in walk(function) if isinstance(child, (cst.Return, cst.Yield)) and child.value
             )
 
 
 def _assigned(target: cst.CSTNode, at: Context) -> cst.CSTNode:
     kinds = (cst.Assign, cst.AnnAssign, cst.For, cst.CompFor, cst.WithItem, cst.NamedExpr)
-    holder = next((each for each in at.program.source_of(target).ancestors(target) if isinstance(each, kinds)), target)
+    holder = next((ancestor for ancestor in at.program.source_of(target).ancestors(target) if isinstance(ancestor, kinds)), target)
     return getattr(holder, "iter", None) or getattr(holder, "item", None) or getattr(holder, "value", None) or target
 
 
 @rule(cst.Call)
 def plain_backward(call: cst.Call, at: Context) -> Iterator[Finding]:
     name, owner = last_name(call.func), receiver(call)
-    mixed = {each for each in _precisions(at) if each.endswith("mixed")}
+    mixed = {precision for precision in _precisions(at) if precision.endswith("mixed")}
     if name not in ("backward", "grad") or not mixed or not at.release.allows_plain_backward:
         return
     if at.paths(call.func) in (["torch.autograd.grad"], ["torch.autograd.backward"]):
@@ -162,7 +162,7 @@ def plain_backward(call: cst.Call, at: Context) -> Iterator[Finding]:
     elif (
         name == "backward"
         and owner
-        and not any(isinstance(each, (LiteMember, Defined, External)) for each in at.values(call.func))
+        and not any(isinstance(value, (LiteMember, Defined, External)) for value in at.values(call.func))
     ):
         # With a scaler, Fabric's `backward` would scale a loss that was not scaled before, or scale it twice.
         lite = at.lite_at(call) if mixed == {"bf16-mixed"} else None
@@ -186,7 +186,7 @@ def clipping(call: cst.Call, at: Context) -> Iterator[Finding]:
         return
     if last_name(call.func) in ("clip_grad_norm_", "clip_grad_value_"):
         yield at.finding(call, "FC532", "`clip_gradients(model, optimizer, ...)`, which unscales first")
-    elif last_name(call.func) == "unscale_" and any(at.wrapped(each.value, "optimizer") for each in call.args):
+    elif last_name(call.func) == "unscale_" and any(at.wrapped(arg.value, "optimizer") for arg in call.args):
         yield at.finding(call, "FC405", "`clip_gradients(model, optimizer, max_norm=...)`")
 
 
@@ -196,7 +196,7 @@ def autocast_as_decorator(decorator: cst.Decorator, at: Context) -> Iterator[Fin
     if (
         isinstance(call, cst.Call)
         and at.is_member(call.func, "autocast")
-        and any(each.endswith("true") for each in _precisions(at))
+        and any(precision.endswith("true") for precision in _precisions(at))
     ):
         yield at.finding(call, "FC533", "a `with` block inside the function")
 

@@ -20,8 +20,8 @@ _ENGINES = {
 
 @rule(cst.ExceptHandler)
 def errors(handler: cst.ExceptHandler, at: Context) -> Iterator[Finding]:
-    caught = [] if handler.type is None else [getattr(each, "path", "") for each in at.facts.flattened(handler.type)]
-    if at.release.errors != "builtin" and any(each.endswith(".MisconfigurationException") for each in caught):
+    caught = [] if handler.type is None else [getattr(value, "path", "") for value in at.facts.flattened(handler.type)]
+    if at.release.errors != "builtin" and any(path.endswith(".MisconfigurationException") for path in caught):
         yield at.finding(
             handler, "FC552", "`ValueError`, `TypeError` or `RuntimeError`", old="except MisconfigurationException"
         )
@@ -59,10 +59,10 @@ def model_given_to_run(call: cst.Call, at: Context) -> Iterator[Finding]:
     is_run = last_name(call.func) == "run" and owner is not None and last_name(owner) != "super" and at.is_lite(owner)
     is_made = any(map(at.program.is_lite, at.values(call))) and call not in at.facts.constructions
     if (is_run or is_made) and any(
-        each.start == "spawn" and each.hardware in ("cpu", "auto") for each in at.facts.jobs
+        job.start == "spawn" and job.hardware in ("cpu", "auto") for job in at.facts.jobs
     ):
         for argument in call.args:
-            if any(_is_module(each, at) for each in at.values(argument.value)):
+            if any(_is_module(value, at) for value in at.values(argument.value)):
                 yield at.finding(argument.value, "FC404", "`return model.state_dict()` from `run`")
 
 
@@ -75,12 +75,12 @@ def _is_module(value: Value, at: Context) -> bool:
         else []
     )
     return any(
-        each.startswith(("torch.nn.", "torchvision.models.")) or each.endswith("LightningModule") for each in paths
+        path.startswith(("torch.nn.", "torchvision.models.")) or path.endswith("LightningModule") for path in paths
     )
 
 
 @rule(cst.Call)
 def engines(call: cst.Call, at: Context) -> Iterator[Finding]:
     if (found := at.facts.constructions.get(call)) is not None:
-        for engine in sorted({each.engine for each in at.facts.jobs_of(found) if each.engine}):
+        for engine in sorted({job.engine for job in at.facts.jobs_of(found) if job.engine}):
             yield at.finding(call, "FC555", _ENGINES[engine], old=engine)

@@ -27,7 +27,7 @@ def loaders_of(
 def lineage(value: Value, at: Context) -> list[str]:
     """The last names of the classes from outside the project that the value is an instance of."""
     paths = at.program.classes.outside_bases(value.cls) if isinstance(value, Instance) else [getattr(value, "path", "")]
-    return [each.rpartition(".")[2] for each in paths]
+    return [path.rpartition(".")[2] for path in paths]
 
 
 @rule(cst.Call)
@@ -37,7 +37,7 @@ def sample_order(call: cst.Call, at: Context) -> Iterator[Finding]:
     replaces = at.facts.is_distributed and (switch is None or literal(switch) is not False)
     seen = set()
     for node, made in loaders_of(call, at):
-        if made is not None and any("IterableDataset" in lineage(each, at) for each in _values(made, "dataset", at)):
+        if made is not None and any("IterableDataset" in lineage(dataset, at) for dataset in _values(made, "dataset", at)):
             continue
         samplers = [] if made is None else [*_values(made, "sampler", at), *_values(made, "batch_sampler", at)]
         if (
@@ -48,7 +48,7 @@ def sample_order(call: cst.Call, at: Context) -> Iterator[Finding]:
         ):
             seen.add(node)
             yield at.finding(node, "FC541", "a sampler whose `set_epoch` does nothing, to keep one order")
-        is_split = bool(samplers) and all("DistributedSampler" in lineage(each, at) for each in samplers)
+        is_split = bool(samplers) and all("DistributedSampler" in lineage(sampler, at) for sampler in samplers)
         if node not in seen and replaces and not is_split and _order_differs(made, samplers, at):
             seen.add(node)
             yield at.finding(node, "FC540", _OWN_SAMPLER)
@@ -62,21 +62,21 @@ def _counts_epochs(samplers: list[Value], at: Context) -> bool:
     def has_set_epoch(value: Value) -> bool:
         return isinstance(value, Instance) and at.program.classes.defines(value.cls, "set_epoch")
 
-    return any(has_set_epoch(each) or "DistributedSampler" in lineage(each, at) for each in samplers)
+    return any(has_set_epoch(sampler) or "DistributedSampler" in lineage(sampler, at) for sampler in samplers)
 
 
 def _order_differs(made: dict[str, cst.BaseExpression] | None, samplers: list[Value], at: Context) -> bool:
     release = at.release
     if release.shuffles_unshuffled_loaders:
         return True
-    plain_batches = made is not None and any(isinstance(each, Made) for each in _values(made, "batch_sampler", at))
+    plain_batches = made is not None and any(isinstance(sampler, Made) for sampler in _values(made, "batch_sampler", at))
     if plain_batches or release.splits_sampler_output != "always":
         return plain_batches
     if made is None:
         return True
     is_shuffled = "shuffle" in made and bool(literal(made["shuffle"]))
-    is_unknown = any(not isinstance(each, (Made, Instance)) for each in samplers)
-    return is_shuffled or is_unknown or any("RandomSampler" in lineage(each, at) for each in samplers)
+    is_unknown = any(not isinstance(sampler, (Made, Instance)) for sampler in samplers)
+    return is_shuffled or is_unknown or any("RandomSampler" in lineage(sampler, at) for sampler in samplers)
 
 
 @rule(cst.Call)
@@ -86,7 +86,7 @@ def set_epoch(call: cst.Call, at: Context) -> Iterator[Finding]:
         return
     is_inside_one = last_name(getattr(at.source.enclosing(call, cst.FunctionDef), "name", None)) == "set_epoch"
     is_dataset = "dataset" in last_name(owner).lower() or any(
-        "Dataset" in "".join(lineage(each, at)) for each in at.values(owner)
+        "Dataset" in "".join(lineage(dataset, at)) for dataset in at.values(owner)
     )
     if at.facts.calls("setup_dataloaders") and not (is_inside_one or is_dataset):
         yield at.finding(

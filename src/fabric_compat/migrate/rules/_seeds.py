@@ -21,7 +21,7 @@ def _is_seeding(call: cst.Call, at: Context) -> bool:
 
 
 def _seedings(at: Context) -> list[cst.Call]:
-    return [each for each in at.facts.calls("seed_everything") if _is_seeding(each, at)]
+    return [call for call in at.facts.calls("seed_everything") if _is_seeding(call, at)]
 
 
 @rule(cst.Call)
@@ -39,7 +39,7 @@ def no_seed(call: cst.Call, at: Context) -> Iterator[Finding]:
 
 def _is_optional_flag(name: str, at: Context) -> bool:
     for call in at.facts.calls("add_argument"):
-        spellings = [str(literal(each.value)).lstrip("-").replace("-", "_") for each in call.args if not each.keyword]
+        spellings = [str(literal(arg.value)).lstrip("-").replace("-", "_") for arg in call.args if not arg.keyword]
         given = arguments(call)
         is_option = bool(call.args) and str(literal(call.args[0].value)).startswith("-") and "required" not in given
         if name in spellings and is_option and ("default" not in given or literal(given["default"]) is None):
@@ -51,7 +51,7 @@ def _is_optional_flag(name: str, at: Context) -> bool:
 def worker_seeds(call: cst.Call, at: Context) -> Iterator[Finding]:
     if last_name(call.func) != "setup_dataloaders" or not at.release.seeds_workers_by_seed_sequence:
         return
-    if not any(_seeds_workers(each, at) for each in _seedings(at)):
+    if not any(_seeds_workers(seeding, at) for seeding in _seedings(at)):
         return
     for node in dict.fromkeys(
         node for node, made in loaders_of(call, at) if made is None or _draws_in_workers(made, at)
@@ -69,9 +69,9 @@ def _draws_in_workers(made: dict[str, cst.BaseExpression], at: Context) -> bool:
         return False
     datasets = at.values(made["dataset"]) if "dataset" in made else frozenset()
     is_fixed = all(
-        isinstance(each, Several)
-        or (not isinstance(each, Instance) and lineage(each, at)[0] in ("TensorDataset", "range"))
-        for each in datasets
+        isinstance(dataset, Several)
+        or (not isinstance(dataset, Instance) and lineage(dataset, at)[0] in ("TensorDataset", "range"))
+        for dataset in datasets
     )
     return not is_fixed or "collate_fn" in made
 
@@ -87,9 +87,9 @@ def generators_were_reset(run: cst.FunctionDef, at: Context) -> Iterator[Finding
         or not isinstance(run.body, cst.IndentedBlock)
     ):
         return
-    resets = {each.start in at.release.reseeds_on_start for each in at.facts.jobs}
-    outside = [each for each in _seedings(at) if not _is_in_a_method_but_init(each, at)]
-    body = [each for each in run.body.body if not (each is run.body.body[0] and run.get_docstring() is not None)]
+    resets = {job.start in at.release.reseeds_on_start for job in at.facts.jobs}
+    outside = [seeding for seeding in _seedings(at) if not _is_in_a_method_but_init(seeding, at)]
+    body = [statement for statement in run.body.body if not (statement is run.body.body[0] and run.get_docstring() is not None)]
     if (
         True not in resets
         or not outside
@@ -105,9 +105,9 @@ def generators_were_reset(run: cst.FunctionDef, at: Context) -> Iterator[Finding
     is_only_entry = (
         len(
             [
-                each
-                for each in classes.lineage(cls) + classes.family(cls)
-                if isinstance(each, cst.ClassDef) and at.program.source_of(each).bindings.get((each, "run"))
+                relative
+                for relative in classes.lineage(cls) + classes.family(cls)
+                if isinstance(relative, cst.ClassDef) and at.program.source_of(relative).bindings.get((relative, "run"))
             ]
         )
         == 2
@@ -116,7 +116,7 @@ def generators_were_reset(run: cst.FunctionDef, at: Context) -> Iterator[Finding
     where = (
         ""
         if is_certain
-        else f", if the ranks are started by {' or '.join(_STRATEGIES[each] for each in at.release.reseeds_on_start)}"
+        else f", if the ranks are started by {' or '.join(_STRATEGIES[kind] for kind in at.release.reseeds_on_start)}"
     )
     yield at.finding(run.name, "FC544", f"`reset_seed()` as its first line{where}", fix if is_certain else None)
 

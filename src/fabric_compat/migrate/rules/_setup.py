@@ -46,7 +46,7 @@ def result_was_a_list(assignment: cst.Assign, at: Context) -> Iterator[Finding]:
     if not (isinstance(call, cst.Call) and at.release.setup_returns_list and at.is_member(call.func, "setup")):
         return
     is_unpacked = isinstance(assignment.targets[0].target, (cst.Tuple, cst.List))
-    if not (is_unpacked or is_starred(call)) and all(isinstance(each, Several) for each in at.values(call)):
+    if not (is_unpacked or is_starred(call)) and all(isinstance(value, Several) for value in at.values(call)):
         yield at.finding(call, "FC525", "`list(...)`", changing(call, lambda new: call_of("list", new)))
 
 
@@ -67,9 +67,9 @@ def ranks_before_run(node: cst.Attribute, at: Context) -> Iterator[Finding]:
     source = at.source
     scope = source.scope_of(node)
     starts = (
-        each for each in at.facts.calls("run", "launch") if each in source.order and source.scope_of(each) is scope
+        call for call in at.facts.calls("run", "launch") if call in source.order and source.scope_of(call) is scope
     )
-    is_earlier = any(source.order[node] < source.order[each] and at.is_lite(receiver(each) or each) for each in starts)
+    is_earlier = any(source.order[node] < source.order[start] and at.is_lite(receiver(start) or start) for start in starts)
     is_in_constructor = last_name(getattr(scope, "name", None)) == "__init__" and last_name(node.value) == "self"
     if is_earlier or is_in_constructor:
         yield at.finding(node, "FC556", "it after the launch, or rely on the true value")

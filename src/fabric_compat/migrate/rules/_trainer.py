@@ -38,16 +38,16 @@ def _is_old_code(at: Context) -> bool:
     """`Trainer(strategy="ddp")` is valid in both generations, and is left alone without a sign of the old one."""
     if at.release is not DEFAULT:
         return at.release.works_before_run
-    imported = (each.imported or "" for group in at.source.bindings.values() for each in group)
-    calls = (each for each in at.source.all(cst.Call) if at.facts.is_trainer_call(each))
-    keywords = {last_name(each.keyword) for call in calls for each in call.args}
-    has_old_import = any(trainer_package(each) and provided_target(each) for each in imported)
+    imported = (binding.imported or "" for group in at.source.bindings.values() for binding in group)
+    calls = (call for call in at.source.all(cst.Call) if at.facts.is_trainer_call(call))
+    keywords = {last_name(arg.keyword) for call in calls for arg in call.args}
+    has_old_import = any(trainer_package(path) and provided_target(path) for path in imported)
     return at.facts.has_lite or has_old_import or not keywords.isdisjoint((*BECOME_DEVICES, *REMOVED_ARGUMENTS))
 
 
 @rule(cst.Call, needs_lite=False)
 def trainer(call: cst.Call, at: Context) -> Iterator[Finding]:
-    if any(".Trainer." in each and each.endswith("_argparse_args") for each in at.paths(call.func)):
+    if any(".Trainer." in path and path.endswith("_argparse_args") for path in at.paths(call.func)):
         yield at.finding(call.func, "FC560", "`LightningCLI`, or your own arguments")
     if not at.facts.is_trainer_call(call):
         return
@@ -65,7 +65,7 @@ def trainer(call: cst.Call, at: Context) -> Iterator[Finding]:
 def _flags(call: cst.Call, at: Context) -> Iterator[Finding]:
     given = arguments(call)
     old = {name: literal(given[name]) for name in (*_FLAGS, *BECOME_DEVICES) if name in given}
-    is_object = "strategy" in given and all(isinstance(each, Made) for each in at.values(given["strategy"]))
+    is_object = "strategy" in given and all(isinstance(value, Made) for value in at.values(given["strategy"]))
     # The Trainer still has the names that say how it searches for unused parameters.
     keeps_strategy = (
         is_object or "_find_unused_parameters_" in str(old.get("strategy")) or _has_strategy_plugin(call, at)
@@ -76,7 +76,7 @@ def _flags(call: cst.Call, at: Context) -> Iterator[Finding]:
         raise ValueError(_ONLY_AT_RUN_TIME)
     translation = _translated({name: old[name] for name in old.keys() - unknown}, keeps_strategy)
     new = {name: getattr(translation.arguments, name) for name in _FLAGS if name not in unknown}
-    notes = [each for each in translation.notes if each.code != "FC111"]
+    notes = [note for note in translation.notes if note.code != "FC111"]
     strategy = new.pop("strategy", None)
     if not keeps_strategy:
         if not isinstance(strategy, str):
@@ -111,17 +111,17 @@ def _translated(flags: dict[str, Any], keeps_strategy: bool) -> Translation:
 def _has_strategy_plugin(call: cst.Call, at: Context) -> bool:
     if (node := arguments(call).get("plugins")) is None:
         return False
-    classes = (record_class(each.path) for each in at.facts.flattened(node) if isinstance(each, Made))
+    classes = (record_class(value.path) for value in at.facts.flattened(node) if isinstance(value, Made))
     is_named = literal(node) in (*STRATEGIES, *OLD_STRATEGIES)
-    return is_named or any(each and issubclass(each, legacy.Strategy) for each in classes)
+    return is_named or any(cls and issubclass(cls, legacy.Strategy) for cls in classes)
 
 
 def _strategy_objects(call: cst.Call, at: Context) -> Iterator[Finding]:
     given, advice = arguments(call), "`find_unused_parameters=True`"
     if _has_strategy_plugin(call, at):
         yield at.finding(given["plugins"], "FC105", "`strategy=`")
-    values = (each for name in ("strategy", "plugins") if name in given for each in at.facts.flattened(given[name]))
-    for made in (each.call for each in values if isinstance(each, Made) and record_class(each.path) in _DDP_CLASSES):
+    values = (value for name in ("strategy", "plugins") if name in given for value in at.facts.flattened(given[name]))
+    for made in (value.call for value in values if isinstance(value, Made) and record_class(value.path) in _DDP_CLASSES):
         if made is None or "find_unused_parameters" in arguments(made):
             continue
         if at.program.source_of(made) is at.source and not is_starred(made):
@@ -134,5 +134,5 @@ def _strategy_objects(call: cst.Call, at: Context) -> Iterator[Finding]:
 def hooks(function: cst.FunctionDef, at: Context) -> Iterator[Finding]:
     name, cls = function.name.value, at.program.classes.owner(function)
     bases = at.program.classes.outside_bases(cls) if cls is not None and name in REMOVED_HOOKS else []
-    if any("lightning" in each.partition(".")[0] and each.endswith(("Module", "Callback")) for each in bases):
+    if any("lightning" in base.partition(".")[0] and base.endswith(("Module", "Callback")) for base in bases):
         yield at.finding(function.name, "FC561", REMOVED_HOOKS[name])

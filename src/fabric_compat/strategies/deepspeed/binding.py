@@ -33,7 +33,7 @@ class EngineBinding:
         self.weights = [weight for _, members in self.layout for weight in members]
         # DeepSpeed fails on a group with nothing to train.
         self._engine_layout: Layout = [
-            (group, list(members)) for group, members in self.layout if any(each.requires_grad for each in members)
+            (group, list(members)) for group, members in self.layout if any(member.requires_grad for member in members)
         ]
         self._show(self._engine_layout)
         try:
@@ -81,7 +81,7 @@ class EngineBinding:
     def _fingerprint(self) -> Tensor:
         """torch counts changes in place, but not those made through `.data`. The sum of the bits shows these."""
         held = [getattr(weight, "ds_tensor", weight).detach() for weight in self.weights]
-        sums = [each.view(_INTEGERS[each.element_size()]).sum().to(self.engine.device) for each in held]
+        sums = [tensor.view(_INTEGERS[tensor.element_size()]).sum().to(self.engine.device) for tensor in held]
         return torch.stack([*sums, sums[0].new_tensor(sum(weight._version for weight in self.weights))])
 
     def follow_weights(self) -> None:

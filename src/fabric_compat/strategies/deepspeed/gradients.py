@@ -78,13 +78,13 @@ def clip_by_norm(
     error_if_nonfinite: bool = False,
     foreach: Any = None,
 ) -> Tensor:
-    weights, order = [each for each in weights if each.requires_grad], float(norm_type)
-    norms = [torch.linalg.vector_norm(each, order) for each in map(_whole, weights) if each is not None]
+    weights, order = [weight for weight in weights if weight.requires_grad], float(norm_type)
+    norms = [torch.linalg.vector_norm(grad, order) for grad in map(_whole, weights) if grad is not None]
     if not norms:
         return torch.tensor(0.0)
     total: Tensor = torch.linalg.vector_norm(torch.stack(norms), order)
     # With a loss scale an overflow is routine, and the engine skips that step.
-    if error_if_nonfinite and not any(each.dtype is torch.float16 for each in weights):
+    if error_if_nonfinite and not any(weight.dtype is torch.float16 for weight in weights):
         check_finite_norm(total)
     if total.isfinite() and (factor := float(max_norm) / (total + 1e-6)) < 1:
         _change(weights, lambda gradient: gradient * factor)
@@ -96,4 +96,4 @@ def clip_by_value(weights: Iterable[Tensor], clip_value: float, foreach: Any = N
     def clip(gradient: Tensor) -> Tensor:
         return torch.where(gradient.isfinite(), gradient.clamp(-clip_value, clip_value), gradient)
 
-    _change((each for each in weights if each.requires_grad), clip)
+    _change((weight for weight in weights if weight.requires_grad), clip)

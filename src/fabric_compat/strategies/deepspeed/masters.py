@@ -51,7 +51,7 @@ def fragments(engine: Any) -> dict[Tensor, Fragment]:
         return {weight: Fragment(master, 0, 0, weight.numel()) for weight, master in pairs}
     groups = getattr(zero, "bit16_groups", None) or getattr(zero, "bf16_groups", None) or zero.fp16_groups
     masters = [group["params"][0] for group in engine.basic_optimizer.param_groups]
-    return dict(pair for each in zip(groups, masters, strict=True) for pair in _of_flat_group(*each))
+    return dict(pair for masters_of_group in zip(groups, masters, strict=True) for pair in _of_flat_group(*masters_of_group))
 
 
 def _of_stage_3(zero: Any) -> Iterator[tuple[Tensor, Fragment]]:
@@ -82,7 +82,7 @@ def follow_weights(engine: Any) -> None:
     """
     zero, dtype = engine.optimizer, engine.get_data_types()[0]
     keeps_digits = dtype is not torch.float32 and not getattr(zero, "swap_optimizer", False)
-    masters = {each.master for each in fragments(engine).values()} if keeps_digits else ()
+    masters = {fragment.master for fragment in fragments(engine).values()} if keeps_digits else ()
     before = {master: master.detach().clone() for master in masters}
     zero.refresh_fp32_params()
     for master, old in before.items():

@@ -54,7 +54,7 @@ def whole_state(engine: Any, layout: Layout) -> dict[str, Any]:
         found = {
             index: _whole(engine, weight, parts[weight]) for index, weight in enumerate(weights) if weight in parts
         }
-        state = {index: each for index, each in found.items() if each}
+        state = {index: param_state for index, param_state in found.items() if param_state}
     indices = iter(range(len(weights)))
     groups = [{**group, "params": [next(indices) for _ in members]} for group, members in layout]
     groups[0][ENGINE_KEY] = _engine_state(engine)
@@ -106,7 +106,7 @@ def load_whole_state(engine: Any, layout: Layout, saved: Mapping[str, Any]) -> N
     _check_shapes(states)
     base = engine.basic_optimizer
     parts = (
-        {each: Fragment(each, 0, 0, each.numel()) for each in states} if engine.optimizer is base else fragments(engine)
+        {state: Fragment(state, 0, 0, state.numel()) for state in states} if engine.optimizer is base else fragments(engine)
     )
     base.state.clear()
     for weight, state in states.items():

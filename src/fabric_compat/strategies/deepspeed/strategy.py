@@ -115,7 +115,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
         return engine, [optimizer], scheduler
 
     def _find(self, part: object) -> EngineBinding | None:
-        return next((each for each in self._trained if part is each.engine or part is each.optimizer), None)
+        return next((binding for binding in self._trained if part is binding.engine or part is binding.optimizer), None)
 
     def trains(self, engine: Any) -> bool:
         return self._find(engine) is not None or engine.optimizer_name() is not None
@@ -127,7 +127,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
 
     def backward(self, tensor: Tensor, module: Module | None, *args: Any, **kwargs: Any) -> None:
         # A loss may pass through other models on its way, and some of their engines refuse what they did not start.
-        others = [each for each in weights.ENGINES if each is not module and not each._support_torch_style_backward]
+        others = [engine for engine in weights.ENGINES if engine is not module and not engine._support_torch_style_backward]
         for engine in others:
             engine._running_engine_backward = True
         try:

@@ -22,7 +22,7 @@ _GATHERED_BY_CALLER = "_ds_z3_gathered_param_context_depth"
 
 
 def _partitioned(layer: Module) -> dict[str, Parameter]:
-    return {name: each for name, each in layer._parameters.items() if each is not None and hasattr(each, "ds_id")}
+    return {name: param for name, param in layer._parameters.items() if param is not None and hasattr(param, "ds_id")}
 
 
 class _Calls:
@@ -36,7 +36,7 @@ class _Calls:
     def gathering(self, layer: Module, token: object, modifier_rank: int | None) -> Iterator[None]:
         import deepspeed
 
-        needed = [each for each in _partitioned(layer).values() if not getattr(each, _GATHERED_BY_CALLER, 0)]
+        needed = [param for param in _partitioned(layer).values() if not getattr(param, _GATHERED_BY_CALLER, 0)]
         if needed and (self.token is None or self.token() is not token):
             require_all_ranks(self.what)
             # Weakly if possible, because a `state_dict` is large. A list cannot be, and is small.

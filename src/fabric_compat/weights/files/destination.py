@@ -28,8 +28,8 @@ def real(path: Path) -> Path:
 
 def check_destination(path: Path, plan: Plan) -> None:
     target = real(path)
-    inputs = {*plan.copies, *(each.path for recipe in plan.recipes for each in recipe.sources if each.path)}
-    if target.is_relative_to(real(plan.source)) or any(real(each).is_relative_to(target) for each in inputs):
+    inputs = {*plan.copies, *(source.path for recipe in plan.recipes for source in recipe.sources if source.path)}
+    if target.is_relative_to(real(plan.source)) or any(real(path).is_relative_to(target) for path in inputs):
         raise ValueError(f"Writing {path} would change the source, {plan.source}. {_ELSEWHERE}, outside it.")
     if not target.exists():
         return
@@ -78,8 +78,8 @@ def staging(path: Path, plan: Plan) -> Iterator[Path]:
             check_destination(path, plan)
             # A first conversion can be repeated. Waiting for the disk pays only where a crash would lose something.
             if (target / RECORD).exists() or not plan.reads_only_files:
-                for each in (*new.iterdir(), new):
-                    sync_folder(each)
+                for written in (*new.iterdir(), new):
+                    sync_folder(written)
             if target.exists():
                 shutil.copymode(target, new)
                 target.rename(work / "old")

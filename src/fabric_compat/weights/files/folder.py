@@ -59,7 +59,7 @@ def path_of(value: object, argument: str) -> Path:
 def _names_in(folder: Path) -> list[str]:
     """Links count even if they are broken, so that a missing shard is noticed. Hidden files are the system's."""
     try:
-        return sorted(each.name for each in folder.iterdir() if not each.name.startswith(".") and not each.is_dir())
+        return sorted(path.name for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir())
     except OSError as error:
         raise ValueError(f"Cannot read the folder {folder}: {error.strerror}.") from None
 
@@ -136,7 +136,7 @@ def file_name(value: object, listing: Path, suffix: str = SUFFIX) -> str:
 def _by_key(shards: Mapping[str, Header], folder: Path) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for name, header in shards.items():
-        for each in header.tensors:
-            if (first := tensors.setdefault(each.key, each)) is not each:
-                raise ValueError(f"{each.key} is in both {first.path} and {folder / name}. Keep one model in a folder.")
+        for tensor in header.tensors:
+            if (first := tensors.setdefault(tensor.key, tensor)) is not tensor:
+                raise ValueError(f"{tensor.key} is in both {first.path} and {folder / name}. Keep one model in a folder.")
     return tensors

@@ -36,7 +36,7 @@ class Origin:
     @property
     def shape(self) -> tuple[int, ...]:
         first = self.parts[0].shape
-        return first and (sum(each.shape[0] for each in self.parts), *first[1:])
+        return first and (sum(part.shape[0] for part in self.parts), *first[1:])
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,8 @@ def read_record(folder: Path) -> Record | None:
         return Record(
             rules_from(table["rules"]),
             Settings(**table["settings"]),
-            {key: _origin(each, path) for key, each in table["origins"].items()},
-            {name: each and dict(each) for name, each in table["metadata"].items()},
+            {key: _origin(origin, path) for key, origin in table["origins"].items()},
+            {name: metadata and dict(metadata) for name, metadata in table["metadata"].items()},
             index and Index(file_name(index["name"], path, ".json"), index["metadata"]),
             tie and (tie[0], tie[1]),
         )
@@ -107,9 +107,9 @@ def read_record(folder: Path) -> Record | None:
 
 
 def _origin(table: Mapping[str, Any], path: Path) -> Origin:
-    parts = tuple(Part(each["key"], file_name(each["file"], path), tuple(each["shape"])) for each in table["parts"])
+    parts = tuple(Part(part["key"], file_name(part["file"], path), tuple(part["shape"])) for part in table["parts"])
     groups = count_of(table["groups"], f"groups in {path}")
-    if not parts or (len(parts) > 1 and any(each.shape[0] % groups for each in parts)):
+    if not parts or (len(parts) > 1 and any(part.shape[0] % groups for part in parts)):
         raise _damaged(path)
     return Origin(table["dtype"], parts, groups)
 

@@ -81,8 +81,8 @@ def _share_out(
     plan: Plan, folder: Path, writers: Sequence[Callable[[Shard, Path], None]], on_written: Callable[[int], object]
 ) -> None:
     idle: SimpleQueue[Callable[[Shard, Path], None]] = SimpleQueue()
-    for each in writers:
-        idle.put(each)
+    for worker in writers:
+        idle.put(worker)
 
     def write(shard: Shard) -> int:
         writer = idle.get()
@@ -98,7 +98,7 @@ def _share_out(
         for done in as_completed([threads.submit(write, shard) for shard in largest_first]):
             on_written(done.result())
     finally:
-        for each in writers:
-            if isinstance(each, _Process):
-                each.kill()
+        for worker in writers:
+            if isinstance(worker, _Process):
+                worker.kill()
         threads.shutdown(cancel_futures=True)

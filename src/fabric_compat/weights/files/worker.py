@@ -22,8 +22,8 @@ REPLY = "fabric-compat reply "
 def write_shard(shard: Shard, folder: Path) -> None:
     read = Reader()
     # The specifications hold bare addresses, so this has to outlive the write.
-    data = [_bytes_of(each, read) for each in shard.recipes]
-    specifications = {each.key: _specification(each, held) for each, held in zip(shard.recipes, data, strict=True)}
+    data = [_bytes_of(recipe, read) for recipe in shard.recipes]
+    specifications = {source.key: _specification(source, held) for source, held in zip(shard.recipes, data, strict=True)}
     try:
         serialize_file(specifications, folder / shard.name, None if shard.metadata is None else dict(shard.metadata))
     except SafetensorError as error:
@@ -33,12 +33,12 @@ def write_shard(shard: Shard, folder: Path) -> None:
 
 
 def _bytes_of(recipe: Recipe, read: Reader) -> Bytes:
-    sources = [read(each) for each in recipe.sources]
+    sources = [read(source) for source in recipe.sources]
     if recipe.span is not None:
         rows = sources[0].reshape(recipe.groups, recipe.sources[0].shape[0] // recipe.groups, -1)
         return np.ascontiguousarray(rows[:, slice(*recipe.span)])
     if len(sources) > 1:
-        return np.hstack([each.reshape(recipe.groups, -1) for each in sources])
+        return np.hstack([source.reshape(recipe.groups, -1) for source in sources])
     # Linux writes at less than half the speed from mapped pages that have not been touched.
     sources[0][:: mmap.PAGESIZE].sum()
     return sources[0]

@@ -62,8 +62,8 @@ def load(model: Module, source: object, rules: object, config: object, strict: b
     )
     if not sources or (strict and any(keys)):
         raise ValueError(_mismatch(keys, folder, has_matches=bool(sources)))
-    for each in folder.warnings:
-        warnings.warn(each, stacklevel=3)
+    for warning in folder.warnings:
+        warnings.warn(warning, stacklevel=3)
     if spans_ranks(model):
         _meet_the_other_ranks()
     _copy(model, targets, sources)
@@ -81,7 +81,7 @@ def _as_they_are(folder: Folder) -> dict[str, Recipe]:
 def _converted(folder: Folder, rules: WeightRules, given: Settings, wanted: Collection[str]) -> dict[str, Recipe]:
     plan = plan_conversion(folder, rules, given, wanted)
     assert plan.record is not None
-    recipes = {key: each for key, each in by_key(plan.recipes).items() if key in plan.record.origins}
+    recipes = {key: source for key, source in by_key(plan.recipes).items() if key in plan.record.origins}
     if differences := replace(given, qkv_concat=None).against(from_config_file(folder.config, "config.json")):
         warnings.warn(f"config overrides the config.json of {folder.path} with {', '.join(differences)}.", stacklevel=4)
     return _with_head(recipes, plan.record.tie, wanted)
@@ -94,9 +94,9 @@ def _with_head(recipes: dict[str, Recipe], tie: tuple[str, str] | None, wanted: 
 
 def _first_layers(recipes: Mapping[str, Recipe], record: Record | None, count: int) -> dict[str, Recipe]:
     origins = record.origins if record else {}
-    hf_keys = {key: (origins[key].parts if key in origins else each.sources)[0].key for key, each in recipes.items()}
+    hf_keys = {key: (origins[key].parts if key in origins else source.sources)[0].key for key, source in recipes.items()}
     cut = beyond_layers(count, hf_keys)
-    return {key: each for key, each in recipes.items() if key not in cut}
+    return {key: source for key, source in recipes.items() if key not in cut}
 
 
 def _refuse_other_layout(
@@ -104,12 +104,12 @@ def _refuse_other_layout(
 ) -> None:
     """Fused tensors of two orders have the same names and shapes, so nothing else would show the mistake."""
     refuse_other_rules(record, asked or record.rules, folder.path)
-    orders = {each.into: each.order for each in record.rules.fuse}
-    for each in carried.fuse if carried else ():
-        if orders.get(each.into, each.order) != each.order:
+    orders = {fusion.into: fusion.order for fusion in record.rules.fuse}
+    for fusion in carried.fuse if carried else ():
+        if orders.get(fusion.into, fusion.order) != fusion.order:
             raise ValueError(
-                f"{folder.path} has {each.into} in the order {orders[each.into]!r}, but the model's weight_rules "
-                f"need {each.order!r}. Convert again with the model's rules."
+                f"{folder.path} has {fusion.into} in the order {orders[fusion.into]!r}, but the model's weight_rules "
+                f"need {fusion.order!r}. Convert again with the model's rules."
             )
     if differences := given.against(record.settings):
         raise ValueError(f"config has {', '.join(differences)}, unlike the conversion in {folder.path}. Convert again.")
@@ -138,7 +138,7 @@ def _sources(targets: Mapping[str, Target], recipes: Mapping[str, Recipe]) -> di
 
 
 def _mismatch(keys: LoadedKeys, folder: Folder, has_matches: bool) -> str:
-    found = [f"{kind}: {some_of(each)}." for kind, each in zip(("Missing", "Unexpected"), keys, strict=True) if each]
+    found = [f"{kind}: {some_of(names)}." for kind, names in zip(("Missing", "Unexpected"), keys, strict=True) if names]
     advice = "Check the rules, or pass strict=False to load the rest." if has_matches else "Pass rules that fit both."
     if not keys.missing_keys:
         advice += " For a model with only the first layers, pass num_hidden_layers=N."
@@ -148,7 +148,7 @@ def _mismatch(keys: LoadedKeys, folder: Folder, has_matches: bool) -> str:
 def _copy(model: Module, targets: Mapping[str, Target], sources: Mapping[str, Recipe]) -> None:
     def values_of(key: str) -> Tensor | None:
         window = targets[key].window if key in sources else None
-        is_empty = window is None or any(each.start == each.stop for each in window)
+        is_empty = window is None or any(span.start == span.stop for span in window)
         return None if window is None or is_empty else reader.read(sources[key], window)
 
     with SliceReader() as reader:

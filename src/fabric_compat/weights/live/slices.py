@@ -30,11 +30,11 @@ class SliceReader(ExitStack):
     def read(self, recipe: Recipe, window: Window) -> Tensor:
         if len(recipe.sources) == 1:
             return self._read(recipe.sources[0], window)
-        result = torch.empty([each.stop - each.start for each in window], dtype=dtype_of(recipe), device="cpu")
+        result = torch.empty([span.stop - span.start for span in window], dtype=dtype_of(recipe), device="cpu")
         rows = torch.arange(window[0].start, window[0].stop, device="cpu")
         per_group = recipe.shape[0] // recipe.groups
         group, within = rows // per_group, rows % per_group
-        places = spans([each.shape[0] for each in recipe.sources], recipe.groups)
+        places = spans([source.shape[0] for source in recipe.sources], recipe.groups)
         for source, (start, stop) in zip(recipe.sources, places, strict=True):
             # Neighbouring rows of the fused tensor take neighbouring rows from each part.
             if len(own := ((start <= within) & (within < stop)).nonzero()[:, 0]):

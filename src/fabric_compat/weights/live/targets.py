@@ -60,10 +60,10 @@ def has_fsdp(model: Module) -> bool:
 
 def spans_ranks(model: Module) -> bool:
     is_wrapped = any(
-        hasattr(type(each), "_lite_weights_owner") or isinstance(each, DistributedDataParallel) or _is_fsdp(each)
-        for each in model.modules()
+        hasattr(type(module), "_lite_weights_owner") or isinstance(module, DistributedDataParallel) or _is_fsdp(module)
+        for module in model.modules()
     )
-    return is_wrapped or any(_is_dtensor(each) or hasattr(each, "ds_id") for each in model.parameters())
+    return is_wrapped or any(_is_dtensor(param) or hasattr(param, "ds_id") for param in model.parameters())
 
 
 def _visit(module: Module, action: Callable[[str, Module], None], writes: bool, prefix: str = "") -> None:
@@ -118,10 +118,10 @@ def _window(key: str, tensor: Any) -> Window | None:
     from torch.distributed.tensor import Shard
 
     mesh, window = tensor.device_mesh, [slice(0, size) for size in tensor.shape]
-    cuts = [(axis, each) for axis, each in enumerate(tensor.placements) if not each.is_replicate()]
+    cuts = [(axis, placement) for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
     # FSDP2 on top of tensor parallelism cuts last, although its axis comes first. It marks that with a split factor.
-    last = [(axis, each) for axis, each in cuts if getattr(each, "split_factor", 0) == _later_cuts(tensor, axis)]
-    first = [(axis, each) for axis, each in cuts if type(each) is Shard]
+    last = [(axis, placement) for axis, placement in cuts if getattr(placement, "split_factor", 0) == _later_cuts(tensor, axis)]
+    first = [(axis, placement) for axis, placement in cuts if type(placement) is Shard]
     if len(last) > 1 or len(first) + len(last) != len(cuts):
         raise ValueError(f"{key} is placed as {tensor.placements}. Only Shard and Replicate can be loaded in slices.")
     if (coordinate := mesh.get_coordinate()) is None:
@@ -130,15 +130,15 @@ def _window(key: str, tensor: Any) -> Window | None:
         whole, at = window[placement.dim], coordinate[axis]
         # As `torch.chunk` cuts, which leaves the last ranks less or nothing.
         step = -(-(whole.stop - whole.start) // mesh.shape[axis])
-        window[placement.dim] = slice(*(min(whole.start + step * each, whole.stop) for each in (at, at + 1)))
-    if [each.stop - each.start for each in window] != list(tensor.to_local().shape):
+        window[placement.dim] = slice(*(min(whole.start + step * edge, whole.stop) for edge in (at, at + 1)))
+    if [span.stop - span.start for span in window] != list(tensor.to_local().shape):
         raise ValueError(f"{key} is not cut as `distribute_tensor` cuts. Load the weights before sharding the model.")
     return tuple(window)
 
 
 def _later_cuts(tensor: Any, axis: int) -> int:
     """Into how many parts the axes after this one cut the dimension that it cuts."""
-    dims = [getattr(each, "dim", None) for each in tensor.placements]
+    dims = [getattr(placement, "dim", None) for placement in tensor.placements]
     return math.prod(tensor.device_mesh.shape[at] for at in range(axis + 1, len(dims)) if dims[at] == dims[axis])
 
 

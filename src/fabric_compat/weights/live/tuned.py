@@ -25,7 +25,7 @@ _WRAPPERS = re.compile(r"^(_module|_forward_module)\.(module\.)?|^_original_modu
 def tuned_tensors(weights: object) -> dict[str, Stored]:
     if isinstance(weights, (str, os.PathLike)):
         if (path := Path(weights).expanduser()).suffix == SUFFIX:
-            return {each.key: each for each in read_header(path).tensors}
+            return {tensor.key: tensor for tensor in read_header(path).tensors}
         weights = _load(path)
     if not isinstance(weights, Mapping):
         raise ValueError(
@@ -54,7 +54,7 @@ def _is_array(value: object) -> bool:
 def _state_dict_in(saved: Mapping[Any, Any]) -> Mapping[Any, Any]:
     """The mapping itself, or the model's entry in a checkpoint such as `{"model": ..., "optimizer": ...}`."""
     inner = [
-        key for key, each in saved.items() if isinstance(each, Mapping) and each and all(map(_is_array, each.values()))
+        key for key, tensor in saved.items() if isinstance(tensor, Mapping) and tensor and all(map(_is_array, tensor.values()))
     ]
     if len(inner) > 1:
         raise ValueError(f"weights holds several state_dicts: {some_of(map(repr, inner))}. Pass the one to export.")

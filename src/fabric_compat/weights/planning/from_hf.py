@@ -43,7 +43,7 @@ def _planned(folder: Folder, rules: WeightRules, given: Settings, wanted: Collec
     record = Record(
         rules,
         replace(settings, qkv_concat=bool(fusions)),
-        {key: Origin(each.dtype, tuple(map(_part, each.sources)), each.groups) for key, each in recipes.items()},
+        {key: Origin(source.dtype, tuple(map(_part, source.sources)), source.groups) for key, source in recipes.items()},
         {name: header.metadata for name, header in folder.shards.items()},
         folder.index,
         tie,
@@ -63,11 +63,11 @@ def _planned(folder: Folder, rules: WeightRules, given: Settings, wanted: Collec
 def _chosen(rules: WeightRules, qkv_concat: bool | None, wanted: Collection[str]) -> list[Fusion]:
     if qkv_concat and not rules.fuse:
         raise ValueError(f"qkv_concat is on, but the rules ({rules.name}) fuse nothing. Turn it off, or add a fusion.")
-    if qkv_concat is False and rules.fuse and not any(each.optional for each in rules.fuse):
+    if qkv_concat is False and rules.fuse and not any(fusion.optional for fusion in rules.fuse):
         raise ValueError(f"qkv_concat is False, but the rules ({rules.name}) always fuse. Leave it out.")
     if qkv_concat is None:
-        return [each for each in rules.fuse if not each.optional or any(names.as_fused(key, [each]) for key in wanted)]
-    return [each for each in rules.fuse if qkv_concat or not each.optional]
+        return [fusion for fusion in rules.fuse if not fusion.optional or any(names.as_fused(key, [fusion]) for key in wanted)]
+    return [fusion for fusion in rules.fuse if qkv_concat or not fusion.optional]
 
 
 def _recipes(
@@ -80,14 +80,14 @@ def _recipes(
         refuse_unless_rows(member, key)
         if absent := [part for part in member.parts if part not in tensors]:
             raise ValueError(
-                f"Cannot fuse {key}: the checkpoint has {some_of(each for each in member.parts if each in tensors)} "
+                f"Cannot fuse {key}: the checkpoint has {some_of(part for part in member.parts if part in tensors)} "
                 f"but not {some_of(absent)}. Add the shard that holds the rest, or convert without fusing."
             )
         parts = tuple(tensors[part] for part in member.parts)
-        if len({each.dtype for each in parts}) > 1:
-            dtypes = ", ".join(each.dtype for each in parts)
+        if len({part.dtype for part in parts}) > 1:
+            dtypes = ", ".join(part.dtype for part in parts)
             raise ValueError(f"Cannot fuse {key} from parts of the dtypes {dtypes}. Save them in one dtype.")
-        yield Recipe(key, parts, groups_for(member.fusion.order, [each.shape for each in parts], settings, key))
+        yield Recipe(key, parts, groups_for(member.fusion.order, [part.shape for part in parts], settings, key))
 
 
 def refuse_unless_rows(member: names.Member, key: str) -> None:
@@ -107,10 +107,10 @@ def _part(tensor: Stored) -> Part:
 def _shards(recipes: Mapping[str, Recipe], folder: Folder, rules: WeightRules) -> Iterator[Shard]:
     """A fused tensor goes where its first part was. A shard that this leaves empty is still written."""
     homes: dict[str, list[Recipe]] = {name: [] for name in folder.shards}
-    for each in recipes.values():
-        homes[_part(each.sources[0]).file].append(each)
+    for recipe in recipes.values():
+        homes[_part(recipe.sources[0]).file].append(recipe)
     for name, own in homes.items():
-        members = ((each, names.as_part(each.sources[0].key, rules.fuse)) for each in own if len(each.sources) > 1)
-        fused = {each.key: {"order": member.fusion.order, "groups": each.groups} for each, member in members if member}
+        members = ((source, names.as_part(source.sources[0].key, rules.fuse)) for source in own if len(source.sources) > 1)
+        fused = {source.key: {"order": member.fusion.order, "groups": source.groups} for source, member in members if member}
         tag = json.dumps({"format": FORMAT, "rules": rules.name, "fused": fused})
         yield Shard(name, tuple(own), {**(folder.shards[name].metadata or {}), TAG: tag})

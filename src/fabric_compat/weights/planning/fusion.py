@@ -24,15 +24,15 @@ _CORRECT_THEM = "Correct them in config or config.json."
 
 def groups_for(order: str, shapes: Sequence[Shape], settings: Settings, place: str) -> int:
     """The number of groups, if parts of these shapes can be fused in this order."""
-    listed = ", ".join(str(list(each)) for each in shapes)
-    if not all(each and all(each) for each in shapes) or len({each[1:] for each in shapes}) > 1:
+    listed = ", ".join(str(list(shape)) for shape in shapes)
+    if not all(shape and all(shape) for shape in shapes) or len({shape[1:] for shape in shapes}) > 1:
         raise ValueError(f"Cannot fuse {place}: parts of the shapes {listed} have no rows of one size.")
     if order == "interleaved" and len(set(shapes)) > 1:
         raise ValueError(f"Cannot interleave {place}: the parts have the shapes {listed}. Use the order 'stacked'.")
     # The flat order is the same for any head counts, so it can do without them.
     if order == "grouped" or (order == "flat" and settings.num_heads):
-        whole = (sum(each[0] for each in shapes), *shapes[0][1:])
-        if qkv_rows(whole, settings, place) != tuple(each[0] for each in shapes):
+        whole = (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        if qkv_rows(whole, settings, place) != tuple(shape[0] for shape in shapes):
             raise ValueError(f"{_heads(settings)} do not fit {place}, whose parts are {listed}. {_CORRECT_THEM}")
     return {"grouped": settings.n_kv_heads or settings.num_heads or 1, "interleaved": shapes[0][0]}.get(order, 1)
 
@@ -72,7 +72,7 @@ def _heads(settings: Settings) -> str:
 
 def spans(rows: Sequence[int], groups: int) -> list[tuple[int, int]]:
     """Where each part starts and stops within one group of the fused tensor."""
-    return list(pairwise(accumulate((each // groups for each in rows), initial=0)))
+    return list(pairwise(accumulate((row // groups for row in rows), initial=0)))
 
 
 def qkv_concat_hf2mg(qkv_weights: Array, num_heads: int, n_kv_heads: int | None, hidden_size: int) -> Array:
@@ -87,5 +87,5 @@ def qkv_concat_hf2mg(qkv_weights: Array, num_heads: int, n_kv_heads: int | None,
     settings = Settings(count_of(num_heads, "num_heads"), groups, count_of(hidden_size, "hidden_size"))
     query, key, _ = qkv_rows(tuple(array.shape), settings, "qkv_weights")
     parts = np.split(np.arange(array.shape[0]), [query, query + key])
-    reordered: Array = array[np.hstack([each.reshape(groups, -1) for each in parts]).ravel()]
+    reordered: Array = array[np.hstack([part.reshape(groups, -1) for part in parts]).ravel()]
     return reordered

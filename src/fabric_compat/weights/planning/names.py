@@ -40,7 +40,7 @@ class Renamer:
         at = matched_to = 0
         while at < len(segments):
             runs = (segments[at : at + length] for length in self._lengths)
-            if run := next((each for each in runs if each in self._table), None):
+            if run := next((run for run in runs if run in self._table), None):
                 result.append(self._table[run])
                 at = matched_to = at + len(run)
             else:
@@ -59,12 +59,12 @@ def backwards(rules: WeightRules) -> Renamer:
 
 def as_part(key: str, fusions: Sequence[Fusion]) -> Member | None:
     """The fusion that takes this Hugging Face key."""
-    return _member(key, ((each, part) for each in fusions for part in each.parts))
+    return _member(key, ((fusion, part) for fusion in fusions for part in fusion.parts))
 
 
 def as_fused(key: str, fusions: Sequence[Fusion]) -> Member | None:
     """The fusion that gives this key of the user's model."""
-    return _member(key, ((each, each.into) for each in fusions))
+    return _member(key, ((fusion, fusion.into) for fusion in fusions))
 
 
 def _member(key: str, names: Iterable[tuple[Fusion, str]]) -> Member | None:
@@ -80,7 +80,7 @@ def renamed_prefix(member: Member, rename: Renamer) -> str:
 
 def beyond_layers(count: int, hf_keys: Mapping[str, str]) -> set[str]:
     """The keys that a model of only the first `count` layers lacks, judged by the Hugging Face key behind each."""
-    found = {key: re.search(r"(?:^|\.)layers\.(\d+)\.", each) for key, each in hf_keys.items()}
+    found = {key: re.search(r"(?:^|\.)layers\.(\d+)\.", hf_key) for key, hf_key in hf_keys.items()}
     layers = {key: int(match[1]) for key, match in found.items() if match}
     if count > (most := max(layers.values(), default=-1) + 1):
         raise ValueError(f"num_hidden_layers is {count}, but the weights have {most} layers. Ask for no more.")

@@ -29,11 +29,11 @@ class Recipe:
         first = self.sources[0].shape
         if self.span is not None:
             return ((self.span[1] - self.span[0]) * self.groups, *first[1:])
-        return first and (sum(each.shape[0] for each in self.sources), *first[1:])
+        return first and (sum(source.shape[0] for source in self.sources), *first[1:])
 
     @property
     def size(self) -> int:
-        whole = sum(each.size for each in self.sources)
+        whole = sum(source.size for source in self.sources)
         return whole if self.span is None else whole * self.shape[0] // self.sources[0].shape[0]
 
 
@@ -45,7 +45,7 @@ class Shard:
 
     @property
     def size(self) -> int:
-        return sum(each.size for each in self.recipes)
+        return sum(recipe.size for recipe in self.recipes)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Plan:
 
     @property
     def size(self) -> int:
-        return sum(each.size for each in self.shards)
+        return sum(shard.size for shard in self.shards)
 
     @property
     def reads_only_files(self) -> bool:
@@ -73,10 +73,10 @@ class Plan:
 
 def by_key(recipes: Iterable[Recipe]) -> dict[str, Recipe]:
     found: dict[str, Recipe] = {}
-    for each in recipes:
-        if (first := found.setdefault(each.key, each)) is not each:
+    for recipe in recipes:
+        if (first := found.setdefault(recipe.key, recipe)) is not recipe:
             raise ValueError(
-                f"Both {first.sources[0].key} and {each.sources[0].key} would become {each.key}. "
+                f"Both {first.sources[0].key} and {recipe.sources[0].key} would become {recipe.key}. "
                 "Give one of them another name in the rules, or remove it."
             )
     return found

@@ -29,7 +29,7 @@ class Settings:
     qkv_concat: bool | None = None
 
     def known(self) -> dict[str, Any]:
-        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
+        return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
 
     def over(self, other: Settings) -> Settings:
         return replace(other, **self.known())
@@ -66,14 +66,14 @@ def from_config_file(table: Mapping[str, Any] | None, place: str) -> Settings:
 def _refuse_slips(table: Mapping[str, Any]) -> None:
     """A whole model's config is welcome, so only a near miss for something that it lacks is taken for a slip."""
     for ours in ("num_heads", "n_kv_heads", "hidden_size", "qkv_concat"):
-        if not any(each in table for each in _SPELLINGS[ours]) and (near := get_close_matches(ours, table, 1, 0.86)):
+        if not any(spelling in table for spelling in _SPELLINGS[ours]) and (near := get_close_matches(ours, table, 1, 0.86)):
             raise ValueError(f"config has no setting {near[0]!r}. Did you mean {ours!r}?")
 
 
 def _from_table(table: Mapping[str, Any], place: str) -> Settings:
     values: dict[str, Any] = {}
     for ours, spellings in _SPELLINGS.items():
-        if name := next((each for each in spellings if table.get(each) is not None), None):
+        if name := next((spelling for spelling in spellings if table.get(spelling) is not None), None):
             values[ours] = (_switch if ours == "qkv_concat" else count_of)(table[name], f"{name} in {place}")
     return Settings(**values)
 

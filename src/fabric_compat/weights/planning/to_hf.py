@@ -34,8 +34,8 @@ def plan_export(folder: Folder, record: Record, tensors: Mapping[str, Stored], c
     origins = {**record.origins, **_derived(tensors, record, settings)}
     if _LAYERS in changes:
         count = count_of(changes[_LAYERS], f"{_LAYERS} in config_changes")
-        cut = names.beyond_layers(count, {key: each.parts[0].key for key, each in origins.items()})
-        origins = {key: each for key, each in origins.items() if key not in cut}
+        cut = names.beyond_layers(count, {key: origin.parts[0].key for key, origin in origins.items()})
+        origins = {key: origin for key, origin in origins.items() if key not in cut}
         if isinstance(config.get("layer_types"), list):
             config["layer_types"] = config["layer_types"][:count]
         if beyond := [key for key in tensors if key not in origins]:
@@ -59,7 +59,7 @@ def plan_export(folder: Folder, record: Record, tensors: Mapping[str, Stored], c
     documents = dict(_index(record, shards))
     if folder.config is not None and config != folder.config:
         documents[CONFIG] = config
-    copies = tuple(each for each in folder.companions if each.name not in documents)
+    copies = tuple(companion for companion in folder.companions if companion.name not in documents)
     return Plan(folder.path, shards, copies, documents, None, tuple(warnings))
 
 
@@ -103,7 +103,7 @@ def _refuse_misfits(origins: Mapping[str, Origin], tensors: Mapping[str, Stored]
 def _recipes(tensor: Stored, origin: Origin) -> list[Recipe]:
     if len(origin.parts) == 1:
         return [Recipe(origin.parts[0].key, (tensor,))]
-    places = spans([each.shape[0] for each in origin.parts], origin.groups)
+    places = spans([part.shape[0] for part in origin.parts], origin.groups)
     return [Recipe(part.key, (tensor,), origin.groups, span) for part, span in zip(origin.parts, places, strict=True)]
 
 
@@ -112,12 +112,12 @@ def _new_dtype(
 ) -> dict[str, str]:
     """transformers loads in the dtype that config.json names, which would round a finer result of training."""
     changed = {
-        tensors[key].dtype for key, each in origins.items() if not record.origins or tensors[key].dtype != each.dtype
+        tensors[key].dtype for key, origin in origins.items() if not record.origins or tensors[key].dtype != origin.dtype
     }
     if not changed & {"F64", "F32", "BF16", "F16"}:
         return {}
     present = {tensors[key].dtype for key in origins}
-    finest = next(each for each in ("F64", "F32", "BF16", "F16") if each in present)
+    finest = next(dtype for dtype in ("F64", "F32", "BF16", "F16") if dtype in present)
     return {name: DTYPES[finest] for name in ("dtype", "torch_dtype") if name in config}
 
 
@@ -125,17 +125,17 @@ def _shards(recipes: Mapping[str, Recipe], homes: Mapping[str, str], record: Rec
     own: dict[str, list[Recipe]] = {}
     for key, recipe in recipes.items():
         own.setdefault(homes[key], []).append(recipe)
-    return (Shard(name, tuple(each), record.metadata.get(name)) for name, each in sorted(own.items()))
+    return (Shard(name, tuple(sources), record.metadata.get(name)) for name, sources in sorted(own.items()))
 
 
 def _index(record: Record, shards: tuple[Shard, ...]) -> Iterator[tuple[str, Any]]:
     if record.index is None:
         return
     recipes = [recipe for shard in shards for recipe in shard.recipes]
-    before = {(part.key, part.shape, each.dtype) for each in record.origins.values() for part in each.parts}
+    before = {(part.key, part.shape, origin.dtype) for origin in record.origins.values() for part in origin.parts}
     metadata = record.index.metadata
-    if before != {(each.key, each.shape, each.dtype) for each in recipes}:
-        metadata = {"total_size": sum(each.size for each in recipes)}
+    if before != {(recipe.key, recipe.shape, recipe.dtype) for recipe in recipes}:
+        metadata = {"total_size": sum(recipe.size for recipe in recipes)}
     # transformers fails on an index without metadata.
     yield (
         INDEX if record.index.name == NAME_MAP else record.index.name,
