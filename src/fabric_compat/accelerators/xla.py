@@ -80,9 +80,9 @@ class XLAPrecision(plugins.XLAPrecision):
 
     def __init__(self, precision: Any) -> None:
         super().__init__(precision)
-        self.take_over()
+        self.adopt()
 
-    def take_over(self) -> None:
+    def adopt(self) -> None:
         if self.precision != "32-true":
             self.teardown()
         if self.precision == "16-true":

@@ -65,7 +65,9 @@ class MultihostCheckpoint(Checkpoint):
     def _continue_from(self, number: int, head: Head) -> None:
         super()._continue_from(number, head)
         others = (commits for host, (_, commits) in self._hosts().items() if host != self.host_id)
-        self._abandons = tuple(commit.token for commits in others for at, commit in commits.items() if commit and at > number)
+        self._abandons = tuple(
+            commit.token for commits in others for at, commit in commits.items() if commit and at > number
+        )
 
     def _hosts(self) -> Hosts:
         """Those that have a folder, and those that should have one."""
@@ -104,7 +106,9 @@ class MultihostCheckpoint(Checkpoint):
             else:
                 return [number]
         if _has_history(hosts):
-            newest = ", ".join(f"host {host}: {max(committed, default='none')}" for host, (_, committed) in sorted(hosts.items()))
+            newest = ", ".join(
+                f"host {host}: {max(committed, default='none')}" for host, (_, committed) in sorted(hosts.items())
+            )
             raise RuntimeError(
                 f"The hosts of {self.multihost_base_directory} have no whole checkpoint in common (the newest are "
                 f"{newest}). Bring back what is missing, or start again in other folders."

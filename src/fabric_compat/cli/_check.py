@@ -61,7 +61,9 @@ def planned(
         selection = Selection(requested(lightning), codes(select, "--select"), codes(ignore, "--ignore"))
         others = [place for place in places if place.suffix.lower() in _NOT_CODE and place.is_file()]
         result = plan([place for place in places if place not in others], to, selection)
-        folders = sorted({outcome.document.path.parent for outcome in result.outcomes} | {other.parent for other in others})
+        folders = sorted(
+            {outcome.document.path.parent for outcome in result.outcomes} | {other.parent for other in others}
+        )
         pins = [pin for pin in stale_pins(folders) if selection.includes(pin.code, pin.path)]
     for path in others:
         click.echo(f"fabric-compat: {shown(path)} is not Python, so only pins of Lightning are looked for", err=True)

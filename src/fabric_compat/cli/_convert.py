@@ -58,7 +58,9 @@ def _list(plan: Plan) -> None:
         click.echo(shard.name)
         for recipe in shard.recipes:
             sources = " + ".join(source.key for source in recipe.sources)
-            click.echo(f"  {recipe.key} {recipe.dtype} {list(recipe.shape)} <- {'part of ' * bool(recipe.span)}{sources}")
+            click.echo(
+                f"  {recipe.key} {recipe.dtype} {list(recipe.shape)} <- {'part of ' * bool(recipe.span)}{sources}"
+            )
 
 
 def _write(plan: Plan, destination: Path, workers: int | None) -> None:
@@ -76,7 +78,10 @@ def _write(plan: Plan, destination: Path, workers: int | None) -> None:
 def _summary(plan: Plan) -> str:
     from rich.filesize import decimal
 
-    fused, split = sum(len(recipe.sources) > 1 for recipe in plan.recipes), sum(bool(recipe.span) for recipe in plan.recipes)
+    fused, split = (
+        sum(len(recipe.sources) > 1 for recipe in plan.recipes),
+        sum(bool(recipe.span) for recipe in plan.recipes),
+    )
     details = [f"{fused} fused"] * bool(fused) + [f"{split} from fused ones"] * bool(split)
     tensors = f"{counted(len(plan.recipes), 'tensor')} ({', '.join([*details, decimal(plan.size)])})"
     others = len(plan.copies) + len(plan.documents) + 1

@@ -65,7 +65,9 @@ def exchange_states(
         ticket = int.from_bytes(os.urandom(7), "little")  # This must not draw from the program's generators.
         header = _Header(len(own), digest(call.what), call.last_ticket or 0, call.is_cached, bool(failure), ticket)
         headers = [_Header(*number) for number in peers.callers.gather_numbers(header)]
-        if len({(header.what, header.last_ticket) for header in headers}) > 1 and any(header.is_cached for header in headers):
+        if len({(header.what, header.last_ticket) for header in headers}) > 1 and any(
+            header.is_cached for header in headers
+        ):
             if call.is_cached:
                 break
             continue

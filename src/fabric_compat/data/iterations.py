@@ -130,7 +130,11 @@ def track_iteration(loader: object, current: LoaderIteration) -> Iterator[None]:
 def find_current_batch(data: object, reader: object, *, in_this_thread: bool) -> Batch | None:
     """Return the batch from which a metric's or a gather's `data` was computed, or `None` if that is unknown."""
     live, ended = (
-        [iteration for iteration in iterations if iteration.step and (iteration.thread == get_ident() or not in_this_thread)]
+        [
+            iteration
+            for iteration in iterations
+            if iteration.step and (iteration.thread == get_ident() or not in_this_thread)
+        ]
         for iterations in (list(_live), list(_ended.values()))
     )
     current = max(live, key=lambda iteration: iteration.latest, default=None)

@@ -172,7 +172,11 @@ def find_padding(loader: Any) -> Layout:
         return _Unknown()
     source = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     sampler = _find_distributed_sampler(source)
-    shards = [dataset for dataset in _list_datasets(loader.dataset) if isinstance(dataset, (DatasetShard, IterableDatasetShard))]
+    shards = [
+        dataset
+        for dataset in _list_datasets(loader.dataset)
+        if isinstance(dataset, (DatasetShard, IterableDatasetShard))
+    ]
     if shards and shards[0] is loader.dataset and sampler is None:
         return (
             _find_in_stream(loader, shards[0])
@@ -272,7 +276,9 @@ def _find_distributed_sampler(source: object, depth: int = _DEPTH) -> Any:
     if isinstance(source, DistributedSampler) or ("num_replicas" in fields and "total_size" in fields):
         return source
     held = fields.values() if depth else ()
-    inner = (_find_distributed_sampler(attribute, depth - 1) for attribute in held if hasattr(type(attribute), "__iter__"))
+    inner = (
+        _find_distributed_sampler(attribute, depth - 1) for attribute in held if hasattr(type(attribute), "__iter__")
+    )
     return next((sampler for sampler in inner if sampler is not None), None)
 
 

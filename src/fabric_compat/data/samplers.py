@@ -61,7 +61,9 @@ def find_epoch_samplers(loader: Any, release: Release) -> list[Any]:
     candidates = [] if release.set_epoch == "manual" else [getattr(loader, "sampler", None)]
     if release.set_epoch in ("until called", "overwritten throughout"):
         candidates.append(getattr(getattr(loader, "batch_sampler", None), "sampler", None))
-    samplers = list({id(candidate): candidate for candidate in candidates if hasattr(type(candidate), "set_epoch")}.values())
+    samplers = list(
+        {id(candidate): candidate for candidate in candidates if hasattr(type(candidate), "set_epoch")}.values()
+    )
     if release.set_epoch != "until called":
         return samplers
     watchable = [sampler for sampler in samplers if hasattr(sampler, "__dict__")]

@@ -1,4 +1,4 @@
-"""Sharding a model by naming its weights, with the contract of Keras' distribution API."""
+"""Shard a model over a mesh of ranks by naming its weights. The API follows that of `keras.distribution`."""
 
 from fabric_compat.distribution._distributions import (
     DataParallel,

@@ -1,4 +1,4 @@
-"""The two functions of the contract that touch the machine, so that a test can replace them."""
+"""The two functions that touch the machine. They are apart so that a test can replace them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ _TIMEOUT = timedelta(minutes=30)
 def list_devices(kind: str | None) -> list[str]:
     import torch
 
-    gpus = torch.cuda.device_count()
+    from fabric_compat.accelerators.cuda import count_gpus
+
+    gpus = count_gpus()
     kind = kind or ("gpu" if gpus else "cpu")
     count = gpus if kind == "gpu" else 1
     if count and torch.distributed.is_initialized():
@@ -30,10 +32,10 @@ def initialize(job_addresses: str | None, num_processes: int | None, process_id:
     elif (job_addresses, num_processes, process_id) == (None, None, None):
         _join_launcher()
     else:
-        _join(*_checked(job_addresses, num_processes, process_id))
+        _join(*_parse_job(job_addresses, num_processes, process_id))
 
 
-def _checked(addresses: str | None, size: int | None, rank: int | None) -> tuple[str, int, int, int]:
+def _parse_job(addresses: str | None, size: int | None, rank: int | None) -> tuple[str, int, int, int]:
     given = f"Got job_addresses={addresses!r}, num_processes={size!r} and process_id={rank!r}."
     listed = [address.strip() for address in (addresses or "").split(",") if address.strip()]
     size = len(listed) if size is None and len(listed) > 1 else size
@@ -61,6 +63,7 @@ def _join_launcher() -> None:
 def _join(host: str, port: int, rank: int, size: int) -> None:
     import torch
 
+    from fabric_compat.accelerators.cuda import choose_backend
     from fabric_compat.launch.rendezvous import rendezvous
     from fabric_compat.utils.exiting import pause_at_exit
 
@@ -69,10 +72,9 @@ def _join(host: str, port: int, rank: int, size: int) -> None:
     machines = store.multi_get([f"machine {index}" for index in range(size)])
     if machines != sorted(machines, key=machines.index):
         raise ValueError("The processes of one machine need consecutive values of process_id.")
-    # What Fabric reads to learn that somebody else has started the processes.
+    # Fabric reads these variables to learn that the processes are already running.
     local_rank, node_rank = rank - machines.index(machines[rank]), len(set(machines[: rank + 1])) - 1
     os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port), RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.update(LOCAL_RANK=str(local_rank), NODE_RANK=str(node_rank))
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    torch.distributed.init_process_group(backend, rank=rank, world_size=size, timeout=_TIMEOUT)
+    torch.distributed.init_process_group(choose_backend(), rank=rank, world_size=size, timeout=_TIMEOUT)
     pause_at_exit()

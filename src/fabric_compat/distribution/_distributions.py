@@ -1,4 +1,4 @@
-"""The distributions, and the one that is active."""
+"""`DataParallel`, `ModelParallel`, their base class, and the active distribution."""
 
 from __future__ import annotations
 
@@ -9,9 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fabric_compat.distribution._job import list_devices, rank_and_size
+from fabric_compat.distribution._job import get_rank_and_size, list_devices
 from fabric_compat.distribution._layout_map import LayoutMap
-from fabric_compat.distribution._mesh import DeviceMesh, TensorLayout, check_axis, ranks_of, sizes_of
+from fabric_compat.distribution._mesh import (
+    DeviceMesh,
+    TensorLayout,
+    check_axis,
+    check_process_count,
+    get_axis_sizes,
+)
+from fabric_compat.distribution._protocol import list_data_shards
+from fabric_compat.utils.interfaces import MakesStrategy
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies import Strategy
@@ -23,19 +31,35 @@ _ACTIVE: ContextVar[Distribution | None] = ContextVar("distribution", default=No
 
 
 def distribution() -> Distribution | None:
-    """The active distribution, which a `Lite` without a `strategy` takes."""
+    """Return the active distribution, or `None`. A `Lite` that gets no `strategy` uses it."""
     return _ACTIVE.get()
 
 
 def set_distribution(value: Distribution | None) -> None:
-    """Make a distribution the active one, or none."""
+    """Make `value` the active distribution. `None` switches distribution off.
+
+    Raises:
+        TypeError: If `value` is not a distribution.
+    """
     if not (value is None or isinstance(value, Distribution)):
         raise TypeError(f"`set_distribution` takes a `DataParallel`, a `ModelParallel` or None, not {value!r}.")
     _ACTIVE.set(value)
 
 
-class Distribution:
-    """How weights and batches are spread over a mesh. Pass one to `Lite` as its `strategy`."""
+class Distribution(MakesStrategy):
+    """Describes how weights and batches are spread over a mesh. Pass a subclass to `Lite` as its `strategy`.
+
+    Args:
+        device_mesh: The ranks of the job.
+        batch_dim_name: The data axis. The default is the mesh's first axis.
+        auto_shard_dataset: Whether `distribute_dataset` and `setup_dataloaders` split the data.
+
+    Raises:
+        ValueError: If `device_mesh` is not a `DeviceMesh`, or has no axis `batch_dim_name`.
+    """
+
+    _allow_unused_rules = False
+    _fits_any_job = False
 
     def __init__(
         self, device_mesh: DeviceMesh, batch_dim_name: str | None = None, auto_shard_dataset: bool = True
@@ -49,7 +73,7 @@ class Distribution:
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        """The mesh."""
+        """The mesh over which weights and batches are spread."""
         return self._device_mesh
 
     @property
@@ -65,12 +89,12 @@ class Distribution:
     @property
     def process_id(self) -> int:
         """The global rank of this process."""
-        return rank_and_size()[0]
+        return get_rank_and_size()[0]
 
     @property
     def num_processes(self) -> int:
         """The number of processes that have joined."""
-        return rank_and_size()[1]
+        return get_rank_and_size()[1]
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -82,70 +106,90 @@ class Distribution:
             _ACTIVE.reset(token)
 
     def get_data_layout(self, data_shape: Sequence[int | None]) -> TensorLayout:
-        """The layout of a batch: its first dimension is split over the data axis."""
+        """Return the layout of a batch of this shape, whose first dimension is sharded over the data axis."""
         return TensorLayout([self.batch_dim_name, *[None] * len(data_shape)][: len(data_shape)], self.device_mesh)
 
     def get_variable_layout(self, variable: Any, path: str | None = None) -> TensorLayout:
-        """The layout of a parameter. Its own `_layout` attribute wins; without one or a rule, it is replicated."""
+        """Return the layout of a parameter: its own `_layout` attribute, else that of a rule, else a replicated one.
+
+        Args:
+            variable: The parameter.
+            path: Its name in `named_parameters()`. `ModelParallel` needs it to find the rule.
+        """
         own: TensorLayout | None = getattr(variable, "_layout", None)
         path = getattr(variable, "path", None) if path is None else path
-        return own or self._layout_by_rule(path) or TensorLayout([None] * len(variable.shape), self.device_mesh)
+        return own or self._find_layout(path) or TensorLayout([None] * len(variable.shape), self.device_mesh)
 
     def get_tensor_layout(self, path: str) -> TensorLayout | None:
-        """The layout of an activation, such as `"mlp.up_proj/output"`, if a rule gives one."""
-        return self._layout_by_rule(path)
+        """Return the layout that a rule gives an activation such as `"mlp.up_proj/output"`, or `None`."""
+        return self._find_layout(path)
 
-    def _layout_by_rule(self, path: str | None) -> TensorLayout | None:
+    def _find_layout(self, path: str | None) -> TensorLayout | None:
         return None
 
+    def _get_rules(self) -> dict[str, TensorLayout]:
+        return {}
+
     def distribute_dataset(self, dataset: Any) -> Any:
-        """This process's part of a `DataLoader` or a dataset. The batch size stays that of one data shard."""
+        """Return this process's shard of a `DataLoader` or a dataset. The batch size stays that of one data shard.
+
+        Raises:
+            ValueError: If the job has another number of processes than the mesh.
+        """
         if self.num_processes == 1 or not self.auto_shard_dataset:
             return dataset
         from fabric_compat.data.datasets import shard_data
 
-        check_job(self.device_mesh, self.num_processes)
-        return shard_data(dataset, shards_of(self)[self.process_id], sizes_of(self.device_mesh)[self.batch_dim_name])
+        check_process_count(self.device_mesh, self.num_processes)
+        return shard_data(
+            dataset, list_data_shards(self)[self.process_id], get_axis_sizes(self.device_mesh)[self.batch_dim_name]
+        )
 
     def as_strategy(self, **options: Any) -> Strategy:
-        """A strategy for plain Fabric or `Lite`. `options` are `DDPStrategy`'s, such as `start_method` or `timeout`."""
+        """Return a strategy for plain Fabric or `Lite`.
+
+        Args:
+            options: Arguments of `DDPStrategy`, such as `start_method` or `timeout`.
+        """
         from fabric_compat.distribution.dtensor.strategy import MeshStrategy
 
         return MeshStrategy(self, **options)
 
     def dry_run(self, model: Module, *, optimizer_states: int = 2) -> DryRun:
-        """Check the rules against a model, which may be on the meta device, and print what each rank would hold.
+        """Check the rules against a model, and print what each rank would hold. No process is started.
 
-        `optimizer_states` is the number of values that the optimizer keeps for each trained one: 2 for Adam, 1 for SGD
-        with momentum. The result has `weight_bytes`, `gradient_bytes`, `optimizer_bytes` and `total_bytes` per rank.
+        Args:
+            model: The model, which may be on the meta device.
+            optimizer_states: How many values the optimizer keeps for each trained value: 2 for Adam, 1 for SGD with
+                momentum.
+
+        Returns:
+            An object with `weight_bytes`, `gradient_bytes`, `optimizer_bytes` and `total_bytes`, all per rank.
+
+        Raises:
+            ValueError: If a rule does not fit the model.
         """
-        from fabric_compat.distribution.planning.plan import plan_for
-        from fabric_compat.distribution.planning.report import dry_run_of
+        from fabric_compat.distribution.planning.plan import plan_sharding
+        from fabric_compat.distribution.planning.report import make_dry_run
 
-        print(report := dry_run_of(plan_for(model, self), self.device_mesh, optimizer_states))
+        print(report := make_dry_run(plan_sharding(model, self), self.device_mesh, optimizer_states))
         return report
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.device_mesh}, batch_dim_name={self.batch_dim_name!r})"
 
 
-def shards_of(distribution: Distribution) -> tuple[int, ...]:
-    """The data shard of each rank: its place along the data axis, wherever in the mesh that axis is."""
-    mesh = distribution.device_mesh
-    along = np.indices(mesh.shape)[mesh.axis_names.index(distribution.batch_dim_name)]
-    return tuple(along.ravel()[ranks_of(mesh).ravel().argsort()].tolist())
-
-
-def check_job(mesh: DeviceMesh, processes: int) -> None:
-    if (places := mesh.devices.size) != processes:
-        raise ValueError(
-            f"{mesh} has {places} places, but the job has {processes} process(es). Make `devices` times `num_nodes` "
-            f"{places}, or choose a shape whose product is {processes}."
-        )
-
-
 class DataParallel(Distribution):
-    """Every rank has the whole model, as under DDP. With neither a mesh nor devices, it fits a job of any size."""
+    """Gives every rank the full model and its own batches, as DDP does.
+
+    Args:
+        device_mesh: A mesh, whose first axis is the data axis.
+        devices: The devices of a mesh with one axis. With neither argument, the distribution fits a job of any size.
+        auto_shard_dataset: Whether `distribute_dataset` and `setup_dataloaders` split the data.
+
+    Raises:
+        ValueError: If both `device_mesh` and `devices` are given.
+    """
 
     def __init__(
         self, device_mesh: DeviceMesh | None = None, devices: Any = None, auto_shard_dataset: bool = True
@@ -166,7 +210,7 @@ class DataParallel(Distribution):
         return self._device_mesh
 
     def as_strategy(self, **options: Any) -> Strategy:
-        """A `DDPStrategy` with these options."""
+        """Return a `DDPStrategy` with these options."""
         from fabric_compat.distribution.dtensor.strategy import ReplicatedStrategy
 
         is_plain = self.device_mesh.shape[0] == self.device_mesh.devices.size
@@ -174,10 +218,23 @@ class DataParallel(Distribution):
 
 
 class ModelParallel(Distribution):
-    """Weights are split as `layout_map` says, and the rest are replicated.
+    """Shards the weights that `layout_map` names, and replicates the others.
 
-    `batch_dim_name` defaults to the mesh's first axis. A rule that matches nothing is an error unless
-    `allow_unused_rules` is set, as it has to be where the rules are for several models.
+    Args:
+        layout_map: The rules, with their mesh.
+        batch_dim_name: The data axis. The default is the mesh's first axis.
+        auto_shard_dataset: Whether `distribute_dataset` and `setup_dataloaders` split the data.
+        allow_unused_rules: Accept a rule that matches nothing. Set this if the rules are for several models.
+
+    Raises:
+        ValueError: If `layout_map` is missing or has no mesh.
+
+    Example:
+        >>> from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
+        >>> layouts = LayoutMap(DeviceMesh((2, 4), ["data", "model"]))
+        >>> layouts["up_proj.weight"] = ("model", None)
+        >>> ModelParallel(layout_map=layouts).batch_dim_name
+        'data'
     """
 
     def __init__(
@@ -195,10 +252,13 @@ class ModelParallel(Distribution):
 
     @property
     def layout_map(self) -> LayoutMap:
-        """The rules."""
+        """The rules that give weights their layouts."""
         return self._layout_map
 
-    def _layout_by_rule(self, path: str | None) -> TensorLayout | None:
+    def _find_layout(self, path: str | None) -> TensorLayout | None:
         if path is None:
             raise TypeError("A torch parameter does not know its name. Pass it as `path=`, from `named_parameters()`.")
         return self._layout_map[path]
+
+    def _get_rules(self) -> dict[str, TensorLayout]:
+        return dict(self._layout_map.items())

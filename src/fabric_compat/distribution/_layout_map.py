@@ -1,4 +1,4 @@
-"""Rules that give layouts to paths."""
+"""`LayoutMap`, the rules that give layouts to parameters and activations by name."""
 
 from __future__ import annotations
 
@@ -15,6 +15,16 @@ class LayoutMap(MutableMapping[str, Any]):
     """An ordered mapping from rules to layouts. A rule is a parameter's name, or a pattern that is searched in it.
 
     Looking up a path that no rule matches gives `None`. A path that ends in `/output` names a module's output.
+
+    Args:
+        device_mesh: The mesh of every layout that has none of its own.
+
+    Example:
+        >>> from fabric_compat.distribution import DeviceMesh, LayoutMap
+        >>> layouts = LayoutMap(DeviceMesh((2, 4), ["data", "model"]))
+        >>> layouts["up_proj.weight"] = ("model", None)
+        >>> layouts["layers.0.up_proj.weight"]
+        TensorLayout(('model', None))
     """
 
     def __init__(self, device_mesh: DeviceMesh | None = None) -> None:
@@ -27,11 +37,21 @@ class LayoutMap(MutableMapping[str, Any]):
     def from_tp_plan(
         cls, model: Any, device_mesh: DeviceMesh, *, model_axis: str = "model", data_axis: str | None = None
     ) -> LayoutMap:
-        """The rules of a transformers model's `tp_plan`. `data_axis` also splits each weight's other dimension."""
-        from fabric_compat.distribution.planning.tp_plan import rules_of_tp_plan
+        """Make the rules from a transformers model's `tp_plan`.
+
+        Args:
+            model: The model, which may be on the meta device.
+            device_mesh: The mesh.
+            model_axis: The axis over which the plan's layers are sharded.
+            data_axis: If given, each weight's other dimension is sharded over this axis.
+
+        Raises:
+            ValueError: If the model has no plan, or the plan uses a style that has no layout here.
+        """
+        from fabric_compat.distribution.planning.tp_plan import convert_tp_plan
 
         layouts = cls(device_mesh)
-        layouts.update(rules_of_tp_plan(model, model_axis, data_axis))
+        layouts.update(convert_tp_plan(model, model_axis, data_axis))
         return layouts
 
     @property
@@ -40,7 +60,7 @@ class LayoutMap(MutableMapping[str, Any]):
         return self._device_mesh
 
     def __getitem__(self, path: str) -> TensorLayout | None:
-        rule = rule_for(path, self._layouts)
+        rule = find_rule(path, self._layouts)
         return None if rule is None else self._layouts[rule]
 
     def __setitem__(self, rule: str, layout: TensorLayout | Axes) -> None:
@@ -97,7 +117,7 @@ def matches(rule: str, path: str) -> bool:
     return rule == path or re.search(rule, path) is not None
 
 
-def rule_for(path: str, rules: Iterable[str]) -> str | None:
+def find_rule(path: str, rules: Iterable[str]) -> str | None:
     found = [rule for rule in rules if matches(rule, path)]
     if path in found:
         return path

@@ -11,16 +11,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fabric_compat.distribution._job import device_names
+from fabric_compat.distribution._job import name_devices
 from fabric_compat.utils.suggest import suggest_choice
 
 Axes = tuple[str | None, ...]
 
 
 class DeviceMesh:
-    """The ranks of a job, arranged along named axes. Device `i` is global rank `i`.
+    """The ranks of a job, arranged along named axes.
 
-    Without `devices`, the ranks are in order, so that neighbours share the last axis.
+    Args:
+        shape: The number of ranks along each axis.
+        axis_names: A name for each axis.
+        devices: Names such as `"gpu:3"`, whose number is the global rank. By default the ranks are in order, so that
+            neighbours share the last axis.
+
+    Raises:
+        ValueError: If the three arguments do not agree in size, or two axes have the same name.
+
+    Example:
+        >>> from fabric_compat.distribution import DeviceMesh
+        >>> DeviceMesh((2, 4), ["data", "model"]).devices.size
+        8
     """
 
     def __init__(self, shape: Sequence[int], axis_names: Sequence[str], devices: Any = None) -> None:
@@ -35,7 +47,7 @@ class DeviceMesh:
             raise ValueError(f"Each size in a mesh's shape is a whole number of 1 or more. {given}")
         if len(set(axis_names)) < len(axis_names) or not all(isinstance(name, str) for name in axis_names):
             raise ValueError(f"Each axis needs a name of its own. {given}")
-        listed = np.array(device_names(math.prod(shape)) if devices is None else devices)
+        listed = np.array(name_devices(math.prod(shape)) if devices is None else devices)
         if listed.size != math.prod(shape):
             raise ValueError(
                 f"Shape does not match the number of devices: {tuple(shape)} has {math.prod(shape)} places "
@@ -64,12 +76,12 @@ class DeviceMesh:
         return f"DeviceMesh({self._shape}, {self._axis_names})"
 
 
-def sizes_of(mesh: DeviceMesh) -> dict[str, int]:
+def get_axis_sizes(mesh: DeviceMesh) -> dict[str, int]:
     return dict(zip(mesh.axis_names, mesh.shape, strict=True))
 
 
-def ranks_of(mesh: DeviceMesh) -> NDArray[np.int64]:
-    """The global rank at each place."""
+def list_ranks(mesh: DeviceMesh) -> NDArray[np.int64]:
+    """Return the global ranks, in an array of the mesh's shape."""
     numbers = [re.search(r"\d+$", str(device)) for device in mesh.devices.flat]
     ranks = np.array([int(number[0]) if number else -1 for number in numbers]).reshape(mesh.shape)
     # torch orders the members of a group by rank, whatever the mesh says.
@@ -82,13 +94,29 @@ def ranks_of(mesh: DeviceMesh) -> NDArray[np.int64]:
     return ranks
 
 
+def check_process_count(mesh: DeviceMesh, processes: int) -> None:
+    if (places := mesh.devices.size) != processes:
+        raise ValueError(
+            f"{mesh} has {places} places, but the job has {processes} process(es). Make `devices` times `num_nodes` "
+            f"{places}, or choose a shape whose product is {processes}."
+        )
+
+
 def check_axis(name: object, mesh: DeviceMesh, what: str) -> None:
     if name not in mesh.axis_names:
         raise ValueError(f"{what}: {name!r} is no axis of {mesh}. {suggest_choice(name, mesh.axis_names)}")
 
 
 class TensorLayout:
-    """For each dimension of a tensor as torch stores it, the mesh axis that splits it, or `None`."""
+    """Says how a tensor is sharded over a mesh.
+
+    Args:
+        axes: For each dimension of the tensor as torch stores it, the mesh axis that shards it, or `None`.
+        device_mesh: The mesh. It may also be assigned later, or left to a `LayoutMap`.
+
+    Raises:
+        ValueError: If the mesh lacks one of the axes.
+    """
 
     def __init__(self, axes: Sequence[str | None], device_mesh: DeviceMesh | None = None) -> None:
         if isinstance(axes, str):

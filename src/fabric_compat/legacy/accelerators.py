@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import Any
 
 from fabric_compat.legacy.removed_class import RemovedClass
+from fabric_compat.strategies.registry import find_class_to_build
 
 ACCELERATOR_PARTS = ("precision_plugin", "training_type_plugin")
 
 
 class _FromSuccessor:
-    """A static method that today's accelerator answers. Nothing is imported until a program asks for it."""
+    """A static method that is forwarded to today's accelerator class, which is imported only when it is called."""
 
     def __set_name__(self, owner: Any, name: str) -> None:
         self._class_name, self._name = owner._successor, name
@@ -20,9 +20,7 @@ class _FromSuccessor:
         return self._call
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        successor = import_module("fabric_compat.strategies.registry").find_class_to_build(
-            "accelerators", self._class_name
-        )
+        successor = find_class_to_build("accelerators", self._class_name)
         return getattr(successor, self._name)(*args, **kwargs)
 
 

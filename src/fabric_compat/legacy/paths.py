@@ -1,4 +1,7 @@
-"""The old import paths, and what answers at each today. Plain data: a target is `"module:attribute"`."""
+"""The old import paths, and the object that each leads to today.
+
+This is plain data; a target is `"module:attribute"`.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ def _from(module: str, names: str = "", **renamed: str) -> dict[str, str]:
     return {name: f"{module}:{now}" for name, now in ({name: name for name in names.split()} | renamed).items()}
 
 
-def _records(names: str = "", **renamed: str) -> dict[str, str]:
+def _from_legacy(names: str = "", **renamed: str) -> dict[str, str]:
     return _from("fabric_compat.legacy", names, **renamed)
 
 
@@ -30,7 +33,7 @@ def _moved(module: str) -> dict[str, str]:
 
 
 def _package(path: str, modules: Mapping[str, Names], *also: str) -> dict[str, Names]:
-    """The modules of a package that also offers all their names itself, as do the packages `also`."""
+    """Return the table of a package's modules. The package, and those in `also`, offer all their names too."""
     together = {name: target for names in modules.values() for name, target in names.items()}
     return {f"{path}.{module}": names for module, names in modules.items()} | dict.fromkeys((path, *also), together)
 
@@ -91,29 +94,33 @@ _PLUGIN_CLASSES = {
     "training_type_plugin": "TrainingType",
 }
 _TRAINER_PRECISIONS = {
-    "apex_amp": _records("ApexMixedPrecisionPlugin"),
+    "apex_amp": _from_legacy("ApexMixedPrecisionPlugin"),
     "deepspeed_precision": _from("{trainer}.plugins", "DeepSpeedPrecisionPlugin"),
-    "fsdp_native_native_amp": _records("FullyShardedNativeNativeMixedPrecisionPlugin"),
-    "fully_sharded_native_amp": _records("FullyShardedNativeMixedPrecisionPlugin"),
-    "mixed": _records("MixedPrecisionPlugin"),
-    "native_amp": _records("NativeMixedPrecisionPlugin") | _from("{trainer}.plugins", "MixedPrecisionPlugin"),
-    "sharded_native_amp": _records("ShardedNativeMixedPrecisionPlugin"),
+    "fsdp_native_native_amp": _from_legacy("FullyShardedNativeNativeMixedPrecisionPlugin"),
+    "fully_sharded_native_amp": _from_legacy("FullyShardedNativeMixedPrecisionPlugin"),
+    "mixed": _from_legacy("MixedPrecisionPlugin"),
+    "native_amp": _from_legacy("NativeMixedPrecisionPlugin") | _from("{trainer}.plugins", "MixedPrecisionPlugin"),
+    "sharded_native_amp": _from_legacy("ShardedNativeMixedPrecisionPlugin"),
 }
 _TRAINER: Mapping[str, Names] = {
     "": {},
     "lite": _TRAINER_LITE,
     "lite.lite": _TRAINER_LITE | _WRAPPERS,
     "lite.wrappers": _WRAPPERS,
-    **_package("accelerators", {"gpu": _records("GPUAccelerator")}),
+    **_package("accelerators", {"gpu": _from_legacy("GPUAccelerator")}),
     **_package(
         "strategies",
         {
-            **{module: _records(f"{name}Strategy") for module, name in _STRATEGY_CLASSES.items()},
-            "bagua": _records("BaguaStrategy"),
-            "fully_sharded_native": _records("DDPFullyShardedNativeStrategy"),
+            **{module: _from_legacy(f"{name}Strategy") for module, name in _STRATEGY_CLASSES.items()},
+            "bagua": _from_legacy("BaguaStrategy"),
+            "fully_sharded_native": _from_legacy("DDPFullyShardedNativeStrategy"),
         },
     ),
-    **(_plugins := _package("plugins.training_type", {k: _records(f"{v}Plugin") for k, v in _PLUGIN_CLASSES.items()})),
+    **(
+        _plugins := _package(
+            "plugins.training_type", {k: _from_legacy(f"{v}Plugin") for k, v in _PLUGIN_CLASSES.items()}
+        )
+    ),
     **(_precisions := _package("plugins.precision", _TRAINER_PRECISIONS)),
     "plugins": {
         **_plugins["plugins.training_type"],
@@ -196,7 +203,7 @@ _TRAINER: Mapping[str, Names] = {
 _FABRIC: Mapping[str, Names] = {
     **{package: {} for package in ("accelerators", "plugins", "plugins.precision")},
     "plugins.precision.native_amp": _from("{fabric}.plugins", "MixedPrecision"),
-    **_package("strategies", {"ddp_spawn": _records("DDPSpawnStrategy")}),
+    **_package("strategies", {"ddp_spawn": _from_legacy("DDPSpawnStrategy")}),
     "utilities.distributed": _from(
         "{fabric}.utilities.distributed", _distributed_available="_distributed_is_initialized"
     ),
@@ -207,23 +214,23 @@ _STANDALONE: Mapping[str, Names] = {
     "": _STANDALONE_LITE | _SEED,
     "lite": _STANDALONE_LITE | _WRAPPERS,
     "wrappers": _WRAPPERS,
-    **_package("accelerators", {"tpu": _records("TPUAccelerator")}),
+    **_package("accelerators", {"tpu": _from_legacy("TPUAccelerator")}),
     **_package(
         "plugins.precision",
         {
-            "deepspeed": _records("DeepSpeedPrecision"),
-            "native_amp": _records("NativeMixedPrecision"),
-            "tpu": _records("TPUPrecision"),
-            "tpu_bf16": _records("TPUBf16Precision"),
+            "deepspeed": _from_legacy("DeepSpeedPrecision"),
+            "native_amp": _from_legacy("NativeMixedPrecision"),
+            "tpu": _from_legacy("TPUPrecision"),
+            "tpu_bf16": _from_legacy("TPUBf16Precision"),
         },
         "plugins",
     ),
     **_package(
         "strategies",
         {
-            "ddp_spawn": _records("DDPSpawnStrategy"),
-            "fairscale": _records("DDPShardedStrategy DDPSpawnShardedStrategy"),
-            "single_tpu": _records("SingleTPUStrategy"),
+            "ddp_spawn": _from_legacy("DDPSpawnStrategy"),
+            "fairscale": _from_legacy("DDPShardedStrategy DDPSpawnShardedStrategy"),
+            "single_tpu": _from_legacy("SingleTPUStrategy"),
         },
     ),
     "utilities.seed": _SEED | _WORKER_SEED,
@@ -232,7 +239,10 @@ _STANDALONE: Mapping[str, Names] = {
 
 @dataclass(frozen=True)
 class Rebinding:
-    """A name that Lightning still has with another contract, and the `Release` behaviour that brings the old one."""
+    """A name that Lightning still has but that behaves differently.
+
+    `behaviour` is the `Release` field that restores it.
+    """
 
     behaviour: str
     target: str
@@ -250,13 +260,13 @@ REBINDINGS = {
     **_when("has_old_fabric", {name.replace("Lite", "Fabric"): target for name, target in _WRAPPERS.items()}),
     **_when(
         "counts_tpu_cores_from_one",
-        _records("SingleTPUStrategy TPUAccelerator TPUPrecision TPUBf16Precision TPUPrecisionPlugin")
-        | _records("TPUBf16PrecisionPlugin"),
+        _from_legacy("SingleTPUStrategy TPUAccelerator TPUPrecision TPUBf16Precision TPUPrecisionPlugin")
+        | _from_legacy("TPUBf16PrecisionPlugin"),
     ),
 }
 
 
-def _expanded() -> Iterator[tuple[str, Names]]:
+def _expand_tables() -> Iterator[tuple[str, Names]]:
     yield "lightning", _STANDALONE_LITE
     for (trainer, fabric), mirror in zip(TRAINER_TO_FABRIC.items(), LITE_TO_FABRIC, strict=True):
         for root, table in ((trainer, _TRAINER), (fabric, _FABRIC), (mirror, _STANDALONE)):
@@ -267,12 +277,12 @@ def _expanded() -> Iterator[tuple[str, Names]]:
 
 @cache
 def old_modules() -> Mapping[str, Names]:
-    """Each module that lost names or is gone, with the names that we provide in it."""
-    return dict(_expanded())
+    """Return each module that lost names or is gone, with the names that we provide in it."""
+    return dict(_expand_tables())
 
 
 def find_successor(module: str) -> str | None:
-    """The module that has the rest of an old module's names, if one does."""
+    """Return the module that has the rest of an old module's names, if there is one."""
     for mirror, successor in LITE_TO_FABRIC.items():
         if module == mirror or module.startswith(f"{mirror}."):
             return successor + module.removeprefix(mirror)
@@ -280,7 +290,7 @@ def find_successor(module: str) -> str | None:
 
 
 def locate(module: str, name: str) -> str | None:
-    """The target of an old name. One that is only guessed to be in a successor may not exist."""
+    """Return the target of an old name. A name that is only assumed to be in the successor module may not exist."""
     successor = find_successor(module)
     return old_modules().get(module, {}).get(name) or (successor and f"{successor}:{name}")
 

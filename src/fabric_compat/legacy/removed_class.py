@@ -1,4 +1,4 @@
-"""The base of the removed classes: they only remember their arguments, for the translation to read."""
+"""The base of the removed classes, which only store their arguments for the translation to read."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from fabric_compat.utils.suggest import suggest_choice
 
-# Releases put different parameters at the same position, so a value's type tells whose signature the caller meant.
+# Releases put different parameters at the same position, so the type of a value tells which signature was meant.
 _FITS: Mapping[str, Callable[[object], bool]] = {
     "accelerator": lambda value: not isinstance(value, (int, str, list, tuple)) and not _is_io(value),
     "checkpoint_io": lambda value: _is_io(value),

@@ -109,7 +109,7 @@ class DeepSpeedStrategy(DDPStrategy):
 
 
 class TrainerOnlyStrategy(Strategy):
-    """Can be constructed, so that a program may mention it, and is refused by Lite."""
+    """A strategy that only the Trainer had. A program can construct it, but `Lite` rejects it."""
 
     _takes_any_keyword = True
 

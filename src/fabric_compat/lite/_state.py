@@ -29,9 +29,10 @@ from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.strategies.xla import XLAStrategy
 from fabric_compat.translate.hardware import count_devices
 from fabric_compat.translate.result import FabricArguments, LegacyArguments
-from fabric_compat.translate.spec import ObjectSpec, list_fabric_bases, quote_keywords
+from fabric_compat.translate.spec import ObjectSpec, quote_keywords
 from fabric_compat.translate.steps import translate_with_overrides
 from fabric_compat.utils import patches
+from fabric_compat.utils.classes import list_fabric_bases
 
 _BACKEND_VARIABLE = "PL_TORCH_DISTRIBUTED_BACKEND"
 
@@ -93,7 +94,7 @@ def build_state(
         # Given an accelerator object, Fabric assumes CUDA, and autocast then does nothing on any other device.
         precision.device = fabric.strategy.root_device.type
     if isinstance(fabric.strategy, ShardedStrategy) and release.missed_sharded_gradients:
-        fabric.strategy.on_clipping_by_hand = _warn_of_clipping
+        fabric.strategy.on_manual_clipping = _warn_of_clipping
     is_named = isinstance(arguments.strategy, str)
     if isinstance(fabric.strategy, XLAStrategy) and is_named and not release.copies_weights_to_tpu_cores:
         fabric.strategy.leave_weights_as_built()

@@ -120,7 +120,12 @@ def _shares(metrics: Sequence[Any]) -> list[Share]:
     if refusal := next((metric._refusal for metric in metrics if metric._refusal), None):
         raise RuntimeError(f"an update was refused, so the value lacks a batch until `reset`. {refusal}")
     return [
-        Share({name: state(metric, name) for name in metric._reductions}, metric.update_count, _is_idle(metric), _rows(metric))
+        Share(
+            {name: state(metric, name) for name in metric._reductions},
+            metric.update_count,
+            _is_idle(metric),
+            _rows(metric),
+        )
         for metric in metrics
     ]
 

@@ -25,7 +25,11 @@ def count_alike(first: Metric, second: Metric) -> bool:
 
 def _settings(metric: Metric) -> dict[str, object]:
     held = {**vars(metric), **dict(metric.named_buffers()), **dict(metric.named_parameters())}
-    return {name: member_metric for name, member_metric in held.items() if name not in _bookkeeping() and name not in metric._defaults}
+    return {
+        name: member_metric
+        for name, member_metric in held.items()
+        if name not in _bookkeeping() and name not in metric._defaults
+    }
 
 
 @cache

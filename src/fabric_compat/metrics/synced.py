@@ -145,7 +145,9 @@ def attach_metrics(metrics: tuple[Any, ...], strategy: object, device: torch.dev
     if not metrics:
         raise ValueError("`setup_metrics` needs at least one metric.")
     for metric in metrics:
-        if not isinstance(metric, (Metric, ModuleDict, ModuleList)) or not (metrics_in(metric) or hasattr(metric, "compute")):
+        if not isinstance(metric, (Metric, ModuleDict, ModuleList)) or not (
+            metrics_in(metric) or hasattr(metric, "compute")
+        ):
             raise TypeError(
                 f"`setup_metrics` takes torchmetrics metrics and collections, not {type(metric).__name__}. "
                 "Pass several as separate arguments, and those of a model one by one."

@@ -67,7 +67,9 @@ class Context:
 
     def wrapped(self, node: cst.BaseExpression | None, kind: str) -> list[Wrapped]:
         """The results of `setup` that the expression can be."""
-        return [value for value in self.values(node) if isinstance(value, Wrapped) and value.kind == kind] if node else []
+        return (
+            [value for value in self.values(node) if isinstance(value, Wrapped) and value.kind == kind] if node else []
+        )
 
     def is_wrapped(self, node: cst.BaseExpression, kind: str) -> bool:
         return 0 < len(self.wrapped(node, kind)) == len(self.values(node))
@@ -107,7 +109,9 @@ def rewriting(call: cst.Call, names: Mapping[int, str | None], values: Mapping[s
 
 def snippet(code: str) -> str:
     """Code as one short line that is safe in a comment and on a terminal."""
-    line = "".join(character if character.isprintable() else "?" for character in " ".join(re.sub(r"\s+# .*", "", code).split()))
+    line = "".join(
+        character if character.isprintable() else "?" for character in " ".join(re.sub(r"\s+# .*", "", code).split())
+    )
     return line if len(line) <= _SNIPPET_CHARACTERS else f"{line[: _SNIPPET_CHARACTERS - 3]}..."
 
 

@@ -95,7 +95,10 @@ class _Job:
     @cached_property
     def _imports(self) -> dict[Path, set[Path]]:
         documents = [source.document for source in self.facts.program.sources]
-        return {document.path: set(self.facts.program.modules.imported_by(document.path, document.code)) for document in documents}
+        return {
+            document.path: set(self.facts.program.modules.imported_by(document.path, document.code))
+            for document in documents
+        }
 
     @cached_property
     def _withheld(self) -> list[Withheld]:
@@ -139,7 +142,9 @@ def _sorted_out(at: Context, selection: Selection) -> _Sorted:
         lines += [
             Line(*place, note.code, note.message + document.cell_of(start.line), is_whole and has_fix) for note in notes
         ]
-        switched_off += [Line(*place, finding.code, finding.message, has_fix) for finding in heard if finding not in notes]
+        switched_off += [
+            Line(*place, finding.code, finding.message, has_fix) for finding in heard if finding not in notes
+        ]
     lines += (todo for todo in _earlier_todos(source, active) if selection.includes(todo.code, document.path))
     return _Sorted(tuple(sorted(set(lines))), active, switched_off)
 

@@ -87,7 +87,9 @@ def _programs(
 ) -> list[set[Path]]:
     """A file that uses Lite is read with those that it shares objects with. Any other stands alone."""
     seeds = [path for path in relevant if _uses_lite(documents[path].code, selection.release_for(path, {}).release)]
-    imports = {path: set(modules.imported_by(path, document.code)) for path, document in documents.items()} if seeds else {}
+    imports = (
+        {path: set(modules.imported_by(path, document.code)) for path, document in documents.items()} if seeds else {}
+    )
     found = programs(seeds, imports)
     grouped = set().union(*found)
     return found + [{path} for path in relevant if path not in grouped]

@@ -54,7 +54,9 @@ class _OldModule(ModuleType):
         if name == "__all__" and (is_made_by_us or _get_package(sys._getframe(1)) not in _INSIDERS):
             successor = find_successor(module)
             listed = successor and resolve(f"{successor}:__all__")
-            return _with_old_names(self, listed or [attribute for attribute in dir(self) if not attribute.startswith("_")])
+            return _with_old_names(
+                self, listed or [attribute for attribute in dir(self) if not attribute.startswith("_")]
+            )
         if path in REMOVED:
             # `from ... import` replaces an AttributeError with a message of its own.
             raise (ImportError if get_instruction(sys._getframe(1)) == "IMPORT_FROM" else AttributeError)(

@@ -1,4 +1,4 @@
-"""What Lite's wrappers ask of a strategy that spreads state over the ranks."""
+"""The base class of strategies that shard weights, gradients or optimizer state over the ranks."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ CANNOT_COPY = (
 )
 
 _KEEPS_SHARDS = ContextVar("keeps_shards", default=False)
-keeps_shards = _KEEPS_SHARDS.get
+is_keeping_shards = _KEEPS_SHARDS.get
 
 
 @contextmanager
-def keeping_shards() -> Iterator[None]:
-    """Within it, `state_dict()` on a mesh gives DTensors and gathers nothing."""
+def keep_shards() -> Iterator[None]:
+    """Within this context, `state_dict()` on a mesh returns DTensors and gathers nothing."""
     token = _KEEPS_SHARDS.set(True)
     try:
         yield
@@ -33,31 +33,36 @@ def keeping_shards() -> Iterator[None]:
 
 
 class ShardedStrategy:
-    """Its `get_optimizer_state` returns the whole state on every rank, in the layout of the plain optimizer."""
+    """What Lite's wrappers need to know about a sharding strategy.
+
+    Its `get_optimizer_state` returns the full state on every rank, in the layout of the plain optimizer.
+    """
 
     # Whether `state_dict` has to be called on what `setup_module` returned, not on the user's model inside it.
     wrapper_holds_weights = False
-    # Whether a model that is set up can be copied or pickled whole.
+    # Whether a model that is set up can be copied or pickled.
     copies_models = True
-    # Whether `setup_module` brings the weights to the device itself, because the whole model may not fit there.
+    # Whether `setup_module` brings the weights to the device itself, because the full model may not fit there.
     moves_models = False
     # Whether the strategy keeps the gradients itself, instead of leaving them in each parameter's `.grad`.
     owns_gradients = False
     # Called when the program clips sharded gradients with torch's own functions.
-    on_clipping_by_hand: Callable[[], None] = staticmethod(lambda: None)
+    on_manual_clipping: Callable[[], None] = staticmethod(lambda: None)
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         optimizer.load_state_dict(state)
 
     def zero_gradients(self, owner: Optimizer | Module) -> bool:
-        """Return whether the strategy has dealt with `owner.zero_grad()`."""
+        """Zero the gradients of `owner` and return `True`, or return `False` to leave that to `owner`."""
         return False
 
 
 def forbid_direct_use(optimizer: Optimizer, unless: Callable[[Optimizer], bool]) -> None:
-    """The optimizer that went into `setup` no longer has the gradients or the state, and would not say so."""
+    """Make the optimizer that was passed to `setup` raise when it is used, because it no longer has the gradients or
+    the state.
+    """
 
-    def refuse(called: Optimizer, *_: object) -> None:
+    def check_caller(called: Optimizer, *_: object) -> None:
         if not unless(called):
             raise RuntimeError(
                 "This strategy shards the optimizer, so the one that was passed to `setup` cannot be used any more. "
@@ -66,4 +71,4 @@ def forbid_direct_use(optimizer: Optimizer, unless: Callable[[Optimizer], bool])
 
     for event in ("step", "state_dict", "load_state_dict"):
         if hasattr(optimizer, f"_optimizer_{event}_pre_hooks"):  # Not if it skips torch's constructor.
-            getattr(optimizer, f"register_{event}_pre_hook")(refuse)
+            getattr(optimizer, f"register_{event}_pre_hook")(check_caller)

@@ -12,24 +12,27 @@ from lightning.fabric.utilities import move_data_to_device
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 
+from fabric_compat.comm.collectives import all_gather_objects
 from fabric_compat.comm.rank_monitor import require_all_ranks, start_heartbeat
 from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardedStrategy, forbid_direct_use
+from fabric_compat.strategies.parameters import check_group_sizes, list_parameters
 
 
 class ShardedOptimizer(ZeroRedundancyOptimizer):
-    """Shards an optimizer that already exists. It keeps that one's groups, so a scheduler built on it still works."""
+    """Shards an existing optimizer. The two share their parameter groups, so an existing scheduler still works."""
 
     def __init__(self, plain: Optimizer) -> None:
-        def local(groups: list[dict[str, Any]], **_: object) -> Optimizer:
+        def make_local_optimizer(groups: list[dict[str, Any]], **_: object) -> Optimizer:
             # A copy, because not every optimizer can be constructed again from its `defaults`.
-            twin = object.__new__(type(plain))
-            vars(twin).update({name: value for name, value in vars(plain).items() if name != "step"})
-            mine = [weight for group in groups for weight in group["params"] if weight in plain.state]
-            mine += [key for key in plain.state if isinstance(key, str)]  # Some keep a counter of their own there.
-            twin.param_groups, twin.state = groups, defaultdict(dict, {param: plain.state[param] for param in mine})
-            return twin
+            duplicate = object.__new__(type(plain))
+            vars(duplicate).update({name: value for name, value in vars(plain).items() if name != "step"})
+            own = [weight for group in groups for weight in group["params"] if weight in plain.state]
+            own += [key for key in plain.state if isinstance(key, str)]  # Some optimizers keep a counter there.
+            duplicate.param_groups = groups
+            duplicate.state = defaultdict(dict, {key: plain.state[key] for key in own})
+            return duplicate
 
-        super().__init__(plain.param_groups, local, **plain.defaults)  # type: ignore[arg-type]
+        super().__init__(plain.param_groups, make_local_optimizer, **plain.defaults)  # type: ignore[arg-type]
         plain.state.clear()
         plain.param_groups, self.state = self.param_groups, self.optim.state
         self._plain = plain
@@ -38,43 +41,39 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
 
     def step(self, closure: Any = None, **kwargs: Any) -> Any:
         self._consolidated = None
-        vars(self._plain)["_opt_called"] = True  # Or its scheduler warns that it was never stepped.
+        vars(self._plain)["_opt_called"] = True  # Otherwise its scheduler warns that it was never stepped.
         return super().step(closure, **kwargs)
 
-    def _indices(self) -> dict[torch.Tensor, int]:
-        weights = (weight for group in self.param_groups for weight in group["params"])
-        return {weight: index for index, weight in enumerate(weights)}
+    def _index_parameters(self) -> dict[torch.Tensor, int]:
+        return {param: index for index, param in enumerate(list_parameters(self))}
 
-    def _gathered(self) -> dict[Any, Any]:
+    def _gather_state(self) -> dict[Any, Any]:
         require_all_ranks(OPTIMIZER_STATE)
-        indices = self._indices()
-        shares: list[Any] = [None] * self.world_size
-        mine = {indices.get(key, key): move_data_to_device(state, "cpu") for key, state in self.optim.state.items()}
-        torch.distributed.all_gather_object(shares, mine)
-        whole = {key: state for share in shares for key, state in share.items()}
-        return {key: whole[key] for key in sorted(whole, key=lambda key: (isinstance(key, str), key))}
+        indices = self._index_parameters()
+        own = {indices.get(key, key): move_data_to_device(state, "cpu") for key, state in self.optim.state.items()}
+        full = {key: state for shard in all_gather_objects(own) for key, state in shard.items()}
+        return {key: full[key] for key in sorted(full, key=lambda key: (isinstance(key, str), key))}
 
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """After this call on every rank, any one may call `state_dict` alone, until the next step."""
-        self._consolidated = self._gathered()
+        """Gather the state. Call this on all ranks; until the next step, any rank may then call `state_dict` alone."""
+        self._consolidated = self._gather_state()
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._gathered() if self._consolidated is None else self._consolidated
+        state = self._gather_state() if self._consolidated is None else self._consolidated
         return {"state": state, "param_groups": Optimizer.state_dict(self)["param_groups"]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = state_dict["param_groups"]
-        if [len(group["params"]) for group in saved] != [len(group["params"]) for group in self.param_groups]:
-            raise ValueError("The saved optimizer state has other parameter groups than this optimizer.")
-        ids, indices = [index for group in saved for index in group["params"]], self._indices()
+        check_group_sizes(saved, [len(group["params"]) for group in self.param_groups])
+        ids, indices = [index for group in saved for index in group["params"]], self._index_parameters()
         groups = [
             {**group, "params": [ids[indices[weight]] for weight in local["params"]]}
             for group, local in zip(saved, self.optim.param_groups, strict=True)
         ]
-        mine = {index for group in groups for index in group["params"]} & state_dict["state"].keys()
-        mine |= {key for key in state_dict["state"] if isinstance(key, str)}
+        own = {index for group in groups for index in group["params"]} & state_dict["state"].keys()
+        own |= {key for key in state_dict["state"] if isinstance(key, str)}
         self.optim.load_state_dict(
-            {"state": {index: state_dict["state"][index] for index in mine}, "param_groups": groups}
+            {"state": {index: state_dict["state"][index] for index in own}, "param_groups": groups}
         )
         for group, loaded in zip(self.param_groups, self.optim.param_groups, strict=True):
             group.update({name: copy.copy(value) for name, value in loaded.items() if name != "params"})

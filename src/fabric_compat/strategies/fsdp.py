@@ -1,4 +1,4 @@
-"""FSDP as Fabric 1.9 had it, on the CPU too, with whole state from `state_dict()`."""
+"""FSDP as in Fabric 1.9. It also runs on the CPU, and `state_dict()` returns the full state."""
 
 from __future__ import annotations
 
@@ -13,11 +13,8 @@ from lightning.fabric.strategies import FSDPStrategy as StockFSDP
 from lightning.fabric.strategies import Strategy
 from torch import Tensor
 from torch.distributed.fsdp import (
-    FullOptimStateDictConfig,
-    FullStateDictConfig,
     FullyShardedDataParallel,
     ShardingStrategy,
-    StateDictType,
 )
 from torch.distributed.fsdp.wrap import enable_wrap
 from torch.nn import Module
@@ -28,7 +25,9 @@ from fabric_compat.comm.rank_monitor import require_all_ranks, start_heartbeat
 from fabric_compat.internals.fabric_launchers import _SubprocessScriptLauncher
 from fabric_compat.internals.torch_fsdp import _is_fsdp_flattened
 from fabric_compat.strategies.base import MODEL_LOADING, MODEL_STATE, OPTIMIZER_STATE, ShardedStrategy
-from fabric_compat.strategies.clipping import BY_NORM, check_finite_norm, register_clipping
+from fabric_compat.strategies.clipping import BY_NORM, clip_by_norm, register_clipping
+from fabric_compat.strategies.fsdp_state import gather_optimizer_state, make_full_state_settings, shard_optimizer_state
+from fabric_compat.strategies.parameters import list_parameters
 
 
 class _Root(FullyShardedDataParallel):
@@ -54,11 +53,11 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
     def setup_environment(self) -> None:
         super().setup_environment()
         if self.root_device.type == "cpu" and self.precision.precision == "bf16-mixed":
-            # Fabric's autocasts on CUDA, wherever the model is.
+            # Fabric's plugin autocasts for CUDA, wherever the model is.
             vars(self.precision)["forward_context"] = partial(torch.autocast, "cpu", torch.bfloat16)
         start_heartbeat()
 
-    def _wrapping(self) -> dict[str, Any]:
+    def _get_wrap_options(self) -> dict[str, Any]:
         return {
             "cpu_offload": None if self.root_device.type == "cpu" else self.cpu_offload,
             "mixed_precision": self.mixed_precision_config,
@@ -68,26 +67,26 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
         }
 
     def module_sharded_context(self) -> AbstractContextManager[Any]:
-        return _wrapping_enabled(self._wrapping())
+        return _enable_wrap_once(self._get_wrap_options())
 
     def setup_module(self, module: Module) -> Module:
-        # Fabric 2 leaves the root bare if a layer is already wrapped, and the root's own gradients then stay local.
+        # Fabric 2 does not wrap the root if a layer is already wrapped, and the root's gradients are then not averaged.
         if not isinstance(module, FullyShardedDataParallel):
-            options = self._wrapping()
-            if any(isinstance(module, FullyShardedDataParallel) for module in module.modules()):
+            options = self._get_wrap_options()
+            if any(isinstance(layer, FullyShardedDataParallel) for layer in module.modules()):
                 options.pop("auto_wrap_policy", None)
             module = _Root(module, **options)
         policy = self._fsdp_kwargs.pop("auto_wrap_policy", None)
         module = super().setup_module(module)
         self._fsdp_kwargs.update({} if policy is None else {"auto_wrap_policy": policy})
-        offload = self.root_device.type != "cpu"  # From the CPU to the CPU, torch crashes.
-        weights, optimizer = FullStateDictConfig(offload), FullOptimStateDictConfig(offload, rank0_only=False)
-        FullyShardedDataParallel.set_state_dict_type(module, StateDictType.FULL_STATE_DICT, weights, optimizer)
+        FullyShardedDataParallel.set_state_dict_type(module, *make_full_state_settings(self.root_device.type))
         self._models += (module,)
         count_forwards(module)
         if self.sharding_strategy is not ShardingStrategy.NO_SHARD:
-            clip = partial(_clip_by_norm, module.process_group, self.root_device)
-            register_clipping(module.parameters(), {BY_NORM: clip}, self.on_clipping_by_hand)
+            clip = partial(
+                clip_by_norm, total_norm=partial(_compute_total_norm, module.process_group, self.root_device)
+            )
+            register_clipping(module.parameters(), {BY_NORM: clip}, self.on_manual_clipping)
         return module
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
@@ -99,8 +98,8 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
         module, optimizers, scheduler = super().setup_module_and_optimizers(module, optimizers, scheduler)
         return module, [self.setup_optimizer(optimizer) for optimizer in optimizers], scheduler
 
-    def _model_of(self, optimizer: Optimizer) -> Module:
-        weights = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    def _find_model(self, optimizer: Optimizer) -> Module:
+        weights = set(map(id, list_parameters(optimizer)))
         for model in self._models:
             if weights <= set(map(id, model.parameters())):
                 return model
@@ -108,37 +107,31 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         require_all_ranks(OPTIMIZER_STATE)
-        return FullyShardedDataParallel.optim_state_dict(self._model_of(optimizer), optimizer)
+        return gather_optimizer_state(self._find_model(optimizer), optimizer)
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         require_all_ranks("`optimizer.load_state_dict()`")
-        model = self._model_of(optimizer)
-        optimizer.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(model, optimizer, state))
+        model = self._find_model(optimizer)
+        optimizer.load_state_dict(shard_optimizer_state(model, optimizer, state))
 
 
-@torch.no_grad()
-def _clip_by_norm(
-    group: Any,
+def _compute_total_norm(
+    group: torch.distributed.ProcessGroup,
     device: torch.device,
     weights: Sequence[Tensor],
-    max_norm: float,
-    norm_type: float = 2.0,
-    error_if_nonfinite: bool = False,
-    foreach: bool | None = None,
+    norm_type: float,
+    foreach: bool | None,
 ) -> Tensor:
-    """torch's own would clip each rank's shards by their own norm."""
+    """Return the norm of the full gradients. torch's own function would clip each rank's shards by their own norm."""
 
-    def norm_of(some: Iterator[Tensor]) -> Tensor:
-        gradients = [grad.grad for grad in some if grad.grad is not None and grad.grad.numel()]
+    def compute_norm(params: Iterator[Tensor]) -> Tensor:
+        gradients = [param.grad for param in params if param.grad is not None and param.grad.numel()]
         return torch.nn.utils.get_total_norm(gradients, norm_type, foreach=foreach).to(device, torch.float32)
 
     norms = [torch.zeros((), device=device) for _ in range(group.size())]
-    torch.distributed.all_gather(norms, norm_of(filter(_is_fsdp_flattened, weights)), group)
-    norms.append(norm_of(filterfalse(_is_fsdp_flattened, weights)))
+    torch.distributed.all_gather(norms, compute_norm(filter(_is_fsdp_flattened, weights)), group)
+    norms.append(compute_norm(filterfalse(_is_fsdp_flattened, weights)))
     total: Tensor = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
-    if error_if_nonfinite:
-        check_finite_norm(total)
-    torch.nn.utils.clip_grads_with_norm_(weights, max_norm, total, foreach)
     return total
 
 
@@ -146,8 +139,8 @@ _is_wrapping = False
 
 
 @contextmanager
-def _wrapping_enabled(options: dict[str, Any]) -> Iterator[None]:
-    """torch refuses to enter its context twice, and `run` is already inside it."""
+def _enable_wrap_once(options: dict[str, Any]) -> Iterator[None]:
+    """Enter torch's `enable_wrap`, unless `run` already has. torch does not allow it to nest."""
     global _is_wrapping
     if _is_wrapping:
         yield

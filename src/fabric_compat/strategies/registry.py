@@ -1,11 +1,12 @@
-"""Our subclasses, in place of the Fabric classes that train wrongly or not at all as they ship."""
+"""Find our subclass of a Fabric class that, as it ships, trains wrongly or not at all."""
 
 from __future__ import annotations
 
 from importlib import import_module
 from typing import Any
 
-from fabric_compat.utils.classes import combine_classes, view_as_class
+from fabric_compat.utils.classes import combine_classes, is_fabric_class, view_as_class
+from fabric_compat.utils.interfaces import AdoptsInstances
 from fabric_compat.utils.lightning_copies import convert_standalone
 
 _HOMES = {
@@ -18,23 +19,20 @@ _HOMES = {
 
 
 def find_class_to_build(package: str, name: str) -> Any:
+    """Return our subclass of the Fabric class `name`, or else that class from `lightning.fabric.<package>`."""
     module = f"fabric_compat.{_HOMES[name]}" if name in _HOMES else f"lightning.fabric.{package}"
     return getattr(import_module(module), name)
 
 
 def upgrade_instance(value: Any) -> Any:
-    """An object that the user made, with our class between their subclass, if any, and Fabric's."""
+    """Return a view of the program's object that has our class between its subclass, if any, and Fabric's."""
     own: type = type(value)
-    stock: Any = next((base for base in own.__mro__ if _is_fabrics(base) and base.__name__ in _HOMES), None)
+    stock: Any = next((base for base in own.__mro__ if is_fabric_class(base) and base.__name__ in _HOMES), None)
     # By the MRO, because under `run` the two copies of a class answer `isinstance` for each other.
     if stock is None or (ours := find_class_to_build("", stock.__name__)) in own.__mro__:
         return convert_standalone(value)
     base = ours if stock in ours.__mro__ else combine_classes(ours, stock)
-    twin = view_as_class(value, ours if own is stock else combine_classes(own, base))
-    if hasattr(ours, "take_over"):
-        twin.take_over()
-    return twin
-
-
-def _is_fabrics(cls: type) -> bool:
-    return cls.__module__.startswith(("lightning.fabric.", "lightning_fabric."))
+    view = view_as_class(value, ours if own is stock else combine_classes(own, base))
+    if isinstance(view, AdoptsInstances):
+        view.adopt()
+    return view

@@ -16,25 +16,28 @@ from lightning.fabric import strategies
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fabric_compat.accelerators.xla import CPU_DEVICES_VARIABLE, copy_xla_tensors_to_cpu, is_tpu_simulated
 from fabric_compat.strategies.clipping import BY_NORM, BY_VALUE, register_clipping
+from fabric_compat.strategies.parameters import (
+    holds_replaced_parameters,
+    list_parameters,
+    record_replacements,
+    resolve_parameter,
+)
+from fabric_compat.utils import patches
 
-# Moving a model to XLA replaces its parameters. This says by what.
-_SUCCESSORS: Any = WeakIdKeyDictionary()
+
+def _clip_replacements(name: str, weights: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+    return getattr(torch.nn.utils, name)([resolve_parameter(weight) for weight in weights], *args, **kwargs)
 
 
-def _clip_successors(name: str, weights: list[Tensor], *args: Any, **kwargs: Any) -> Any:
-    return getattr(torch.nn.utils, name)([_SUCCESSORS.get(weight, weight) for weight in weights], *args, **kwargs)
-
-
-def _follow_move(optimizer: Optimizer) -> None:
-    if not any(weight in _SUCCESSORS for group in optimizer.param_groups for weight in group["params"]):
+def _rebind_optimizer(optimizer: Optimizer) -> None:
+    if not holds_replaced_parameters(optimizer):
         return
     state, groups = optimizer.state_dict(), optimizer.param_groups
     for group in groups:
-        group["params"] = [_SUCCESSORS.get(weight, weight) for weight in group["params"]]
+        group["params"] = [resolve_parameter(weight) for weight in group["params"]]
     if state["state"]:
         optimizer.load_state_dict(state)
         optimizer.param_groups = groups
@@ -51,15 +54,18 @@ class _KeepsParameters(strategies.Strategy):
         for layer, name, old in places:
             if old is not None and layer._parameters[name] is not old:
                 # The first copy takes the place of all, so that tied weights stay tied.
-                layer._parameters[name] = _SUCCESSORS[old] = moved.setdefault(old, layer._parameters[name])
-        register_clipping(moved, {name: partial(_clip_successors, name) for name in (BY_NORM, BY_VALUE)}, lambda: None)
+                layer._parameters[name] = moved.setdefault(old, layer._parameters[name])
+        record_replacements({old: new for old, new in moved.items() if new is not None})
+        register_clipping(
+            moved, {name: partial(_clip_replacements, name) for name in (BY_NORM, BY_VALUE)}, lambda: None
+        )
         for reference in self._optimizers:
             if (optimizer := reference()) is not None:
-                _follow_move(optimizer)
+                _rebind_optimizer(optimizer)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        _follow_move(optimizer)
-        if not any(weight.device.type == "xla" for group in optimizer.param_groups for weight in group["params"]):
+        _rebind_optimizer(optimizer)
+        if not any(weight.device.type == "xla" for weight in list_parameters(optimizer)):
             raise ValueError(
                 "The optimizer holds none of the model's XLA parameters and would train nothing, because `model.to` "
                 "replaces them. Leave the move to `setup` or `to_device`, or build the optimizer after it."
@@ -73,7 +79,7 @@ class SingleDeviceXLAStrategy(_KeepsParameters, strategies.SingleDeviceXLAStrate
 
     def __init__(self, device: Any, *args: Any, **kwargs: Any) -> None:
         if is_tpu_simulated() and (index := getattr(device, "index", device)):
-            os.environ.setdefault(CPU_DEVICES_VARIABLE, str(index + 1))
+            patches.ENGINE_VARIABLES.set_default(os.environ, CPU_DEVICES_VARIABLE, str(index + 1))
         super().__init__(device, *args, **kwargs)
 
 
@@ -93,7 +99,10 @@ class XLAStrategy(_KeepsParameters, strategies.XLAStrategy):
         self._sync_module_states = False
 
     def call_on_cores(self, function: Callable[[], None]) -> None:
-        """The fork carries `function`. torch-xla would pickle it, which old programs did not have to allow for."""
+        """Call `function` on every core.
+
+        The forked processes inherit it, since old programs' functions may not pickle.
+        """
         assert self.launcher is not None
         _inherited.append(function)
         try:
@@ -102,11 +111,11 @@ class XLAStrategy(_KeepsParameters, strategies.XLAStrategy):
             _inherited.pop()
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """Stack, as every other strategy does. XLA concatenates."""
+        """Stack the tensors of all ranks, as other strategies do. XLA alone would concatenate them."""
         return super().all_gather(tensor.unsqueeze(0), group, sync_grads) if self._launched else tensor
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        """Any picklable object. Fabric's own needs one of the same size on every rank."""
+        """Broadcast any picklable object. Fabric's version needs an object of the same size on every rank."""
         if not self._launched:
             return obj
         payload = pickle.dumps(copy_xla_tensors_to_cpu(obj)) if self.global_rank == src else b""

@@ -1,4 +1,4 @@
-"""The public functions."""
+"""The public functions of the translation."""
 
 from __future__ import annotations
 
@@ -35,31 +35,53 @@ def translate(
 ) -> Translation:
     """Translate the arguments of the old constructor, without looking at the hardware and without warning.
 
-    The result has `notes` and `arguments`: `str(arguments)` is the `Fabric(...)` call, and
-    `Fabric(**arguments.build())` makes it.
+    Args:
+        release: The release that the program was written for. The default is the configured release. The other
+            arguments are those of `LightningLite`.
+
+    Returns:
+        An object with `notes` and `arguments`. `str(arguments)` is the `Fabric(...)` call, and
+            `Fabric(**arguments.build())` makes that call.
+
+    Raises:
+        ValueError: If a value is unknown, or two arguments conflict.
+        TypeError: If an object has no translation.
+
+    Example:
+        >>> from fabric_compat.translate import translate
+        >>> print(translate(gpus=2, precision=16, release="1.7").arguments)
+        Fabric(accelerator="cuda", strategy="ddp_spawn", devices=2, precision="16-mixed")
     """
-    draft = LegacyArguments(accelerator, strategy, devices, num_nodes, precision, plugins, gpus, tpu_cores)
-    return translate_arguments(draft, choose_release(release).release)
+    arguments = LegacyArguments(accelerator, strategy, devices, num_nodes, precision, plugins, gpus, tpu_cores)
+    return translate_arguments(arguments, choose_release(release).release)
 
 
 def translate_strategy(strategy: object) -> Strategy:
-    """Return the Fabric strategy for an old or Trainer strategy object. Arguments that it cannot take are warned of."""
-    built: Strategy = _built(strategy_to_spec(strategy))
+    """Return the Fabric strategy for an old or Trainer strategy object, and warn about arguments that it cannot take.
+
+    Raises:
+        TypeError: If the class has no translation, or overrides a method that the translation would lose.
+    """
+    built: Strategy = _build_and_warn(strategy_to_spec(strategy))
     return built
 
 
 def translate_precision(plugin: object) -> Precision:
-    """Return the Fabric precision for an old or Trainer plugin. Arguments that it cannot take are warned of."""
-    built: Precision = _built(precision_to_spec(plugin))
+    """Return the Fabric precision for an old or Trainer plugin, and warn about arguments that it cannot take.
+
+    Raises:
+        TypeError: If the class has no translation, or overrides a method that the translation would lose.
+    """
+    built: Precision = _build_and_warn(precision_to_spec(plugin))
     return built
 
 
-def _built(recipe: ObjectSpec) -> Any:
+def _build_and_warn(spec: ObjectSpec) -> Any:
     from fabric_compat.translate._build import build
 
-    # The caller asked for the replacement, so only what gets lost on the way is news.
-    warn(*(note for note in recipe.notes if note.code not in ("FC201", "FC202", "FC203")))
-    return build(recipe)
+    # The caller asked for the replacement, so warn only about what is lost on the way.
+    warn(*(note for note in spec.notes if note.code not in ("FC201", "FC202", "FC203")))
+    return build(spec)
 
 
 def register_strategy(*classes: type) -> Callable[[T], T]:

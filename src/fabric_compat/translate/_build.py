@@ -1,4 +1,4 @@
-"""Turning recipes into Fabric objects: the only part of the translation that imports torch."""
+"""Build Fabric objects from their specs. This is the only part of the translation that imports torch."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from fabric_compat.strategies.registry import find_class_to_build, upgrade_insta
 from fabric_compat.translate.accelerators import get_hardware
 from fabric_compat.translate.spec import STRATEGY_ATTRIBUTES, ObjectSpec
 from fabric_compat.translate.strategies import ShardedSpec
+from fabric_compat.utils import patches
 from fabric_compat.utils.extras import check_engine_installed
 from fabric_compat.utils.lightning_copies import convert_standalone
 
@@ -19,10 +20,10 @@ _PARTS = ("accelerator", "precision", "cluster_environment", "checkpoint_io")
 
 
 def build_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Make the keywords of `Fabric`. Where a name would get a class with a known fault, ours is passed instead."""
+    """Return the keywords of `Fabric`. A name whose Fabric class has a known fault is replaced by our subclass."""
     hardware, strategy = get_hardware(given.get("accelerator")), given.get("strategy")
     if hardware == "tpu":
-        given = _for_xla(given)
+        given = _adapt_to_xla(given)
     elif isinstance(strategy, str) and strategy.startswith(("deepspeed", "fsdp")):
         check_engine_installed(strategy)
         entry = STRATEGY_REGISTRY[strategy]
@@ -33,28 +34,29 @@ def build_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
         and isinstance(given.get("strategy"), ObjectSpec)
         and given["strategy"].is_a("DeepSpeedStrategy")
     ):
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Its import would take a GPU, if there is one.
+        # On import, DeepSpeed would choose a GPU if there is one.
+        patches.ENGINE_VARIABLES.set_default(os.environ, "DS_ACCELERATOR", "cpu")
     return {name: build(value) for name, value in given.items()}
 
 
-def _for_xla(given: Mapping[str, Any]) -> dict[str, Any]:
+def _adapt_to_xla(given: Mapping[str, Any]) -> dict[str, Any]:
     keywords = dict(given)
     if isinstance(keywords["accelerator"], str):
         keywords["accelerator"] = ObjectSpec("accelerators", "XLAAccelerator")
     accelerator = keywords["accelerator"] = build(keywords["accelerator"])
     strategy, plugins = keywords.get("strategy", "xla"), keywords.get("plugins", ())
     strategy = ObjectSpec("strategies", "XLAStrategy") if strategy == "xla" else strategy
-    held = strategy.arguments if isinstance(strategy, ObjectSpec) else {}
+    strategy_arguments = strategy.arguments if isinstance(strategy, ObjectSpec) else {}
     if keywords.get("devices", "auto") in ("auto", -1):
-        keywords["devices"] = 1 if "device" in held else accelerator.auto_device_count()
-    devices = held.get("parallel_devices") or accelerator.get_parallel_devices(
+        keywords["devices"] = 1 if "device" in strategy_arguments else accelerator.auto_device_count()
+    devices = strategy_arguments.get("parallel_devices") or accelerator.get_parallel_devices(
         accelerator.parse_devices(keywords["devices"])
     )
     if isinstance(strategy, ObjectSpec) and strategy.name == "XLAStrategy" and len(devices) == 1:
         # torch-xla can no longer spawn for one core.
-        parts = {name: held.get(name) for name in ("precision", "checkpoint_io")}
+        parts = {name: strategy_arguments.get(name) for name in ("precision", "checkpoint_io")}
         strategy = ObjectSpec("strategies", "SingleDeviceXLAStrategy", {"device": devices[0], **parts})
-    if held.get("precision") is None and not any(isinstance(plugin, ObjectSpec) for plugin in plugins):
+    if strategy_arguments.get("precision") is None and not any(isinstance(plugin, ObjectSpec) for plugin in plugins):
         plugins = (*plugins, ObjectSpec("plugins", "XLAPrecision", {"precision": keywords.pop("precision", "32-true")}))
     return keywords | {"strategy": strategy, "plugins": plugins}
 

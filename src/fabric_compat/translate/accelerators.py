@@ -1,4 +1,4 @@
-"""Accelerator objects: the stock ones become Fabric's, and the user's own pass through."""
+"""Translate accelerator objects. Stock ones become Fabric's, and the program's own pass through."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from fabric_compat import legacy
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.legacy.accelerators import ACCELERATOR_PARTS
 from fabric_compat.translate.registry import list_overridden, read_argument
-from fabric_compat.translate.spec import ObjectSpec, format_source, list_fabric_bases, quote_keywords
-from fabric_compat.utils.classes import class_key
+from fabric_compat.translate.spec import ObjectSpec, format_source, quote_keywords
+from fabric_compat.utils.classes import class_key, list_fabric_bases
 
 FABRIC_NAMES = {"CPUAccelerator": "cpu", "CUDAAccelerator": "cuda", "MPSAccelerator": "mps", "XLAAccelerator": "tpu"}
 _OLD_CLASSES = {
@@ -26,7 +26,10 @@ def is_accelerator(value: object) -> bool:
 
 
 def accelerator_to_spec(old: object, *, unpacked: bool = False) -> ObjectSpec:
-    """`unpacked` says that the caller has taken out the precision plugin and the strategy that 1.5's classes held."""
+    """Translate an accelerator object.
+
+    `unpacked` says that the caller has taken out the plugins that it held in 1.5.
+    """
     if not is_accelerator(old):
         raise TypeError(f"accelerator={format_source(old)} is not an accelerator object. Pass its name, such as 'cpu'.")
     if not unpacked and any(read_argument(old, name) is not None for name in ACCELERATOR_PARTS):
@@ -50,7 +53,7 @@ def accelerator_to_spec(old: object, *, unpacked: bool = False) -> ObjectSpec:
 
 
 def get_hardware(accelerator: str | ObjectSpec | None) -> str | None:
-    """The name of the hardware that an accelerator flag or object stands for, if it is a known one."""
+    """Return the name of the hardware that an accelerator flag or object stands for, if it is known."""
     if not isinstance(accelerator, ObjectSpec):
         return accelerator
     classes = {accelerator.name, *(cls.__name__ for cls in type(accelerator.source).__mro__)}

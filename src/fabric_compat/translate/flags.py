@@ -1,4 +1,4 @@
-"""Old flag values and their replacements: plain data and the functions that read it."""
+"""Parse the values of the old flags, and list their replacements."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fabric_compat.diagnostics.old_error_types import mark_old_type
-from fabric_compat.translate.result import Devices
-from fabric_compat.translate.spec import format_keywords
+from fabric_compat.translate.spec import Devices, format_keywords
 from fabric_compat.utils.suggest import suggest_choice
 
 ACCELERATORS = ("cpu", "gpu", "cuda", "mps", "tpu", "auto")
@@ -75,9 +74,8 @@ def parse_precision(value: object) -> str:
     text = str(value).strip().lower()
     name = OLD_PRECISIONS.get(text, text)
     if name not in PRECISIONS:
-        raise ValueError(
-            f"{format_keywords(precision=value)} is not a precision. {suggest_choice(value, (*OLD_PRECISIONS, *PRECISIONS))}"
-        )
+        advice = suggest_choice(value, (*OLD_PRECISIONS, *PRECISIONS))
+        raise ValueError(f"{format_keywords(precision=value)} is not a precision. {advice}")
     return name
 
 
@@ -92,7 +90,7 @@ def parse_num_nodes(value: Any) -> int:
 def parse_devices(flag: str, value: Any) -> Devices:
     """Read a count (-1 for all), a list of indices or "auto". `"3"` is a count and `"3,"` an index."""
     try:
-        parsed = _from_text(value) if isinstance(value, str) else _from_numbers(value)
+        parsed = _parse_device_text(value) if isinstance(value, str) else _parse_device_numbers(value)
     except (TypeError, ValueError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         message = (
@@ -107,7 +105,7 @@ def parse_devices(flag: str, value: Any) -> Devices:
     return parsed
 
 
-def _from_text(value: str) -> Devices:
+def _parse_device_text(value: str) -> Devices:
     text = value.strip().lower()
     if text == "auto":
         return text
@@ -116,7 +114,7 @@ def _from_text(value: str) -> Devices:
     return int(text)
 
 
-def _from_numbers(value: Any) -> Devices:
+def _parse_device_numbers(value: Any) -> Devices:
     if isinstance(value, Sequence):
         return [operator.index(item) for item in value]
     return operator.index(value)

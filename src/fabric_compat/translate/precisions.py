@@ -1,4 +1,4 @@
-"""One translation per precision class."""
+"""One translator for each precision class. A translator's docstring is its entry in the manual's table."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from fabric_compat import legacy
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.translate.flags import parse_precision
 from fabric_compat.translate.registry import PRECISION_REGISTRY, read_argument
-from fabric_compat.translate.spec import ObjectSpec, format_keywords, format_source, list_fabric_bases
+from fabric_compat.translate.spec import ObjectSpec, format_keywords, format_source
+from fabric_compat.utils.classes import list_fabric_bases
 
 translates = PRECISION_REGISTRY.register
 _TRAINER = "lightning.pytorch.plugins.precision"

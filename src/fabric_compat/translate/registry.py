@@ -1,4 +1,4 @@
-"""The registries: one function per old class, found along the MRO."""
+"""The registries, which hold one translator for each old class and find it along an object's MRO."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ T = TypeVar("T", bound=Translator)
 
 @dataclass(frozen=True)
 class Registry:
-    """Trainer classes are keyed by dotted name, so that listing them imports nothing."""
+    """Translators by class. Trainer classes are keyed by their dotted name, so that listing them imports nothing."""
 
     kind: str
     translators: dict[type | str, Translator] = field(default_factory=dict)
@@ -53,14 +53,14 @@ class Registry:
 
 
 def list_overridden(old: object, base: type) -> Sequence[str]:
-    """The methods and properties of `base`, past or present, that `old` or its classes replace."""
+    """Return the methods and properties of `base`, past or present, that `old` or its classes replace."""
     in_classes = [name for cls in type(old).__mro__ if cls not in base.__mro__ for name in vars(cls)]
     on_object = [name for name, value in getattr(old, "__dict__", {}).items() if callable(value)]
     return sorted({name for name in (*in_classes, *on_object) if _is_behaviour(base, name)})
 
 
 def _is_behaviour(base: type, name: str) -> bool:
-    """A constant that replaces a property changes behaviour too. One that replaces a constant only presets it."""
+    """Return whether replacing the member changes behaviour. Replacing a constant only presets it."""
     if name.startswith(("__", "register_")):
         return False
     if not hasattr(base, name):
@@ -74,6 +74,6 @@ PRECISION_REGISTRY = Registry("precision")
 
 
 def read_argument(old: object, name: str) -> Any:
-    """Read what `old` was given. Its properties are no use: they invent a default for what it was not given."""
+    """Return the constructor argument that `old` was given. Its properties would invent a default for a missing one."""
     held = vars(old)
     return held[name] if name in held else held.get(f"_{name}")

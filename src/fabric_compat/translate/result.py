@@ -1,4 +1,4 @@
-"""The result of a translation, and the facts about the machine that it may depend on."""
+"""The input and the result of a translation, and the facts about the machine that it may depend on."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol
 
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.translate.spec import ObjectSpec, format_keywords
-
-Devices = int | str | list[int]
+from fabric_compat.translate.spec import Devices, ObjectSpec, format_keywords
 
 
 class Host(Protocol):
@@ -73,11 +71,11 @@ class LegacyArguments:
     def change(self, *notes: Note, **changes: Any) -> LegacyArguments:
         return replace(self, notes=(*self.notes, *notes), **changes)
 
-    def part(self, name: str) -> Any:
-        """A constructor argument of the strategy object, if there is one."""
+    def get_strategy_argument(self, name: str) -> Any:
+        """Return a constructor argument of the strategy object, or `None` if the strategy is not an object."""
         return self.strategy.arguments.get(name) if isinstance(self.strategy, ObjectSpec) else None
 
     @property
     def precision_plugin(self) -> ObjectSpec | None:
-        found = (*self.plugins, self.part("precision"))
+        found = (*self.plugins, self.get_strategy_argument("precision"))
         return next((plugin for plugin in found if isinstance(plugin, ObjectSpec)), None)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.utils.classes import class_key
 
+Devices = int | str | list[int]
 Package = Literal["strategies", "plugins", "accelerators"]
 
 # Where a Fabric strategy keeps the constructor arguments that the translation reads and may change.
@@ -52,12 +53,8 @@ class ObjectSpec:
     def __str__(self) -> str:
         if self.source is not None:
             return f"{self.name}(...)"
-        return f"{self.name}({format_keywords(**{name: value for name, value in self.arguments.items() if value is not None})})"
-
-
-def list_fabric_bases(value: object) -> frozenset[str]:
-    """The names of the Fabric classes, of either copy, that `value` is an instance of."""
-    return frozenset(cls.__name__ for cls in type(value).__mro__ if class_key(cls).startswith("lightning.fabric."))
+        given = {name: value for name, value in self.arguments.items() if value is not None}
+        return f"{self.name}({format_keywords(**given)})"
 
 
 def format_keywords(**arguments: object) -> str:

@@ -1,4 +1,4 @@
-"""The translation from start to end, and its steps for the strategy's name and the precision."""
+"""The steps of a translation in order, and those that choose the strategy and the precision. Start reading here."""
 
 from __future__ import annotations
 
@@ -15,128 +15,142 @@ from fabric_compat.translate.overrides import apply_overrides
 from fabric_compat.translate.result import FabricArguments, Host, LegacyArguments, Translation
 from fabric_compat.translate.spec import ObjectSpec, format_keywords, quote_keywords
 from fabric_compat.translate.strategies import ShardedSpec, as_sharded
+from fabric_compat.utils.interfaces import NeedsProcessCount
 
 
 def translate_arguments(
-    draft: LegacyArguments, release: Release, overrides: Overrides | None = None, host: Host | None = None
+    arguments: LegacyArguments, release: Release, overrides: Overrides | None = None, host: Host | None = None
 ) -> Translation:
-    """Without a `host`, choices that depend on the machine are left to Fabric."""
-    arguments, as_written = translate_with_overrides(draft, release, overrides or Overrides(), host)
-    return Translation(arguments, as_written.notes)
+    """Translate the old constructor's arguments.
+
+    Without a `host`, choices that depend on the machine are left to Fabric.
+    """
+    fabric_arguments, as_written = translate_with_overrides(arguments, release, overrides or Overrides(), host)
+    return Translation(fabric_arguments, as_written.notes)
 
 
 def translate_with_overrides(
-    draft: LegacyArguments, release: Release, overrides: Overrides, host: Host | None
+    arguments: LegacyArguments, release: Release, overrides: Overrides, host: Host | None
 ) -> tuple[FabricArguments, Translation]:
     """Return the arguments to run with, and the translation of the program as it is written, for the advice."""
-    draft = translate_device_flags(translate_objects(draft), release)
-    as_run = _settle(apply_overrides(draft, overrides), release, overrides, host)
+    arguments = translate_device_flags(translate_objects(arguments), release)
+    as_run = _resolve_arguments(apply_overrides(arguments, overrides), release, overrides, host)
     if not overrides.given():
         return as_run.arguments, as_run
     try:
         # The program was written for another machine, so this one says nothing about it.
-        as_written = _settle(draft, release, Overrides(), None)
+        as_written = _resolve_arguments(arguments, release, Overrides(), None)
     except (TypeError, ValueError, RuntimeError):  # An override has replaced a value that is not valid.
         return as_run.arguments, as_run
     of_overrides = [note for note in as_run.notes if note.code == "FC320"]
     return as_run.arguments, Translation(as_written.arguments, (*as_written.notes, *of_overrides))
 
 
-def _settle(draft: LegacyArguments, release: Release, overrides: Overrides, host: Host | None) -> Translation:
-    if overrides.accelerator is not None and draft.devices is None:
-        draft = draft.change(devices="auto")
-    draft = _rename_strategy(draft.change(num_nodes=parse_num_nodes(draft.num_nodes)), release)
-    draft = choose_devices(choose_accelerator(_devices_of_mesh(draft), release, host), release)
-    draft = _settle_strategy(draft, release, host)
-    draft = _settle_precision(draft, release, from_script=overrides.precision is None)
-    arguments = FabricArguments(
-        draft.accelerator, draft.strategy or "auto", draft.devices, draft.num_nodes, draft.precision, draft.plugins
+def _resolve_arguments(
+    arguments: LegacyArguments, release: Release, overrides: Overrides, host: Host | None
+) -> Translation:
+    if overrides.accelerator is not None and arguments.devices is None:
+        arguments = arguments.change(devices="auto")
+    arguments = _rename_strategy(arguments.change(num_nodes=parse_num_nodes(arguments.num_nodes)), release)
+    arguments = choose_devices(choose_accelerator(_take_devices_from_mesh(arguments), release, host), release)
+    arguments = _choose_strategy(arguments, release, host)
+    arguments = _choose_precision(arguments, release, from_script=overrides.precision is None)
+    fabric_arguments = FabricArguments(
+        arguments.accelerator,
+        arguments.strategy or "auto",
+        arguments.devices,
+        arguments.num_nodes,
+        arguments.precision,
+        arguments.plugins,
     )
-    return Translation(arguments, draft.notes)
+    return Translation(fabric_arguments, arguments.notes)
 
 
-def _rename_strategy(draft: LegacyArguments, release: Release) -> LegacyArguments:
-    if isinstance(old := draft.strategy, str):
-        name = parse_strategy(old, _registered_names())
+def _rename_strategy(arguments: LegacyArguments, release: Release) -> LegacyArguments:
+    if isinstance(old := arguments.strategy, str):
+        name = parse_strategy(old, _list_registered_names())
         if name in SHARDED_STRATEGIES:
             start = {"start_method": "spawn"} if SHARDED_STRATEGIES[name] == "ddp_spawn" else {}
-            recipe = as_sharded(ObjectSpec("strategies", "DDPStrategy", start), format_keywords(strategy=old))
-            draft = draft.change(*recipe.notes, strategy=recipe)
+            spec = as_sharded(ObjectSpec("strategies", "DDPStrategy", start), format_keywords(strategy=old))
+            arguments = arguments.change(*spec.notes, strategy=spec)
         else:
             # Fabric lists "single_xla" but cannot build it from the name, which carries no device.
             new = (
                 quote_keywords(accelerator="tpu", devices=1) if name == "single_xla" else quote_keywords(strategy=name)
             )
             renamed = [Note("FC104", format_keywords(strategy=old), new)] if name != old.strip().lower() else []
-            draft = draft.change(*renamed, strategy=name)
-    if isinstance(draft.strategy, ShardedSpec) and not release.accepts_sharded:
-        note = draft.strategy.notes[0]
+            arguments = arguments.change(*renamed, strategy=name)
+    if isinstance(arguments.strategy, ShardedSpec) and not release.accepts_sharded:
+        note = arguments.strategy.notes[0]
         raise RuntimeError(f"`{note.old}` was removed in Lightning {release.name}. Use {note.new}.")
-    is_bare = draft.accelerator is None and draft.devices is None and draft.num_nodes == 1
-    if release.parallel_needs_accelerator and is_bare and draft.strategy in ("ddp", "ddp_spawn", "dp"):
-        return draft.change(
-            Note("FC112", format_keywords(strategy=draft.strategy), quote_keywords(strategy="auto")), strategy=None
+    is_bare = arguments.accelerator is None and arguments.devices is None and arguments.num_nodes == 1
+    if release.parallel_needs_accelerator and is_bare and arguments.strategy in ("ddp", "ddp_spawn", "dp"):
+        return arguments.change(
+            Note("FC112", format_keywords(strategy=arguments.strategy), quote_keywords(strategy="auto")), strategy=None
         )
-    return draft
+    return arguments
 
 
-def _devices_of_mesh(draft: LegacyArguments) -> LegacyArguments:
-    wanted = getattr(getattr(draft.strategy, "source", None), "processes_wanted", None)
-    if wanted is None or draft.devices not in (None, "auto"):
-        return draft
-    return draft.change(devices=max(wanted // draft.num_nodes, 1))
+def _take_devices_from_mesh(arguments: LegacyArguments) -> LegacyArguments:
+    strategy = arguments.strategy.source if isinstance(arguments.strategy, ObjectSpec) else None
+    wanted = strategy.required_processes if isinstance(strategy, NeedsProcessCount) else None
+    if wanted is None or arguments.devices not in (None, "auto"):
+        return arguments
+    return arguments.change(devices=max(wanted // arguments.num_nodes, 1))
 
 
-def _registered_names() -> list[str]:
-    """Names that the program added to Fabric's own registry. It cannot have done so without importing Fabric."""
+def _list_registered_names() -> list[str]:
+    """Return the names in Fabric's own registry, to which a program may have added. Fabric is not imported for this."""
     strategies = sys.modules.get("lightning.fabric.strategies")
     return [] if strategies is None else list(strategies.STRATEGY_REGISTRY)
 
 
-def _settle_strategy(draft: LegacyArguments, release: Release, host: Host | None) -> LegacyArguments:
-    count = count_devices(draft, host)
-    if draft.strategy == "single_xla":
-        return draft.change(strategy=None, devices=draft.devices if count == 1 else 1)
-    if draft.strategy is None:
-        draft = _default_strategy(draft, release, host, count)
-    if draft.strategy == "dp" and get_hardware(draft.accelerator) == "cpu" and not release.dp_on_cpu_is_ddp:
+def _choose_strategy(arguments: LegacyArguments, release: Release, host: Host | None) -> LegacyArguments:
+    count = count_devices(arguments, host)
+    if arguments.strategy == "single_xla":
+        return arguments.change(strategy=None, devices=arguments.devices if count == 1 else 1)
+    if arguments.strategy is None:
+        arguments = _choose_default_strategy(arguments, release, host, count)
+    if arguments.strategy == "dp" and get_hardware(arguments.accelerator) == "cpu" and not release.dp_on_cpu_is_ddp:
         strategy = ObjectSpec("strategies", "DataParallelStrategy")
-        return draft.change(Note("FC112", 'strategy="dp"', quote_keywords(strategy=strategy)), strategy=strategy)
-    spawns = draft.strategy in ("ddp_spawn", "ddp_fork", "ddp_notebook") or draft.part("start_method") not in (
+        return arguments.change(Note("FC112", 'strategy="dp"', quote_keywords(strategy=strategy)), strategy=strategy)
+    spawns = arguments.strategy in ("ddp_spawn", "ddp_fork", "ddp_notebook") or arguments.get_strategy_argument(
+        "start_method"
+    ) not in (
         None,
         "popen",
     )
-    if spawns and host and host.starts_processes((count or 1) * draft.num_nodes):
-        new = "ddp" if isinstance(draft.strategy, str) else draft.strategy.with_arguments(start_method="popen")
-        return draft.change(
-            Note("FC112", format_keywords(strategy=draft.strategy), quote_keywords(strategy=new)), strategy=new
+    if spawns and host and host.starts_processes((count or 1) * arguments.num_nodes):
+        new = "ddp" if isinstance(arguments.strategy, str) else arguments.strategy.with_arguments(start_method="popen")
+        return arguments.change(
+            Note("FC112", format_keywords(strategy=arguments.strategy), quote_keywords(strategy=new)), strategy=new
         )
-    return draft
+    return arguments
 
 
-def _default_strategy(
-    draft: LegacyArguments, release: Release, host: Host | None, count: int | None
+def _choose_default_strategy(
+    arguments: LegacyArguments, release: Release, host: Host | None, count: int | None
 ) -> LegacyArguments:
-    if count == 1 or draft.num_nodes > 1 or get_hardware(draft.accelerator) == "tpu":
-        return draft
+    if count == 1 or arguments.num_nodes > 1 or get_hardware(arguments.accelerator) == "tpu":
+        return arguments
     name = release.default_parallel_strategy
     if name == "ddp" or (host is not None and host.is_notebook):
-        return draft
+        return arguments
     if count is None:
-        return draft.change(
+        return arguments.change(
             Note("FC111", "strategy=None", f"{quote_keywords(strategy=name)} where there is more than one")
         )
-    return draft.change(Note("FC111", "strategy=None", quote_keywords(strategy=name)), strategy=name)
+    return arguments.change(Note("FC111", "strategy=None", quote_keywords(strategy=name)), strategy=name)
 
 
-def _settle_precision(draft: LegacyArguments, release: Release, *, from_script: bool) -> LegacyArguments:
-    old = draft.precision
+def _choose_precision(arguments: LegacyArguments, release: Release, *, from_script: bool) -> LegacyArguments:
+    old = arguments.precision
     name = "32-true" if old is None else parse_precision(old)
     if name == "32-true":
-        return draft.change(precision=None)
-    if (plugin := draft.precision_plugin) is not None:
-        return draft.change(Note("FC108", format_keywords(precision=old), f"`{plugin}` alone"), precision=None)
-    hardware = get_hardware(draft.accelerator)
+        return arguments.change(precision=None)
+    if (plugin := arguments.precision_plugin) is not None:
+        return arguments.change(Note("FC108", format_keywords(precision=old), f"`{plugin}` alone"), precision=None)
+    hardware = get_hardware(arguments.accelerator)
     if hardware == "tpu" and name == "64-true":
         raise ValueError(
             f'{format_keywords(precision=old)} does not exist on a TPU. Pass precision=32 or precision="bf16-true".'
@@ -145,6 +159,6 @@ def _settle_precision(draft: LegacyArguments, release: Release, *, from_script: 
     if str(old).strip().lower() in ("16", "bf16"):
         name = {"cpu": "bf16-mixed", "tpu": "bf16-true"}.get(hardware or "", name)
         notes.append(Note("FC103", format_keywords(precision=old), quote_keywords(precision=name)))
-    if release.dropped_precision_beside_strategy and any(note.code == "FC201" for note in draft.notes):
+    if release.dropped_precision_beside_strategy and any(note.code == "FC201" for note in arguments.notes):
         notes.append(Note("FC401", format_keywords(precision=old), quote_keywords(precision=32)))
-    return draft.change(*(notes if from_script else ()), precision=name)
+    return arguments.change(*(notes if from_script else ()), precision=name)

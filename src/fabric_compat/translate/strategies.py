@@ -1,4 +1,4 @@
-"""One translation per strategy class."""
+"""One translator for each strategy class. A translator's docstring is its entry in the manual's table."""
 
 from __future__ import annotations
 
@@ -15,14 +15,9 @@ from fabric_compat.translate.accelerators import accelerator_to_spec
 from fabric_compat.translate.flags import to_tpu_index
 from fabric_compat.translate.precisions import precision_to_spec
 from fabric_compat.translate.registry import STRATEGY_REGISTRY, read_argument
-from fabric_compat.translate.spec import (
-    STRATEGY_ATTRIBUTES,
-    ObjectSpec,
-    format_keywords,
-    format_source,
-    list_fabric_bases,
-    quote_keywords,
-)
+from fabric_compat.translate.spec import STRATEGY_ATTRIBUTES, ObjectSpec, format_keywords, format_source, quote_keywords
+from fabric_compat.utils.classes import list_fabric_bases
+from fabric_compat.utils.interfaces import MakesStrategy
 
 translates = STRATEGY_REGISTRY.register
 _TRAINER = "lightning.pytorch.strategies"
@@ -44,20 +39,21 @@ IGNORED_ARGUMENTS = {
 
 
 class ShardedSpec(ObjectSpec):
-    """A `DDPStrategy` on plain Fabric, which has nothing nearer. It is built as our subclass that shards."""
+    """A spec that is printed as Fabric's `DDPStrategy`, the nearest that Fabric has, and built as our sharding
+    subclass.
+    """
 
 
 def is_strategy(value: object) -> bool:
-    return "Strategy" in list_fabric_bases(value) or is_distribution(value) or STRATEGY_REGISTRY.find(value) is not None
-
-
-def is_distribution(value: object) -> bool:
-    """By name, so that translating imports no NumPy."""
-    return any(cls.__module__ == "fabric_compat.distribution._distributions" for cls in type(value).__mro__)
+    return (
+        "Strategy" in list_fabric_bases(value)
+        or isinstance(value, MakesStrategy)
+        or STRATEGY_REGISTRY.find(value) is not None
+    )
 
 
 def strategy_to_spec(old: Any) -> ObjectSpec:
-    old = old.as_strategy() if is_distribution(old) else old
+    old = old.as_strategy() if isinstance(old, MakesStrategy) else old
     translator = STRATEGY_REGISTRY.find(old)
     new = old if translator is None else translator(old)
     if not isinstance(new, ObjectSpec):
@@ -68,59 +64,61 @@ def strategy_to_spec(old: Any) -> ObjectSpec:
             )
         held = {name: vars(new)[attribute] for name, attribute in STRATEGY_ATTRIBUTES.items() if attribute in vars(new)}
         new = ObjectSpec("strategies", type(new).__name__, held, source=new)
-    new = _with_translated_parts(new)
+    new = _translate_parts(new)
     if translator is None or isinstance(new, ShardedSpec):
         return new
     note = Note("FC201", format_source(old), f"`{new}` from `lightning.fabric.strategies`")
     return replace(new, notes=(note, *new.notes))
 
 
-def _with_translated_parts(recipe: ObjectSpec) -> ObjectSpec:
+def _translate_parts(spec: ObjectSpec) -> ObjectSpec:
     translators = {"accelerator": accelerator_to_spec, "precision": precision_to_spec}
     parts = {
         name: translator(part)
         for name, translator in translators.items()
-        if (part := recipe.arguments.get(name)) is not None
+        if (part := spec.arguments.get(name)) is not None
     }
     # The note on an old strategy spells out its parts. Only inside a Fabric strategy do they need their own.
-    said = ("FC202", "FC203") if recipe.source is None else ()
+    said = ("FC202", "FC203") if spec.source is None else ()
     notes = [note for part in parts.values() for note in part.notes if note.code not in said]
-    return replace(recipe.with_arguments(**parts), notes=(*recipe.notes, *notes))
+    return replace(spec.with_arguments(**parts), notes=(*spec.notes, *notes))
 
 
-def _recipe(old: object, name: str, copied: Iterable[str] = (), **arguments: object) -> ObjectSpec:
-    given = {name: read_argument(old, name) for name in ("accelerator", "checkpoint_io", *copied)}
+def _make_spec(old: object, name: str, copied: Iterable[str] = (), **arguments: object) -> ObjectSpec:
+    given = {key: read_argument(old, key) for key in ("accelerator", "checkpoint_io", *copied)}
     given = {**given, "precision": read_argument(old, "precision_plugin"), **arguments}
     if given.get("timeout") == _DEFAULT_TIMEOUT:
         del given["timeout"]
     dropped = {
-        argument: value for argument in IGNORED_ARGUMENTS if (value := vars(old).get(argument) or _trainer_setting(old, argument))
+        argument: value
+        for argument in IGNORED_ARGUMENTS
+        if (value := vars(old).get(argument) or _read_trainer_setting(old, argument))
     }
     notes = tuple(
-        Note("FC204", format_keywords(**{dropped_name: value}), IGNORED_ARGUMENTS[dropped_name]) for dropped_name, value in dropped.items()
+        Note("FC204", format_keywords(**{key: value}), IGNORED_ARGUMENTS[key]) for key, value in dropped.items()
     )
     return ObjectSpec("strategies", name, {key: value for key, value in given.items() if value is not None}, notes)
 
 
-def _trainer_setting(old: object, name: str) -> object:
+def _read_trainer_setting(old: object, name: str) -> object:
     value = vars(old).get(f"_{name}")
     return None if name == "num_nodes" and value == 1 else value
 
 
-def _keywords(old: object) -> Mapping[str, object]:
+def _read_ddp_keywords(old: object) -> Mapping[str, object]:
     return dict(read_argument(old, "ddp_kwargs") or {})
 
 
-def _ignoring_keywords(old: object, recipe: ObjectSpec, advice: str) -> ObjectSpec:
+def _note_ignored_keywords(old: object, spec: ObjectSpec, advice: str) -> ObjectSpec:
     notes = [
         Note("FC204", format_keywords(**{name: value}), advice)
-        for name, value in _keywords(old).items()
-        if name not in recipe.arguments
+        for name, value in _read_ddp_keywords(old).items()
+        if name not in spec.arguments
     ]
-    return replace(recipe, notes=(*recipe.notes, *notes))
+    return replace(spec, notes=(*spec.notes, *notes))
 
 
-def _ddp(old: object, default_start: str, keywords: Mapping[str, object]) -> ObjectSpec:
+def _make_ddp_spec(old: object, default_start: str, keywords: Mapping[str, object]) -> ObjectSpec:
     start = read_argument(old, "start_method") or default_start
     copied = ("parallel_devices", "cluster_environment", "process_group_backend", "timeout")
     # A Trainer class keeps what it does not know for torch's DDP, 1.5's arguments included.
@@ -130,28 +128,28 @@ def _ddp(old: object, default_start: str, keywords: Mapping[str, object]) -> Obj
         if key in IGNORED_ARGUMENTS
     ]
     passed = {key: value for key, value in keywords.items() if key not in IGNORED_ARGUMENTS}
-    recipe = _recipe(old, "DDPStrategy", copied, start_method=None if start == "popen" else start, **passed)
-    return replace(recipe, notes=(*recipe.notes, *notes))
+    spec = _make_spec(old, "DDPStrategy", copied, start_method=None if start == "popen" else start, **passed)
+    return replace(spec, notes=(*spec.notes, *notes))
 
 
 @translates(legacy.DDPStrategy, f"{_TRAINER}.ddp.DDPStrategy", to="DDPStrategy")
 def ddp(old: Any) -> ObjectSpec:
     """`DDPStrategy(...)`"""
-    return _ddp(old, "popen", _keywords(old))
+    return _make_ddp_spec(old, "popen", _read_ddp_keywords(old))
 
 
 @translates(legacy.DDPSpawnStrategy, to="DDPStrategy")
 def ddp_spawn(old: Any) -> ObjectSpec:
     """`DDPStrategy(start_method="spawn", ...)`"""
-    return _ddp(old, "spawn", _keywords(old))
+    return _make_ddp_spec(old, "spawn", _read_ddp_keywords(old))
 
 
 @translates(legacy.DDPShardedStrategy, legacy.DDPSpawnShardedStrategy, to="DDPStrategy")
 def sharded(old: Any) -> ObjectSpec:
     """`DDPStrategy(...)` with a `ZeroRedundancyOptimizer`"""
-    kept = {name: value for name, value in _keywords(old).items() if name in _SHARDED_KEYWORDS}
-    recipe = _ddp(old, "spawn" if isinstance(old, legacy.DDPSpawnShardedStrategy) else "popen", kept)
-    return _ignoring_keywords(old, as_sharded(recipe, format_source(old)), "no FairScale arguments")
+    kept = {name: value for name, value in _read_ddp_keywords(old).items() if name in _SHARDED_KEYWORDS}
+    spec = _make_ddp_spec(old, "spawn" if isinstance(old, legacy.DDPSpawnShardedStrategy) else "popen", kept)
+    return _note_ignored_keywords(old, as_sharded(spec, format_source(old)), "no FairScale arguments")
 
 
 def as_sharded(ddp: ObjectSpec, old: str) -> ObjectSpec:
@@ -161,27 +159,27 @@ def as_sharded(ddp: ObjectSpec, old: str) -> ObjectSpec:
 @translates(legacy.DataParallelStrategy, to="DataParallelStrategy")
 def data_parallel(old: Any) -> ObjectSpec:
     """`DataParallelStrategy(...)`"""
-    return _recipe(old, "DataParallelStrategy", ["parallel_devices"])
+    return _make_spec(old, "DataParallelStrategy", ["parallel_devices"])
 
 
 @translates(legacy.SingleDeviceStrategy, f"{_TRAINER}.single_device.SingleDeviceStrategy", to="SingleDeviceStrategy")
 def single_device(old: Any) -> ObjectSpec:
     """`SingleDeviceStrategy(...)`"""
     given = (read_argument(old, "device"), read_argument(old, "root_device"), "cpu")
-    return _recipe(old, "SingleDeviceStrategy", device=next(value for value in given if value is not None))
+    return _make_spec(old, "SingleDeviceStrategy", device=next(value for value in given if value is not None))
 
 
 @translates(legacy.SingleTPUStrategy, to="SingleDeviceXLAStrategy")
 def single_tpu(old: Any) -> ObjectSpec:
     """`SingleDeviceXLAStrategy(device=core - 1, ...)`"""
     core = getattr(old.device, "index", old.device)
-    return _recipe(old, "SingleDeviceXLAStrategy", device=to_tpu_index("device", [core]) if core else 0)
+    return _make_spec(old, "SingleDeviceXLAStrategy", device=to_tpu_index("device", [core]) if core else 0)
 
 
 @translates(f"{_TRAINER}.single_xla.SingleDeviceXLAStrategy", to="SingleDeviceXLAStrategy")
 def single_xla(old: Any) -> ObjectSpec:
     """`SingleDeviceXLAStrategy(...)`"""
-    return _recipe(old, "SingleDeviceXLAStrategy", device=old.root_device.index)
+    return _make_spec(old, "SingleDeviceXLAStrategy", device=old.root_device.index)
 
 
 @translates(legacy.TPUSpawnStrategy, f"{_TRAINER}.xla.XLAStrategy", to="XLAStrategy")
@@ -189,8 +187,8 @@ def tpu_spawn(old: Any) -> ObjectSpec:
     """`XLAStrategy(...)`"""
     # The old class left each core with the weights it had built.
     synced = read_argument(old, "sync_module_states") or False
-    recipe = _recipe(old, "XLAStrategy", ["parallel_devices"], sync_module_states=synced)
-    return _ignoring_keywords(old, recipe, quote_keywords(strategy="xla"))
+    spec = _make_spec(old, "XLAStrategy", ["parallel_devices"], sync_module_states=synced)
+    return _note_ignored_keywords(old, spec, quote_keywords(strategy="xla"))
 
 
 @translates(legacy.DeepSpeedStrategy, f"{_TRAINER}.deepspeed.DeepSpeedStrategy", to="DeepSpeedStrategy")
@@ -202,7 +200,7 @@ def deepspeed(old: Any) -> ObjectSpec:
     if "remote_device" not in vars(old):
         options["remote_device"] = "cpu"
     copied = ("parallel_devices", "cluster_environment", "process_group_backend", "timeout")
-    return _recipe(old, "DeepSpeedStrategy", copied, checkpoint_io=None, **options)
+    return _make_spec(old, "DeepSpeedStrategy", copied, checkpoint_io=None, **options)
 
 
 @translates(

@@ -65,6 +65,11 @@ class Patch:
             self.record(lambda: mapping.pop(key, None))
         mapping[key] = value
 
+    def set_default(self, mapping: MutableMapping[K, V], key: K, value: V) -> None:
+        """Set an entry of a mapping, unless the mapping has it."""
+        if key not in mapping:
+            self.set_item(mapping, key, value)
+
     def set_signal_handler(self, number: int, handler: SignalHandler) -> SignalHandler:
         """Install a signal handler, and return the previous one."""
         previous = signal.signal(number, handler)

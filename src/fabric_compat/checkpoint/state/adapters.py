@@ -96,7 +96,9 @@ class MetricPart(Part):
 
     def load(self, state: Any) -> None:
         for name, metric in self.metrics().items():
-            stale = dict.fromkeys(("_computed", *(attribute for attribute in (*_NOTES, "_ticket") if attribute in vars(metric))))
+            stale = dict.fromkeys(
+                ("_computed", *(attribute for attribute in (*_NOTES, "_ticket") if attribute in vars(metric)))
+            )
             for field, value in {**stale, **state[name]["counts"], **state[name]["others"]}.items():
                 setattr(metric, field, apply_to_collection(value, Tensor, Tensor.to, metric.device))
 

@@ -61,7 +61,9 @@ def _read(
                 generators = reading.whole(payload.tree["random"])
                 reading.then(lambda: rng.set_states(rng.get_process_generators(), generators))
             elif "state" in trees or trees["side"].children:
-                unit = "process(es)" if all(len(set(names)) == len(names) for names in (saved, now)) else "data shard(s)"
+                unit = (
+                    "process(es)" if all(len(set(names)) == len(names) for names in (saved, now)) else "data shard(s)"
+                )
                 reading.report(f"the random state, since it was saved on {max(saved) + 1} {unit}, not {max(now) + 1}")
     return reading, state
 

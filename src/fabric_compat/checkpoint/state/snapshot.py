@@ -24,7 +24,7 @@ from fabric_compat.checkpoint.store.shards import is_sharded, own_pieces
 from fabric_compat.checkpoint.store.values import MAX_DEPTH, Stored, encoded
 from fabric_compat.comm.data_axis import get_data_shards
 from fabric_compat.data.resume.loaders import attach_tracker, is_loader
-from fabric_compat.strategies.base import keeping_shards
+from fabric_compat.strategies.base import keep_shards
 from fabric_compat.utils import rng
 
 # Each rank keeps its own copy of a tensor up to this size, such as a running loss or the statistics of a batch norm.
@@ -137,7 +137,7 @@ def _for_each_part(trees: Mapping[str, Branch], function: Callable[[Part], Any])
         try:
             if isinstance(part, OptimizerPart):
                 part.find_root([part for part in parts if isinstance(part, ModulePart)])
-            with keeping_shards():
+            with keep_shards():
                 results[part.place] = function(part)
         except Exception as error:
             errors.append(error)

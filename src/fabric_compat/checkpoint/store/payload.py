@@ -149,7 +149,9 @@ class Payload(ExitStack):
             for entry in self._entries_of(rank, stored.key):
                 if entry["offsets"] is None and tuple(entry["shape"]) == stored.shape:
                     return {(0,) * len(stored.shape): (rank, entry)}
-        found = ((rank, entry) for rank in range(len(self._commit.ranks)) for entry in self._entries_of(rank, stored.key))
+        found = (
+            (rank, entry) for rank in range(len(self._commit.ranks)) for entry in self._entries_of(rank, stored.key)
+        )
         shards = ((rank, entry) for rank, entry in found if entry["offsets"] is not None and 0 not in entry["shape"])
         return {tuple(entry["offsets"]): (rank, entry) for rank, entry in shards}
 

@@ -22,7 +22,9 @@ def own_pieces(key: str, tensor: Any) -> Iterator[tuple[Offsets, Tensor]]:
     if any(placement.is_partial() for placement in tensor.placements):
         raise TypeError(f"Cannot serialize {key}: it is a partial sum. Store its `full_tensor()`.")
     place = tensor.device_mesh.get_coordinate()
-    if place is None or any(at for at, placement in zip(place, tensor.placements, strict=True) if placement.is_replicate()):
+    if place is None or any(
+        at for at, placement in zip(place, tensor.placements, strict=True) if placement.is_replicate()
+    ):
         return
     planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner({key: tensor})

@@ -163,7 +163,8 @@ class LoaderTracker:
 
     def epochs(self) -> list[int | None]:
         return [
-            epoch if isinstance(epoch := getattr(sampler, "epoch", None), int) else None for sampler in self._list_samplers()
+            epoch if isinstance(epoch := getattr(sampler, "epoch", None), int) else None
+            for sampler in self._list_samplers()
         ]
 
     def set_epochs(self, epochs: list[int | None]) -> None:

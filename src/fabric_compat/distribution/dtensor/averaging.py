@@ -1,16 +1,15 @@
-"""Averaging over the data axis the gradients that FSDP does not. DDP's reducer cannot take DTensors."""
+"""Average, over the data axis, the gradients that FSDP does not reduce. DDP's reducer cannot take DTensors."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fabric_compat.distribution.dtensor.groups import Axis, local
+from fabric_compat.distribution.dtensor.groups import Axis, to_local
 from fabric_compat.internals.torch_autograd import call_after_backward
 
 BUCKET_BYTES = 25 * 2**20
@@ -20,10 +19,10 @@ BUCKET_BYTES = 25 * 2**20
 class _Bucket:
     weights: list[Tensor]
     sizes: list[int]
-    # Sent behind the gradients, to tell whether any rank had one.
+    # One flag per weight, sent after the gradients, to tell whether any rank had a gradient.
     all_present: Tensor
     ready: set[int] = field(default_factory=set)
-    sent: tuple[Tensor, Any] | None = None
+    sent: tuple[Tensor, dist.Work] | None = None
     # A gradient grew after it was sent, as under reentrant activation checkpointing.
     is_stale: bool = False
 
@@ -33,7 +32,7 @@ class _Bucket:
         if any(gradient is None for gradient in gradients):
             present = present.new_tensor([gradient is not None for gradient in gradients])
         pairs = zip(gradients, self.sizes, strict=True)
-        parts = [present.new_zeros(size) if grad is None else local(grad).reshape(-1) for grad, size in pairs]
+        parts = [present.new_zeros(size) if grad is None else to_local(grad).reshape(-1) for grad, size in pairs]
         flat = torch.cat([*parts, present]).div_(axis.size)
         self.sent = flat, dist.all_reduce(flat, group=axis.group, async_op=True)
 
@@ -46,30 +45,31 @@ class _Bucket:
             if weight.grad is None and present[index] != 0:
                 weight.grad = torch.empty_like(weight)
             if weight.grad is not None:
-                (own := local(weight.grad)).copy_(part.view(own.shape))
+                (own := to_local(weight.grad)).copy_(part.view(own.shape))
 
 
-def _buckets(weights: Sequence[Tensor]) -> Iterator[_Bucket]:
-    """In the order in which a backward pass will probably fill them."""
+def _make_buckets(weights: Sequence[Tensor]) -> Iterator[_Bucket]:
+    """Group the weights into buckets, in the order in which a backward pass will probably fill them."""
     filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
 
-    def closed(dtype: torch.dtype) -> _Bucket:
+    def close_bucket(dtype: torch.dtype) -> _Bucket:
         members = filling.pop(dtype)[0]
         present = torch.ones(len(members), dtype=dtype, device=members[0].device)
-        return _Bucket(members, [local(member).numel() for member in members], present)
+        return _Bucket(members, [to_local(member).numel() for member in members], present)
 
     for weight in reversed(weights):
         members, size = filling.get(weight.dtype, ([], 0))
-        filling[weight.dtype] = [*members, weight], (size := size + local(weight).nbytes)
+        filling[weight.dtype] = [*members, weight], (size := size + to_local(weight).nbytes)
         if size >= BUCKET_BYTES:
-            yield closed(weight.dtype)
-    yield from map(closed, list(filling))
+            yield close_bucket(weight.dtype)
+    yield from map(close_bucket, list(filling))
 
 
-class Averager:
-    """Buckets leave in a fixed order, so ranks stay in step even if they use different weights.
+class GradientAverager:
+    """Averages gradients in buckets during the backward pass.
 
-    Averaging twice changes nothing, so it does not matter what a gradient had accumulated before.
+    Buckets are sent in a fixed order, so ranks stay in step even if they use different weights. Averaging twice changes
+    nothing, so gradients that were accumulated earlier stay right.
     """
 
     def __init__(self, weights: Sequence[Tensor], statistics: Sequence[Tensor], axis: Axis, *, overlaps: bool) -> None:
@@ -83,14 +83,14 @@ class Averager:
         self._sent: int | None = None
         for weight in self._weights:
             was_trained = weight.requires_grad  # A frozen weight takes no hook, but may be thawed later.
-            weight.requires_grad_(True).register_post_accumulate_grad_hook(self._note)  # type: ignore[no-untyped-call]
+            weight.requires_grad_(True).register_post_accumulate_grad_hook(self._on_gradient)  # type: ignore[no-untyped-call]
             weight.requires_grad_(was_trained)
 
     def forget_failed_backward(self) -> None:
         self._sent = None
 
     @torch.no_grad()
-    def _note(self, weight: Tensor) -> None:
+    def _on_gradient(self, weight: Tensor) -> None:
         if not self.is_enabled or not weight.requires_grad:
             return
         sent = self._begin() if self._sent is None else self._sent
@@ -107,7 +107,7 @@ class Averager:
     def _begin(self) -> int:
         if (trained := [weight.requires_grad for weight in self._weights]) != self._trained:
             self._trained = trained
-            self._buckets = list(_buckets([weight for weight in self._weights if weight.requires_grad]))
+            self._buckets = list(_make_buckets([weight for weight in self._weights if weight.requires_grad]))
             self._bucket_of = {id(weight): bucket for bucket in self._buckets for weight in bucket.weights}
         for bucket in self._buckets:
             bucket.ready, bucket.sent, bucket.is_stale = set(), None, False
@@ -126,7 +126,7 @@ class Averager:
             self._average_statistics()
 
     def _average_statistics(self) -> None:
-        """So that all ranks evaluate with, and save, the same batch norms."""
+        """Average the running statistics of batch norms, so that all ranks evaluate and save the same model."""
         flat = torch.cat([statistic.reshape(-1).double() for statistic in self._statistics])
         dist.all_reduce(flat, group=self._axis.group)
         parts = flat.div_(self._axis.size).split([statistic.numel() for statistic in self._statistics])  # type: ignore[no-untyped-call]

@@ -1,6 +1,7 @@
-"""Moving between whole and split tensors, with gradients. All ranks of an axis compute the same loss.
+"""Differentiable collectives for tensor parallelism, named as in Megatron-LM.
 
-They come in two pairs, of which each is the other's backward pass.
+A region is a computation of which each rank of an axis does one part, and all those ranks compute the same loss. Copy
+and reduce are each other's backward pass, and so are scatter and gather.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from torch.autograd import Function
 from fabric_compat.distribution.dtensor.groups import Axis
 
 
-class Share(Function):
-    """A whole tensor enters a computation of which each rank does a part."""
+class CopyToRegion(Function):
+    """Passes a full tensor on unchanged, and sums its gradient over the ranks."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
@@ -26,23 +27,27 @@ class Share(Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return summed(gradient, ctx.splits_over), None
+        return reduce_from_region(gradient, ctx.splits_over), None
 
 
-class Sum(Function):
+class ReduceFromRegion(Function):
+    """Sums the partial results of all ranks."""
+
     @staticmethod
-    def forward(ctx: Any, part: Tensor, axis: Axis) -> Tensor:
+    def forward(ctx: Any, shard: Tensor, axis: Axis) -> Tensor:
         ctx.joins_over = axis
-        total = part.clone(memory_format=torch.contiguous_format)
+        total = shard.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=axis.group)
         return total
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return shared(gradient, ctx.joins_over), None
+        return copy_to_region(gradient, ctx.joins_over), None
 
 
-class Cut(Function):
+class ScatterToRegion(Function):
+    """Keeps this rank's slice of a full tensor."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, axis: Axis, dim: int) -> Tensor:
         ctx.splits_over, ctx.dim, ctx.length = axis, dim, tensor.shape[dim]
@@ -50,31 +55,33 @@ class Cut(Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gathered(gradient, ctx.splits_over, ctx.dim, ctx.length), None, None
+        return gather_from_region(gradient, ctx.splits_over, ctx.dim, ctx.length), None, None
 
 
-class Gather(Function):
+class GatherFromRegion(Function):
+    """Concatenates the shards of all ranks, which may be uneven."""
+
     @staticmethod
-    def forward(ctx: Any, part: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
+    def forward(ctx: Any, shard: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
         ctx.joins_over, ctx.dim = axis, dim
-        if missing := math.ceil(length / axis.size) - part.shape[dim]:
-            shape = list(part.shape)
+        if missing := math.ceil(length / axis.size) - shard.shape[dim]:
+            shape = list(shard.shape)
             shape[dim] = missing
-            part = torch.cat([part, part.new_zeros(shape)], dim)
-        part = part.contiguous()
-        parts = [torch.empty_like(part) for _ in range(axis.size)]
-        dist.all_gather(parts, part, group=axis.group)
-        whole = torch.cat(parts, dim)
+            shard = torch.cat([shard, shard.new_zeros(shape)], dim)
+        shard = shard.contiguous()
+        shards = [torch.empty_like(shard) for _ in range(axis.size)]
+        dist.all_gather(shards, shard, group=axis.group)
+        full = torch.cat(shards, dim)
         # A copy, because autograd would forbid changing a view in place.
-        return whole if whole.shape[dim] == length else whole.narrow(dim, 0, length).clone()
+        return full if full.shape[dim] == length else full.narrow(dim, 0, length).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return cut(gradient, ctx.joins_over, ctx.dim), None, None, None
+        return scatter_to_region(gradient, ctx.joins_over, ctx.dim), None, None, None
 
 
-class Average(Function):
-    """Along the data axis the losses differ, so a weight that was gathered there gets their mean gradient."""
+class AverageGradient(Function):
+    """Averages the gradient of a weight that was gathered over the data axis, along which the losses differ."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, axis: Axis) -> Tensor:
@@ -83,24 +90,24 @@ class Average(Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return summed(gradient, ctx.axis) / ctx.axis.size, None
+        return reduce_from_region(gradient, ctx.axis) / ctx.axis.size, None
 
 
-def shared(tensor: Tensor, axis: Axis) -> Tensor:
-    return Share.apply(tensor, axis) if tensor.requires_grad else tensor  # type: ignore[no-untyped-call]
+def copy_to_region(tensor: Tensor, axis: Axis) -> Tensor:
+    return CopyToRegion.apply(tensor, axis) if tensor.requires_grad else tensor  # type: ignore[no-untyped-call]
 
 
-def summed(part: Tensor, axis: Axis) -> Tensor:
-    return Sum.apply(part, axis)  # type: ignore[no-any-return, no-untyped-call]
+def reduce_from_region(shard: Tensor, axis: Axis) -> Tensor:
+    return ReduceFromRegion.apply(shard, axis)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def cut(tensor: Tensor, axis: Axis, dim: int) -> Tensor:
-    return Cut.apply(tensor, axis, dim)  # type: ignore[no-any-return, no-untyped-call]
+def scatter_to_region(tensor: Tensor, axis: Axis, dim: int) -> Tensor:
+    return ScatterToRegion.apply(tensor, axis, dim)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def gathered(part: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
-    return Gather.apply(part, axis, dim, length)  # type: ignore[no-any-return, no-untyped-call]
+def gather_from_region(shard: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
+    return GatherFromRegion.apply(shard, axis, dim, length)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def averaging(weight: Tensor, axis: Axis) -> Tensor:
-    return Average.apply(weight, axis)  # type: ignore[no-any-return, no-untyped-call]
+def average_gradient(weight: Tensor, axis: Axis) -> Tensor:
+    return AverageGradient.apply(weight, axis)  # type: ignore[no-any-return, no-untyped-call]

@@ -1,6 +1,6 @@
-"""Whole tensors that enter the stretch between two split layers. Each rank has only a part of their gradient.
+"""Handle full tensors that enter the region between two sharded layers, where each rank has a partial gradient.
 
-For a small weight, such as that of a norm within each head, the parts are summed. Anything else is refused.
+The partial gradients of a small weight, such as that of a norm within each head, are summed. Anything else raises.
 """
 
 from __future__ import annotations
@@ -13,30 +13,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fabric_compat.distribution.dtensor.groups import Axis, local, splits_of
+from fabric_compat.distribution.dtensor.groups import Axis, get_shard_dims, to_local
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def sum_gradients_of_whole_inputs(inputs: Tensor, axis: Axis, path: str, done: set[int]) -> None:
-    def begins_the_stretch(node: Any) -> bool:
+def sum_gradients_of_full_inputs(inputs: Tensor, axis: Axis, path: str, done: set[int]) -> None:
+    def starts_region(node: Any) -> bool:
         return getattr(node, "splits_over", None) is axis
 
-    nodes = list(_walk([inputs.grad_fn], begins_the_stretch))
-    whole = [leaf for leaf in _leaves(nodes) if axis.name not in splits_of(leaf)]
-    before = _walk(filter(begins_the_stretch, nodes) if whole else (), lambda node: False)
+    nodes = list(_walk([inputs.grad_fn], starts_region))
+    full = [leaf for leaf in _leaves(nodes) if axis.name not in get_shard_dims(leaf)]
+    before = _walk(filter(starts_region, nodes) if full else (), lambda node: False)
     if (
         any(getattr(node, "joins_over", None) is axis for node in nodes)
-        or any(leaf.ndim > 1 or not isinstance(leaf, nn.Parameter) for leaf in whole)
-        or not set(whole).isdisjoint(_leaves(before))
+        or any(leaf.ndim > 1 or not isinstance(leaf, nn.Parameter) for leaf in full)
+        or not set(full).isdisjoint(_leaves(before))
     ):
         raise ValueError(
             f"The input of {path} stays split over {axis.name!r}, but it also depends on a tensor that is whole, whose "
             "gradient would be wrong. Split every layer that leads there, or remove their `/output` rules."
         )
-    for weight in whole:
+    for weight in full:
         if id(weight) not in done:
             done.add(id(weight))
-            weight.register_hook(partial(_summed, axis))  # type: ignore[no-untyped-call]
+            weight.register_hook(partial(_sum_over_ranks, axis))  # type: ignore[no-untyped-call]
 
 
 def _walk(first: Iterable[Any], stops: Callable[[Any], bool]) -> Iterator[Any]:
@@ -54,7 +54,7 @@ def _leaves(nodes: Iterable[Any]) -> Iterator[Tensor]:
 
 
 @torch.no_grad()
-def _summed(axis: Axis, gradient: Tensor) -> Tensor:
+def _sum_over_ranks(axis: Axis, gradient: Tensor) -> Tensor:
     total = gradient.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(local(total), group=axis.group)
+    dist.all_reduce(to_local(total), group=axis.group)
     return total

@@ -1,4 +1,4 @@
-"""A mesh once its processes have joined: the groups along its axes, and tensors that are spread over it."""
+"""The process groups along the axes of a mesh, and helpers that shard and gather tensors on it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh as TorchMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from fabric_compat.distribution._mesh import Axes, DeviceMesh, ranks_of
+from fabric_compat.distribution._mesh import Axes, DeviceMesh, list_ranks
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,15 +24,15 @@ class Axis:
     name: str
     index: int
     size: int
-    group: Any
+    group: dist.ProcessGroup
 
     def span(self, length: int) -> tuple[int, int]:
-        """The start and the length of this rank's part."""
+        """Return the start and the length of this rank's shard of a dimension."""
         return span(length, self.index, self.size)
 
 
 def span(length: int, index: int, count: int) -> tuple[int, int]:
-    """DTensor gives each rank the same, rounded up, until nothing is left."""
+    """Return the start and the length of one shard. As in DTensor, shards have equal sizes except at the end."""
     step = math.ceil(length / count)
     start = min(index * step, length)
     return start, min(step, length - start)
@@ -40,7 +40,7 @@ def span(length: int, index: int, count: int) -> tuple[int, int]:
 
 @dataclass(frozen=True, eq=False)
 class MeshGroups:
-    # Its data axis comes first, as FSDP wants it.
+    # The data axis comes first, as FSDP requires.
     mesh: TorchMesh
     axes: Mapping[str, Axis]
     data: Axis
@@ -53,16 +53,17 @@ class MeshGroups:
         return tuple(axis for axis in self.axes.values() if axis is not self.data)
 
     def effective(self, axes: Axes) -> Axes:
-        """An axis of one rank splits nothing."""
+        """Return the layout without the axes that have one rank, since those shard nothing."""
         return tuple(name if name is not None and self.axes[name].size > 1 else None for name in axes)
 
 
-# For each job. A group has threads and sockets, which a sweep that makes a mesh for each trial would pile up.
+# The groups of each job are reused. Each has threads and sockets, which would pile up in a sweep that makes a mesh per
+# trial.
 _GROUPS: WeakKeyDictionary[Any, dict[object, Any]] = WeakKeyDictionary()
 
 
-def _own_group(lines: Sequence[Sequence[int]], timeout: timedelta) -> Any:
-    """Made here, because the groups of torch's own mesh would not have the job's timeout."""
+def _create_group(lines: Sequence[Sequence[int]], timeout: timedelta) -> Any:
+    """Return this rank's group among `lines`. The groups of torch's own mesh would not have the job's timeout."""
     if len(lines) == 1:
         return dist.group.WORLD
     made = _GROUPS.setdefault(dist.group.WORLD, {})
@@ -71,45 +72,45 @@ def _own_group(lines: Sequence[Sequence[int]], timeout: timedelta) -> Any:
     return made[lines, timeout]
 
 
-def join_grid(mesh: DeviceMesh, data_axis: str, device: torch.device, timeout: timedelta) -> MeshGroups:
+def create_mesh_groups(mesh: DeviceMesh, data_axis: str, device: torch.device, timeout: timedelta) -> MeshGroups:
     names = [data_axis, *(name for name in mesh.axis_names if name != data_axis)]
-    ranks = ranks_of(mesh).transpose([mesh.axis_names.index(name) for name in names])
+    ranks = list_ranks(mesh).transpose([mesh.axis_names.index(name) for name in names])
     place = np.argwhere(ranks == dist.get_rank())[0].tolist()
     axes = {}
-    for at, (name, size) in enumerate(zip(names, ranks.shape, strict=True)):
-        lines = tuple(map(tuple, np.moveaxis(ranks, at, -1).reshape(-1, size).tolist()))
-        axes[name] = Axis(name, place[at], size, _own_group(lines, timeout))
-    groups, layout = [axis.group for axis in axes.values()], torch.tensor(ranks.tolist(), device="cpu")
-    joined = TorchMesh.from_group(groups, device.type, layout, mesh_dim_names=tuple(names))
+    for position, (name, size) in enumerate(zip(names, ranks.shape, strict=True)):
+        lines = tuple(map(tuple, np.moveaxis(ranks, position, -1).reshape(-1, size).tolist()))
+        axes[name] = Axis(name, place[position], size, _create_group(lines, timeout))
+    process_groups, layout = [axis.group for axis in axes.values()], torch.tensor(ranks.tolist(), device="cpu")
+    joined = TorchMesh.from_group(process_groups, device.type, layout, mesh_dim_names=tuple(names))
     return MeshGroups(joined, axes, axes[data_axis], device, tuple(np.ravel(ranks[place[0]]).tolist()))
 
 
-def placements_for(axes: Axes, mesh: TorchMesh) -> list[Placement]:
-    """A layout has an axis for each dimension of the tensor. DTensor wants a dimension for each axis of the mesh."""
+def to_placements(axes: Axes, mesh: TorchMesh) -> list[Placement]:
+    """Convert a layout, which has an axis per tensor dimension, to DTensor's placements, one per mesh axis."""
     return [Shard(axes.index(name)) if name in axes else Replicate() for name in mesh.mesh_dim_names or ()]
 
 
-def sharded(whole: Tensor, mesh: TorchMesh, placements: Sequence[Placement], device: torch.device) -> DTensor:
-    """A copy of this rank's part, of a tensor that every rank has. Nothing is sent."""
-    part = whole.detach()
+def shard_tensor(full: Tensor, mesh: TorchMesh, placements: Sequence[Placement], device: torch.device) -> DTensor:
+    """Copy this rank's shard out of a tensor that every rank has. The ranks do not communicate."""
+    part = full.detach()
     for index, count, placement in zip(mesh.get_coordinate() or (), mesh.shape, placements, strict=True):
         if isinstance(placement, Shard):
             part = part.narrow(placement.dim, *span(part.shape[placement.dim], index, count))
     part = part.to(device, memory_format=torch.contiguous_format, copy=True)
-    stride = torch.empty(whole.shape, device="meta").stride()
-    return DTensor.from_local(part, mesh, placements, run_check=False, shape=whole.shape, stride=stride)
+    stride = torch.empty(full.shape, device="meta").stride()
+    return DTensor.from_local(part, mesh, placements, run_check=False, shape=full.shape, stride=stride)
 
 
-def sharded_like(whole: Tensor, like: DTensor) -> DTensor:
-    return sharded(whole, like.device_mesh, like.placements, like.device)
+def shard_like(full: Tensor, like: DTensor) -> DTensor:
+    return shard_tensor(full, like.device_mesh, like.placements, like.device)
 
 
-def local(tensor: Tensor) -> Tensor:
+def to_local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-class _UnevenPart(torch.autograd.Function):
-    """torch 2.9's `to_local` gives such a gradient the wrong strides, and autograd then makes it whole."""
+class _UnevenToLocal(torch.autograd.Function):
+    """`to_local` for uneven shards. In torch 2.9 their gradient gets wrong strides, and autograd then gathers it."""
 
     @staticmethod
     def forward(ctx: Any, weight: DTensor) -> Tensor:
@@ -122,9 +123,9 @@ class _UnevenPart(torch.autograd.Function):
         return DTensor.from_local(gradient.contiguous(), mesh, placements, shape=shape, stride=stride)
 
 
-def trainable_local(weight: Tensor) -> Tensor:
-    """`local`, for a weight whose gradient has to come back split as it is."""
-    return _UnevenPart.apply(weight) if is_uneven(weight) else local(weight)  # type: ignore[no-untyped-call]
+def to_trainable_local(weight: Tensor) -> Tensor:
+    """Return the local shard of a weight, such that its gradient comes back with the weight's sharding."""
+    return _UnevenToLocal.apply(weight) if is_uneven(weight) else to_local(weight)  # type: ignore[no-untyped-call]
 
 
 def is_uneven(value: object) -> bool:
@@ -134,13 +135,13 @@ def is_uneven(value: object) -> bool:
     return any(isinstance(placement, Shard) and value.shape[placement.dim] % count for count, placement in pairs)
 
 
-def whole(value: Any) -> Any:
-    """A DTensor gathered, without its history. Anything else as it is."""
+def gather_full(value: Any) -> Any:
+    """Return the full, detached tensor of a DTensor. Any other value is returned as it is."""
     return cast(DTensor, value.detach()).full_tensor() if isinstance(value, DTensor) else value
 
 
-def splits_of(tensor: Tensor) -> dict[str, int]:
-    """The dimension that each axis splits."""
+def get_shard_dims(tensor: Tensor) -> dict[str, int]:
+    """Return the tensor dimension that each mesh axis shards."""
     if not isinstance(tensor, DTensor):
         return {}
     pairs = zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=True)

@@ -1,6 +1,6 @@
-"""Computing with sharded weights. Parameters are DTensors, but a model's code only ever meets ordinary tensors.
+"""Compute with sharded weights. Parameters are DTensors, but a model's code sees only ordinary tensors.
 
-Linear layers and embeddings work on their own part. Any other use of a sharded weight gathers it.
+Linear layers and embeddings compute with their local shard. Any other use of a sharded weight gathers it.
 """
 
 from __future__ import annotations
@@ -15,23 +15,29 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from fabric_compat.distribution._mesh import Axes
-from fabric_compat.distribution.dtensor.collectives import averaging, cut, gathered, shared, summed
-from fabric_compat.distribution.dtensor.full_inputs import sum_gradients_of_whole_inputs
-from fabric_compat.distribution.dtensor.groups import Axis, MeshGroups, splits_of, trainable_local
-from fabric_compat.distribution.planning.layer_types import Features, features_of
+from fabric_compat.distribution.dtensor.collectives import (
+    average_gradient,
+    copy_to_region,
+    gather_from_region,
+    reduce_from_region,
+    scatter_to_region,
+)
+from fabric_compat.distribution.dtensor.full_inputs import sum_gradients_of_full_inputs
+from fabric_compat.distribution.dtensor.groups import Axis, MeshGroups, get_shard_dims, to_trainable_local
+from fabric_compat.distribution.planning.layer_types import Features, find_features
 from fabric_compat.internals.torch_autograd import is_in_backward
 from fabric_compat.strategies.base import CANNOT_COPY
 
 
 @dataclass(eq=False)
 class ForwardState:
-    """What the layers of one model share."""
+    """The state of a running forward pass, shared by all sharded layers of one model."""
 
-    grid: MeshGroups
+    groups: MeshGroups
     # How many calls of its modules are open.
     depth: int = 0
-    # During a trial, it is shown each layer's part of the input, and returns what to go on with.
-    watch: Callable[[Split, Tensor], Tensor] | None = None
+    # During a trial (see `trial.py`), this gets each layer's local input and returns the input to use.
+    watch: Callable[[LayerSharding, Tensor], Tensor] | None = None
     # The ids of the small weights whose gradients are summed, because each rank uses them for its part.
     summed_weights: set[int] = field(default_factory=set)
 
@@ -44,8 +50,8 @@ class ForwardState:
 
 
 @dataclass(eq=False)
-class Split:
-    """How one layer is split, over axes other than the data axis."""
+class LayerSharding:
+    """How one layer is sharded over the model axes."""
 
     path: str
     features: Features
@@ -63,103 +69,109 @@ class Split:
         return {axis.name: dim for axis, dim in pairs if axis is not None}
 
 
-def part_of(weight: Tensor, wanted: Mapping[str, int], grid: MeshGroups) -> Tensor:
-    """An ordinary tensor that is split exactly as `wanted`, and passes its gradient on to `weight`."""
-    part, splits = trainable_local(weight), splits_of(weight)
+def get_local_weight(weight: Tensor, wanted: Mapping[str, int], groups: MeshGroups) -> Tensor:
+    """Return an ordinary tensor that is sharded as `wanted` says, and that passes its gradient on to `weight`."""
+    part, splits = to_trainable_local(weight), get_shard_dims(weight)
     if splits == wanted:
         return part
     for name, dim in splits.items():
         if wanted.get(name) != dim:
-            part = gathered(part, grid.axes[name], dim, weight.shape[dim])
+            part = gather_from_region(part, groups.axes[name], dim, weight.shape[dim])
             # FSDP has gathered this axis already, unless the weight is used outside its block.
-            part = averaging(part, grid.data) if name == grid.data.name else part
+            part = average_gradient(part, groups.data) if name == groups.data.name else part
     for name, dim in wanted.items():
         if splits.get(name) != dim:
-            part = cut(part, grid.axes[name], dim)
+            part = scatter_to_region(part, groups.axes[name], dim)
     return part
 
 
-class _Gathering(nn.Module):
-    _mesh_activity: ForwardState
+class _GathersOnAccess(nn.Module):
+    _mesh_forward_state: ForwardState
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
-        if isinstance(value, DTensor) and self._mesh_activity.is_computing:
-            return part_of(value, {}, self._mesh_activity.grid)
+        if isinstance(value, DTensor) and self._mesh_forward_state.is_computing:
+            return get_local_weight(value, {}, self._mesh_forward_state.groups)
         return value
 
 
-def _finished(layer: Any, output: Tensor) -> Tensor:
-    split, activity = layer._mesh_split, layer._mesh_activity
-    if split.outputs is None or (split.stays_split and activity.is_computing):
+def _gather_output(layer: Any, output: Tensor) -> Tensor:
+    split, forward_state = layer._mesh_split, layer._mesh_forward_state
+    if split.outputs is None or (split.stays_split and forward_state.is_computing):
         return output
-    return gathered(output, split.outputs, -1, split.shape[split.features.outputs])
+    return gather_from_region(output, split.outputs, -1, split.shape[split.features.outputs])
 
 
-def _own_inputs(split: Split, axis: Axis, inputs: Tensor, activity: ForwardState) -> Tensor:
+def _scatter_input(split: LayerSharding, axis: Axis, inputs: Tensor, forward_state: ForwardState) -> Tensor:
     length = split.shape[split.features.inputs]
     if inputs.shape[-1] == length:
-        return cut(inputs, axis, -1)
-    if inputs.shape[-1] * axis.size != length or not activity.is_computing:
+        return scatter_to_region(inputs, axis, -1)
+    if inputs.shape[-1] * axis.size != length or not forward_state.is_computing:
         raise RuntimeError(f"{split.path} takes {length} features, but got the shape {tuple(inputs.shape)}.")
     if split.is_unaudited and inputs.requires_grad:
-        sum_gradients_of_whole_inputs(inputs, axis, split.path, activity.summed_weights)
+        sum_gradients_of_full_inputs(inputs, axis, split.path, forward_state.summed_weights)
         split.is_unaudited = False
     return inputs
 
 
-def _linear(layer: Any, inputs: Tensor) -> Tensor:
-    split, activity = layer._mesh_split, layer._mesh_activity
-    weight, bias = part_of(layer._parameters["weight"], split.wanted, activity.grid), layer._parameters["bias"]
+def _compute_linear(layer: Any, inputs: Tensor) -> Tensor:
+    split, forward_state = layer._mesh_split, layer._mesh_forward_state
+    weight, bias = (
+        get_local_weight(layer._parameters["weight"], split.wanted, forward_state.groups),
+        layer._parameters["bias"],
+    )
     weight = weight.t() if split.features.kind == "conv1d" else weight
     if bias is not None:
-        bias = part_of(bias, {} if split.outputs is None else {split.outputs.name: 0}, activity.grid)
+        bias = get_local_weight(bias, {} if split.outputs is None else {split.outputs.name: 0}, forward_state.groups)
     if split.inputs is not None:
-        inputs = _own_inputs(split, split.inputs, inputs, activity)
-    if activity.watch is not None:
-        inputs = activity.watch(split, inputs)
+        inputs = _scatter_input(split, split.inputs, inputs, forward_state)
+    if forward_state.watch is not None:
+        inputs = forward_state.watch(split, inputs)
     if split.outputs is not None:
-        inputs = shared(inputs, split.outputs)
+        inputs = copy_to_region(inputs, split.outputs)
     if split.inputs is None:
-        return _finished(layer, functional.linear(inputs, weight, bias))
-    output = summed(functional.linear(inputs, weight), split.inputs)
-    return _finished(layer, output if bias is None else output + bias.to(output.dtype))
+        return _gather_output(layer, functional.linear(inputs, weight, bias))
+    output = reduce_from_region(functional.linear(inputs, weight), split.inputs)
+    return _gather_output(layer, output if bias is None else output + bias.to(output.dtype))
 
 
-def _embedding(layer: Any, ids: Tensor) -> Tensor:
-    split, activity = layer._mesh_split, layer._mesh_activity
-    weight, axis = part_of(layer._parameters["weight"], split.wanted, activity.grid), split.inputs
-    if activity.watch is not None:
-        activity.watch(split, ids)
+def _compute_embedding(layer: Any, ids: Tensor) -> Tensor:
+    split, forward_state = layer._mesh_split, layer._mesh_forward_state
+    weight, axis = get_local_weight(layer._parameters["weight"], split.wanted, forward_state.groups), split.inputs
+    if forward_state.watch is not None:
+        forward_state.watch(split, ids)
     if axis is None:
-        return _finished(layer, functional.embedding(ids, weight, layer.padding_idx))
+        return _gather_output(layer, functional.embedding(ids, weight, layer.padding_idx))
     start, count = axis.span(split.shape[0])
-    # An id that is out of range is left so, for torch to refuse on every rank.
+    # An id that is out of range stays so, and torch then raises on every rank.
     is_elsewhere = ((ids < start) | (ids >= start + count)) & (ids >= 0) & (ids < split.shape[0])
     is_padded_here = layer.padding_idx is not None and start <= layer.padding_idx < start + count
     padding = layer.padding_idx - start if is_padded_here else None
     rows = functional.embedding((ids - start).masked_fill(is_elsewhere, 0), weight, padding)
-    return _finished(layer, summed(rows.masked_fill(is_elsewhere.unsqueeze(-1), 0), axis))
+    return _gather_output(layer, reduce_from_region(rows.masked_fill(is_elsewhere.unsqueeze(-1), 0), axis))
 
 
 class _SplitLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return _linear(self, input)
+        return _compute_linear(self, input)
 
 
 class _SplitEmbedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
-        return _embedding(self, input)
+        return _compute_embedding(self, input)
 
 
 class _SplitConv1D(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return _linear(self, x)
+        return _compute_linear(self, x)
 
 
 @cache
 def _sharded_class(own: type, kind: str | None) -> Any:
-    """Our `forward` goes below that of a subclass, where its `super()` call arrives."""
+    """Return the class for a sharded layer.
+
+    Our `forward` comes after a subclass's, so its `super()` call reaches ours.
+    """
     bases: tuple[type, ...] = (own,)
     if kind == "conv1d":
         bases = (_SplitConv1D, own) if own.__name__ == "Conv1D" else bases
@@ -168,30 +180,30 @@ def _sharded_class(own: type, kind: str | None) -> Any:
         bases = (ours,) if own is ours.__base__ else (own, ours)
     # Libraries look modules up by the names of their classes.
     names = {"__module__": own.__module__, "__qualname__": own.__qualname__}
-    return type(own)(own.__name__, (_Gathering, *bases), names)
+    return type(own)(own.__name__, (_GathersOnAccess, *bases), names)
 
 
-def split_of(layer: nn.Module, path: str, axes: Axes, grid: MeshGroups) -> Split | None:
-    """`axes` is the layout of the layer's weight."""
-    features = features_of(layer)
+def find_sharding(layer: nn.Module, path: str, axes: Axes, groups: MeshGroups) -> LayerSharding | None:
+    """Return how a layer whose weight has the layout `axes` computes with its shard, or `None` if it cannot."""
+    features = find_features(layer)
     if features is None or vars(layer).get("scale_grad_by_freq"):
         return None
-    named = [None if name in (None, grid.data.name) else grid.axes[str(name)] for name in axes]
+    named = [None if name in (None, groups.data.name) else groups.axes[str(name)] for name in axes]
     shape, inputs = tuple(layer.get_parameter("weight").shape), named[features.inputs]
     leaves_a_rank_no_rows = inputs is not None and -(-shape[0] // inputs.size) * (inputs.size - 1) >= shape[0]
     if not any(named) or (features.kind == "embedding" and leaves_a_rank_no_rows):
         return None
-    return Split(path, features, shape, inputs, named[features.outputs])
+    return LayerSharding(path, features, shape, inputs, named[features.outputs])
 
 
-def compute_with_shards(layer: nn.Module, split: Split | None, activity: ForwardState) -> None:
-    vars(layer).update(_mesh_split=split, _mesh_activity=activity)
+def compute_with_shards(layer: nn.Module, split: LayerSharding | None, forward_state: ForwardState) -> None:
+    vars(layer).update(_mesh_split=split, _mesh_forward_state=forward_state)
     own: type = type(layer)
     layer.__class__ = _sharded_class(own, None if split is None else split.features.kind)
 
 
-def is_ours(layer: nn.Module) -> bool:
-    """Whether its `forward` is ours, which needs no gathering."""
+def has_sharded_forward(layer: nn.Module) -> bool:
+    """Return whether the layer computes with its shard, and so needs no gathering."""
     return type(layer).forward in (_SplitLinear.forward, _SplitEmbedding.forward, _SplitConv1D.forward)
 
 

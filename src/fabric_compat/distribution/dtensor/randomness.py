@@ -1,4 +1,4 @@
-"""The ranks of one data shard compute one thing together, so they need the same batch and the same random numbers."""
+"""Give the ranks of one data shard the same random numbers, and check that they also get the same batch."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fabric_compat.comm.store import open_store, propose
 from fabric_compat.distribution.dtensor.groups import MeshGroups
-from fabric_compat.internals.torch_distributed import _get_default_store
-from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_state, get_states, set_states
+from fabric_compat.utils.rng import get_device_generators, get_state, get_states, set_states
 from fabric_compat.utils.tree import find_tensors
 
 FIRST_CHECKS = 3
@@ -22,34 +22,18 @@ CHECK_EVERY = 50
 _models = itertools.count()
 
 
-def generators_of(device: torch.device) -> dict[str, Any]:
-    if device.type != "cuda":
-        return GLOBAL_GENERATORS
-    torch.cuda.init()  # type: ignore[no-untyped-call]
-    return {**GLOBAL_GENERATORS, "cuda": torch.cuda.default_generators[device.index]}
-
-
-def share_generators(grid: MeshGroups) -> None:
+def share_generators(groups: MeshGroups) -> None:
     """Give each rank the random state of the first in its data shard."""
-    states = [get_states(generators_of(grid.device))]
-    for axis in grid.model_axes:
+    states = [get_states(get_device_generators(groups.device))]
+    for axis in groups.model_axes:
         dist.broadcast_object_list(states, dist.get_global_rank(axis.group, 0), axis.group)
-    set_states(generators_of(grid.device), states[0])
+    set_states(get_device_generators(groups.device), states[0])
 
 
 @contextmanager
-def keeping_generators(device: torch.device) -> Iterator[None]:
-    before = get_states(generators_of(device))
-    try:
-        yield
-    finally:
-        set_states(generators_of(device), before)
-
-
-@contextmanager
-def drawing_as_rank_zero(device: torch.device) -> Iterator[None]:
-    """A rank that was seeded differently gets its own state back afterwards."""
-    generators = generators_of(device)
+def use_rank_zero_generators(device: torch.device) -> Iterator[None]:
+    """Draw rank 0's random numbers in the block. A rank with another seed gets its own state back afterwards."""
+    generators = get_device_generators(device)
     own = get_states(generators)
     first = [own]
     dist.broadcast_object_list(first, 0)
@@ -59,11 +43,11 @@ def drawing_as_rank_zero(device: torch.device) -> Iterator[None]:
 
 
 class ConsistencyCheck:
-    """Compares some forward passes among the ranks of a data shard. It goes through the store, and waits for nobody."""
+    """Compares the inputs and random state of some forward passes among the ranks of a data shard, without waiting."""
 
-    def __init__(self, grid: MeshGroups) -> None:
-        self._store = dist.PrefixStore(f"fabric-compat/mesh/{next(_models)}/{grid.data.index}", _get_default_store())
-        self._generator = generators_of(grid.device).get("cuda", torch.default_generator)
+    def __init__(self, groups: MeshGroups) -> None:
+        self._store = open_store(f"mesh/{next(_models)}/{groups.data.index}")
+        self._generator = get_device_generators(groups.device).get("cuda", torch.default_generator)
         self._passes = 0
         self._random_before: bytes | None = None
 
@@ -89,7 +73,7 @@ class ConsistencyCheck:
 
     def _compare(self, what: str, value: object, advice: str) -> None:
         own = f"{dist.get_rank()} {value}"
-        first, _, theirs = self._store.compare_set(f"{what}/{self._passes}", "", own).decode().partition(" ")
+        first, _, theirs = propose(self._store, f"{what}/{self._passes}", own).partition(" ")
         if self._passes > 2 * CHECK_EVERY:
             self._store.delete_key(f"{what}/{self._passes - 2 * CHECK_EVERY}")
         if theirs != str(value):
@@ -100,7 +84,7 @@ class ConsistencyCheck:
 
 
 def _digest(tensor: Tensor) -> tuple[object, ...]:
-    """A GPU may round differently on each rank, so its floats count by their shape and two coarse moments."""
+    """Summarize a tensor for comparison. GPUs may round differently, so their floats count by shape and two moments."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.numel() == 0:
         return ()
     if tensor.is_floating_point() and tensor.device.type != "cpu":

@@ -1,4 +1,4 @@
-"""`state_dict()` gives whole tensors, and `load_state_dict` takes them, so that files do not depend on the mesh."""
+"""Make `state_dict()` return full tensors and `load_state_dict` take them, so files do not depend on the mesh."""
 
 from __future__ import annotations
 
@@ -11,19 +11,20 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from fabric_compat.comm.rank_monitor import require_all_ranks
-from fabric_compat.distribution.dtensor.groups import sharded, sharded_like, whole
-from fabric_compat.strategies.base import MODEL_STATE, OPTIMIZER_STATE, keeps_shards
+from fabric_compat.distribution.dtensor.groups import gather_full, shard_like, shard_tensor
+from fabric_compat.strategies.base import MODEL_STATE, OPTIMIZER_STATE, is_keeping_shards
+from fabric_compat.strategies.parameters import list_parameters
 
 
 class _GatherWeights:
-    """A hook for each module that has shards, since the program may ask any of them."""
+    """A `state_dict` hook that gathers shards. Every module with shards has it, since a program may ask any module."""
 
     def __init__(self) -> None:
         self._destination: Callable[[], object] = lambda: None
         self._keys: dict[int, str] = {}
 
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-        if keeps_shards():
+        if is_keeping_shards():
             return
         if self._destination() is not state:
             require_all_ranks(MODEL_STATE)
@@ -32,70 +33,70 @@ class _GatherWeights:
         for name, weight in module._parameters.items():
             if isinstance(state.get(key := prefix + name), DTensor):
                 tied = state.get(self._keys.setdefault(id(weight), key))
-                state[key] = _whole(state[key]) if tied is None or isinstance(tied, DTensor) else tied
+                state[key] = _gather_to_cpu(state[key]) if tied is None or isinstance(tied, DTensor) else tied
 
 
-def _whole(value: Any) -> Any:
-    return whole(value).cpu() if isinstance(value, DTensor) else value
+def _gather_to_cpu(value: Any) -> Any:
+    return gather_full(value).cpu() if isinstance(value, DTensor) else value
 
 
-def _fitted(value: Any, weight: Tensor | None) -> Any:
-    is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
+def _shard_if_full(value: Any, weight: Tensor | None) -> Any:
+    is_full = isinstance(value, Tensor) and not isinstance(value, DTensor)
     return (
-        sharded_like(value, weight)
-        if is_whole and isinstance(weight, DTensor) and value.shape == weight.shape
-        else value
+        shard_like(value, weight) if is_full and isinstance(weight, DTensor) and value.shape == weight.shape else value
     )
 
 
-def _cut_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object) -> None:
+def _shard_loaded_weights(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object
+) -> None:
     if metadata.get("assign_to_params_buffers"):
         raise ValueError("assign=True would replace weights that are on a mesh. Leave it out, or load before `setup`.")
     for name, weight in module._parameters.items():
         if prefix + name in state:
-            state[prefix + name] = _fitted(state[prefix + name], weight)
+            state[prefix + name] = _shard_if_full(state[prefix + name], weight)
 
 
 def hook_model_state(model: nn.Module) -> None:
     gather = _GatherWeights()
     for module in model.modules():
         if module._parameters:
-            module.register_load_state_dict_pre_hook(_cut_weights)  # type: ignore[no-untyped-call]
+            module.register_load_state_dict_pre_hook(_shard_loaded_weights)  # type: ignore[no-untyped-call]
         if any(isinstance(param, DTensor) for param in module._parameters.values()):
             module.register_state_dict_post_hook(gather)  # type: ignore[no-untyped-call]
 
 
-def cut_optimizer_state(values: dict[str, Any], weight: Tensor | None) -> dict[str, Any]:
-    return {name: _replicated(_fitted(value, weight), weight) for name, value in values.items()}
+def shard_optimizer_state(values: dict[str, Any], weight: Tensor | None) -> dict[str, Any]:
+    return {name: _replicate_factor(_shard_if_full(value, weight), weight) for name, value in values.items()}
 
 
-def _replicated(value: Any, weight: Tensor | None) -> Any:
-    """Adafactor's factors, one value for each row or column, are whole. It updates them in place with DTensors."""
+def _replicate_factor(value: Any, weight: Tensor | None) -> Any:
+    """Make Adafactor's row and column factors replicated DTensors, because it updates them in place with DTensors."""
     if type(value) is not Tensor or not isinstance(weight, DTensor) or value.ndim != weight.ndim:
         return value
-    return sharded(value, weight.device_mesh, [Replicate()] * weight.device_mesh.ndim, weight.device)
+    return shard_tensor(value, weight.device_mesh, [Replicate()] * weight.device_mesh.ndim, weight.device)
 
 
 def _gather_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    is_sharded = any(isinstance(param, DTensor) for group in optimizer.param_groups for param in group["params"])
-    if keeps_shards() or not is_sharded:
+    is_sharded = any(isinstance(param, DTensor) for param in list_parameters(optimizer))
+    if is_keeping_shards() or not is_sharded:
         return saved
     require_all_ranks(OPTIMIZER_STATE)
     state = {
-        index: {name: _whole(value) for name, value in values.items()} if isinstance(values, dict) else values
+        index: {name: _gather_to_cpu(value) for name, value in values.items()} if isinstance(values, dict) else values
         for index, values in sorted(saved["state"].items(), key=lambda pair: str(pair[0]))
     }
     return {**saved, "state": state}
 
 
-def _cut_saved_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+def _shard_saved_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     indices, weights = (
         [param for group in groups for param in group["params"]]
         for groups in (saved["param_groups"], optimizer.param_groups)
     )
     by_index = dict(zip(indices, weights, strict=False))  # torch says so if they differ in number.
     state = {
-        index: cut_optimizer_state(values, by_index[index]) if index in by_index else values
+        index: shard_optimizer_state(values, by_index[index]) if index in by_index else values
         for index, values in saved["state"].items()
     }
     return {**saved, "state": state}
@@ -103,4 +104,4 @@ def _cut_saved_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, A
 
 def hook_optimizer_state(optimizer: Optimizer) -> None:
     optimizer.register_state_dict_post_hook(_gather_optimizer_state)
-    optimizer.register_load_state_dict_pre_hook(_cut_saved_state)
+    optimizer.register_load_state_dict_pre_hook(_shard_saved_state)

@@ -14,35 +14,36 @@ from torch.optim import Optimizer
 
 from fabric_compat.comm.data_axis import DataAxis, set_mesh_data_axis
 from fabric_compat.comm.rank_monitor import start_heartbeat
-from fabric_compat.distribution._distributions import Distribution, check_job, shards_of
-from fabric_compat.distribution._mesh import ranks_of
-from fabric_compat.distribution.dtensor.groups import MeshGroups, join_grid
-from fabric_compat.distribution.dtensor.model import Calls, MeshModel, refuse_second_setup, shard_model
+from fabric_compat.distribution._mesh import check_process_count, list_ranks
+from fabric_compat.distribution._protocol import DistributionLike, list_data_shards
+from fabric_compat.distribution.dtensor.groups import MeshGroups, create_mesh_groups
+from fabric_compat.distribution.dtensor.model import ForwardHooks, MeshModel, check_not_sharded, shard_model
 from fabric_compat.distribution.dtensor.optimizers import MeshScaler, rebind
 from fabric_compat.distribution.dtensor.randomness import share_generators
-from fabric_compat.distribution.dtensor.reductions import stepping_together
-from fabric_compat.distribution.planning.plan import plan_for
+from fabric_compat.distribution.dtensor.reductions import assume_all_ranks
+from fabric_compat.distribution.planning.plan import plan_sharding
 from fabric_compat.internals.fabric_launchers import _IS_INTERACTIVE
 from fabric_compat.internals.fabric_strategies import _BackwardSyncControl, get_collective_timeout
 from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.utils.classes import combine_classes
+from fabric_compat.utils.interfaces import NeedsProcessCount
 
 
-class _OfDistribution(DDPStrategy):
-    def __init__(self, distribution: Distribution, **options: Any) -> None:
+class _DistributionStrategy(NeedsProcessCount, DDPStrategy):
+    def __init__(self, distribution: DistributionLike, **options: Any) -> None:
         super().__init__(**{"start_method": "fork" if _IS_INTERACTIVE else "popen", **options})
         self.distribution = distribution
 
     @property
-    def processes_wanted(self) -> int | None:
-        if getattr(self.distribution, "_fits_any_job", False) and self.distribution.num_processes == 1:
+    def required_processes(self) -> int | None:
+        if self.distribution._fits_any_job and self.distribution.num_processes == 1:
             return None
         return int(self.distribution.device_mesh.devices.size)
 
     def _configure_launcher(self) -> None:
-        """The last step of Fabric's constructor, and the first at which the size of the job is known."""
-        if self.processes_wanted is not None:
-            check_job(self.distribution.device_mesh, self.num_nodes * self.num_processes)
+        """Check the size of the job. Fabric's constructor calls this last, and only then is the size known."""
+        if self.required_processes is not None:
+            check_process_count(self.distribution.device_mesh, self.num_nodes * self.num_processes)
         super()._configure_launcher()
 
     @property
@@ -50,7 +51,7 @@ class _OfDistribution(DDPStrategy):
         return super().distributed_sampler_kwargs if self.distribution.auto_shard_dataset else None
 
 
-class ReplicatedStrategy(_OfDistribution):
+class ReplicatedStrategy(_DistributionStrategy):
     def setup_module(self, module: Module) -> Any:
         for name, weight in module.named_parameters():
             if any(self.distribution.get_variable_layout(weight, path=name).axes):
@@ -63,46 +64,46 @@ class _SyncControl(_BackwardSyncControl):
         return module.no_sync() if enabled else nullcontext()
 
 
-class MeshStrategy(ShardedStrategy, _OfDistribution):
+class MeshStrategy(ShardedStrategy, _DistributionStrategy):
     """Uses DDP's ways of launching and communicating, but not its wrapper."""
 
     copies_models = False
     moves_models = True
-    _grid: MeshGroups | None = None
+    _groups: MeshGroups | None = None
 
-    def __init__(self, distribution: Distribution, **options: Any) -> None:
+    def __init__(self, distribution: DistributionLike, **options: Any) -> None:
         super().__init__(distribution, **options)
         if self._ddp_kwargs:
             raise TypeError(f"{', '.join(self._ddp_kwargs)} would go to torch's DDP, which a mesh does not use.")
-        ranks_of(distribution.device_mesh)
+        list_ranks(distribution.device_mesh)
         self._backward_sync_control = _SyncControl()
         self._used_rules: set[str] = set()
 
     @property
-    def grid(self) -> MeshGroups:
-        if self._grid is None:
+    def groups(self) -> MeshGroups:
+        if self._groups is None:
             raise RuntimeError("The processes of the mesh have not started. Make this call inside `run`.")
-        return self._grid
+        return self._groups
 
     @cached_property
     def data_axis(self) -> DataAxis:
-        axis = self.grid.data
-        return DataAxis(axis.index, axis.size, axis.group, shards_of(self.distribution))
+        axis = self.groups.data
+        return DataAxis(axis.index, axis.size, axis.group, list_data_shards(self.distribution))
 
     @property
     def distributed_sampler_kwargs(self) -> Any:
-        shards = shards_of(self.distribution)
+        shards = list_data_shards(self.distribution)
         arguments = {"num_replicas": max(shards) + 1, "rank": shards[self.global_rank]}
         return arguments if self.distribution.auto_shard_dataset else None
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        if self._grid is None:
+        if self._groups is None:
             mesh, data_axis = self.distribution.device_mesh, self.distribution.batch_dim_name
-            check_job(mesh, torch.distributed.get_world_size())
-            self._grid = join_grid(mesh, data_axis, self.root_device, get_collective_timeout(self))
-            self._models: WeakSet[Calls] = WeakSet()
-        share_generators(self._grid)
+            check_process_count(mesh, torch.distributed.get_world_size())
+            self._groups = create_mesh_groups(mesh, data_axis, self.root_device, get_collective_timeout(self))
+            self._models: WeakSet[ForwardHooks] = WeakSet()
+        share_generators(self._groups)
         set_mesh_data_axis(self.data_axis)
         start_heartbeat()
 
@@ -119,11 +120,11 @@ class MeshStrategy(ShardedStrategy, _OfDistribution):
             super().module_to_device(module)
 
     def setup_module(self, module: Module) -> Any:
-        refuse_second_setup(module)
-        plan = plan_for(module, self.distribution, self._used_rules)
+        check_not_sharded(module)
+        plan = plan_sharding(module, self.distribution, self._used_rules)
         self._used_rules |= plan.used_rules
-        self._models.add(calls := shard_model(module, plan, self.grid))
-        return MeshModel(module, calls)
+        self._models.add(hooks := shard_model(module, plan, self.groups))
+        return MeshModel(module, hooks)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         if isinstance(optimizer, torch.optim.LBFGS) and any(model.is_sharded for model in self._models):
@@ -136,13 +137,13 @@ class MeshStrategy(ShardedStrategy, _OfDistribution):
         return optimizer
 
     def backward(self, tensor: torch.Tensor, module: Module | None, *args: Any, **kwargs: Any) -> None:
-        with stepping_together():
+        with assume_all_ranks():
             super().backward(tensor, module, *args, **kwargs)
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         for model in self._models:
             model.reshard()
-        with stepping_together():
+        with assume_all_ranks():
             return super().optimizer_step(optimizer, **kwargs)
 
     def get_module_state_dict(self, module: Module) -> dict[str, Any]:

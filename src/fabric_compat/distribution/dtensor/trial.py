@@ -1,7 +1,7 @@
-"""Trying out activation layouts on the first batch.
+"""Check on the first batch that a layer's output can stay sharded.
 
-Between two split layers the model's own code runs on a part of the features. That is right for an activation function
-or for attention by head, and silently wrong for a softmax or a `chunk`. Only running it can tell.
+Between two sharded layers, the model's own code runs on a part of the features. That is right for an activation
+function or for attention by head, but silently wrong for a softmax or a `chunk`. Only running the model can tell.
 """
 
 from __future__ import annotations
@@ -12,46 +12,48 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from fabric_compat.distribution.dtensor.layers import ForwardState, Split
-from fabric_compat.distribution.dtensor.randomness import keeping_generators
+from fabric_compat.comm.collectives import all_gather_objects
+from fabric_compat.distribution.dtensor.layers import ForwardState, LayerSharding
+from fabric_compat.utils.rng import get_device_generators, preserve_states
 from fabric_compat.utils.tree import find_tensors, map_tensors
 
 
-def try_split_outputs(module: nn.Module, arguments: Any, splits: Sequence[Split], activity: ForwardState) -> None:
+def try_split_outputs(
+    module: nn.Module, arguments: Any, splits: Sequence[LayerSharding], forward_state: ForwardState
+) -> None:
     """Run `module` with gathered outputs, then with split ones. Each layer has to get the same input both times."""
     expected: list[Tensor] = []
-    reached: set[Split] = set()
+    reached: set[LayerSharding] = set()
     faults: list[str] = []
 
-    def record(split: Split, inputs: Tensor) -> Tensor:
+    def record(split: LayerSharding, inputs: Tensor) -> Tensor:
         reached.add(split)
         if split.inputs is not None:
             expected.append(inputs.clone())
         return inputs
 
-    def compare(split: Split, inputs: Tensor) -> Tensor:
+    def compare(split: LayerSharding, inputs: Tensor) -> Tensor:
         if split.inputs is None:
             return inputs
-        right = expected.pop(0)
-        faults.extend([] if _is_close(inputs, right) else [f"the input of {split.path} changes"])
-        return right  # So that rounding does not add up from layer to layer.
+        reference = expected.pop(0)
+        faults.extend([] if _is_close(inputs, reference) else [f"the input of {split.path} changes"])
+        return reference  # So that rounding does not add up from layer to layer.
 
-    whole = _outputs(module, arguments, activity, record)
+    gathered = _run_module(module, arguments, forward_state, record)
     tried = [split for split in splits if split in reached and not split.stays_split]
-    _set(tried, True)
+    _set_stays_split(tried, True)
     cause = None
     try:
-        parted = _outputs(module, arguments, activity, compare)
-        if len(parted) != len(whole) or not all(map(_is_close, parted, whole)):
+        sharded = _run_module(module, arguments, forward_state, compare)
+        if len(sharded) != len(gathered) or not all(map(_is_close, sharded, gathered)):
             faults.append(f"the output of {type(module).__name__} changes")
     except Exception as error:
         faults.append(f"the model fails ({error})")
         cause = error
-    if fault := _first_of_any_rank(faults, activity):
-        _set(tried, False)
+    if fault := _gather_first_fault(faults, forward_state):
+        _set_stays_split(tried, False)
         names = ", ".join(split.path for split in tried[:4]) + ", ..." * (len(tried) > 4)
         raise ValueError(
             f"With the outputs of {names} left split, {fault}. The code up to the next split layer has to treat each "
@@ -59,40 +61,44 @@ def try_split_outputs(module: nn.Module, arguments: Any, splits: Sequence[Split]
         ) from cause
 
 
-def _set(splits: Sequence[Split], stays_split: bool) -> None:
+def _set_stays_split(splits: Sequence[LayerSharding], stays_split: bool) -> None:
     for split in splits:
         split.stays_split = stays_split
 
 
-def _outputs(
-    module: nn.Module, arguments: Any, activity: ForwardState, watch: Callable[[Split, Tensor], Tensor]
+def _run_module(
+    module: nn.Module, arguments: Any, forward_state: ForwardState, watch: Callable[[LayerSharding, Tensor], Tensor]
 ) -> list[Tensor]:
-    args, kwargs = _copied(arguments)
-    activity.watch = watch
+    args, kwargs = _copy_arguments(arguments)
+    forward_state.watch = watch
     try:
-        with torch.no_grad(), keeping_generators(activity.grid.device), _evaluating(module):
+        with (
+            torch.no_grad(),
+            preserve_states(get_device_generators(forward_state.groups.device)),
+            _evaluate_layers(module),
+        ):
             return find_tensors(module(*args, **kwargs))
     finally:
-        activity.watch = None
+        forward_state.watch = None
         torch.clear_autocast_cache()  # Casts that were made without gradients must not be used for the real pass.
 
 
-def _copied(arguments: Any) -> Any:
-    """A model may change its arguments, as it does a cache of keys and values."""
+def _copy_arguments(arguments: Any) -> Any:
+    """Copy the arguments, because a model may change them, as it does a key-value cache."""
     args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), arguments)
 
-    def copy_of(value: Any) -> Any:
+    def try_to_copy(value: Any) -> Any:
         try:
             return value if isinstance(value, (Tensor, nn.Module)) else copy.deepcopy(value)
         except Exception:
             return value
 
-    return [copy_of(arg) for arg in args], {name: copy_of(value) for name, value in kwargs.items()}
+    return [try_to_copy(arg) for arg in args], {name: try_to_copy(value) for name, value in kwargs.items()}
 
 
 @contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    """No dropout and no new statistics. The root keeps its mode, on which its arguments and results may depend."""
+def _evaluate_layers(module: nn.Module) -> Iterator[None]:
+    """Switch off dropout and batch statistics. The root keeps its mode, on which its results may depend."""
     modes = {layer: layer.training for layer in module.modules() if layer is not module}
     for layer in modes:
         layer.training = False
@@ -113,10 +119,8 @@ def _is_close(actual: Tensor, expected: Tensor) -> bool:
     return bool(torch.dist(actual, expected) <= tolerance * torch.linalg.vector_norm(expected))
 
 
-def _first_of_any_rank(faults: Sequence[str], activity: ForwardState) -> str | None:
+def _gather_first_fault(faults: Sequence[str], forward_state: ForwardState) -> str | None:
     fault = next(iter(faults), None)
-    for axis in activity.grid.model_axes:
-        found: list[str | None] = [None] * axis.size
-        dist.all_gather_object(found, fault, group=axis.group)
-        fault = next(filter(None, found), None)
+    for axis in forward_state.groups.model_axes:
+        fault = next(filter(None, all_gather_objects(fault, axis.group)), None)
     return fault

@@ -1,4 +1,4 @@
-"""What the rules mean for one model. Planning reads names and shapes only, so every rank comes to the same result."""
+"""Apply the rules to one model. Planning reads only names and shapes, so every rank gets the same plan."""
 
 from __future__ import annotations
 
@@ -8,10 +8,16 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from fabric_compat.distribution._distributions import Distribution, ModelParallel
-from fabric_compat.distribution._layout_map import matches, rule_for
-from fabric_compat.distribution._mesh import Axes, DeviceMesh, TensorLayout, check_axis, sizes_of
-from fabric_compat.distribution.planning.layer_types import features_of, heads_of
+from fabric_compat.distribution._layout_map import find_rule, matches
+from fabric_compat.distribution._mesh import (
+    Axes,
+    DeviceMesh,
+    TensorLayout,
+    check_axis,
+    get_axis_sizes,
+)
+from fabric_compat.distribution._protocol import DistributionLike
+from fabric_compat.distribution.planning.layer_types import find_features, find_heads
 from fabric_compat.utils.suggest import suggest_nearest
 
 
@@ -27,37 +33,41 @@ class Weight:
     reason: str | None = None
 
     def local_shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        """On the rank that has the most."""
+        """Return the shape of the largest shard."""
         return tuple(math.ceil(n / sizes[axis]) if axis else n for n, axis in zip(self.shape, self.axes, strict=True))
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShardingPlan:
     weights: tuple[Weight, ...]
     # The layers whose output stays split, and over which axis.
     split_outputs: Mapping[str, str]
     used_rules: frozenset[str]
 
 
-def plan_for(model: nn.Module, distribution: Distribution, used_before: Collection[str] = ()) -> Plan:
-    rules = dict(distribution.layout_map.items()) if isinstance(distribution, ModelParallel) else {}
+def plan_sharding(model: nn.Module, distribution: DistributionLike, used_before: Collection[str] = ()) -> ShardingPlan:
+    rules = distribution._get_rules()
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     outputs = [f"{name}/output" for name, _ in model.named_modules(remove_duplicate=False)]
     for_weights = [rule for rule in rules if any(matches(rule, name) for name in names)]
-    for_outputs = [rule for rule in rules if rule not in for_weights and any(matches(rule, output) for output in outputs)]
-    if isinstance(distribution, ModelParallel) and not distribution._allow_unused_rules:
-        _refuse_unused([rule for rule in rules if rule not in (*for_weights, *for_outputs, *used_before)], model, names)
-    weights = _with_biases(model, list(_weights(model, distribution, for_weights)), distribution.batch_dim_name)
+    for_outputs = [
+        rule for rule in rules if rule not in for_weights and any(matches(rule, output) for output in outputs)
+    ]
+    if not distribution._allow_unused_rules:
+        _check_no_unused_rules(
+            [rule for rule in rules if rule not in (*for_weights, *for_outputs, *used_before)], model, names
+        )
+    weights = _plan_biases(model, list(_plan_weights(model, distribution, for_weights)), distribution.batch_dim_name)
     for weight in weights:
         _check_split(model, weight, distribution)
-    found = {path: rule for path in outputs if (rule := rule_for(path, for_outputs)) is not None}
+    found = {path: rule for path in outputs if (rule := find_rule(path, for_outputs)) is not None}
     split = dict(
-        _split_outputs(model, weights, {path: (rule, rules[rule]) for path, rule in found.items()}, distribution)
+        _plan_split_outputs(model, weights, {path: (rule, rules[rule]) for path, rule in found.items()}, distribution)
     )
-    return Plan(tuple(weights), split, frozenset((*for_weights, *for_outputs)))
+    return ShardingPlan(tuple(weights), split, frozenset((*for_weights, *for_outputs)))
 
 
-def _refuse_unused(rules: Sequence[str], model: nn.Module, names: Sequence[str]) -> None:
+def _check_no_unused_rules(rules: Sequence[str], model: nn.Module, names: Sequence[str]) -> None:
     for rule in rules:
         plain = rule.replace("\\", "").strip("^$")
         endings = {".".join(name.split(".")[-plain.count(".") - 1 :]) for name in names}
@@ -68,14 +78,14 @@ def _refuse_unused(rules: Sequence[str], model: nn.Module, names: Sequence[str])
         )
 
 
-def _weights(model: nn.Module, distribution: Distribution, rules: Sequence[str]) -> Iterator[Weight]:
+def _plan_weights(model: nn.Module, distribution: DistributionLike, rules: Sequence[str]) -> Iterator[Weight]:
     tied: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} has no shape yet. Run one batch through the model before `setup`.")
         tied.setdefault(parameter, []).append(name)
     for parameter, names in tied.items():
-        given = [layout for name in names if (layout := _given_layout(parameter, name, distribution, rules))]
+        given = [layout for name in names if (layout := _find_given_layout(parameter, name, distribution, rules))]
         if len({axes for axes, _ in given}) > 1:
             clash = " and ".join(f"{why} gives {axes}" for axes, why in given)
             raise ValueError(
@@ -86,11 +96,11 @@ def _weights(model: nn.Module, distribution: Distribution, rules: Sequence[str])
         yield Weight(tuple(names), tuple(parameter.shape), parameter.itemsize, parameter.requires_grad, axes, reason)
 
 
-def _given_layout(
-    parameter: nn.Parameter, name: str, distribution: Distribution, rules: Sequence[str]
+def _find_given_layout(
+    parameter: nn.Parameter, name: str, distribution: DistributionLike, rules: Sequence[str]
 ) -> tuple[Axes, str] | None:
     layout = distribution.get_variable_layout(parameter, path=name)
-    rule = None if getattr(parameter, "_layout", None) else rule_for(name, rules)
+    rule = None if getattr(parameter, "_layout", None) else find_rule(name, rules)
     if rule is None and not any(layout.axes) and not getattr(parameter, "_layout", None):
         return None
     reason = "its own layout" if rule is None else f"`{rule}`"
@@ -104,7 +114,7 @@ def _given_layout(
 
 
 def _check_layout(layout: TensorLayout, mesh: DeviceMesh, what: str) -> None:
-    if layout.device_mesh is not None and sizes_of(layout.device_mesh) != sizes_of(mesh):
+    if layout.device_mesh is not None and get_axis_sizes(layout.device_mesh) != get_axis_sizes(mesh):
         raise ValueError(f"{what} is on {layout.device_mesh}, but a model trains on one mesh. Use {mesh}.")
     named = [axis for axis in layout.axes if axis is not None]
     for axis in named:
@@ -113,23 +123,23 @@ def _check_layout(layout: TensorLayout, mesh: DeviceMesh, what: str) -> None:
         raise ValueError(f"{what} names an axis twice. An axis can split one dimension only.")
 
 
-def _with_biases(model: nn.Module, weights: Sequence[Weight], data_axis: str) -> list[Weight]:
-    """A bias without a rule is split with its layer's outputs, which saves a gather in each backward pass."""
+def _plan_biases(model: nn.Module, weights: Sequence[Weight], data_axis: str) -> list[Weight]:
+    """Shard a bias that has no rule like its layer's outputs, which saves a gather in each backward pass."""
     by_name = {name: weight for weight in weights for name in weight.names}
 
-    def following(bias: Weight) -> Weight:
+    def plan_bias(bias: Weight) -> Weight:
         path, _, name = bias.names[0].rpartition(".")
-        features = features_of(model.get_submodule(path))
+        features = find_features(model.get_submodule(path))
         if name != "bias" or bias.reason or len(bias.names) > 1 or features is None:
             return bias
         axis = by_name[f"{bias.names[0].removesuffix('bias')}weight"].axes[features.outputs]
         return bias if axis in (None, data_axis) else replace(bias, axes=(axis,), reason="as its weight")
 
-    return [following(weight) for weight in weights]
+    return [plan_bias(weight) for weight in weights]
 
 
-def _check_split(model: nn.Module, weight: Weight, distribution: Distribution) -> None:
-    sizes, name = sizes_of(distribution.device_mesh), weight.names[0]
+def _check_split(model: nn.Module, weight: Weight, distribution: DistributionLike) -> None:
+    sizes, name = get_axis_sizes(distribution.device_mesh), weight.names[0]
     layer = model.get_submodule(name.rpartition(".")[0])
     if vars(layer).get("sparse") is True and weight.is_trained:
         raise ValueError(f"{name} has sparse gradients, which cannot be averaged over a mesh. Pass sparse=False.")
@@ -147,7 +157,7 @@ def _check_split(model: nn.Module, weight: Weight, distribution: Distribution) -
                     f"{splits} ({length} long in dimension {dim}) over the {ranks} ranks of the data axis, which "
                     "can be uneven in dimension 0 only. Name the data axis there, or leave it out."
                 )
-        elif (heads := heads_of(model, name)) and heads[0] == dim and length % heads[1] == 0:
+        elif (heads := find_heads(model, name)) and heads[0] == dim and length % heads[1] == 0:
             count = length // heads[1]
             if count % ranks:
                 raise ValueError(
@@ -156,23 +166,23 @@ def _check_split(model: nn.Module, weight: Weight, distribution: Distribution) -
                 )
 
 
-def _split_outputs(
+def _plan_split_outputs(
     model: nn.Module,
     weights: Sequence[Weight],
     found: Mapping[str, tuple[str, TensorLayout]],
-    distribution: Distribution,
+    distribution: DistributionLike,
 ) -> Iterator[tuple[str, str]]:
     by_name = {name: weight for weight in weights for name in weight.names}
-    data_axis, sizes = distribution.batch_dim_name, sizes_of(distribution.device_mesh)
+    data_axis, sizes = distribution.batch_dim_name, get_axis_sizes(distribution.device_mesh)
 
-    def split_of(path: str, side: str) -> tuple[str | None, int]:
-        features = features_of(model.get_submodule(path))
+    def find_axis_and_length(path: str, side: str) -> tuple[str | None, int]:
+        features = find_features(model.get_submodule(path))
         if features is None or (side == "inputs" and features.kind == "embedding"):
             return None, 0
         weight, dim = by_name[f"{path}.weight".lstrip(".")], getattr(features, side)
         return weight.axes[dim], weight.shape[dim]
 
-    taken_split = {split_of(path, "inputs")[0] for path, _ in model.named_modules()} if found else set()
+    taken_split = {find_axis_and_length(path, "inputs")[0] for path, _ in model.named_modules()} if found else set()
     for output, (rule, layout) in found.items():
         path, what = output.removesuffix("/output"), f"The layout {layout.axes} for {output} (`{rule}`)"
         _check_layout(layout, distribution.device_mesh, what)
@@ -181,7 +191,7 @@ def _split_outputs(
             raise ValueError(f"{what} can name the data axis first, and another axis last. Make the rest None.")
         if (axis := axes[-1]) is None:
             continue
-        own_axis, length = split_of(path, "outputs")
+        own_axis, length = find_axis_and_length(path, "outputs")
         if own_axis != axis:
             raise ValueError(f"{what} needs a layer whose weight has its outputs split over {axis!r}. Remove the rule.")
         if length % sizes[axis]:

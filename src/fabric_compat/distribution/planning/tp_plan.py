@@ -1,4 +1,4 @@
-"""A transformers model's `tp_plan`, as the rules of a layout map."""
+"""Convert a transformers model's `tp_plan` to the rules of a layout map."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from torch.nn import Module
 
 from fabric_compat.distribution._mesh import Axes
-from fabric_compat.distribution.planning.layer_types import features_of
+from fabric_compat.distribution.planning.layer_types import find_features
 
 # For each style: whether it splits a layer's outputs or its inputs, and whether the output stays split.
 _STYLES = {
@@ -17,11 +17,11 @@ _STYLES = {
     **dict.fromkeys(("colwise_gather_output", "colwise_rep", "embedding_colwise"), ("outputs", False)),
     **dict.fromkeys(("rowwise", "rowwise_split_input", "rowwise_rep", "embedding_rowwise"), ("inputs", False)),
 }
-# Weights that stay whole. Their gradients are summed where that is needed, without being told.
-_WHOLE = ("replicate", "replicated_with_grad_allreduce")
+# Styles of replicated weights. `dtensor/full_inputs.py` sums their gradients where needed, without a rule.
+_REPLICATED = ("replicate", "replicated_with_grad_allreduce")
 
 
-def rules_of_tp_plan(model: Any, model_axis: str, data_axis: str | None) -> Iterator[tuple[str, Axes]]:
+def convert_tp_plan(model: Any, model_axis: str, data_axis: str | None) -> Iterator[tuple[str, Axes]]:
     plan = getattr(model, "tp_plan", None) or getattr(model, "_tp_plan", None)
     if not plan:
         raise ValueError(f"{type(model).__name__} has no `tp_plan`. Write the rules of its `LayoutMap` by hand.")
@@ -30,14 +30,14 @@ def rules_of_tp_plan(model: Any, model_axis: str, data_axis: str | None) -> Iter
         layer = next((layer for name, layer in model.named_modules() if re.fullmatch(pattern, name)), None)
         is_weight = any(re.fullmatch(pattern, name) for name, _ in model.named_parameters())
         # A plan lists the layers of every variant of its family.
-        if style not in _WHOLE and (layer is not None or is_weight):
-            yield from _rules(f"^{pattern}", layer, style, (model_axis, data_axis), path)
+        if style not in _REPLICATED and (layer is not None or is_weight):
+            yield from _make_rules(f"^{pattern}", layer, style, (model_axis, data_axis), path)
 
 
-def _rules(
+def _make_rules(
     pattern: str, layer: Module | None, style: str, axes: tuple[str, str | None], path: str
 ) -> Iterator[tuple[str, Axes]]:
-    features = None if layer is None else features_of(layer)
+    features = None if layer is None else find_features(layer)
     if features is None or style not in _STYLES:
         raise ValueError(
             f"The `tp_plan` has {style!r} for {path}, which has no layout here. Delete that entry from "

@@ -92,7 +92,9 @@ class ChildProcesses:
             if failure.is_final or codes.get(rank) is not None or now - failure.time < CLEANUP_SECONDS
         }
         silent = [_describe_exit_code(rank, code, now) for rank, code in codes.items() if code and rank not in current]
-        return min([*current.values(), *silent] or recorded.values(), key=lambda failure: (failure.is_secondary, failure.time))
+        return min(
+            [*current.values(), *silent] or recorded.values(), key=lambda failure: (failure.is_secondary, failure.time)
+        )
 
     def end(self, *, since: float | None = None, number: int | None = STOP) -> None:
         """Signal every child to unwind its stack. Kill a child that does not respond or takes too long."""

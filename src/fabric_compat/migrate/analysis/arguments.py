@@ -110,7 +110,9 @@ def _stand_in(node: cst.BaseExpression, program: Program) -> Any:
     if isinstance(node, (cst.List, cst.ListComp)) or all(isinstance(value, Several) for value in values):
         return []
     paths = [value.path for value in values if isinstance(value, Made)]
-    paths += [path for value in values if isinstance(value, Instance) for path in program.classes.outside_bases(value.cls)]
+    paths += [
+        path for value in values if isinstance(value, Instance) for path in program.classes.outside_bases(value.cls)
+    ]
     if any(path.endswith("timedelta") for path in paths):
         return timedelta()
     if any(path.endswith("CheckpointIO") for path in paths):

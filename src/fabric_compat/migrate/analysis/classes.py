@@ -93,7 +93,9 @@ class Classes:
         for base in self.lineage(cls)[is_super:]:
             if isinstance(base, cst.ClassDef):
                 if bindings := program.source_of(base).bindings.get((base, name)):
-                    found = (self._through(value, statement) for binding in bindings for statement in program.bound(binding))
+                    found = (
+                        self._through(value, statement) for binding in bindings for statement in program.bound(binding)
+                    )
                     return stored.union(*found)
                 if name == "__init__" and _is_decorated(base, "dataclass", "define", "attrs", "s"):
                     break  # It is generated from the fields.
@@ -112,7 +114,9 @@ class Classes:
         if _is_decorated(function, "property", "cached_property"):
             source = self._program.source_of(function)
             returned = [
-                statement.value for statement in source.all(cst.Return) if statement.value and source.scope_of(statement) is function
+                statement.value
+                for statement in source.all(cst.Return)
+                if statement.value and source.scope_of(statement) is function
             ]
             return NOTHING.union(*map(self._program.values, returned))
         if _is_decorated(function, "setter"):

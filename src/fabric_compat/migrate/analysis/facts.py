@@ -201,7 +201,9 @@ class Facts:
     def is_constructed(self, cls: cst.ClassDef) -> bool:
         calls = self.calls(*(subclass.name.value for subclass in self.program.classes.family(cls)), "cls")
         is_called = any(isinstance(value, Defined) for call in calls for value in self.program.values(call.func))
-        return is_called or any(Defined(cls) in self.program.values(construction.func) for construction in self.constructions)
+        return is_called or any(
+            Defined(cls) in self.program.values(construction.func) for construction in self.constructions
+        )
 
 
 def _jobs_for(arguments: FabricArguments, default_strategy: str) -> Iterator[Job]:

@@ -95,7 +95,9 @@ class Program:
 
     def _evaluate(self, node: cst.BaseExpression) -> Values:
         source = self.source_of(node)
-        if isinstance(node, (cst.Tuple, cst.List)) and all(isinstance(element, cst.Element) for element in node.elements):
+        if isinstance(node, (cst.Tuple, cst.List)) and all(
+            isinstance(element, cst.Element) for element in node.elements
+        ):
             return one(Several(tuple(element.value for element in node.elements)))
         if (constant := literal(node)) is not NOT_LITERAL:
             return one(Constant(repr(constant)))
@@ -124,7 +126,9 @@ class Program:
     def _puts(self) -> dict[str, list[tuple[cst.BaseExpression, cst.BaseExpression]]]:
         """Each `box[key] = value` and `box.append(value)`, by the box's last name."""
         pairs = [
-            (box, append.args[0].value) for append in self.calls.get("append", ()) if append.args and (box := receiver(append))
+            (box, append.args[0].value)
+            for append in self.calls.get("append", ())
+            if append.args and (box := receiver(append))
         ]
         for assignment in (statement for source in self.sources for statement in source.all(cst.Assign)):
             targets = (target.target for target in assignment.targets)
@@ -217,7 +221,9 @@ class Program:
             return self.annotated(annotation.left) | self.annotated(annotation.right)
         if isinstance(annotation, cst.Subscript) and last_name(annotation.value) in ("Optional", "Union"):
             return union(
-                self.annotated(element.slice.value) for element in annotation.slice if isinstance(element.slice, cst.Index)
+                self.annotated(element.slice.value)
+                for element in annotation.slice
+                if isinstance(element.slice, cst.Index)
             )
         if isinstance(text := literal(annotation), str):
             first, *rest = text.strip().removeprefix("Optional[").removesuffix("]").removesuffix(" | None").split(".")
@@ -271,13 +277,19 @@ class Program:
         if function == External("builtins.dict") and all(arg.keyword for arg in call.args):
             return one(Dictionary(tuple(arg.value for arg in call.args)))
         if function in (External("builtins.list"), External("builtins.tuple")) and call.args:
-            return frozenset(value for value in self.values(call.args[0].value) if isinstance(value, Several)) or UNKNOWN
+            return (
+                frozenset(value for value in self.values(call.args[0].value) if isinstance(value, Several)) or UNKNOWN
+            )
         if isinstance(function, LiteMember):
             return _set_up(function.name, call)
         if isinstance(function, Defined) and isinstance(node := function.node, cst.FunctionDef):
             home = self.source_of(node)
             declared = self.annotated(node.returns.annotation) if node.returns else NOTHING
-            returns = [statement.value for statement in home.all(cst.Return) if statement.value and home.scope_of(statement) is node]
+            returns = [
+                statement.value
+                for statement in home.all(cst.Return)
+                if statement.value and home.scope_of(statement) is node
+            ]
             return declared if any(map(self.is_lite, declared)) else union(map(self.values, returns)) or UNKNOWN
         return self._instance_of(function, call)
 

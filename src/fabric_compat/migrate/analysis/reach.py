@@ -18,18 +18,26 @@ _MAIN_GUARD = re.compile(r"__name__\s*==\s*.__main__.")
 
 def is_reached_by_all(node: cst.CSTNode, at: Context) -> bool:
     """Any condition may differ between ranks (`if loss < best`). With one process, only one about ranks counts."""
-    return all(not at.facts.is_distributed and not _ABOUT_RANKS.search(condition) for condition in _conditions(node, at, set()))
+    return all(
+        not at.facts.is_distributed and not _ABOUT_RANKS.search(condition) for condition in _conditions(node, at, set())
+    )
 
 
 def _conditions(node: cst.CSTNode, at: Context, seen: set[cst.CSTNode]) -> Iterator[str]:
     """The code of what decides whether `node` runs, in its own function and in all that call that one."""
     source = at.program.source_of(node)
-    scope = next((ancestor for ancestor in source.ancestors(node) if isinstance(ancestor, (cst.FunctionDef, cst.Lambda))), None)
-    exits: list[cst.CSTNode] = [statement for kind in (cst.Return, cst.Continue, cst.Break) for statement in source.all(kind)]
+    scope = next(
+        (ancestor for ancestor in source.ancestors(node) if isinstance(ancestor, (cst.FunctionDef, cst.Lambda))), None
+    )
+    exits: list[cst.CSTNode] = [
+        statement for kind in (cst.Return, cst.Continue, cst.Break) for statement in source.all(kind)
+    ]
     exits += [call for call in source.all(cst.Call) if last_name(call) in _LEAVING]
     exits += [statement for statement in source.all(cst.Raise) if last_name(statement.exc) == "SystemExit"]
     earlier = [
-        exit_node for exit_node in exits if source.scope_of(exit_node) is (scope or source.module) and _can_skip(exit_node, node, source)
+        exit_node
+        for exit_node in exits
+        if source.scope_of(exit_node) is (scope or source.module) and _can_skip(exit_node, node, source)
     ]
     earlier = [exit_node for exit_node in earlier if exit_node not in source.ancestors(node)]
     for place in (node, *earlier):

@@ -148,13 +148,19 @@ class Source:
         is_local = self.bindings.get((self.scope_of(node), name)) is bindings
         statement = self.statement_of(node)
         earlier = [binding for binding in bindings if self.order[binding.site] < here or not is_local]
-        earlier = [binding for binding in earlier if isinstance(binding.site, cst.Param) or self._line_of(binding) is not statement]
+        earlier = [
+            binding
+            for binding in earlier
+            if isinstance(binding.site, cst.Param) or self._line_of(binding) is not statement
+        ]
         last = max((index for index, binding in enumerate(earlier) if self._always_runs(binding, around)), default=0)
         loops = [outer for outer in around if isinstance(outer, (cst.For, cst.While))]
         if earlier:  # A loop brings later assignments round again, unless the last earlier one is inside it too.
             loops = [loop for loop in loops if loop not in self.ancestors(earlier[last].site)]
         again = [
-            binding for binding in bindings if binding not in earlier and not set(self.ancestors(binding.site)).isdisjoint(loops)
+            binding
+            for binding in bindings
+            if binding not in earlier and not set(self.ancestors(binding.site)).isdisjoint(loops)
         ]
         return [*earlier[last:], *again] or bindings
 
@@ -179,7 +185,9 @@ class Source:
             return self.parents[self.parents[site]]
         scope = self.scope_of(site)
         declared = (statement for statement in self.all(cst.Global) if self.scope_of(statement) is scope)
-        return self.module if any(item.name.value == name for statement in declared for item in statement.names) else scope
+        return (
+            self.module if any(item.name.value == name for statement in declared for item in statement.names) else scope
+        )
 
     def _bound_by(self, node: cst.CSTNode) -> Iterator[tuple[str, Binding]]:
         if isinstance(node, (cst.FunctionDef, cst.ClassDef, cst.Param)):

@@ -90,7 +90,10 @@ def _names_in_use(module: cst.Module) -> set[str]:
     }
     annotations = (inner for node in nodes if isinstance(node, cst.Annotation) for inner in walk(node))
     quoted = {
-        word for annotation in annotations if isinstance(annotation, cst.SimpleString) for word in re.findall(r"\w+", annotation.value)
+        word
+        for annotation in annotations
+        if isinstance(annotation, cst.SimpleString)
+        for word in re.findall(r"\w+", annotation.value)
     }
     return quoted | {node.value for node in nodes if isinstance(node, cst.Name) and node not in unused}
 
@@ -159,7 +162,9 @@ class _Applying(cst.CSTTransformer):
             body += [*(self.editor.imports.lines_before(old) if self.with_imports else ()), *before, *lines]
         if not body and isinstance(updated, cst.IndentedBlock):
             body = [cst.SimpleStatementLine([cst.Pass()])]
-        return updated.with_changes(body=body, footer=[*(orphan for orphan in orphans if orphan.comment), *updated.footer])
+        return updated.with_changes(
+            body=body, footer=[*(orphan for orphan in orphans if orphan.comment), *updated.footer]
+        )
 
 
 def _without_first_blanks(lines: Sequence[cst.EmptyLine]) -> Sequence[cst.EmptyLine]:

@@ -36,5 +36,7 @@ def changed_keywords(places: Mapping[str, int], old: Mapping[str, Any], new: Map
         elif value != old.get(name, default):
             values[name] = format_source(value)
     if "devices" in values and "devices" not in places:
-        names.update({places[flag]: "devices" for flag in [device for device in BECOME_DEVICES if device in places][:1]})
+        names.update(
+            {places[flag]: "devices" for flag in [device for device in BECOME_DEVICES if device in places][:1]}
+        )
     return Keywords(names, values)

@@ -44,7 +44,9 @@ class Imports:
         # Beside the imports of its kind: Lightning's, or the plain ones at the top.
         is_plain = "." not in path
         beside = [
-            statement for statement in imports if (isinstance(statement, cst.Import) if is_plain else "lightning" in source.code(statement))
+            statement
+            for statement in imports
+            if (isinstance(statement, cst.Import) if is_plain else "lightning" in source.code(statement))
         ]
         anchors = beside[: 1 if is_plain else None] or imports
         return self.add(path, anchors[-1] if anchors else top, place)

@@ -46,7 +46,11 @@ class Modules:
         if not names or names[0] in _NEVER_OWN:
             return None
         tail = os.sep + os.path.join(*names)
-        roots = [candidate.removesuffix(tail) for candidate in self._by_last_name.get(names[-1], ()) if candidate.endswith(tail)]
+        roots = [
+            candidate.removesuffix(tail)
+            for candidate in self._by_last_name.get(names[-1], ())
+            if candidate.endswith(tail)
+        ]
         # The inside of a package is on the path only for a script that lies in it.
         roots = [
             root

@@ -104,7 +104,8 @@ def _may_have_state(node: cst.BaseExpression, at: Context) -> bool:
     if all(isinstance(value, (Constant, Several, Dictionary)) for value in values):
         return False
     is_object = any(
-        isinstance(value, (Wrapped, Instance)) or (isinstance(value, Made) and value.path.startswith(_STATEFUL_PACKAGES))
+        isinstance(value, (Wrapped, Instance))
+        or (isinstance(value, Made) and value.path.startswith(_STATEFUL_PACKAGES))
         for value in values
     )
     return is_object or not _PLAIN_NAME.fullmatch(last_name(node))

@@ -191,7 +191,11 @@ def _only_item(node: cst.BaseExpression) -> cst.BaseExpression:
 
 def _through_helper(found: Construction, at: Context) -> Finding:
     call = found.call
-    in_file = [construction for construction in at.facts.constructions.values() if at.program.source_of(construction.call) is at.source]
+    in_file = [
+        construction
+        for construction in at.facts.constructions.values()
+        if at.program.source_of(construction.call) is at.source
+    ]
     possible = {flag for call in in_file for flag in _possible(call, at)}
     beyond = {name: index for name, index in found.positions.items() if name not in FLAGS[:6]}
     names = {index: None if name == "release" else name for name, index in beyond.items()}

@@ -59,7 +59,11 @@ def _findings(site: cst.CSTNode, bound: list[tuple[str, Binding]], at: Context) 
     for reference in references:
         if isinstance(reference.move, Stuck):
             yield Finding(reference.node or place, (reference.move.note,))
-    moved = [reference for reference in references if isinstance(reference.move, Move) and reference.move.path != reference.path]
+    moved = [
+        reference
+        for reference in references
+        if isinstance(reference.move, Move) and reference.move.path != reference.path
+    ]
     is_broken = _is_gone(written) and (own_move is None)
     is_stuck = any(isinstance(reference.move, Stuck) for reference in references)
     if is_broken and not moved and (references or is_stuck) and not is_dotted:
@@ -110,7 +114,8 @@ def _must_keep_name(name: str, binding: Binding, at: Context) -> bool:
     if source.scope_of(site) is not source.module:
         return False
     is_listed = any(
-        literal(string) == name and not source.enclosing(string, cst.Annotation) for string in source.all(cst.SimpleString)
+        literal(string) == name and not source.enclosing(string, cst.Annotation)
+        for string in source.all(cst.SimpleString)
     )
     if source.document.path.stem == "__init__" or (is_listed and (source.module, "__all__") in source.bindings):
         return True

@@ -32,7 +32,11 @@ def _is_ever_wrapped(at: Context) -> bool:
 
 def _models(node: cst.BaseExpression, at: Context) -> list[Value | None]:
     """What is inside the wrappers that `node` can be."""
-    return [value for wrapped in at.wrapped(node, "model") for value in (at.values(wrapped.inner) if wrapped.inner else [None])]
+    return [
+        value
+        for wrapped in at.wrapped(node, "model")
+        for value in (at.values(wrapped.inner) if wrapped.inner else [None])
+    ]
 
 
 @rule(cst.Attribute)

@@ -82,7 +82,10 @@ def install_for_the_rest(module: cst.Module, at: Context) -> Iterator[Finding]:
     if not sites or any(_INSTALL in at.paths(call.func) for call in source.all(cst.Call)):
         return
     imports = [
-        binding.site for group in source.bindings.values() for binding in group if "lightning" in (binding.imported or "")
+        binding.site
+        for group in source.bindings.values()
+        for binding in group
+        if "lightning" in (binding.imported or "")
     ]
     if bridged:  # A function that is imported before the call would not have its bridge.
         bindings = (binding for group in source.bindings.values() for binding in group)

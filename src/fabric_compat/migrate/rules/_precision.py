@@ -147,7 +147,9 @@ def _origins(node: cst.CSTNode, at: Context) -> Iterator[cst.CSTNode]:
 
 def _assigned(target: cst.CSTNode, at: Context) -> cst.CSTNode:
     kinds = (cst.Assign, cst.AnnAssign, cst.For, cst.CompFor, cst.WithItem, cst.NamedExpr)
-    holder = next((ancestor for ancestor in at.program.source_of(target).ancestors(target) if isinstance(ancestor, kinds)), target)
+    holder = next(
+        (ancestor for ancestor in at.program.source_of(target).ancestors(target) if isinstance(ancestor, kinds)), target
+    )
     return getattr(holder, "iter", None) or getattr(holder, "item", None) or getattr(holder, "value", None) or target
 
 

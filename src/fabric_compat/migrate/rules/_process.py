@@ -58,9 +58,7 @@ def model_given_to_run(call: cst.Call, at: Context) -> Iterator[Finding]:
     owner = receiver(call)
     is_run = last_name(call.func) == "run" and owner is not None and last_name(owner) != "super" and at.is_lite(owner)
     is_made = any(map(at.program.is_lite, at.values(call))) and call not in at.facts.constructions
-    if (is_run or is_made) and any(
-        job.start == "spawn" and job.hardware in ("cpu", "auto") for job in at.facts.jobs
-    ):
+    if (is_run or is_made) and any(job.start == "spawn" and job.hardware in ("cpu", "auto") for job in at.facts.jobs):
         for argument in call.args:
             if any(_is_module(value, at) for value in at.values(argument.value)):
                 yield at.finding(argument.value, "FC404", "`return model.state_dict()` from `run`")

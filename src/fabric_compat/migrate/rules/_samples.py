@@ -37,7 +37,9 @@ def sample_order(call: cst.Call, at: Context) -> Iterator[Finding]:
     replaces = at.facts.is_distributed and (switch is None or literal(switch) is not False)
     seen = set()
     for node, made in loaders_of(call, at):
-        if made is not None and any("IterableDataset" in lineage(dataset, at) for dataset in _values(made, "dataset", at)):
+        if made is not None and any(
+            "IterableDataset" in lineage(dataset, at) for dataset in _values(made, "dataset", at)
+        ):
             continue
         samplers = [] if made is None else [*_values(made, "sampler", at), *_values(made, "batch_sampler", at)]
         if (
@@ -69,7 +71,9 @@ def _order_differs(made: dict[str, cst.BaseExpression] | None, samplers: list[Va
     release = at.release
     if release.shuffles_unshuffled_loaders:
         return True
-    plain_batches = made is not None and any(isinstance(sampler, Made) for sampler in _values(made, "batch_sampler", at))
+    plain_batches = made is not None and any(
+        isinstance(sampler, Made) for sampler in _values(made, "batch_sampler", at)
+    )
     if plain_batches or release.splits_sampler_output != "always":
         return plain_batches
     if made is None:

@@ -89,7 +89,11 @@ def generators_were_reset(run: cst.FunctionDef, at: Context) -> Iterator[Finding
         return
     resets = {job.start in at.release.reseeds_on_start for job in at.facts.jobs}
     outside = [seeding for seeding in _seedings(at) if not _is_in_a_method_but_init(seeding, at)]
-    body = [statement for statement in run.body.body if not (statement is run.body.body[0] and run.get_docstring() is not None)]
+    body = [
+        statement
+        for statement in run.body.body
+        if not (statement is run.body.body[0] and run.get_docstring() is not None)
+    ]
     if (
         True not in resets
         or not outside

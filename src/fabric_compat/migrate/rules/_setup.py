@@ -69,7 +69,9 @@ def ranks_before_run(node: cst.Attribute, at: Context) -> Iterator[Finding]:
     starts = (
         call for call in at.facts.calls("run", "launch") if call in source.order and source.scope_of(call) is scope
     )
-    is_earlier = any(source.order[node] < source.order[start] and at.is_lite(receiver(start) or start) for start in starts)
+    is_earlier = any(
+        source.order[node] < source.order[start] and at.is_lite(receiver(start) or start) for start in starts
+    )
     is_in_constructor = last_name(getattr(scope, "name", None)) == "__init__" and last_name(node.value) == "self"
     if is_earlier or is_in_constructor:
         yield at.finding(node, "FC556", "it after the launch, or rely on the true value")

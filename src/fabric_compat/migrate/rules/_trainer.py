@@ -121,7 +121,9 @@ def _strategy_objects(call: cst.Call, at: Context) -> Iterator[Finding]:
     if _has_strategy_plugin(call, at):
         yield at.finding(given["plugins"], "FC105", "`strategy=`")
     values = (value for name in ("strategy", "plugins") if name in given for value in at.facts.flattened(given[name]))
-    for made in (value.call for value in values if isinstance(value, Made) and record_class(value.path) in _DDP_CLASSES):
+    for made in (
+        value.call for value in values if isinstance(value, Made) and record_class(value.path) in _DDP_CLASSES
+    ):
         if made is None or "find_unused_parameters" in arguments(made):
             continue
         if at.program.source_of(made) is at.source and not is_starred(made):

@@ -1,4 +1,8 @@
-"""An engine and the program's optimizer, which DeepSpeed fills with its masters. The program never sees those."""
+"""Bind a DeepSpeed engine to the program's optimizer.
+
+DeepSpeed replaces the optimizer's parameters by flat fp32 copies, the master weights. The binding puts those into the
+optimizer only while the engine works, so the program always sees its own parameters.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +21,19 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fabric_compat.strategies.base import forbid_direct_use
-from fabric_compat.strategies.deepspeed.gradients import discard
-from fabric_compat.strategies.deepspeed.masters import follow_weights
+from fabric_compat.strategies.deepspeed.engine import Engine
+from fabric_compat.strategies.deepspeed.gradients import discard_gradients
+from fabric_compat.strategies.deepspeed.masters import update_master_weights
 from fabric_compat.strategies.deepspeed.state import Layout
+from fabric_compat.utils import patches
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PER_LAYER = re.compile("adafactor|adamp$|sgdp$|lamb|lars|larc|muon|novograd|shampoo", re.IGNORECASE)
-_OF_MODEL: Any = WeakIdKeyDictionary()
+_BINDINGS: Any = WeakIdKeyDictionary()
 
 
 class EngineBinding:
-    def __init__(self, model: Module, optimizer: Optimizer, initialize: Callable[[], Any]) -> None:
+    def __init__(self, model: Module, optimizer: Optimizer, initialize: Callable[[], Engine]) -> None:
         self.optimizer, self._own_groups = optimizer, optimizer.param_groups
         self.layout: Layout = [(group, group["params"]) for group in optimizer.param_groups]
         self.weights = [weight for _, members in self.layout for weight in members]
@@ -35,19 +41,19 @@ class EngineBinding:
         self._engine_layout: Layout = [
             (group, list(members)) for group, members in self.layout if any(member.requires_grad for member in members)
         ]
-        self._show(self._engine_layout)
+        self._set_groups(self._engine_layout)
         try:
             self.engine = initialize()
             self._engine_layout = [(group, list(group["params"])) for group in optimizer.param_groups]
         finally:
-            self._show(self.layout, self._own_groups)
+            self._set_groups(self.layout, self._own_groups)
         self._is_with_engine = False
         self.engine._backward_epilogue = self.with_engine()(self.engine._backward_epilogue)
-        self._seen: Tensor | None = None
+        self._last_fingerprint: Tensor | None = None
         self._has_masters = self.engine.optimizer is not optimizer
         forbid_direct_use(optimizer, unless=lambda _: self._is_with_engine)
-        _route_zero_grad()
-        _OF_MODEL[model] = weakref.ref(self)
+        _patch_zero_grad()
+        _BINDINGS[model] = weakref.ref(self)
         if self._has_masters and _PER_LAYER.search(name := type(optimizer).__name__) and self.engine.global_rank == 0:
             warnings.warn(
                 f"DeepSpeed hands {name} flat pieces of the weights, so its statistics for each layer differ from "
@@ -55,20 +61,20 @@ class EngineBinding:
                 stacklevel=2,
             )
 
-    def _show(self, layout: Layout, groups: list[dict[str, Any]] | None = None) -> None:
+    def _set_groups(self, layout: Layout, groups: list[dict[str, Any]] | None = None) -> None:
         self.optimizer.param_groups = [group for group, _ in layout] if groups is None else groups
         for group, members in layout:
             group["params"] = members
 
     @contextmanager
-    def with_engine(self) -> Iterator[Any]:
-        """Put the masters in the optimizer, for a call that looks for them there."""
+    def with_engine(self) -> Iterator[Engine]:
+        """Put the master weights into the optimizer for the duration of a call to the engine."""
         if self._is_with_engine:
             yield self.engine
             return
         if len(self.optimizer.param_groups) != len(self.layout):
             raise RuntimeError("DeepSpeed cannot add or remove a parameter group after `setup`. Do that before it.")
-        self._show([(group, list(members)) for group, members in self._engine_layout])
+        self._set_groups([(group, list(members)) for group, members in self._engine_layout])
         self._is_with_engine = True
         try:
             yield self.engine
@@ -76,46 +82,52 @@ class EngineBinding:
                 group.update(now)  # Loading one of DeepSpeed's own checkpoints makes new groups.
         finally:
             self._is_with_engine = False
-            self._show(self.layout, self._own_groups)
+            self._set_groups(self.layout, self._own_groups)
 
-    def _fingerprint(self) -> Tensor:
-        """torch counts changes in place, but not those made through `.data`. The sum of the bits shows these."""
-        held = [getattr(weight, "ds_tensor", weight).detach() for weight in self.weights]
-        sums = [tensor.view(_INTEGERS[tensor.element_size()]).sum().to(self.engine.device) for tensor in held]
+    def _compute_fingerprint(self) -> Tensor:
+        """Return a checksum of the weights. torch's version counter alone would miss changes made through `.data`."""
+        shards = [getattr(weight, "ds_tensor", weight).detach() for weight in self.weights]
+        sums = [tensor.view(_INTEGERS[tensor.element_size()]).sum().to(self.engine.device) for tensor in shards]
         return torch.stack([*sums, sums[0].new_tensor(sum(weight._version for weight in self.weights))])
 
-    def follow_weights(self) -> None:
-        if self._has_masters and (self._seen is None or not torch.equal(self._seen, self._fingerprint())):
-            follow_weights(self.engine)
+    def update_master_weights(self) -> None:
+        """Update the master weights if the program has changed the model's weights."""
+        if self._has_masters and (
+            self._last_fingerprint is None or not torch.equal(self._last_fingerprint, self._compute_fingerprint())
+        ):
+            update_master_weights(self.engine)
 
     def forget_weights(self) -> None:
-        self._seen = None
+        self._last_fingerprint = None
 
     def step(self, **kwargs: Any) -> None:
         with self.with_engine() as engine:
             changes_weights = self._has_masters and engine.is_gradient_accumulation_boundary()
             if changes_weights:
-                self.follow_weights()
+                self.update_master_weights()
             engine.step(**kwargs)
             if changes_weights:
-                self._seen = self._fingerprint()
+                self._last_fingerprint = self._compute_fingerprint()
 
     def zero_gradients(self) -> None:
         # While the engine accumulates, the program goes on calling `zero_grad` for every batch.
         if self.engine.micro_steps % self.engine.gradient_accumulation_steps() == 0:
-            discard(self.engine)
+            discard_gradients(self.engine)
 
 
 @cache
-def _route_zero_grad() -> None:
-    """For programs that call it on the model that they passed to `setup`. On the class, so that copies stay plain."""
-    stock = Module.zero_grad
+def _patch_zero_grad() -> None:
+    """Route `zero_grad` of a model that was passed to `setup` to its engine.
 
-    @wraps(stock)
+    The patch is on the class, so that copies of the model stay plain.
+    """
+    original = Module.zero_grad
+
+    @wraps(original)
     def zero_grad(self: Module, *args: Any, **kwargs: Any) -> None:
-        if (reference := _OF_MODEL.get(self)) is not None and (trained := reference()) is not None:
-            trained.zero_gradients()
+        if (reference := _BINDINGS.get(self)) is not None and (binding := reference()) is not None:
+            binding.zero_gradients()
         else:
-            stock(self, *args, **kwargs)
+            original(self, *args, **kwargs)
 
-    Module.zero_grad = zero_grad  # type: ignore[method-assign]
+    patches.DEEPSPEED_ZERO_GRAD.set_attribute(Module, "zero_grad", zero_grad)

@@ -1,4 +1,4 @@
-"""The DeepSpeed configuration: reading it, and the defaults that must not be left to the library."""
+"""Read a DeepSpeed configuration, and fill in the defaults that would otherwise change a program's results."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from fabric_compat.utils.files import FileTooLargeError, read_limited
 
 MAX_CONFIG_BYTES = 2**20
 _TRAINING_KEYS = ("optimizer", "scheduler")
@@ -19,10 +21,10 @@ def read_config(source: Any) -> dict[str, Any]:
     path = Path(os.fspath(source)).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"There is no DeepSpeed configuration at {path}.")
-    if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_CONFIG_BYTES // 2**20} MiB, so it is no DeepSpeed configuration.")
     try:
-        config = json.loads(path.read_bytes())
+        config = json.loads(read_limited(path, MAX_CONFIG_BYTES))
+    except FileTooLargeError as error:
+        raise ValueError(f"{path} is {error}, so it cannot be a DeepSpeed configuration.") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"The DeepSpeed configuration {path} is not valid JSON: {error}.") from None
     if not isinstance(config, dict):
@@ -31,7 +33,7 @@ def read_config(source: Any) -> dict[str, Any]:
 
 
 def fill_defaults(config: Mapping[str, Any], world_size: int) -> dict[str, Any]:
-    """Fill in what the user left out so that nothing happens that they did not ask for."""
+    """Add settings that keep DeepSpeed from clipping or accumulating gradients when the user did not ask for it."""
     result = copy.deepcopy(dict(config))
     result.setdefault("gradient_clipping", 0.0)  # Recent releases clip at 1.0.
     result.setdefault("zero_force_ds_cpu_optimizer", False)  # They also refuse to offload a torch optimizer.
@@ -44,7 +46,10 @@ def fill_defaults(config: Mapping[str, Any], world_size: int) -> dict[str, Any]:
 
 
 def with_cast_buffers(config: Mapping[str, Any]) -> dict[str, Any]:
-    """DeepSpeed used to cast the whole model. With fp32 buffers beside half-precision weights, batch norm fails."""
+    """Make DeepSpeed cast buffers too, as its old releases did.
+
+    Batch norm fails with fp32 buffers and 16-bit weights.
+    """
     enabled = [name for name in ("fp16", "bf16") if config.get(name, {}).get("enabled") is True]
     if not enabled:
         return dict(config)
@@ -52,6 +57,6 @@ def with_cast_buffers(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def for_frozen_model(config: Mapping[str, Any], *, is_stage_3: bool) -> dict[str, Any]:
-    """Stages 1 and 2 shard what a frozen model does not have, and refuse it."""
+    """Remove the training settings. ZeRO stages 1 and 2 reject a model without trainable parameters."""
     dropped = _TRAINING_KEYS if is_stage_3 else (*_TRAINING_KEYS, "zero_optimization")
     return {key: value for key, value in config.items() if key not in dropped}

@@ -1,4 +1,4 @@
-"""ZeRO moves gradients off the parameters, where torch's clipping and `zero_grad` would look for them in vain."""
+"""Clip and discard gradients under ZeRO, which does not keep them in the parameters' `.grad`."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fabric_compat.strategies.clipping import check_finite_norm
-from fabric_compat.strategies.deepspeed.state import loss_scale
+from fabric_compat.strategies.deepspeed.engine import Engine
+from fabric_compat.strategies.deepspeed.state import get_loss_scale
 
 # A weak reference to the engine of each parameter.
-OWNERS: Any = torch.utils.weak.WeakIdKeyDictionary()
+ENGINE_OF_PARAMETER: Any = torch.utils.weak.WeakIdKeyDictionary()
 _OFFLOAD_SETS = (
     "_offload_accumulated_param_ids",
     "_offload_partition_only_param_ids",
@@ -20,7 +21,7 @@ _OFFLOAD_SETS = (
 )
 
 
-def discard(engine: Any) -> None:
+def discard_gradients(engine: Engine) -> None:
     """Forget gradients that no step has used, as DeepSpeed itself does after an overflow."""
     zero = engine.optimizer
     engine.zero_grad()
@@ -38,36 +39,36 @@ def discard(engine: Any) -> None:
             setattr(zero, name, set())
 
 
-def _engine_of(weight: Tensor) -> Any:
-    owner = OWNERS.get(weight)
+def _find_engine(weight: Tensor) -> Any:
+    owner = ENGINE_OF_PARAMETER.get(weight)
     return owner and owner()
 
 
-def _whole(weight: Tensor) -> Tensor | None:
-    """The unscaled gradient, or `None` while it is still being accumulated."""
+def _get_full_grad(weight: Tensor) -> Tensor | None:
+    """Return the full, unscaled gradient, or `None` while it is still being accumulated."""
     from deepspeed.utils import safe_get_full_grad
 
-    engine = _engine_of(weight)
+    engine = _find_engine(weight)
     if engine is None:
         return weight.grad
     gradient = safe_get_full_grad(weight) if engine.is_gradient_accumulation_boundary() else None
-    return None if gradient is None else gradient.float() / loss_scale(engine)
+    return None if gradient is None else gradient.float() / get_loss_scale(engine)
 
 
-def _replace(weight: Tensor, gradient: Tensor) -> None:
+def _set_full_grad(weight: Tensor, gradient: Tensor) -> None:
     from deepspeed.utils import safe_set_full_grad
 
-    engine = _engine_of(weight)
-    gradient = gradient if engine is None else gradient * loss_scale(engine)
+    engine = _find_engine(weight)
+    gradient = gradient if engine is None else gradient * get_loss_scale(engine)
     if weight.grad is None and hasattr(weight, "ds_id"):  # Stage 3 expects the padding that it adds itself.
         gradient = torch.nn.functional.pad(gradient.flatten(), (0, engine.dp_world_size))
     safe_set_full_grad(weight, gradient)
 
 
-def _change(weights: Iterable[Tensor], function: Callable[[Tensor], Tensor]) -> None:
+def _map_grads(weights: Iterable[Tensor], function: Callable[[Tensor], Tensor]) -> None:
     for weight in weights:  # One at a time, because all of them together may not fit.
-        if (gradient := _whole(weight)) is not None:
-            _replace(weight, function(gradient))
+        if (gradient := _get_full_grad(weight)) is not None:
+            _set_full_grad(weight, function(gradient))
 
 
 @torch.no_grad()
@@ -76,10 +77,10 @@ def clip_by_norm(
     max_norm: float,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
-    foreach: Any = None,
+    foreach: bool | None = None,
 ) -> Tensor:
     weights, order = [weight for weight in weights if weight.requires_grad], float(norm_type)
-    norms = [torch.linalg.vector_norm(grad, order) for grad in map(_whole, weights) if grad is not None]
+    norms = [torch.linalg.vector_norm(grad, order) for grad in map(_get_full_grad, weights) if grad is not None]
     if not norms:
         return torch.tensor(0.0)
     total: Tensor = torch.linalg.vector_norm(torch.stack(norms), order)
@@ -87,13 +88,13 @@ def clip_by_norm(
     if error_if_nonfinite and not any(weight.dtype is torch.float16 for weight in weights):
         check_finite_norm(total)
     if total.isfinite() and (factor := float(max_norm) / (total + 1e-6)) < 1:
-        _change(weights, lambda gradient: gradient * factor)
+        _map_grads(weights, lambda gradient: gradient * factor)
     return total
 
 
 @torch.no_grad()
-def clip_by_value(weights: Iterable[Tensor], clip_value: float, foreach: Any = None) -> None:
+def clip_by_value(weights: Iterable[Tensor], clip_value: float, foreach: bool | None = None) -> None:
     def clip(gradient: Tensor) -> Tensor:
         return torch.where(gradient.isfinite(), gradient.clamp(-clip_value, clip_value), gradient)
 
-    _change((weight for weight in weights if weight.requires_grad), clip)
+    _map_grads((weight for weight in weights if weight.requires_grad), clip)

@@ -1,4 +1,4 @@
-"""DeepSpeed steps its own flat fp32 copies of the weights, the masters. Here is where each parameter lies in them."""
+"""Locate each parameter in the master weights, the flat fp32 copies that DeepSpeed steps."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from fabric_compat.strategies.deepspeed.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -21,19 +23,20 @@ class Fragment:
     size: int
 
     def of(self, flat: Tensor) -> Tensor:
-        """The part of `flat`, which is laid out as `master` is, that belongs to the parameter."""
+        """Return the parameter's slice of `flat`, which has the layout of `master`."""
         return flat.detach().view(-1)[self.offset : self.offset + self.size]
 
-    def within(self, whole: Tensor) -> Tensor:
-        return whole.reshape(-1)[self.start : self.start + self.size]
+    def within(self, full: Tensor) -> Tensor:
+        """Return this rank's slice of a tensor that has the parameter's full shape."""
+        return full.reshape(-1)[self.start : self.start + self.size]
 
 
-def whole_shape(weight: Tensor) -> torch.Size:
+def get_full_shape(weight: Tensor) -> torch.Size:
     return torch.Size(getattr(weight, "ds_shape", weight.shape))
 
 
-def fragments(engine: Any) -> dict[Tensor, Fragment]:
-    """A fragment for every trained parameter, empty where this rank has no part of it."""
+def locate_fragments(engine: Engine) -> dict[Tensor, Fragment]:
+    """Return the fragment of every trained parameter. It is empty if this rank holds no part of the parameter."""
     zero = engine.optimizer
     if getattr(zero, "swap_optimizer", False) or getattr(zero, "partial_offload", 1) != 1:
         raise NotImplementedError(
@@ -41,7 +44,7 @@ def fragments(engine: Any) -> dict[Tensor, Fragment]:
             "Use `self.strategy.save_checkpoint` and `load_checkpoint`, which keep DeepSpeed's own shards."
         )
     if hasattr(zero, "fp32_partitioned_groups_flat"):
-        return dict(_of_stage_3(zero))
+        return dict(_locate_in_stage_3(zero))
     if hasattr(zero, "fp32_groups"):
         pairs = (
             pair
@@ -51,10 +54,14 @@ def fragments(engine: Any) -> dict[Tensor, Fragment]:
         return {weight: Fragment(master, 0, 0, weight.numel()) for weight, master in pairs}
     groups = getattr(zero, "bit16_groups", None) or getattr(zero, "bf16_groups", None) or zero.fp16_groups
     masters = [group["params"][0] for group in engine.basic_optimizer.param_groups]
-    return dict(pair for masters_of_group in zip(groups, masters, strict=True) for pair in _of_flat_group(*masters_of_group))
+    return dict(
+        pair
+        for weights_and_master in zip(groups, masters, strict=True)
+        for pair in _locate_in_flat_group(*weights_and_master)
+    )
 
 
-def _of_stage_3(zero: Any) -> Iterator[tuple[Tensor, Fragment]]:
+def _locate_in_stage_3(zero: Any) -> Iterator[tuple[Tensor, Fragment]]:
     for weights, master in zip(zero.fp16_groups, zero.fp32_partitioned_groups_flat, strict=True):
         for weight in weights:
             _, offset, size = zero.grad_position[zero.get_param_id(weight)]
@@ -62,7 +69,7 @@ def _of_stage_3(zero: Any) -> Iterator[tuple[Tensor, Fragment]]:
             yield weight, Fragment(master, offset, start, max(0, min(size, weight.ds_numel - start)))
 
 
-def _of_flat_group(weights: Sequence[Any], master: Tensor) -> Iterator[tuple[Tensor, Fragment]]:
+def _locate_in_flat_group(weights: Sequence[Any], master: Tensor) -> Iterator[tuple[Tensor, Fragment]]:
     offset = 0
     for weight in weights:
         if not hasattr(weight, "_hp_mapping"):  # Stage 0, where every rank has all of it.
@@ -75,14 +82,14 @@ def _of_flat_group(weights: Sequence[Any], master: Tensor) -> Iterator[tuple[Ten
         offset += weight.numel()
 
 
-def follow_weights(engine: Any) -> None:
-    """Bring the masters up to date with weights that the program has changed, or the next step would undo that.
+def update_master_weights(engine: Engine) -> None:
+    """Copy the model's weights into the master weights, so that the next step does not undo the program's changes.
 
-    A master that still rounds to its half-precision weight keeps its extra digits.
+    A master value that still rounds to its half-precision weight keeps its extra digits.
     """
     zero, dtype = engine.optimizer, engine.get_data_types()[0]
     keeps_digits = dtype is not torch.float32 and not getattr(zero, "swap_optimizer", False)
-    masters = {fragment.master for fragment in fragments(engine).values()} if keeps_digits else ()
+    masters = {fragment.master for fragment in locate_fragments(engine).values()} if keeps_digits else ()
     before = {master: master.detach().clone() for master in masters}
     zero.refresh_fp32_params()
     for master, old in before.items():

@@ -1,7 +1,7 @@
-"""A DeepSpeed optimizer's state in the layout of the plain optimizer, so that it loads at any stage and size.
+"""Convert a DeepSpeed optimizer's state to and from the plain optimizer's layout, which loads at any stage and size.
 
-What only DeepSpeed has goes where a plain optimizer carries it along: half-precision training's fp32 weights into
-each parameter's state, and the counters and the loss scale into the first group.
+DeepSpeed's own state goes where a plain optimizer carries it along: the fp32 master weights into each parameter's
+state, and the counters and the loss scale into the first group.
 """
 
 from __future__ import annotations
@@ -14,7 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fabric_compat.strategies.deepspeed.masters import Fragment, fragments, whole_shape
+from fabric_compat.strategies.deepspeed.engine import Engine
+from fabric_compat.strategies.deepspeed.masters import Fragment, get_full_shape, locate_fragments
+from fabric_compat.strategies.parameters import check_group_sizes
 
 STATE_FORMAT = 1
 MASTER_KEY = "fp32_weight"
@@ -26,13 +28,13 @@ _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis
 Layout = Sequence[tuple[dict[str, Any], Sequence[Tensor]]]
 
 
-def _scaler(engine: Any) -> Any:
+def _get_scaler(engine: Engine) -> Any:
     zero = engine.optimizer
     return getattr(zero, "loss_scale_config", None) or getattr(zero, "loss_scaler", None)
 
 
-def loss_scale(engine: Any) -> float:
-    return float(getattr(_scaler(engine), "cur_scale", 1.0))
+def get_loss_scale(engine: Engine) -> float:
+    return float(getattr(_get_scaler(engine), "cur_scale", 1.0))
 
 
 def _is_per_value(key: str, value: object, size: int) -> bool:
@@ -43,44 +45,46 @@ def _is_per_value(key: str, value: object, size: int) -> bool:
     return True
 
 
-def whole_state(engine: Any, layout: Layout) -> dict[str, Any]:
-    """Every rank must call this, unless the engine is at stage 0."""
+def gather_full_state(engine: Engine, layout: Layout) -> dict[str, Any]:
+    """Return the full state. Every rank must call this, unless the engine is at stage 0."""
     base = engine.basic_optimizer
     weights = [weight for _, members in layout for weight in members]
     if engine.optimizer is base:
         state = {index: base.state[weight] for index, weight in enumerate(weights) if weight in base.state}
     else:
-        parts = fragments(engine)
+        by_weight = locate_fragments(engine)
         found = {
-            index: _whole(engine, weight, parts[weight]) for index, weight in enumerate(weights) if weight in parts
+            index: _gather_parameter_state(engine, weight, by_weight[weight])
+            for index, weight in enumerate(weights)
+            if weight in by_weight
         }
         state = {index: param_state for index, param_state in found.items() if param_state}
     indices = iter(range(len(weights)))
     groups = [{**group, "params": [next(indices) for _ in members]} for group, members in layout]
-    groups[0][ENGINE_KEY] = _engine_state(engine)
+    groups[0][ENGINE_KEY] = _get_engine_state(engine)
     return {"state": state, "param_groups": groups}
 
 
-def _whole(engine: Any, weight: Tensor, part: Fragment) -> dict[str, Any]:
-    held = dict(engine.basic_optimizer.state.get(part.master, {}))
-    # Not before the first step: an optimizer takes any entry as a sign that it has made its own.
-    if weight.dtype is not part.master.dtype and (held or engine.global_steps > engine.skipped_steps):
-        held[MASTER_KEY] = part.master
+def _gather_parameter_state(engine: Engine, weight: Tensor, fragment: Fragment) -> dict[str, Any]:
+    values = dict(engine.basic_optimizer.state.get(fragment.master, {}))
+    # Skip this before the first step, because optimizers take any entry to mean that their state is initialized.
+    if weight.dtype is not fragment.master.dtype and (values or engine.global_steps > engine.skipped_steps):
+        values[MASTER_KEY] = fragment.master
     result = {}
-    for key, value in held.items():
-        if _is_per_value(key, value, part.master.numel()):
-            whole = torch.zeros(whole_shape(weight), dtype=value.dtype, device=engine.device)
-            part.within(whole).copy_(part.of(value))
+    for key, value in values.items():
+        if _is_per_value(key, value, fragment.master.numel()):
+            full = torch.zeros(get_full_shape(weight), dtype=value.dtype, device=engine.device)
+            fragment.within(full).copy_(fragment.of(value))
             if engine.zero_optimization():
-                dist.all_reduce(whole)
-            result[key] = whole.cpu()
+                dist.all_reduce(full)
+            result[key] = full.cpu()
         else:
             result[key] = copy.deepcopy(value)
     return result
 
 
-def _engine_state(engine: Any) -> dict[str, Any]:
-    scaler, scheduler = _scaler(engine), engine.lr_scheduler
+def _get_engine_state(engine: Engine) -> dict[str, Any]:
+    scaler, scheduler = _get_scaler(engine), engine.lr_scheduler
     return {
         "format": STATE_FORMAT,
         "counters": {name: getattr(engine, name) for name in _COUNTERS},
@@ -91,11 +95,10 @@ def _engine_state(engine: Any) -> dict[str, Any]:
     }
 
 
-def load_whole_state(engine: Any, layout: Layout, saved: Mapping[str, Any]) -> None:
-    """Each rank takes its own part, and needs no other rank for that."""
+def load_full_state(engine: Engine, layout: Layout, saved: Mapping[str, Any]) -> None:
+    """Load this rank's shard of a full state. The ranks do not communicate."""
     groups = saved.get("param_groups", ())
-    if [len(group["params"]) for group in groups] != [len(members) for _, members in layout]:
-        raise ValueError("The saved optimizer state has other parameter groups than this optimizer.")
+    check_group_sizes(groups, [len(members) for _, members in layout])
     extra = groups[0].get(ENGINE_KEY)
     if extra is not None and extra["format"] > STATE_FORMAT:
         raise ValueError(f"This optimizer state is in format {extra['format']}. Upgrade fabric-compat to load it.")
@@ -105,13 +108,15 @@ def load_whole_state(engine: Any, layout: Layout, saved: Mapping[str, Any]) -> N
     states = {weight: saved["state"][index] for weight, index in pairs if saved["state"].get(index)}
     _check_shapes(states)
     base = engine.basic_optimizer
-    parts = (
-        {state: Fragment(state, 0, 0, state.numel()) for state in states} if engine.optimizer is base else fragments(engine)
+    by_weight = (
+        {weight: Fragment(weight, 0, 0, weight.numel()) for weight in states}
+        if engine.optimizer is base
+        else locate_fragments(engine)
     )
     base.state.clear()
     for weight, state in states.items():
-        if weight in parts:
-            _load_part(base.state[parts[weight].master], state, parts[weight], weight)
+        if weight in by_weight:
+            _load_fragment(base.state[by_weight[weight].master], state, by_weight[weight], weight)
     for (group, _), loaded in zip(layout, groups, strict=True):
         group.update({key: copy.deepcopy(value) for key, value in loaded.items() if key != "params"})
         group.pop(ENGINE_KEY, None)
@@ -122,30 +127,35 @@ def load_whole_state(engine: Any, layout: Layout, saved: Mapping[str, Any]) -> N
 def _check_shapes(states: Mapping[Tensor, Mapping[str, Any]]) -> None:
     for weight, state in states.items():
         for key, value in state.items():
-            if isinstance(value, Tensor) and value.dim() > 0 and key != "step" and value.shape != whole_shape(weight):
+            if (
+                isinstance(value, Tensor)
+                and value.dim() > 0
+                and key != "step"
+                and value.shape != get_full_shape(weight)
+            ):
                 raise ValueError(
                     f"The saved optimizer state has {key!r} of shape {tuple(value.shape)} for a parameter of shape "
-                    f"{tuple(whole_shape(weight))}. Load the checkpoint of this model."
+                    f"{tuple(get_full_shape(weight))}. Load the checkpoint of this model."
                 )
 
 
-def _load_part(held: dict[str, Any], state: Mapping[str, Any], part: Fragment, weight: Tensor) -> None:
+def _load_fragment(values: dict[str, Any], state: Mapping[str, Any], fragment: Fragment, weight: Tensor) -> None:
     for key, value in state.items():
         if key == MASTER_KEY:
-            if part.master is not weight:
-                part.of(part.master).copy_(part.within(value))
-        elif _is_per_value(key, value, whole_shape(weight).numel()):
-            if key not in held:
-                held[key] = torch.zeros_like(part.master)
-            part.of(held[key]).copy_(part.within(value))
+            if fragment.master is not weight:
+                fragment.of(fragment.master).copy_(fragment.within(value))
+        elif _is_per_value(key, value, get_full_shape(weight).numel()):
+            if key not in values:
+                values[key] = torch.zeros_like(fragment.master)
+            fragment.of(values[key]).copy_(fragment.within(value))
         else:
-            held[key] = copy.deepcopy(value)
+            values[key] = copy.deepcopy(value)
 
 
-def _load_engine_state(engine: Any, extra: Mapping[str, Any]) -> None:
+def _load_engine_state(engine: Engine, extra: Mapping[str, Any]) -> None:
     for name in _COUNTERS:
         setattr(engine, name, extra["counters"][name])
     for name, value in extra["scaler"].items() if engine.fp16_enabled() else ():
-        setattr(_scaler(engine), name, value)
+        setattr(_get_scaler(engine), name, value)
     if engine.lr_scheduler is not None and extra["scheduler"] is not None:
         engine.lr_scheduler.load_state_dict(extra["scheduler"])

@@ -1,4 +1,4 @@
-"""The strategy. The program keeps its own optimizer, and the calls on that are routed to the engine."""
+"""The DeepSpeed strategy. The program keeps its own optimizer, whose calls are routed to the engine."""
 
 from __future__ import annotations
 
@@ -26,13 +26,15 @@ from fabric_compat.strategies.clipping import BY_NORM, BY_VALUE, register_clippi
 from fabric_compat.strategies.deepspeed import gradients, weights
 from fabric_compat.strategies.deepspeed.binding import EngineBinding
 from fabric_compat.strategies.deepspeed.config import fill_defaults, for_frozen_model, read_config, with_cast_buffers
-from fabric_compat.strategies.deepspeed.state import load_whole_state, whole_state
+from fabric_compat.strategies.deepspeed.engine import Engine
+from fabric_compat.strategies.deepspeed.state import gather_full_state, load_full_state
+from fabric_compat.utils import patches
 
 
 class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
     copies_models = False
     owns_gradients = True
-    _trained: tuple[EngineBinding, ...] = ()
+    _bindings: tuple[EngineBinding, ...] = ()
 
     def _load_config(self, config: Any) -> dict[str, Any] | None:
         config = os.environ.get(self.DEEPSPEED_ENV_VAR) if config is None else config
@@ -44,7 +46,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
                 f"DeepSpeed does its own mixed precision and cannot use {type(self.precision).__name__}. "
                 "Pass `precision=` instead."
             )
-        DDPStrategy.setup_environment(self)  # Fabric's own refuses the CPU.
+        DDPStrategy.setup_environment(self)  # Fabric's DeepSpeed strategy would reject the CPU.
 
     def _setup_distributed(self) -> None:
         import deepspeed
@@ -54,7 +56,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
             raise RuntimeError(f"DeepSpeed was imported for {theirs}, not {hardware}. Set DS_ACCELERATOR={hardware}.")
         if hardware == "cpu":
             # Only inference uses it, and compiling it takes minutes.
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+            patches.DEEPSPEED_CPU_OPERATOR.set_item(deepspeed.ops.__compatible_ops__, "deepspeed_shm_comm", False)
         else:
             _validate_device_index_selection(self.parallel_devices or [])
         reset_seed()
@@ -69,7 +71,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
             weights.gather_for_state_dicts()
         start_heartbeat()
 
-    def _engine_for(self, module: Module, optimizer: Optimizer | None, config: Any) -> Any:
+    def _create_engine(self, module: Module, optimizer: Optimizer | None, config: Any) -> Any:
         import deepspeed
 
         trained = [weight for weight in module.parameters() if weight.requires_grad]
@@ -86,16 +88,16 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
         assert self.config is not None
         trains_itself = "optimizer" in self.config and any(weight.requires_grad for weight in module.parameters())
         config = self.config if trains_itself else for_frozen_model(self.config, is_stage_3=self.zero_stage_3)
-        engine = self._engine_for(module, None, config)
+        engine = self._create_engine(module, None, config)
         if not trains_itself:
-            # A loss may pass through it, and stage 3 would then prepare an optimizer that is not there.
+            # If a loss depends on this model, stage 3 would prepare an optimizer that does not exist.
             engine._backward_prologue = lambda: None
-        if trains_itself or not self._trained:
+        if trains_itself or not self._bindings:
             self._deepspeed_engine = engine
         return engine
 
     def setup_module_and_optimizers(self, module: Module, optimizers: list[Optimizer], scheduler: Any = None) -> Any:
-        """The scheduler stays with the program, which steps it as under any other strategy."""
+        """Create the engine. The program keeps its scheduler and steps it as under any other strategy."""
         if len(optimizers) != 1:
             raise ValueError(f"DeepSpeed takes one optimizer for each model, not {len(optimizers)}.")
         (optimizer,) = optimizers
@@ -103,31 +105,36 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
             raise TypeError('DeepSpeed cannot step LBFGS. Pass strategy="ddp".')
         loaded = optimizer.state_dict() if any(optimizer.state.values()) else None
         optimizer.state.clear()
-        trained = EngineBinding(module, optimizer, lambda: self._engine_for(module, optimizer, self.config))
-        self._deepspeed_engine = engine = trained.engine
+        binding = EngineBinding(module, optimizer, lambda: self._create_engine(module, optimizer, self.config))
+        self._deepspeed_engine = engine = binding.engine
         self._set_deepspeed_activation_checkpointing()
-        self._trained += (trained,)
-        gradients.OWNERS.update(dict.fromkeys(trained.weights, weakref.ref(engine)))
-        ours: Any = {BY_NORM: gradients.clip_by_norm, BY_VALUE: gradients.clip_by_value}
-        register_clipping(trained.weights, ours, self.on_clipping_by_hand)
+        self._bindings += (binding,)
+        gradients.ENGINE_OF_PARAMETER.update(dict.fromkeys(binding.weights, weakref.ref(engine)))
+        functions: Any = {BY_NORM: gradients.clip_by_norm, BY_VALUE: gradients.clip_by_value}
+        register_clipping(binding.weights, functions, self.on_manual_clipping)
         if loaded is not None:
             self.load_optimizer_state(optimizer, loaded)
         return engine, [optimizer], scheduler
 
-    def _find(self, part: object) -> EngineBinding | None:
-        return next((binding for binding in self._trained if part is binding.engine or part is binding.optimizer), None)
+    def _find_binding(self, part: object) -> EngineBinding | None:
+        return next(
+            (binding for binding in self._bindings if part is binding.engine or part is binding.optimizer), None
+        )
 
-    def trains(self, engine: Any) -> bool:
-        return self._find(engine) is not None or engine.optimizer_name() is not None
+    def trains(self, engine: Engine) -> bool:
+        """Return whether the engine has an optimizer, from the program or from the configuration."""
+        return self._find_binding(engine) is not None or engine.optimizer_name() is not None
 
-    def _of(self, optimizer: object) -> EngineBinding:
-        if (trained := self._find(optimizer)) is None:
+    def _get_binding(self, optimizer: object) -> EngineBinding:
+        if (binding := self._find_binding(optimizer)) is None:
             raise ValueError("Under DeepSpeed an optimizer has to be set up with its model: `setup(model, optimizer)`.")
-        return trained
+        return binding
 
     def backward(self, tensor: Tensor, module: Module | None, *args: Any, **kwargs: Any) -> None:
-        # A loss may pass through other models on its way, and some of their engines refuse what they did not start.
-        others = [engine for engine in weights.ENGINES if engine is not module and not engine._support_torch_style_backward]
+        # The loss may also depend on other models, and some engines reject a backward pass that they did not start.
+        others = [
+            engine for engine in weights.ENGINES if engine is not module and not engine._support_torch_style_backward
+        ]
         for engine in others:
             engine._running_engine_backward = True
         try:
@@ -139,54 +146,54 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         closure = kwargs.pop("closure", None)
         loss = None if closure is None else closure()
-        self._of(optimizer).step(**kwargs)
+        self._get_binding(optimizer).step(**kwargs)
         return loss
 
     def zero_gradients(self, owner: Optimizer | Module) -> bool:
-        if (trained := self._find(owner)) is not None:
-            trained.zero_gradients()
-        return trained is not None
+        if (binding := self._find_binding(owner)) is not None:
+            binding.zero_gradients()
+        return binding is not None
 
     def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        trained = self._of(optimizer)
-        if trained.engine.zero_optimization():
+        binding = self._get_binding(optimizer)
+        if binding.engine.zero_optimization():
             require_all_ranks(OPTIMIZER_STATE)
-        with trained.with_engine() as engine:
-            trained.follow_weights()
-            return whole_state(engine, trained.layout)
+        with binding.with_engine() as engine:
+            binding.update_master_weights()
+            return gather_full_state(engine, binding.layout)
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        trained = self._of(optimizer)
-        with trained.with_engine() as engine:
-            load_whole_state(engine, trained.layout, state)
-        trained.forget_weights()
+        binding = self._get_binding(optimizer)
+        with binding.with_engine() as engine:
+            load_full_state(engine, binding.layout, state)
+        binding.forget_weights()
 
-    def _engines_own(self, value: Any) -> Any:
-        """What DeepSpeed has for a model or an optimizer that `setup` returned."""
-        for trained in self._trained:
-            if getattr(value, "_forward_module", None) is trained.engine:
-                return trained.engine
-            if isinstance(value, Optimizer) and getattr(value, "optimizer", value) is trained.optimizer:
-                return trained.engine.optimizer
+    def _to_engine_object(self, value: Any) -> Any:
+        """Return DeepSpeed's counterpart of a model or an optimizer that `setup` returned."""
+        for binding in self._bindings:
+            if getattr(value, "_forward_module", None) is binding.engine:
+                return binding.engine
+            if isinstance(value, Optimizer) and getattr(value, "optimizer", value) is binding.optimizer:
+                return binding.engine.optimizer
         return value
 
     @contextmanager
-    def _for_engines(self, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def _use_engine_objects(self, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
         with ExitStack() as stack:
-            for trained in self._trained:
-                stack.enter_context(trained.with_engine())
-            yield {key: self._engines_own(value) for key, value in state.items()}
+            for binding in self._bindings:
+                stack.enter_context(binding.with_engine())
+            yield {key: self._to_engine_object(value) for key, value in state.items()}
 
     def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        with self._for_engines(state) as theirs:
+        with self._use_engine_objects(state) as theirs:
             super().save_checkpoint(path, theirs, *args, **kwargs)
 
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(state, dict):
             return super().load_checkpoint(path, state, *args, **kwargs)
-        with self._for_engines(state) as theirs:
+        with self._use_engine_objects(state) as theirs:
             rest = super().load_checkpoint(path, theirs, *args, **kwargs)
-        state.update({key: value for key, value in theirs.items() if value is not self._engines_own(state[key])})
+        state.update({key: value for key, value in theirs.items() if value is not self._to_engine_object(state[key])})
         return rest
 
     def clip_gradients_norm(
@@ -197,7 +204,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor:
-        return gradients.clip_by_norm(self._of(optimizer).weights, max_norm, norm_type, error_if_nonfinite)
+        return gradients.clip_by_norm(self._get_binding(optimizer).weights, max_norm, norm_type, error_if_nonfinite)
 
     def clip_gradients_value(self, module: Any, optimizer: Optimizer, clip_val: float) -> None:
-        gradients.clip_by_value(self._of(optimizer).weights, clip_val)
+        gradients.clip_by_value(self._get_binding(optimizer).weights, clip_val)

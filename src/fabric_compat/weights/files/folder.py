@@ -138,5 +138,7 @@ def _by_key(shards: Mapping[str, Header], folder: Path) -> dict[str, Stored]:
     for name, header in shards.items():
         for tensor in header.tensors:
             if (first := tensors.setdefault(tensor.key, tensor)) is not tensor:
-                raise ValueError(f"{tensor.key} is in both {first.path} and {folder / name}. Keep one model in a folder.")
+                raise ValueError(
+                    f"{tensor.key} is in both {first.path} and {folder / name}. Keep one model in a folder."
+                )
     return tensors

@@ -69,7 +69,9 @@ def _parsed(path: Path, text: str, parse: Callable[[str], Any], language: str) -
         raise ValueError(f"{path} must hold names and their values, in braces, but holds {shown(table)}.")
     level: list[Any] = [table]
     for _ in range(MAX_DEPTH):
-        inside = (value for container in level for value in (container.values() if isinstance(container, dict) else container))
+        inside = (
+            value for container in level for value in (container.values() if isinstance(container, dict) else container)
+        )
         level = [value for value in inside if isinstance(value, (dict, list))]
     if level:
         raise too_deep

@@ -23,7 +23,9 @@ def write_shard(shard: Shard, folder: Path) -> None:
     read = Reader()
     # The specifications hold bare addresses, so this has to outlive the write.
     data = [_bytes_of(recipe, read) for recipe in shard.recipes]
-    specifications = {source.key: _specification(source, held) for source, held in zip(shard.recipes, data, strict=True)}
+    specifications = {
+        source.key: _specification(source, held) for source, held in zip(shard.recipes, data, strict=True)
+    }
     try:
         serialize_file(specifications, folder / shard.name, None if shard.metadata is None else dict(shard.metadata))
     except SafetensorError as error:

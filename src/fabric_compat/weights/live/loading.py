@@ -94,7 +94,9 @@ def _with_head(recipes: dict[str, Recipe], tie: tuple[str, str] | None, wanted: 
 
 def _first_layers(recipes: Mapping[str, Recipe], record: Record | None, count: int) -> dict[str, Recipe]:
     origins = record.origins if record else {}
-    hf_keys = {key: (origins[key].parts if key in origins else source.sources)[0].key for key, source in recipes.items()}
+    hf_keys = {
+        key: (origins[key].parts if key in origins else source.sources)[0].key for key, source in recipes.items()
+    }
     cut = beyond_layers(count, hf_keys)
     return {key: source for key, source in recipes.items() if key not in cut}
 

@@ -120,7 +120,11 @@ def _window(key: str, tensor: Any) -> Window | None:
     mesh, window = tensor.device_mesh, [slice(0, size) for size in tensor.shape]
     cuts = [(axis, placement) for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
     # FSDP2 on top of tensor parallelism cuts last, although its axis comes first. It marks that with a split factor.
-    last = [(axis, placement) for axis, placement in cuts if getattr(placement, "split_factor", 0) == _later_cuts(tensor, axis)]
+    last = [
+        (axis, placement)
+        for axis, placement in cuts
+        if getattr(placement, "split_factor", 0) == _later_cuts(tensor, axis)
+    ]
     first = [(axis, placement) for axis, placement in cuts if type(placement) is Shard]
     if len(last) > 1 or len(first) + len(last) != len(cuts):
         raise ValueError(f"{key} is placed as {tensor.placements}. Only Shard and Replicate can be loaded in slices.")

@@ -54,7 +54,9 @@ def _is_array(value: object) -> bool:
 def _state_dict_in(saved: Mapping[Any, Any]) -> Mapping[Any, Any]:
     """The mapping itself, or the model's entry in a checkpoint such as `{"model": ..., "optimizer": ...}`."""
     inner = [
-        key for key, tensor in saved.items() if isinstance(tensor, Mapping) and tensor and all(map(_is_array, tensor.values()))
+        key
+        for key, tensor in saved.items()
+        if isinstance(tensor, Mapping) and tensor and all(map(_is_array, tensor.values()))
     ]
     if len(inner) > 1:
         raise ValueError(f"weights holds several state_dicts: {some_of(map(repr, inner))}. Pass the one to export.")

@@ -43,7 +43,10 @@ def _planned(folder: Folder, rules: WeightRules, given: Settings, wanted: Collec
     record = Record(
         rules,
         replace(settings, qkv_concat=bool(fusions)),
-        {key: Origin(source.dtype, tuple(map(_part, source.sources)), source.groups) for key, source in recipes.items()},
+        {
+            key: Origin(source.dtype, tuple(map(_part, source.sources)), source.groups)
+            for key, source in recipes.items()
+        },
         {name: header.metadata for name, header in folder.shards.items()},
         folder.index,
         tie,
@@ -66,7 +69,11 @@ def _chosen(rules: WeightRules, qkv_concat: bool | None, wanted: Collection[str]
     if qkv_concat is False and rules.fuse and not any(fusion.optional for fusion in rules.fuse):
         raise ValueError(f"qkv_concat is False, but the rules ({rules.name}) always fuse. Leave it out.")
     if qkv_concat is None:
-        return [fusion for fusion in rules.fuse if not fusion.optional or any(names.as_fused(key, [fusion]) for key in wanted)]
+        return [
+            fusion
+            for fusion in rules.fuse
+            if not fusion.optional or any(names.as_fused(key, [fusion]) for key in wanted)
+        ]
     return [fusion for fusion in rules.fuse if qkv_concat or not fusion.optional]
 
 
@@ -110,7 +117,11 @@ def _shards(recipes: Mapping[str, Recipe], folder: Folder, rules: WeightRules) -
     for recipe in recipes.values():
         homes[_part(recipe.sources[0]).file].append(recipe)
     for name, own in homes.items():
-        members = ((source, names.as_part(source.sources[0].key, rules.fuse)) for source in own if len(source.sources) > 1)
-        fused = {source.key: {"order": member.fusion.order, "groups": source.groups} for source, member in members if member}
+        members = (
+            (source, names.as_part(source.sources[0].key, rules.fuse)) for source in own if len(source.sources) > 1
+        )
+        fused = {
+            source.key: {"order": member.fusion.order, "groups": source.groups} for source, member in members if member
+        }
         tag = json.dumps({"format": FORMAT, "rules": rules.name, "fused": fused})
         yield Shard(name, tuple(own), {**(folder.shards[name].metadata or {}), TAG: tag})

@@ -66,7 +66,9 @@ def from_config_file(table: Mapping[str, Any] | None, place: str) -> Settings:
 def _refuse_slips(table: Mapping[str, Any]) -> None:
     """A whole model's config is welcome, so only a near miss for something that it lacks is taken for a slip."""
     for ours in ("num_heads", "n_kv_heads", "hidden_size", "qkv_concat"):
-        if not any(spelling in table for spelling in _SPELLINGS[ours]) and (near := get_close_matches(ours, table, 1, 0.86)):
+        if not any(spelling in table for spelling in _SPELLINGS[ours]) and (
+            near := get_close_matches(ours, table, 1, 0.86)
+        ):
             raise ValueError(f"config has no setting {near[0]!r}. Did you mean {ours!r}?")
 
 

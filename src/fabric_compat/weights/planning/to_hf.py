@@ -112,7 +112,9 @@ def _new_dtype(
 ) -> dict[str, str]:
     """transformers loads in the dtype that config.json names, which would round a finer result of training."""
     changed = {
-        tensors[key].dtype for key, origin in origins.items() if not record.origins or tensors[key].dtype != origin.dtype
+        tensors[key].dtype
+        for key, origin in origins.items()
+        if not record.origins or tensors[key].dtype != origin.dtype
     }
     if not changed & {"F64", "F32", "BF16", "F16"}:
         return {}
