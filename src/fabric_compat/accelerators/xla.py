@@ -17,6 +17,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from fabric_compat.utils.interfaces import AdoptsInstances
+
 BACKEND_VARIABLE = "PJRT_DEVICE"
 
 CPU_DEVICES_VARIABLE = "CPU_NUM_DEVICES"
@@ -72,7 +74,7 @@ class XLAAccelerator(accelerators.XLAAccelerator):
         return [torch.device("xla", index) for index in (range(devices) if isinstance(devices, int) else devices)]
 
 
-class XLAPrecision(plugins.XLAPrecision):
+class XLAPrecision(AdoptsInstances, plugins.XLAPrecision):
     """Cast the model and its inputs.
 
     Fabric sets XLA_USE_BF16 instead, which has no effect once an XLA tensor exists.

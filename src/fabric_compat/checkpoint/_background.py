@@ -1,4 +1,4 @@
-"""A save that goes on while training does. Its error is never lost: if nobody asks, it ends the process."""
+"""Run a save in a background thread. If the program never asks for its error, the error ends the process."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from fabric_compat.utils.exiting import exit_now
 
 
-class Background:
+class BackgroundSave:
     def __init__(self, work: Callable[[], None], path: str) -> None:
         self._error: BaseException | None = None
         self._path = path

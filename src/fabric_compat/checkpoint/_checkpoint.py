@@ -1,30 +1,36 @@
-"""`Checkpoint`."""
+"""`Checkpoint`, which coordinates the ranks through a save or a restore, and `load_state_dict`."""
 
 from __future__ import annotations
 
 import os
 import posixpath
 import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, SupportsFloat, TypeVar
 
-from fabric_compat.checkpoint._background import Background
+from fabric_compat.checkpoint._background import BackgroundSave
 from fabric_compat.checkpoint._paths import CheckpointInfo, safe_normpath
-from fabric_compat.checkpoint.state.restoring import restored
-from fabric_compat.checkpoint.state.snapshot import Branch, look_at, metrics_inside, snapshot_of, tree_of
+from fabric_compat.checkpoint.state.restoring import restore_checkpoint
+from fabric_compat.checkpoint.state.snapshot import (
+    Branch,
+    build_tree,
+    find_module_metrics,
+    inspect_state,
+    take_snapshot,
+)
 from fabric_compat.checkpoint.store.directory import (
     CheckpointDirectory,
     Commit,
     DamagedCheckpointError,
     Receipt,
     Retention,
-    new_token,
+    make_token,
 )
 from fabric_compat.checkpoint.store.payload import Snapshot, Staging, write_payload
 from fabric_compat.comm.coordinator import Coordinator, make_coordinator
 from fabric_compat.comm.rank_monitor import start_heartbeat
+from fabric_compat.diagnostics.warning import warn_user
 from fabric_compat.launch.preemption import Preemption
 
 S = TypeVar("S")
@@ -33,16 +39,37 @@ PathLike = str | os.PathLike[str]
 Head = tuple[int, str | None] | None
 
 
-def head_of(commits: Mapping[int, Commit | None]) -> Head:
+def find_head(commits: Mapping[int, Commit | None]) -> Head:
     number = max(commits, default=None)
     return None if number is None else (number, getattr(commits[number], "token", None))
 
 
 class Checkpoint:
-    """Numbered checkpoints in `base_directory`. With a process group, every rank calls `save` and the restores.
+    """Saves and restores numbered checkpoints in one folder. With a process group, call its methods on every rank.
 
-    `side_state` names loaders and other objects that belong to each rank and are rewound in place. The newest
-    `max_to_keep` are kept (`None` keeps all), and beside them the `keep_best` with the best `metric`.
+    A checkpoint appears only when all its files are on the disk, so a kill at any moment leaves an intact one.
+
+    Args:
+        base_directory: The folder, or a URL that fsspec can open.
+        side_state: Loaders and other objects that belong to each rank, by name. A restore rewinds them in place.
+        max_to_keep: How many of the newest checkpoints to keep. `None` keeps all.
+        checkpoint_name: The part of each checkpoint's name before its number.
+        keep_best: How many checkpoints with the best `metric` to keep beside the newest.
+        best_mode: Whether the lowest (`"min"`) or the highest (`"max"`) metric is best.
+        preemptible: Listen for SIGTERM and SIGUSR1, for `save_if_preempted`.
+        storage_options: Options for the file system of fsspec.
+
+    Raises:
+        ValueError: If a count, the mode or the name is invalid.
+
+    Example:
+        >>> import tempfile
+        >>> from fabric_compat.checkpoint import Checkpoint
+        >>> checkpoint = Checkpoint(tempfile.mkdtemp())
+        >>> state = checkpoint.restore_or_initialize({"step": 0})
+        >>> path = checkpoint.save({"step": 100})
+        >>> checkpoint.restore(state)
+        {'step': 100}
     """
 
     def __init__(
@@ -64,43 +91,59 @@ class Checkpoint:
             max_to_keep,
             checkpoint_name,
         )
-        self._retention = _retention(max_to_keep, keep_best, best_mode)
+        self._retention = _make_retention(max_to_keep, keep_best, best_mode)
         self._options = dict(storage_options or {})
+        # Users' pickles of a `Checkpoint` hold this attribute under this name.
         self._series = CheckpointDirectory(self.base_directory, checkpoint_name, self._options)
         self._side_state = dict(side_state or {})
-        tree_of(self._side_state, "side_state", is_side=True)  # From here on, the loaders are followed.
+        build_tree(self._side_state, "side_state", is_side=True)  # This starts tracking the loaders.
         self._preemption = Preemption() if preemptible else None
         self._current: int | None = None
-        # As it was at this object's last save or restore. Any other is the work of another writer.
+        # The head at this object's last save or restore. Any other head is the work of another writer.
         self._head: Head = None
         self._staging = Staging()
-        self._background: Background | None = None
+        self._background: BackgroundSave | None = None
         self._join_ranks()
 
     @property
     def latest_checkpoint(self) -> str | None:
-        """The newest one that is committed."""
-        head = head_of(self._series.commits())
+        """The path of the newest committed checkpoint, or `None`."""
+        head = find_head(self._series.commits())
         return None if head is None else self._series.path(head[0])
 
     @property
     def current_checkpoint(self) -> str | None:
-        """The one that this object last restored or committed. The next save follows it."""
+        """The path of the checkpoint that this object last restored or saved. The next save gets the next number."""
         return None if self._current is None else self._series.path(self._current)
 
     @property
     def best_checkpoint(self) -> str | None:
-        """The one with the best `metric`, of those that are kept. It waits for a save in the background."""
+        """The path of the kept checkpoint with the best `metric`. Reading it waits for a background save."""
         self.wait()
-        return next(map(self._series.path, self._retention.ranked(self._series.commits())), None)
+        return next(map(self._series.path, self._retention.rank_by_metric(self._series.commits())), None)
 
     def get_latest_checkpoint_to_restore_from(self) -> str | None:
+        """Return the path from which `restore` would start, or `None`."""
         return self.latest_checkpoint
 
     def save(self, state: Any, *, metric: SupportsFloat | None = None, blocking: bool = True) -> str:
-        """Save the next number and return its path. With `blocking=False`, return once the state has been copied."""
-        team = self._team("save")
-        return self._save(state, team, metric, blocking=blocking)
+        """Save `state` and the side state under the next number.
+
+        Args:
+            state: A dict or dataclass of models, optimizers, tensors, plain values and objects with a `state_dict`.
+            metric: The value by which `keep_best` ranks this checkpoint.
+            blocking: If false, return as soon as the state has been copied, and write it in the background.
+
+        Returns:
+            The path of the checkpoint.
+
+        Raises:
+            FileExistsError: If the folder has checkpoints and this object has restored none.
+            RuntimeError: If another writer has changed the folder.
+            TypeError: If a value cannot be stored.
+        """
+        coordinator = self._make_coordinator("save")
+        return self._save(state, coordinator, metric, blocking=blocking)
 
     def wait(self) -> None:
         """Wait for a save in the background, and raise its error. Saves and restores begin with this."""
@@ -108,7 +151,12 @@ class Checkpoint:
             self._background.wait()
 
     def save_if_preempted(self, state: Any) -> bool:
-        """Call this on every rank at each step. Once any has had TERM or USR1, all save and get `True`."""
+        """Save if any rank has received SIGTERM or SIGUSR1, and return whether it has. Call this on every rank at
+        each step.
+
+        Raises:
+            RuntimeError: If the object was made without `preemptible=True`.
+        """
         if self._preemption is None:
             raise RuntimeError("Nothing listens for signals. Create the Checkpoint with preemptible=True.")
         if is_preempted := self._preemption.has_reached_any_rank():
@@ -117,29 +165,41 @@ class Checkpoint:
 
     def restore_or_initialize(self, state: S) -> S:
         """Restore the newest checkpoint. If there is none, save `state` as number 1 and return it."""
-        team = self._team("restore_or_initialize")
-        if team.run_on_rank_zero(self._is_new_run):
+        coordinator = self._make_coordinator("restore_or_initialize")
+        if coordinator.run_on_rank_zero(self._is_new_run):
             self._current = self._head = None
-            self._save(state, team, None, blocking=True)
+            self._save(state, coordinator, None, blocking=True)
             return state
-        return self._restore({"state": state}, None, team)  # type: ignore[no-any-return]
+        return self._restore({"state": state}, None, coordinator)  # type: ignore[no-any-return]
 
     def restore(self, state: S, checkpoint: PathLike | None = None) -> S:
-        """Return a copy of `state`, filled from the newest checkpoint or the given one."""
-        return self._restore({"state": state}, checkpoint, self._team("restore"))  # type: ignore[no-any-return]
+        """Restore `state`, the side state and the random generators. Nothing changes unless everything fits.
+
+        Args:
+            state: The template. Its models, optimizers and tensors are filled in place.
+            checkpoint: The path of a checkpoint. The default is the newest intact one.
+
+        Returns:
+            A copy of `state` that also has the saved plain values.
+
+        Raises:
+            FileNotFoundError: If there is no such checkpoint.
+            ValueError: If the checkpoint is damaged or does not fit `state`.
+        """
+        return self._restore({"state": state}, checkpoint, self._make_coordinator("restore"))  # type: ignore[no-any-return]
 
     def restore_dict(self, checkpoint: PathLike | None = None) -> dict[str, Any]:
-        """As `restore`, but without a template: each object comes back as its `state_dict`."""
-        return self._restore({}, checkpoint, self._team("restore_dict"))  # type: ignore[no-any-return]
+        """Restore as `restore` does, but without a template. Each object is returned as its `state_dict`."""
+        return self._restore({}, checkpoint, self._make_coordinator("restore_dict"))  # type: ignore[no-any-return]
 
     def load_state(self, state: S, checkpoint: PathLike | None = None) -> S:
-        """As `restore`, but leave the side state, the random state and `current_checkpoint` as they are."""
-        return self._restore({"state": state}, checkpoint, self._team("load_state"), moves=False)  # type: ignore[no-any-return]
+        """Restore as `restore` does, but leave the side state, the random state and `current_checkpoint` unchanged."""
+        return self._restore({"state": state}, checkpoint, self._make_coordinator("load_state"), resumes=False)  # type: ignore[no-any-return]
 
     def _join_ranks(self) -> None:
         start_heartbeat()
 
-    def _team(self, call: str) -> Coordinator:
+    def _make_coordinator(self, call: str) -> Coordinator:
         self.wait()
         return make_coordinator(call)
 
@@ -152,67 +212,71 @@ class Checkpoint:
     def _numbers_to_spare(self) -> Collection[int]:
         return ()
 
-    def _commit_for(self, token: str, receipts: Sequence[Receipt], metric: float | None) -> Commit:
+    def _make_commit(self, token: str, receipts: Sequence[Receipt], metric: float | None) -> Commit:
         return Commit(token, tuple(receipts), metric)
 
     def _continue_from(self, number: int, head: Head) -> None:
         self._current, self._head = number, head
 
-    def _trees(self, states: Mapping[str, Any]) -> dict[str, Branch]:
+    def _build_trees(self, states: Mapping[str, Any]) -> dict[str, Branch]:
         places = {"state": "state", "side": "side_state"}
-        trees = {name: tree_of(state, places[name], is_side=name == "side") for name, state in states.items()}
-        return {**trees, "metrics": metrics_inside(trees)}
+        trees = {name: build_tree(state, places[name], is_side=name == "side") for name, state in states.items()}
+        return {**trees, "metrics": find_module_metrics(trees)}
 
     def _restore(
-        self, states: dict[str, Any], checkpoint: PathLike | None, team: Coordinator, *, moves: bool = True
+        self, states: dict[str, Any], checkpoint: PathLike | None, coordinator: Coordinator, *, resumes: bool = True
     ) -> Any:
-        trees = team.run_on_all(lambda: self._trees({**states, "side": self._side_state} if moves else states))
-        team.run_on_all(lambda: look_at(trees))
-        series, numbers, head = self._series, *team.run_on_rank_zero(lambda: self._survey(checkpoint))
+        trees = coordinator.run_on_all(
+            lambda: self._build_trees({**states, "side": self._side_state} if resumes else states)
+        )
+        coordinator.run_on_all(lambda: inspect_state(trees))
+        folder, numbers, head = self._series, *coordinator.run_on_rank_zero(lambda: self._list_candidates(checkpoint))
         if checkpoint is not None:
-            series = self._series_of(checkpoint)
-        number, state = _newest_that_is_whole(series, numbers, trees, team)
-        if moves and series is self._series:
+            folder = self._find_directory(checkpoint)
+        number, state = _restore_newest_intact(folder, numbers, trees, coordinator)
+        if resumes and folder is self._series:
             self._continue_from(number, head)
         return state
 
-    def _survey(self, checkpoint: PathLike | None) -> tuple[Sequence[int], Head]:
+    def _list_candidates(self, checkpoint: PathLike | None) -> tuple[Sequence[int], Head]:
         commits = self._series.commits()
-        numbers = self._numbers_to_try(commits) if checkpoint is None else [_info(checkpoint).number]
+        numbers = self._numbers_to_try(commits) if checkpoint is None else [_parse_path(checkpoint).number]
         if not numbers:
             raise FileNotFoundError(f"No checkpoint found at {self.base_directory}")
-        return numbers, head_of(commits)
+        return numbers, find_head(commits)
 
-    def _series_of(self, checkpoint: PathLike) -> CheckpointDirectory:
-        """A checkpoint of another run can be restored too, and this run's numbers then stay as they are."""
-        other = _series_holding(_info(checkpoint), self._options)
+    def _find_directory(self, checkpoint: PathLike) -> CheckpointDirectory:
+        """Return the folder of a checkpoint. Restoring one of another run leaves this run's numbers as they are."""
+        other = _open_parent_directory(_parse_path(checkpoint), self._options)
         return (
             self._series
             if other.name == self.checkpoint_name and other.storage.is_same(self._series.storage)
             else other
         )
 
-    def _save(self, state: Any, team: Coordinator, metric: SupportsFloat | None, *, blocking: bool) -> str:
-        trees = team.run_on_all(lambda: self._trees({"state": state, "side": self._side_state}))
-        whole, score = team.run_on_all(lambda: (snapshot_of(trees), None if metric is None else float(metric)))
-        own = _not_on_rank_0(whole, team)
-        snapshot = own if blocking else team.run_on_all(lambda: self._staging.frozen(own))
+    def _save(self, state: Any, coordinator: Coordinator, metric: SupportsFloat | None, *, blocking: bool) -> str:
+        trees = coordinator.run_on_all(lambda: self._build_trees({"state": state, "side": self._side_state}))
+        full_snapshot, score = coordinator.run_on_all(
+            lambda: (take_snapshot(trees), None if metric is None else float(metric))
+        )
+        own = _drop_tensors_of_rank_zero(full_snapshot, coordinator)
+        snapshot = own if blocking else coordinator.run_on_all(lambda: self._staging.copy_snapshot(own))
         number = (self._current or 0) + 1
-        token = team.run_on_rank_zero(self._claim)
+        token = coordinator.run_on_rank_zero(self._claim)
         if blocking:
-            self._write(snapshot, number, token, score, team)
+            self._write(snapshot, number, token, score, coordinator)
         else:
             path = self._series.path(number)
-            self._background = Background(lambda: self._write(snapshot, number, token, score, team), path)
+            self._background = BackgroundSave(lambda: self._write(snapshot, number, token, score, coordinator), path)
         return self._series.path(number)
 
     def _claim(self) -> str:
-        self._commits_if_unchanged()
-        return new_token()
+        self._check_no_other_writer()
+        return make_token()
 
-    def _commits_if_unchanged(self) -> dict[int, Commit | None]:
+    def _check_no_other_writer(self) -> dict[int, Commit | None]:
         commits = self._series.commits()
-        if (head := head_of(commits)) is None or head == self._head:
+        if (head := find_head(commits)) is None or head == self._head:
             return commits
         if self._current is None:
             raise FileExistsError(
@@ -224,69 +288,71 @@ class Checkpoint:
             "Give each job a folder of its own, or restore again to continue from there."
         )
 
-    def _write(self, snapshot: Snapshot, number: int, token: str, metric: float | None, team: Coordinator) -> None:
+    def _write(
+        self, snapshot: Snapshot, number: int, token: str, metric: float | None, coordinator: Coordinator
+    ) -> None:
         def commit(receipts: list[Receipt]) -> None:
-            self._commit(number, self._commit_for(token, receipts, metric))
+            self._commit(number, self._make_commit(token, receipts, metric))
 
         try:
-            team.gather_then(lambda: write_payload(self._series, number, token, team.rank, snapshot), commit)
+            coordinator.gather_then(
+                lambda: write_payload(self._series, number, token, coordinator.rank, snapshot), commit
+            )
         except Exception:
-            if team.rank == 0:
-                self._recover(number, token)
+            if coordinator.rank == 0:
+                self._discard_failed_save(number, token)
             raise
         self._current, self._head = number, (number, token)
-        if team.rank == 0:
-            self._rotate()
+        if coordinator.rank == 0:
+            self._delete_expired()
 
     def _commit(self, number: int, commit: Commit) -> None:
         try:
             self._series.check_sizes(number, commit, range(len(commit.ranks)))
         except DamagedCheckpointError as error:
-            self._commits_if_unchanged()
+            self._check_no_other_writer()
             raise RuntimeError(
                 f"Rank 0 does not see what every rank has written ({error}). Use a folder that all machines share, "
                 "or MultihostCheckpoint."
             ) from None
-        commits = self._commits_if_unchanged()
+        commits = self._check_no_other_writer()
         try:
             self._series.commit(number, commit, commits)
         except FileExistsError:
-            self._commits_if_unchanged()
+            self._check_no_other_writer()
             raise
         except OSError:
-            with suppress(OSError):  # Later numbers may be gone by now, and that was no other writer.
-                self._head = head_of(self._series.commits())
+            with suppress(OSError):  # This writer may have retired later numbers by now.
+                self._head = find_head(self._series.commits())
             raise
 
-    def _recover(self, number: int, token: str) -> None:
+    def _discard_failed_save(self, number: int, token: str) -> None:
         """Give back the space that a failed save took."""
         with suppress(OSError):
             if getattr(self._series.commits().get(number), "token", None) != token:
                 self._series.discard(number, token)
 
-    def _rotate(self) -> None:
+    def _delete_expired(self) -> None:
         try:
             commits, spared = self._series.commits(), self._numbers_to_spare()
-            for number in self._retention.expired(commits):
+            for number in self._retention.list_expired(commits):
                 if number not in spared:
                     self._series.retire(number)
                     del commits[number]
             self._series.sweep(commits)
         except OSError as error:  # The new checkpoint is safe, and the next save tries again.
-            warnings.warn(
-                f"Cannot delete old checkpoints in {self.base_directory}: {error}", RuntimeWarning, stacklevel=5
-            )
+            warn_user(f"Cannot delete old checkpoints in {self.base_directory}: {error}", RuntimeWarning)
 
 
-def _not_on_rank_0(snapshot: Snapshot, team: Coordinator) -> Snapshot:
-    if team.size == 1:
+def _drop_tensors_of_rank_zero(snapshot: Snapshot, coordinator: Coordinator) -> Snapshot:
+    if coordinator.size == 1:
         return snapshot
-    own = team.run_on_all(snapshot.signatures)
-    first = team.run_on_rank_zero(lambda: own)
-    return snapshot.without({key for key, value in own.items() if team.rank and first.get(key) == value})
+    own = coordinator.run_on_all(snapshot.signatures)
+    first = coordinator.run_on_rank_zero(lambda: own)
+    return snapshot.without({key for key, value in own.items() if coordinator.rank and first.get(key) == value})
 
 
-def _retention(max_to_keep: int | None, keep_best: int, mode: Any) -> Retention:
+def _make_retention(max_to_keep: int | None, keep_best: int, mode: Any) -> Retention:
     if max_to_keep is not None and (not isinstance(max_to_keep, int) or max_to_keep < 1):
         raise ValueError(f"max_to_keep={max_to_keep!r} must be 1 or more, or None to keep all.")
     if not isinstance(keep_best, int) or keep_best < 0:
@@ -296,40 +362,49 @@ def _retention(max_to_keep: int | None, keep_best: int, mode: Any) -> Retention:
     return Retention(max_to_keep, keep_best, mode)
 
 
-def _info(checkpoint: PathLike) -> CheckpointInfo:
+def _parse_path(checkpoint: PathLike) -> CheckpointInfo:
     try:
         return CheckpointInfo.from_path(safe_normpath(checkpoint))
     except ValueError:
         raise FileNotFoundError(f"Checkpoint {os.fspath(checkpoint)} does not exist") from None
 
 
-def _series_holding(info: CheckpointInfo, options: Mapping[str, Any]) -> CheckpointDirectory:
+def _open_parent_directory(info: CheckpointInfo, options: Mapping[str, Any]) -> CheckpointDirectory:
     directory, name = posixpath.split(info.prefix)
     return CheckpointDirectory(directory or ".", name, options)
 
 
-def _newest_that_is_whole(
-    series: CheckpointDirectory, numbers: Sequence[int], trees: Mapping[str, Branch], team: Coordinator
+def _restore_newest_intact(
+    folder: CheckpointDirectory, numbers: Sequence[int], trees: Mapping[str, Branch], coordinator: Coordinator
 ) -> tuple[int, Any]:
     for number in numbers[:-1]:
         try:
-            return number, restored(series, number, trees, team)
+            return number, restore_checkpoint(folder, number, trees, coordinator)
         except DamagedCheckpointError as error:
-            if team.rank == 0:
-                warnings.warn(f"{error}. Falling back to the one before.", RuntimeWarning, stacklevel=4)
-    return numbers[-1], restored(series, numbers[-1], trees, team)
+            if coordinator.rank == 0:
+                warn_user(f"{error}. Falling back to the one before.", RuntimeWarning)
+    return numbers[-1], restore_checkpoint(folder, numbers[-1], trees, coordinator)
 
 
 def load_state_dict(
     base_directory: PathLike, *, checkpoint_name: str = "ckpt", storage_options: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """The main state of a folder's newest checkpoint, or of one given by its path. It needs no other rank."""
+    """Read the main state of a checkpoint as plain values, in one process.
+
+    Args:
+        base_directory: A folder, whose newest intact checkpoint is read, or the path of one checkpoint.
+        checkpoint_name: The name that was given to `Checkpoint`.
+        storage_options: Options for the file system of fsspec.
+
+    Raises:
+        FileNotFoundError: If there is no checkpoint.
+    """
     path, options = safe_normpath(base_directory), storage_options or {}
-    series = CheckpointDirectory(path, checkpoint_name, options)
-    numbers = sorted(series.commits(), reverse=True)
-    if not numbers and series.is_checkpoint_itself():
+    folder = CheckpointDirectory(path, checkpoint_name, options)
+    numbers = sorted(folder.commits(), reverse=True)
+    if not numbers and folder.is_checkpoint_itself():
         info = CheckpointInfo.from_path(path)
-        series, numbers = _series_holding(info, options), [info.number]
+        folder, numbers = _open_parent_directory(info, options), [info.number]
     if not numbers:
         raise FileNotFoundError(f"No checkpoint found at {path}")
-    return _newest_that_is_whole(series, numbers, {}, Coordinator())[1]  # type: ignore[no-any-return]
+    return _restore_newest_intact(folder, numbers, {}, Coordinator())[1]  # type: ignore[no-any-return]

@@ -1,10 +1,9 @@
-"""`MultihostCheckpoint`."""
+"""`MultihostCheckpoint`, for hosts that save independently of each other."""
 
 from __future__ import annotations
 
 import posixpath
 import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -15,14 +14,21 @@ from fabric_compat.checkpoint._paths import safe_normpath
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Commit, DamagedCheckpointError, Receipt
 from fabric_compat.checkpoint.store.storage import Storage
 from fabric_compat.comm.coordinator import Coordinator
+from fabric_compat.diagnostics.warning import warn_user
 
 Hosts = Mapping[int, tuple[CheckpointDirectory, Mapping[int, Commit | None]]]
 
 
 class MultihostCheckpoint(Checkpoint):
-    """Each process saves by itself in `<base>-<host_id>`, and resumes from the newest number that all have committed.
+    """A `Checkpoint` in which each process saves alone, and all resume from the newest number that all have saved.
 
-    `host_id` and `num_hosts` default to the rank and the size of the process group. Other keywords are `Checkpoint`'s.
+    Args:
+        multihost_base_directory: Each process writes to `<multihost_base_directory>-<host_id>`.
+        side_state: As for `Checkpoint`.
+        host_id: The number of this process. The default is its rank.
+        num_hosts: The number of processes. The default is the size of the process group.
+        max_to_keep: As for `Checkpoint`, but at least 2, because one host may be a save ahead.
+        options: The other keywords of `Checkpoint`.
     """
 
     def __init__(
@@ -48,61 +54,61 @@ class MultihostCheckpoint(Checkpoint):
         super().__init__(own, side_state, max_to_keep=max_to_keep, **options)
 
     def get_latest_checkpoint_to_restore_from(self) -> str | None:
-        """This host's path of the newest number that every host has committed."""
-        number = max(_common(self._hosts()), default=None)
+        """Return this host's path of the newest number that every host has committed, or `None`."""
+        number = max(_find_common_numbers(self._read_hosts()), default=None)
         return None if number is None else self._series.path(number)
 
     def _join_ranks(self) -> None:
         pass
 
-    def _team(self, call: str) -> Coordinator:
+    def _make_coordinator(self, call: str) -> Coordinator:
         self.wait()
         return Coordinator()
 
-    def _commit_for(self, token: str, receipts: Sequence[Receipt], metric: float | None) -> Commit:
+    def _make_commit(self, token: str, receipts: Sequence[Receipt], metric: float | None) -> Commit:
         return Commit(token, tuple(receipts), metric, self._num_hosts, self._abandons)
 
     def _continue_from(self, number: int, head: Head) -> None:
         super()._continue_from(number, head)
-        others = (commits for host, (_, commits) in self._hosts().items() if host != self.host_id)
+        others = (commits for host, (_, commits) in self._read_hosts().items() if host != self.host_id)
         self._abandons = tuple(
             commit.token for commits in others for at, commit in commits.items() if commit and at > number
         )
 
-    def _hosts(self) -> Hosts:
-        """Those that have a folder, and those that should have one."""
+    def _read_hosts(self) -> Hosts:
+        """Return the commits of the hosts that have a folder, and of those that should have one."""
         parent, name = posixpath.split(self.multihost_base_directory)
         pattern = rf"{re.escape(name)}-(0|[1-9][0-9]*)"
-        found = filter(None, (re.fullmatch(pattern, name) for name in Storage(parent or ".", self._options).names()))
-        hosts = {host: self._look_at(host) for host in {self.host_id, *(int(match[1]) for match in found)}}
+        found = filter(None, (re.fullmatch(pattern, entry) for entry in Storage(parent or ".", self._options).names()))
+        hosts = {host: self._read_host(host) for host in {self.host_id, *(int(match[1]) for match in found)}}
         counts = [commit.hosts or 0 for _, commits in hosts.values() for commit in commits.values() if commit]
         return hosts | {
-            host: self._look_at(host) for host in range(max([self._num_hosts or 0, *counts])) if host not in hosts
+            host: self._read_host(host) for host in range(max([self._num_hosts or 0, *counts])) if host not in hosts
         }
 
-    def _look_at(self, host: int) -> tuple[CheckpointDirectory, Mapping[int, Commit | None]]:
-        series = CheckpointDirectory(f"{self.multihost_base_directory}-{host}", self.checkpoint_name, self._options)
-        return series, series.commits()
+    def _read_host(self, host: int) -> tuple[CheckpointDirectory, Mapping[int, Commit | None]]:
+        folder = CheckpointDirectory(f"{self.multihost_base_directory}-{host}", self.checkpoint_name, self._options)
+        return folder, folder.commits()
 
     def _is_new_run(self) -> bool:
-        hosts = self._hosts()
+        hosts = self._read_hosts()
         return not hosts[self.host_id][1] and not _has_history(hosts)
 
     def _numbers_to_try(self, commits: Mapping[int, Commit | None]) -> Sequence[int]:
-        """Only one. A host that fell back alone would resume at another step than the rest."""
-        hosts = self._hosts()
+        """Return a single number, because a host that fell back alone would resume at another step than the rest."""
+        hosts = self._read_hosts()
         recorded = {their.hosts for _, theirs in hosts.values() for their in theirs.values() if their and their.hosts}
         if self._num_hosts is not None and recorded - {self._num_hosts}:
             raise RuntimeError(
                 f"{self.multihost_base_directory}-* was saved by {max(recorded - {self._num_hosts})} hosts, not "
                 f"{self._num_hosts}. Start that many, or read a host's folder with `load_state_dict`."
             )
-        for number in sorted(_common(hosts), reverse=True):
+        for number in sorted(_find_common_numbers(hosts), reverse=True):
             try:
-                for series, _ in hosts.values():
-                    series.check_sizes(number, series.commit_of(number), [0])
+                for folder, _ in hosts.values():
+                    folder.check_sizes(number, folder.read_commit(number), [0])
             except DamagedCheckpointError as error:
-                warnings.warn(f"{error}. Falling back to the one before.", RuntimeWarning, stacklevel=2)
+                warn_user(f"{error}. Falling back to the one before.", RuntimeWarning)
             else:
                 return [number]
         if _has_history(hosts):
@@ -110,17 +116,17 @@ class MultihostCheckpoint(Checkpoint):
                 f"host {host}: {max(committed, default='none')}" for host, (_, committed) in sorted(hosts.items())
             )
             raise RuntimeError(
-                f"The hosts of {self.multihost_base_directory} have no whole checkpoint in common (the newest are "
+                f"The hosts of {self.multihost_base_directory} have no intact checkpoint in common (the newest are "
                 f"{newest}). Bring back what is missing, or start again in other folders."
             )
         return list(commits)  # Other hosts have yet to save their first.
 
     def _numbers_to_spare(self) -> Collection[int]:
-        """However far this host is ahead of the slowest, the number that all would resume from stays."""
-        return [max(_common(self._hosts()), default=1)]
+        """Keep the number from which all hosts would resume, however far this host is ahead of the slowest."""
+        return [max(_find_common_numbers(self._read_hosts()), default=1)]
 
 
-def _common(hosts: Hosts) -> set[int]:
+def _find_common_numbers(hosts: Hosts) -> set[int]:
     def is_of_one_timeline(number: int) -> bool:
         commits = [commit for _, theirs in hosts.values() if (commit := theirs[number])]
         return {commit.token for commit in commits}.isdisjoint(token for commit in commits for token in commit.abandons)

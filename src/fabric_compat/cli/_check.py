@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from fabric_compat.cli._bridges import bridges_option
-from fabric_compat.cli._common import announce, lightning_option, requested, short_errors
+from fabric_compat.cli._common import announce, format_count, lightning_option, parse_release_option, short_errors
 from fabric_compat.utils.suggest import suggest_nearest
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def source_options(command: F) -> F:
     return command
 
 
-def planned(
+def plan_migration(
     paths: tuple[str, ...],
     lightning: str | None,
     to: Any,
@@ -50,15 +50,15 @@ def planned(
     ignore: tuple[str, ...],
     bridges: object,
 ) -> tuple[Plan, list[Line]]:
-    """The plan for the source files, and the findings in the project's pins. `bridges` are in the table already."""
+    """Return the plan for the source files, and the findings in the project's pins. `bridges` are already loaded."""
     from fabric_compat.migrate.plan import plan
     from fabric_compat.migrate.project.config import Selection, codes, forget
     from fabric_compat.migrate.report import shown, stale_pins
 
     forget()
     with short_errors():
-        places = [_existing(path) for path in paths]
-        selection = Selection(requested(lightning), codes(select, "--select"), codes(ignore, "--ignore"))
+        places = [_resolve_existing(path) for path in paths]
+        selection = Selection(parse_release_option(lightning), codes(select, "--select"), codes(ignore, "--ignore"))
         others = [place for place in places if place.suffix.lower() in _NOT_CODE and place.is_file()]
         result = plan([place for place in places if place not in others], to, selection)
         folders = sorted(
@@ -72,7 +72,7 @@ def planned(
     return result, pins
 
 
-def _existing(text: str) -> Path:
+def _resolve_existing(text: str) -> Path:
     path = Path(os.path.abspath(text))
     if not os.path.exists(path):
         beside = (
@@ -95,10 +95,6 @@ def finish(result: Plan, summary: str, *, has_findings: bool) -> None:
     raise SystemExit(2 if result.errors else int(has_findings))
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
 @click.command()
 @source_options
 @click.option(
@@ -115,12 +111,14 @@ def check(style: str, **options: Any) -> None:
     """
     from fabric_compat.migrate.report import FORMATS
 
-    result, pins = planned(**options)
+    result, pins = plan_migration(**options)
     lines = [*(line for outcome in result.outcomes for line in outcome.lines), *pins]
     for text in FORMATS[style](lines):
         click.echo(text)
     fixable = sum(line.is_fixable for line in lines)
     advice = f"; `fabric-compat migrate` fixes {fixable}" if fixable else ""
     finish(
-        result, f"{counted(len(lines), 'finding')} in {counted(result.files, 'file')}{advice}", has_findings=bool(lines)
+        result,
+        f"{format_count(len(lines), 'finding')} in {format_count(result.files, 'file')}{advice}",
+        has_findings=bool(lines),
     )

@@ -37,7 +37,7 @@ class PassesArguments(click.Command):
             raise click.UsageError(f"{error.format_message()} {self.epilog}", ctx) from None
 
 
-def requested(lightning: str | None) -> ReleaseChoice | None:
+def parse_release_option(lightning: str | None) -> ReleaseChoice | None:
     return None if lightning is None else ReleaseChoice(release_named(lightning, "--lightning"), "from --lightning")
 
 
@@ -49,3 +49,7 @@ def announce(choice: ReleaseChoice) -> None:
 def describe_choice(choice: ReleaseChoice) -> str:
     whose = "default" if choice.release is DEFAULT else f"Lightning {choice.release.name}"
     return f"{whose} behaviour ({choice.reason})"
+
+
+def format_count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fabric_compat.cli._check import counted
-from fabric_compat.cli._common import short_errors
+from fabric_compat.cli._common import format_count, short_errors
 
 if TYPE_CHECKING:
-    from fabric_compat.weights.planning.plan import Plan
+    from fabric_compat.weights.planning.plan import ConversionPlan
 
 
 @click.command()
@@ -35,12 +34,16 @@ def convert(
         raise click.UsageError("Leave out --qkv-concat: --reverse splits whatever is fused.")
     from fabric_compat.weights import jobs
     from fabric_compat.weights.files.destination import check_destination
-    from fabric_compat.weights.files.folder import path_of
+    from fabric_compat.weights.files.folder import parse_path
 
     with short_errors():
         try:
-            destination, config = path_of(dst, "DST"), {"qkv_concat": True} if qkv_concat else None
-            plan = jobs.export(src, None, rules, None) if reverse else jobs.conversion(src, rules, config)
+            destination, config = parse_path(dst, "DST"), {"qkv_concat": True} if qkv_concat else None
+            plan = (
+                jobs.plan_export_job(src, None, rules, None)
+                if reverse
+                else jobs.plan_conversion_job(src, rules, config)
+            )
             check_destination(destination, plan)
             for warning in plan.warnings:
                 click.echo(f"Warning: {warning}", err=True)
@@ -50,39 +53,39 @@ def convert(
                 _write(plan, destination, workers)
         except (OSError, ModuleNotFoundError) as error:
             raise RuntimeError(error) from None
-    click.echo(f"{'Would write' if dry_run else 'Wrote'} {_summary(plan)} to {destination}")
+    click.echo(f"{'Would write' if dry_run else 'Wrote'} {_summarize(plan)} to {destination}")
 
 
-def _list(plan: Plan) -> None:
+def _list(plan: ConversionPlan) -> None:
     for shard in plan.shards:
         click.echo(shard.name)
-        for recipe in shard.recipes:
-            sources = " + ".join(source.key for source in recipe.sources)
+        for output in shard.outputs:
+            sources = " + ".join(source.key for source in output.sources)
             click.echo(
-                f"  {recipe.key} {recipe.dtype} {list(recipe.shape)} <- {'part of ' * bool(recipe.span)}{sources}"
+                f"  {output.key} {output.dtype} {list(output.shape)} <- {'part of ' * bool(output.span)}{sources}"
             )
 
 
-def _write(plan: Plan, destination: Path, workers: int | None) -> None:
+def _write(plan: ConversionPlan, destination: Path, workers: int | None) -> None:
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
-    from fabric_compat.weights.jobs import carry_out
+    from fabric_compat.weights.jobs import write_plan
 
     console, columns = Console(stderr=True), (*Progress.get_default_columns(), DownloadColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Writing", total=plan.size)
-        carry_out(plan, destination, workers, lambda size: bar.advance(task, size))
+        write_plan(plan, destination, workers, lambda size: bar.advance(task, size))
 
 
-def _summary(plan: Plan) -> str:
+def _summarize(plan: ConversionPlan) -> str:
     from rich.filesize import decimal
 
     fused, split = (
-        sum(len(recipe.sources) > 1 for recipe in plan.recipes),
-        sum(bool(recipe.span) for recipe in plan.recipes),
+        sum(len(output.sources) > 1 for output in plan.outputs),
+        sum(bool(output.span) for output in plan.outputs),
     )
     details = [f"{fused} fused"] * bool(fused) + [f"{split} from fused ones"] * bool(split)
-    tensors = f"{counted(len(plan.recipes), 'tensor')} ({', '.join([*details, decimal(plan.size)])})"
+    tensors = f"{format_count(len(plan.outputs), 'tensor')} ({', '.join([*details, decimal(plan.size)])})"
     others = len(plan.copies) + len(plan.documents) + 1
-    return f"{tensors} in {counted(len(plan.shards), 'shard')} and {counted(others, 'other file')}"
+    return f"{tensors} in {format_count(len(plan.shards), 'shard')} and {format_count(others, 'other file')}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from fabric_compat.cli._common import describe_choice, lightning_option, requested, short_errors
+from fabric_compat.cli._common import describe_choice, lightning_option, parse_release_option, short_errors
 from fabric_compat.config.project import escape
 from fabric_compat.config.releases import choose_release
 
@@ -23,7 +23,7 @@ def doctor(path: Path, lightning: str | None) -> None:
     from fabric_compat.doctor.report import find_scripts, write_report
 
     with short_errors():
-        choice = requested(lightning)
+        choice = parse_release_option(lightning)
     scripts = find_scripts(path)
     # For a script, `run` also looks upwards from the current folder.
     folders = [path] if path.is_dir() else [path.parent, Path.cwd()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from fabric_compat.cli._common import announce, lightning_option, requested, short_errors
+from fabric_compat.cli._common import announce, lightning_option, parse_release_option, short_errors
 from fabric_compat.config.releases import choose_release
 
 
@@ -24,8 +24,8 @@ def explain(lightning: str | None, **flags: str | None) -> None:
     from fabric_compat.translate.steps import translate_arguments
 
     with short_errors():
-        choice = requested(lightning) or choose_release()
-        draft = LegacyArguments().change(**{name: _as_in_code(text) for name, text in flags.items()})
+        choice = parse_release_option(lightning) or choose_release()
+        draft = LegacyArguments().change(**{name: _parse_literal(text) for name, text in flags.items()})
         translation = translate_arguments(draft, choice.release)
     announce(choice)
     click.echo(translation.arguments)
@@ -33,7 +33,7 @@ def explain(lightning: str | None, **flags: str | None) -> None:
         click.echo(f"# {note}")
 
 
-def _as_in_code(text: str | None) -> object:
+def _parse_literal(text: str | None) -> object:
     if text is None or text == "None":
         return None
     return int(text) if text.removeprefix("-").isdecimal() else text

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from fabric_compat.cli._check import counted, finish, planned, source_options
+from fabric_compat.cli._check import finish, plan_migration, source_options
+from fabric_compat.cli._common import format_count
 
 
 @click.command()
@@ -20,7 +21,7 @@ def migrate(write: bool, **options: Any) -> None:
     from fabric_compat.migrate.outcome import FAILURES, reason_for
     from fabric_compat.migrate.report import as_text, diff, renumbered
 
-    result, pins = planned(**options)
+    result, pins = plan_migration(**options)
     left, changed = [], 0
     for outcome in result.outcomes:
         document, by_hand = outcome.document, [line for line in outcome.lines if not line.is_fixable]
@@ -45,12 +46,12 @@ def migrate(write: bool, **options: Any) -> None:
     for line in as_text([*left, *pins]):
         click.echo(line, err=not write)
     done = (
-        f"changed {counted(changed, 'file')}"
+        f"changed {format_count(changed, 'file')}"
         if write
-        else f"would change {counted(changed, 'file')}{' with --write' * bool(changed)}"
+        else f"would change {format_count(changed, 'file')}{' with --write' * bool(changed)}"
     )
     finish(
         result,
-        f"{done}; {counted(len(left) + len(pins), 'finding')} left to do by hand",
+        f"{done}; {format_count(len(left) + len(pins), 'finding')} left to do by hand",
         has_findings=bool(left or pins),
     )

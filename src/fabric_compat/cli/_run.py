@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from fabric_compat.cli._bridges import bridges_option
-from fabric_compat.cli._common import PassesArguments, announce, lightning_option, requested, short_errors
+from fabric_compat.cli._common import PassesArguments, announce, lightning_option, parse_release_option, short_errors
 from fabric_compat.config.releases import choose_release
 from fabric_compat.config.settings import Overrides, SpeedOptions, add_bridge_files
 from fabric_compat.utils.suggest import suggest_nearest
@@ -44,10 +44,10 @@ def run(
     from fabric_compat.runner.script import exec_python
 
     with short_errors():
-        folders = [Path.cwd()] if is_module or script == "-" else [_folder_of(script), Path.cwd()]
+        folders = [Path.cwd()] if is_module or script == "-" else [_find_script_folder(script), Path.cwd()]
         add_bridge_files(flags.pop("bridges"))
         scripts = find_script(script, is_module)
-        choice = requested(lightning) or choose_release(folders=folders, read_pins=True, scripts=scripts)
+        choice = parse_release_option(lightning) or choose_release(folders=folders, read_pins=True, scripts=scripts)
         switches = SpeedOptions(flags.pop("compile"), flags.pop("prefetch"))
         publish(choice.release, Overrides(**flags), switches, trust_checkpoints=trust_checkpoints)
     if is_rank_zero():
@@ -55,17 +55,17 @@ def run(
     exec_python([*(["-m"] if is_module else ["--"]), script, *args])
 
 
-def _folder_of(script: str) -> Path:
+def _find_script_folder(script: str) -> Path:
     """Where the search for the project's files starts. Python also runs a folder that has a `__main__.py`."""
     if not os.path.exists(script):
-        raise ValueError(f"There is no script {script!r}. {_advice(Path(script))}")
+        raise ValueError(f"There is no script {script!r}. {_advise_on_missing(Path(script))}")
     if script.lower().endswith(".ipynb"):
         raise ValueError(f"{script!r} is a notebook. Call `fabric_compat.install()` in its first cell instead.")
     path = Path(script).resolve()
     return path if path.is_dir() else path.parent
 
 
-def _advice(missing: Path) -> str:
+def _advise_on_missing(missing: Path) -> str:
     if re.fullmatch(r"python[\d.]*", missing.name):
         return "Leave the interpreter out: `fabric-compat run train.py`."
     beside = sorted(missing.parent.glob("*.py")) if os.path.isdir(missing.parent) else []

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fabric_compat.cli._common import PassesArguments, announce, lightning_option, requested, short_errors
+from fabric_compat.cli._common import PassesArguments, announce, lightning_option, parse_release_option, short_errors
 from fabric_compat.config.releases import choose_release
 
 if TYPE_CHECKING:
@@ -59,14 +59,14 @@ def verify(
     from fabric_compat.verify.running import Launch, trace
 
     with short_errors():
-        (old_words, old_folder), (new_words, new_folder) = (_words(side, args) for side in (old, new))
+        (old_words, old_folder), (new_words, new_folder) = (_build_command(side, args) for side in (old, new))
         if old.is_dir() != new.is_dir():
             raise ValueError(f"Give two scripts or two folders, not {old} and {new}.")
         script = old_folder / old_words[0]
         folders = [script.resolve().parent, old_folder]
         is_module = old_words[0] == "-m"
         scripts = find_script("".join(old_words[1:2]) if is_module else old_words[0], is_module, old_folder)
-        choice = requested(lightning) or choose_release(folders=folders, read_pins=True, scripts=scripts)
+        choice = parse_release_option(lightning) or choose_release(folders=folders, read_pins=True, scripts=scripts)
         announce(choice)
         # So that the programs are ended too.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
@@ -76,7 +76,7 @@ def verify(
     raise SystemExit(code)
 
 
-def _words(place: Path, args: tuple[str, ...]) -> tuple[list[str], Path]:
+def _build_command(place: Path, args: tuple[str, ...]) -> tuple[list[str], Path]:
     if not place.is_dir():
         return [str(place.absolute()), *args], Path.cwd()
     if not args or not (args[0] == "-m" or (place / args[0]).is_file()):
@@ -86,13 +86,13 @@ def _words(place: Path, args: tuple[str, ...]) -> tuple[list[str], Path]:
 
 
 def _compare(trace: Callable[[Launch], Trace], old_launch: Launch, new_launch: Launch, tolerance: float) -> int:
-    from fabric_compat.verify.comparing import first_difference, length, table
+    from fabric_compat.verify.comparing import find_first_difference, length, table
 
     old = trace(old_launch)
     if old.failure or not old.steps:
         raise ValueError(f"The old program {old.failure or 'made no optimizer step, so there is nothing to compare.'}")
     new = trace(new_launch)
-    difference = first_difference(old, new, tolerance)
+    difference = find_first_difference(old, new, tolerance)
     if difference is None and not new.failure:
         click.echo("\n".join(table(length(old), [])))
         click.echo(f"The programs train alike: {length(old)} step(s) on {len(old.steps)} rank(s).")
@@ -105,7 +105,7 @@ def _compare(trace: Callable[[Launch], Trace], old_launch: Launch, new_launch: L
         click.echo("The old program is not repeatable. If it reads what the new one has written, use two checkouts.")
         click.echo(f"The second time, it {again.failure}")
         return 2
-    itself = first_difference(old, again, tolerance)
+    itself = find_first_difference(old, again, tolerance)
     if itself is not None and itself.step <= difference.step:
         click.echo("\n".join(table(itself.step - 1, itself.rows)))
         click.echo(f"The old program is not repeatable: two runs of it differ at step {itself.step}.")

@@ -45,7 +45,7 @@ class _Reader(pickle.Unpickler):
 
 
 def pack(value: object, device: torch.device) -> Tensor:
-    """Return one buffer with the length of a description, the description, and a block for the tensors of each `Kind`."""
+    """Return one buffer: the length of a description, the description, and a block of tensors for each `Kind`."""
     writer = _Writer(file := io.BytesIO())
     writer.dump(value)
     shapes = {kind: [tuple(tensor.shape) for tensor in of_kind] for kind, of_kind in writer.tensors.items()}

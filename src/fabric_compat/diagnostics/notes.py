@@ -70,7 +70,8 @@ MESSAGES = {
     "FC533": "`{old}` is no decorator at precision 32 and 64. Use {new}.",
     "FC534": "`{old}` ties the program to a GPU. Use {new}.",
     "FC540": "`{old}` is split over the ranks in another order by Fabric. Use {new}.",
-    "FC541": "`{old}`: Fabric sets the sampler's epoch to the number of finished iterations over the loader, from 0. Use {new}.",
+    "FC541": "`{old}`: Fabric sets the sampler's epoch to the number of finished iterations over the loader, from 0. "
+    "Use {new}.",
     "FC542": "`{old}`: Fabric gives its workers other `random` and torch streams. Use {new}.",
     "FC543": "`{old}` picked a random seed when it had none, and now takes 0. Use {new}.",
     "FC544": "`{old}` started from the global seed, and now continues the generators. Use {new}.",

@@ -248,7 +248,8 @@ class SavedDDP(ParallelWrapper):
         among_ranks = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         if among_ranks and self.training and torch.is_grad_enabled():
             raise RuntimeError(
-                "This model was unpickled with its DDP wrapper and is not connected to the other ranks, so their gradients would "
+                "This model was unpickled with its DDP wrapper and is not connected to the other ranks, "
+                "so their gradients would "
                 "not be averaged. Pass the model inside it to `setup`, or call `.eval()` if you are not training."
             )
         return self.module(*args, **kwargs)

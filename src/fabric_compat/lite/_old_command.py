@@ -59,7 +59,8 @@ def _apply_command_variables(arguments: LegacyArguments, overrides: Overrides) -
         agrees = own is None or _SYNONYMS.get(str(own), str(own)) in (default, _SYNONYMS.get(value, value))
         if was_started_by_command() and not agrees:
             raise ValueError(
-                f"The script passes {format_keywords(**{name: own})}, which conflicts with {variable}={value} from the command "
+                f"The script passes {format_keywords(**{name: own})}, which conflicts with "
+                f"{variable}={value} from the command "
                 "that started it. Remove one of the two."
             )
         arguments = arguments.change(**{name: value})

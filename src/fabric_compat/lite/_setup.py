@@ -38,7 +38,7 @@ from fabric_compat.utils.overriding import is_overridden
 
 
 class LiteHooks(Protocol):
-    """The members of `Lite` that setting up uses. They are reached through the object, since subclasses override them."""
+    """The members of `Lite` that setting up uses. Subclasses override them, so they are called on the object."""
 
     @property
     def device(self) -> torch.device: ...

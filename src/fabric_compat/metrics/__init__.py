@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 __all__ = ["Metric"]
 
 if not TYPE_CHECKING:
-    # Every loader reports to `_passes`, which must not load the rest.
+    # `Metric` is imported on first use, so that `gather_for_metrics` does not load torchmetrics.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

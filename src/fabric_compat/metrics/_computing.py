@@ -1,4 +1,4 @@
-"""`compute` over the ranks. The outermost call fetches the states of all metrics inside it, in one meeting."""
+"""Run `compute` over all ranks. The outermost call exchanges the states of all metrics inside it at once."""
 
 from __future__ import annotations
 
@@ -17,46 +17,46 @@ from torchmetrics.wrappers.abstract import WrapperMetric
 
 from fabric_compat.comm.exchange import ExchangeRequest, exchange_states
 from fabric_compat.comm.peers import Peers
-from fabric_compat.metrics._link import Linked, children_of
-from fabric_compat.metrics._merging import Rules, Share, for_travel, is_default, merged
-from fabric_compat.metrics._updating import activity
+from fabric_compat.metrics._link import Linked, list_children
+from fabric_compat.metrics._merging import MergeRules, RankStates, is_default, merge_states, pack_state
+from fabric_compat.metrics._updating import update_state
 
 
-class _Fetched(threading.local):
+class _ExchangedStates(threading.local):
     def __init__(self) -> None:
-        # By the metric's id. `None` says that its cached value stands.
-        self.shares: dict[int, list[Share] | None] = {}
+        # By the metric's id. `None` means that its cached value is still valid.
+        self.shares: dict[int, list[RankStates] | None] = {}
 
 
-_fetched = _Fetched()
+_exchanged = _ExchangedStates()
 
 
 def holds_states(metric: Any) -> bool:
-    """A wrapper may show states, but those that are synced are in the metrics inside it."""
+    """Return whether the metric has states to sync. Those of a wrapper are in the metrics inside it."""
     return isinstance(metric, Metric) and not isinstance(metric, WrapperMetric) and bool(metric._reductions)
 
 
-def over_all_ranks(root: Any, compute: Callable[[], Any]) -> Any:
-    if id(root) in _fetched.shares:
+def compute_over_ranks(root: Any, compute: Callable[[], Any]) -> Any:
+    if id(root) in _exchanged.shares:
         return compute()
     if isinstance(root, Metric) and not holds_states(root):
         root._computed = None  # Only the metrics inside can find out whether another rank has had an update.
     by_peers: dict[Peers, list[Any]] = {}
-    for member in {id(member): member for member in _computed_by(root)}.values():
-        if id(member) not in _fetched.shares and (peers := member._peers_for_compute()) is not None:
+    for member in {id(member): member for member in _list_computed(root)}.values():
+        if id(member) not in _exchanged.shares and (peers := member._peers_for_compute()) is not None:
             by_peers.setdefault(peers, []).append(member)
-    shares = {key: found for peers, group in by_peers.items() for key, found in _fetch(group, peers, may_cache=True)}
-    with _offering([metric for metrics in by_peers.values() for metric in metrics], shares):
+    shares = {key: found for peers, group in by_peers.items() for key, found in _exchange(group, peers, may_cache=True)}
+    with _use_exchanged_states([metric for metrics in by_peers.values() for metric in metrics], shares):
         return compute()
 
 
-def synced_states(metric: Any, peers: Peers) -> dict[str, Any]:
-    shares = _fetched.shares.get(id(metric)) or dict(_fetch([metric], peers, may_cache=False))[id(metric)]
+def sync_states(metric: Any, peers: Peers) -> dict[str, Any]:
+    shares = _exchanged.shares.get(id(metric)) or dict(_exchange([metric], peers, may_cache=False))[id(metric)]
     assert shares is not None
     # Detection metrics keep one element for each image.
-    is_stock = _is_stock(metric, "compute") and ".detection." not in _home(metric.__class__, "compute")
-    rules = Rules(type(metric).__name__, metric._reductions, metric._defaults, metric._is_element_first, is_stock)
-    return merged(shares, rules)
+    is_stock = _is_stock(metric, "compute") and ".detection." not in _find_defining_module(metric.__class__, "compute")
+    rules = MergeRules(type(metric).__name__, metric._reductions, metric._defaults, metric._is_element_first, is_stock)
+    return merge_states(shares, rules)
 
 
 def has_own_sync(metric: Any) -> bool:
@@ -64,18 +64,21 @@ def has_own_sync(metric: Any) -> bool:
 
 
 @cache
-def _home(cls: Any, method: str) -> str:
-    """The module of the class whose method it would be without ours."""
+def _find_defining_module(cls: Any, method: str) -> str:
+    """Return the module of the class whose method would run without ours."""
     homes = (base.__module__ for base in cls.__mro__ if method in vars(base))
     return str(next(home for home in homes if not home.startswith("fabric_compat.")))
 
 
 def _is_stock(module: Any, method: str) -> bool:
-    return _home(module.__class__, method).startswith("torchmetrics.")
+    return _find_defining_module(module.__class__, method).startswith("torchmetrics.")
 
 
-def _computed_by(module: Module) -> Iterator[Any]:
-    """`Running`, or a program's own wrapper, may change the metrics inside before it computes them. Those meet then."""
+def _list_computed(module: Module) -> Iterator[Any]:
+    """Yield the metrics that `module.compute()` will compute as they are now.
+
+    `Running` or a program's own wrapper may change its inner metrics first, so those exchange their states later.
+    """
     if holds_states(module):
         if isinstance(module, Linked):
             yield module
@@ -85,34 +88,36 @@ def _computed_by(module: Module) -> Iterator[Any]:
         and not isinstance(module, Running)
     ):
         # It is `values` that hands a compute group's states to its members.
-        for member in module.values(copy_state=False) if isinstance(module, MetricCollection) else children_of(module):
-            yield from _computed_by(member)
+        for member in (
+            module.values(copy_state=False) if isinstance(module, MetricCollection) else list_children(module)
+        ):
+            yield from _list_computed(member)
 
 
-def _fetch(metrics: Sequence[Any], peers: Peers, *, may_cache: bool) -> list[tuple[int, list[Share] | None]]:
+def _exchange(metrics: Sequence[Any], peers: Peers, *, may_cache: bool) -> list[tuple[int, list[RankStates] | None]]:
     kinds = Counter(type(metric).__name__ for metric in metrics)
     names = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in kinds.items())
     is_cached = may_cache and all(metric._computed is not None and metric._ticket is not None for metric in metrics)
     call = ExchangeRequest(f"`compute` of {names}", metrics[0]._ticket, is_cached)
-    meeting = exchange_states(peers, call, lambda: _shares(metrics), metrics[0].device)
-    if meeting is None:
+    exchange = exchange_states(peers, call, lambda: _collect_states(metrics), metrics[0].device)
+    if exchange is None:
         return [(id(metric), None) for metric in metrics]
-    if activity.is_updating and torch.is_grad_enabled():  # With `dist_sync_on_step`, the value may be a loss.
-        meeting.values[peers.index] = _shares(metrics)
+    if update_state.is_updating and torch.is_grad_enabled():  # With `dist_sync_on_step`, the value may be a loss.
+        exchange.values[peers.index] = _collect_states(metrics)
     for metric in metrics:
-        vars(metric).update(_ticket=meeting.ticket, _computed=None)
-    return [(id(metric), [shares[index] for shares in meeting.values]) for index, metric in enumerate(metrics)]
+        vars(metric).update(_ticket=exchange.ticket, _computed=None)
+    return [(id(metric), [shares[index] for shares in exchange.values]) for index, metric in enumerate(metrics)]
 
 
-def _shares(metrics: Sequence[Any]) -> list[Share]:
-    # The members of a compute group share their lists, which then travel once.
+def _collect_states(metrics: Sequence[Any]) -> list[RankStates]:
+    # The members of a compute group share their lists, which are then sent once.
     ready: dict[tuple[int, int], Any] = {}
 
     def state(metric: Any, name: str) -> Any:
-        value = metric._defaults[name] if activity.is_on_padding else getattr(metric, name)
+        value = metric._defaults[name] if update_state.is_on_padding else getattr(metric, name)
         if (key := (id(value), id(metric._reductions[name]))) not in ready:
             try:
-                ready[key] = for_travel(value, metric._reductions[name])
+                ready[key] = pack_state(value, metric._reductions[name])
             except (RuntimeError, ValueError) as error:
                 raise ValueError(f"in the state `{name}` of {type(metric).__name__}, {error}.") from error
         return ready[key]
@@ -120,30 +125,30 @@ def _shares(metrics: Sequence[Any]) -> list[Share]:
     if refusal := next((metric._refusal for metric in metrics if metric._refusal), None):
         raise RuntimeError(f"an update was refused, so the value lacks a batch until `reset`. {refusal}")
     return [
-        Share(
+        RankStates(
             {name: state(metric, name) for name in metric._reductions},
             metric.update_count,
             _is_idle(metric),
-            _rows(metric),
+            _get_rows_by_update(metric),
         )
         for metric in metrics
     ]
 
 
 def _is_idle(metric: Any) -> bool:
-    if activity.is_on_padding or metric.update_called:
-        return activity.is_on_padding
+    if update_state.is_on_padding or metric.update_called:
+        return update_state.is_on_padding
     return all(is_default(getattr(metric, name), metric._defaults.get(name)) for name in metric._reductions)
 
 
-def _rows(metric: Any) -> list[int]:
-    return [] if activity.is_updating else metric._rows_by_update or []
+def _get_rows_by_update(metric: Any) -> list[int]:
+    return [] if update_state.is_updating else metric._rows_by_update or []
 
 
 @contextmanager
-def _offering(metrics: Sequence[Any], shares: dict[int, list[Share] | None]) -> Iterator[None]:
-    counts, outer = [metric.update_count for metric in metrics], _fetched.shares
-    _fetched.shares = {**outer, **shares}
+def _use_exchanged_states(metrics: Sequence[Any], shares: dict[int, list[RankStates] | None]) -> Iterator[None]:
+    counts, outer = [metric.update_count for metric in metrics], _exchanged.shares
+    _exchanged.shares = {**outer, **shares}
     for metric in metrics:
         if found := shares[id(metric)]:  # torchmetrics would warn on a rank that has had no update.
             vars(metric)["_update_count"] = sum(share.updates for share in found)
@@ -154,6 +159,6 @@ def _offering(metrics: Sequence[Any], shares: dict[int, list[Share] | None]) -> 
             metric.unsync(should_unsync=metric._is_synced)
         raise
     finally:
-        _fetched.shares = outer
+        _exchanged.shares = outer
         for metric, count in zip(metrics, counts, strict=True):
             vars(metric)["_update_count"] = count

@@ -1,7 +1,7 @@
-"""Which metrics of a collection may share their states.
+"""Decide which metrics of a collection may share their states.
 
-torchmetrics joins those whose states are equal after the first batch. A rank's batch can be one sample, after which
-two thresholds look alike, so that rank would count one of them wrongly from then on.
+torchmetrics groups the metrics whose states are equal after the first batch. A rank's batch can be one sample, after
+which two thresholds look alike, and that rank would count one of them wrongly from then on.
 """
 
 from __future__ import annotations
@@ -12,28 +12,28 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, SumMetric
 
-from fabric_compat.metrics._link import Linked, children_of
+from fabric_compat.metrics._link import Linked, list_children
 
 
-def count_alike(first: Metric, second: Metric) -> bool:
-    """Whether they run the same `update` with the same settings."""
-    if type(first).update is not type(second).update or children_of(first) or children_of(second):
+def may_share_states(first: Metric, second: Metric) -> bool:
+    """Return whether two metrics run the same `update` with the same settings."""
+    if type(first).update is not type(second).update or list_children(first) or list_children(second):
         return False
-    ours, theirs = _settings(first), _settings(second)
+    ours, theirs = _get_settings(first), _get_settings(second)
     return all(_is_same(ours[name], theirs[name]) for name in ours.keys() & theirs.keys())
 
 
-def _settings(metric: Metric) -> dict[str, object]:
-    held = {**vars(metric), **dict(metric.named_buffers()), **dict(metric.named_parameters())}
+def _get_settings(metric: Metric) -> dict[str, object]:
+    attributes = {**vars(metric), **dict(metric.named_buffers()), **dict(metric.named_parameters())}
     return {
-        name: member_metric
-        for name, member_metric in held.items()
-        if name not in _bookkeeping() and name not in metric._defaults
+        name: value
+        for name, value in attributes.items()
+        if name not in _list_bookkeeping_names() and name not in metric._defaults
     }
 
 
 @cache
-def _bookkeeping() -> frozenset[str]:
+def _list_bookkeeping_names() -> frozenset[str]:
     return frozenset({*vars(SumMetric()), *vars(Linked), "prefix", "postfix"} - {"nan_strategy"})
 
 

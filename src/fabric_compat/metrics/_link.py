@@ -1,4 +1,4 @@
-"""What a metric keeps of the `Lite` that set it up, and of its own updates."""
+"""The attributes that `setup_metrics` adds to a metric."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from fabric_compat.comm.peers import Peers, find_peers
 
 @dataclass(frozen=True)
 class Link:
+    """Ties a metric to the strategy that set it up. Users' pickles name this class."""
+
     strategy: object = None
     is_alone: bool = False
 
@@ -25,7 +27,7 @@ class Link:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A strategy does not travel. Another process uses the data axis that it finds there."""
+        """Pickle without the strategy. Another process uses its own data axis."""
         return Link, (None, self.is_alone)
 
 
@@ -34,7 +36,7 @@ class Linked:
 
     # `None` until it is set up.
     _link: Link | None = None
-    # Of the last meeting since a reset.
+    # The number of the last exchange of states since a reset.
     _ticket: int | None = None
     # How many samples each update had, or -1 if their order is not known. Only metrics with lists need it.
     _rows_by_update: list[int] | None = None
@@ -42,17 +44,17 @@ class Linked:
     _refusal: str | None = None
 
 
-def metrics_in(root: Module) -> list[Any]:
-    return [module for module in modules_in(root) if isinstance(module, Metric)]
+def list_metrics(root: Module) -> list[Any]:
+    return [module for module in list_modules(root) if isinstance(module, Metric)]
 
 
-def modules_in(root: Module) -> list[Module]:
-    """As `root.modules()`, which hashes each metric, and with it every element of its lists."""
+def list_modules(root: Module) -> list[Module]:
+    """Return what `root.modules()` does. That method hashes each metric, and with it every element of its lists."""
     found = {id(root): root}
-    for child in children_of(root):
-        found.update((id(module), module) for module in modules_in(child))
+    for child in list_children(root):
+        found.update((id(module), module) for module in list_modules(child))
     return list(found.values())
 
 
-def children_of(module: Module) -> list[Module]:
+def list_children(module: Module) -> list[Module]:
     return [module for module in module._modules.values() if module is not None]

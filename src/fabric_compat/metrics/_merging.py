@@ -1,4 +1,4 @@
-"""From each rank's states to the states of one metric that saw all the samples. No communication happens here."""
+"""Merge the ranks' states into those of one metric that saw all the samples. The ranks do not communicate here."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
 
-from fabric_compat.metrics._rows import dealt_order, element_order, joined, shapes_of
+from fabric_compat.metrics._rows import concatenate, format_shapes, order_by_element, undo_round_robin
 
 Reduction = Callable[[Any], Any] | None
 _CATS = (dim_zero_cat, torch.cat)
@@ -20,26 +20,26 @@ _ELEMENTWISE = (dim_zero_sum, dim_zero_mean, dim_zero_min, dim_zero_max)
 _NOTHING = object()
 
 
-class Joined(NamedTuple):
-    """A list of tensors that will be concatenated anyway, and so travels as one."""
+class PackedList(NamedTuple):
+    """A list of tensors that will be concatenated anyway, and so is sent as one tensor."""
 
     rows: Tensor | None
     lengths: list[int]
 
 
-class Share(NamedTuple):
+class RankStates(NamedTuple):
     """What one rank has counted."""
 
     states: dict[str, Any]
     updates: int
     # Whether its states are still the defaults.
     is_idle: bool
-    # The samples in each update, if a sampler dealt them out in turn.
+    # The number of samples in each update, if the sampler was round-robin.
     rows: list[int]
 
 
 @dataclass(frozen=True)
-class Rules:
+class MergeRules:
     name: str
     reductions: Mapping[str, Reduction]
     defaults: Mapping[str, Any]
@@ -49,10 +49,10 @@ class Rules:
     is_stock: bool
 
 
-def for_travel(value: Any, reduction: Reduction) -> Any:
+def pack_state(value: Any, reduction: Reduction) -> Any:
     if reduction not in _CATS or not isinstance(value, list) or not all(isinstance(item, Tensor) for item in value):
         return value
-    return Joined(joined(value) if value else None, [len(item) if item.ndim else 1 for item in value])
+    return PackedList(concatenate(value) if value else None, [len(item) if item.ndim else 1 for item in value])
 
 
 def is_default(value: Any, default: Any) -> bool:
@@ -61,13 +61,13 @@ def is_default(value: Any, default: Any) -> bool:
     return isinstance(value, list) and not value
 
 
-def merged(shares: Sequence[Share], rules: Rules) -> dict[str, Any]:
+def merge_states(shares: Sequence[RankStates], rules: MergeRules) -> dict[str, Any]:
     if odd := {name for share in shares for name in share.states.keys() ^ shares[0].states.keys()}:
         raise RuntimeError(f"Only some ranks have the state `{min(odd)}` of {rules.name}. Add it on all of them.")
-    order, states = _sample_order(shares, rules), {}
+    order, states = _find_sample_order(shares, rules), {}
     for name, reduction in rules.reductions.items():
         try:
-            states[name] = _state(name, reduction, shares, rules, order)
+            states[name] = _merge_state(name, reduction, shares, rules, order)
         except (RuntimeError, TypeError, ValueError) as error:
             raise RuntimeError(
                 f"The state `{name}` of {rules.name} cannot be combined over the ranks: {error}. "
@@ -76,91 +76,95 @@ def merged(shares: Sequence[Share], rules: Rules) -> dict[str, Any]:
     return states
 
 
-def _state(name: str, reduction: Reduction, shares: Sequence[Share], rules: Rules, order: Tensor | None) -> Any:
+def _merge_state(
+    name: str, reduction: Reduction, shares: Sequence[RankStates], rules: MergeRules, order: Tensor | None
+) -> Any:
     values = [share.states[name] for share in shares]
     busy = [share.states[name] for share in shares if not share.is_idle] or values
-    if all(isinstance(state, (list, Joined)) for state in values):
-        return _from_lists(values, reduction, rules, order)
+    if all(isinstance(state, (list, PackedList)) for state in values):
+        return _merge_lists(values, reduction, rules, order)
     # A list that `update` replaces with a tensor is still empty on a rank without data.
-    busy = [state for state in busy if not isinstance(state, (list, Joined)) or _lengths(state) != []]
+    busy = [state for state in busy if not isinstance(state, (list, PackedList)) or _get_lengths(state) != []]
     if not all(isinstance(state, Tensor) for state in busy):
-        raise TypeError(f"the ranks hold {' and '.join(sorted({_kind(state) for state in busy}))}")
+        raise TypeError(f"the ranks hold {' and '.join(sorted({_name_type(state) for state in busy}))}")
     if reduction in _CATS:
-        return joined(busy)
+        return concatenate(busy)
     if reduction in _ELEMENTWISE:
-        return reduction(_stacked(busy, rules.defaults.get(name)))
+        return reduction(_stack(busy, rules.defaults.get(name)))
     if reduction is None and rules.is_stock:
-        return busy[0] if len(busy) == 1 else _stacked(busy, rules.defaults.get(name))
-    each_rank = _side_by_side(values if all(_fits(state, busy[0]) for state in values) else busy)
-    return each_rank if reduction is None else reduction(each_rank)
+        return busy[0] if len(busy) == 1 else _stack(busy, rules.defaults.get(name))
+    by_rank = _stack_or_list(values if all(_fits(state, busy[0]) for state in values) else busy)
+    return by_rank if reduction is None else reduction(by_rank)
 
 
-def _kind(value: object) -> str:
-    return "list" if isinstance(value, Joined) else type(value).__name__
+def _name_type(value: object) -> str:
+    return "list" if isinstance(value, PackedList) else type(value).__name__
 
 
 def _fits(value: object, other: Tensor) -> bool:
     return isinstance(value, Tensor) and (value.ndim, value.shape[1:]) == (other.ndim, other.shape[1:])
 
 
-def _stacked(tensors: list[Tensor], default: Any) -> Tensor:
+def _stack(tensors: list[Tensor], default: Any) -> Tensor:
     if len({tensor.shape for tensor in tensors}) > 1:
         # A default of one number takes its shape from the first samples.
         tensors = [tensor for tensor in tensors if not is_default(tensor, default)]
     if len({tensor.shape for tensor in tensors}) > 1:
-        raise ValueError(f"its shapes are {shapes_of(tensors)}")
+        raise ValueError(f"its shapes are {format_shapes(tensors)}")
     return torch.stack(tensors)
 
 
-def _side_by_side(tensors: list[Tensor]) -> Tensor | list[Tensor]:
+def _stack_or_list(tensors: list[Tensor]) -> Tensor | list[Tensor]:
     if not all(_fits(tensor, tensors[0]) for tensor in tensors):
-        raise ValueError(f"its shapes are {shapes_of(tensors)}")
+        raise ValueError(f"its shapes are {format_shapes(tensors)}")
     return torch.stack(tensors) if len({tensor.shape for tensor in tensors}) == 1 else tensors
 
 
-def _from_lists(lists: list[Any], reduction: Reduction, rules: Rules, order: Tensor | None) -> Any:
-    if all(isinstance(state, Joined) for state in lists):
+def _merge_lists(lists: list[Any], reduction: Reduction, rules: MergeRules, order: Tensor | None) -> Any:
+    if all(isinstance(state, PackedList) for state in lists):
         if not (tensors := [state.rows for state in lists if state.rows is not None]):
             return []
         if order is None and rules.is_element_first:
-            order = element_order([state.lengths for state in lists])
-        return joined(tensors) if order is None else joined(tensors)[order]
+            order = order_by_element([state.lengths for state in lists])
+        return concatenate(tensors) if order is None else concatenate(tensors)[order]
     lists = [_as_list(state) for state in lists]
     groups = zip_longest(*lists, fillvalue=_NOTHING) if rules.is_element_first else lists
     if order is not None:
-        return [joined([element for state in lists for element in state])[order]]
+        return [concatenate([element for state in lists for element in state])[order]]
     elements = [element for group in groups for element in group if element is not _NOTHING]
     if reduction is None or reduction in _CATS or not elements:
         return elements
-    return reduction(_stacked(elements, None) if reduction in _ELEMENTWISE else elements)
+    return reduction(_stack(elements, None) if reduction in _ELEMENTWISE else elements)
 
 
-def _as_list(value: list[Any] | Joined) -> list[Any]:
-    if not isinstance(value, Joined):
+def _as_list(value: list[Any] | PackedList) -> list[Any]:
+    if not isinstance(value, PackedList):
         return value
     return [] if value.rows is None else list(value.rows.split_with_sizes(value.lengths))
 
 
-def _lengths(value: Any) -> list[int] | None:
-    if isinstance(value, Joined):
+def _get_lengths(value: Any) -> list[int] | None:
+    if isinstance(value, PackedList):
         return value.lengths
     with suppress(TypeError):
         return [len(item) for item in value] if all(isinstance(item, Tensor) for item in value) else None
     return None
 
 
-def _sample_order(shares: Sequence[Share], rules: Rules) -> Tensor | None:
-    """The order of one process, if all that grows has one row for each sample. States may refer to each other's rows,
-    so either all are reordered or none is."""
+def _find_sample_order(shares: Sequence[RankStates], rules: MergeRules) -> Tensor | None:
+    """Return the order that one process would have seen, if every growing state has one row per sample.
+
+    States may refer to each other's rows, so either all are reordered or none is.
+    """
     if not any(rows > 0 for share in shares for rows in share.rows) or any(-1 in share.rows for share in shares):
         return None
     for share in shares:
         expected = [rows for rows in share.rows if rows]
         for name, value in share.states.items():
             reduction = rules.reductions[name]
-            if isinstance(value, Joined) or (isinstance(value, list) and reduction is None and rules.is_stock):
-                if _lengths(value) != expected:
+            if isinstance(value, PackedList) or (isinstance(value, list) and reduction is None and rules.is_stock):
+                if _get_lengths(value) != expected:
                     return None
             elif isinstance(value, list) or reduction not in _ELEMENTWISE:
                 return None
-    return dealt_order([share.rows for share in shares])
+    return undo_round_robin([share.rows for share in shares])

@@ -1,4 +1,4 @@
-"""The class to subclass."""
+"""`Metric`, the base class for a program's own metrics."""
 
 from __future__ import annotations
 
@@ -15,8 +15,28 @@ from fabric_compat.metrics.synced import Synced
 class Metric(Synced):
     """Lightning 1.2's `Metric`, on torchmetrics. Call `add_state` in the constructor, and write `update` and `compute`.
 
-    `compute` combines the states of `process_group`, or else of one process for each part of the data. The ranks may
-    have seen different amounts, or nothing. Further keywords are those of `torchmetrics.Metric`.
+    `compute` combines the states of all ranks, which may have seen different amounts of data, or none.
+
+    Args:
+        compute_on_step: Whether calling the metric returns the value of that batch.
+        dist_sync_on_step: Whether that value is computed over all ranks.
+        process_group: The ranks to combine. The default is one process for each shard of the data.
+        dist_sync_fn: A function that gathers a state, in place of ours.
+        kwargs: The other keywords of `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> from fabric_compat.metrics import Metric
+        >>> class Count(Metric):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.add_state("total", torch.tensor(0), dist_reduce_fx="sum")
+        ...     def update(self, batch):
+        ...         self.total += len(batch)
+        ...     def compute(self):
+        ...         return self.total
+        >>> Count()(torch.zeros(3))
+        tensor(3)
     """
 
     _is_element_first = True
@@ -51,7 +71,7 @@ class Metric(Synced):
         vars(self).update({name: [] for name, default in self._defaults.items() if isinstance(default, list)})
         super().reset()
 
-    def _has_company(self, peers: Peers, dist_sync_fn: Callable[..., Any] | None) -> bool:
+    def _has_other_ranks(self, peers: Peers, dist_sync_fn: Callable[..., Any] | None) -> bool:
         # A function of the program's own may need no process group, as Horovod's does not.
         is_by_hand = dist_sync_fn is not None and not torch.distributed.is_initialized()
-        return is_by_hand or super()._has_company(peers, dist_sync_fn)
+        return is_by_hand or super()._has_other_ranks(peers, dist_sync_fn)

@@ -1,4 +1,4 @@
-"""Joining the ranks' tensors along the first dimension."""
+"""Concatenate the ranks' tensors along the first dimension, and restore the order of their samples."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 
-def joined(tensors: Sequence[Tensor]) -> Tensor:
-    """An empty tensor is often a placeholder, whose dtype and shape must not count."""
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    """Concatenate the tensors that have rows. An empty one is often a placeholder with a wrong dtype and shape."""
     filled = [tensor if tensor.ndim else tensor.reshape(1) for tensor in tensors if tensor.ndim == 0 or len(tensor)]
     if len({tensor.shape[1:] for tensor in filled}) > 1:
-        raise ValueError(f"only the first dimension may differ, but the shapes are {shapes_of(filled)}")
+        raise ValueError(f"only the first dimension may differ, but the shapes are {format_shapes(filled)}")
     return torch.cat(filled) if filled else max(tensors, key=Tensor.dim)
 
 
-def shapes_of(tensors: Iterable[Tensor]) -> str:
+def format_shapes(tensors: Iterable[Tensor]) -> str:
     return " and ".join(map(str, list(dict.fromkeys(tuple(tensor.shape) for tensor in tensors))[:4]))
 
 
-def dealt_order(rows: Sequence[Sequence[int]]) -> Tensor:
-    """Undoes a sampler that deals out samples in turn. `rows[rank][step]` is how many the rank got in that step."""
+def undo_round_robin(rows: Sequence[Sequence[int]]) -> Tensor:
+    """Return the permutation that undoes a round-robin sampler. `rows[rank][step]` counts that batch's samples."""
     most, keys = max((count for counts in rows for count in counts), default=0), []
     for counts in map(_tensor, rows):
         starts = torch.arange(len(counts)) * most - (counts.cumsum(0) - counts)
@@ -29,8 +29,8 @@ def dealt_order(rows: Sequence[Sequence[int]]) -> Tensor:
     return torch.cat(keys).argsort(stable=True)
 
 
-def element_order(rows: Sequence[Sequence[int]]) -> Tensor:
-    """Every rank's first element, then every rank's second. `rows[rank][element]` is the length of that element."""
+def order_by_element(rows: Sequence[Sequence[int]]) -> Tensor:
+    """Return the permutation that puts every rank's first element first. `rows[rank][element]` is its length."""
     keys = [torch.arange(len(counts)).repeat_interleave(_tensor(counts)) for counts in rows]
     return torch.cat(keys).argsort(stable=True)
 

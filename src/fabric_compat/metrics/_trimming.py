@@ -1,4 +1,4 @@
-"""Leaving the repeated samples out of a metric's arguments."""
+"""Remove the samples that a distributed sampler repeated from a metric's arguments."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from fabric_compat.data.iterations import Batch, UnknownPadding
+from fabric_compat.utils.tree import rebuild_sequence
 
 ARRAYS = (Tensor, np.ndarray)
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def trimmed(args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch) -> Arguments:
-    """Ranks without repeats check too, so that all raise in the same step."""
+def trim_arguments(args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch) -> Arguments:
+    """Return the arguments without repeated samples. Ranks without any check too, so that all raise in one step."""
     if all(_is_switch(argument) for argument in (*args, *kwargs.values())):
         raise UnknownPadding("the batch is padded, and no argument has a row for each of its samples")
     return (
@@ -24,19 +25,15 @@ def trimmed(args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch) -> Arg
     )
 
 
-def kept_rows(value: Any, batch: Batch, place: str) -> Any:
-    """Of a tensor, an array or a sequence of samples."""
+def drop_repeated_rows(value: Any, batch: Batch, place: str) -> Any:
+    """Return a tensor, an array or a sequence of samples without the repeated ones."""
     if _length(value) != batch.size:
-        raise UnknownPadding(f"the batch of {batch.size} is padded, and {place} {_described(value)}")
+        raise UnknownPadding(f"the batch of {batch.size} is padded, and {place} {_describe(value)}")
     if not batch.repeats:
         return value
-    return value[batch.kept] if isinstance(value, ARRAYS) else like(value, [value[row] for row in batch.kept])
-
-
-def like(sequence: Sequence[Any], items: list[Any]) -> Any:
-    if hasattr(sequence, "_fields"):
-        return type(sequence)(*items)
-    return tuple(items) if isinstance(sequence, tuple) else items
+    return (
+        value[batch.kept] if isinstance(value, ARRAYS) else rebuild_sequence(value, [value[row] for row in batch.kept])
+    )
 
 
 def _trim(value: Any, batch: Batch, place: str) -> Any:
@@ -46,14 +43,14 @@ def _trim(value: Any, batch: Batch, place: str) -> Any:
         return {key: _trim(item, batch, f"{place}[{key!r}]") for key, item in value.items()}
     is_sequence = isinstance(value, (list, tuple)) and len(value) > 0
     if not (is_sequence and all(isinstance(item, ARRAYS) and _length(item) == batch.size for item in value)):
-        return kept_rows(value, batch, place)
+        return drop_repeated_rows(value, batch, place)
     if 1 < len(value) == batch.size and not hasattr(value, "_fields"):
         raise UnknownPadding(f"the batch of {batch.size} is padded, and {place} has that length in two dimensions")
-    return like(value, [kept_rows(item, batch, place) for item in value])
+    return rebuild_sequence(value, [drop_repeated_rows(item, batch, place) for item in value])
 
 
 def _is_switch(value: object) -> bool:
-    """Such as `real=True`. A number or a string may be made from the samples."""
+    """Return whether the value is a flag such as `real=True`. A number or a string may depend on the samples."""
     return value is None or isinstance(value, bool)
 
 
@@ -63,7 +60,7 @@ def _length(value: object) -> int | None:
     return len(value) if isinstance(value, (list, tuple)) else None
 
 
-def _described(value: object) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, ARRAYS):
         return f"has the shape {tuple(value.shape)}"
     return f"has {len(value)} items" if isinstance(value, (list, tuple)) else f"is one {type(value).__name__}"

@@ -1,4 +1,4 @@
-"""`update` and `forward` of a metric that is set up. The outermost call leaves out the padding, for all inside it."""
+"""Run `update` and `forward` without the padding. The outermost call removes it for all metrics inside."""
 
 from __future__ import annotations
 
@@ -10,53 +10,53 @@ from typing import Any
 from torchmetrics.wrappers import Running
 
 from fabric_compat.data.iterations import Batch, UnknownPadding, find_current_batch
-from fabric_compat.metrics._link import metrics_in
-from fabric_compat.metrics._trimming import Arguments, trimmed
+from fabric_compat.metrics._link import list_metrics
+from fabric_compat.metrics._trimming import Arguments, trim_arguments
 
 
-class _Activity(threading.local):
+class _UpdateState(threading.local):
     is_updating = False
     # Whether what is being counted is all padding, and will be forgotten.
     is_on_padding = False
 
 
-activity = _Activity()
+update_state = _UpdateState()
 
 
-def without_padding(root: Any, method: Callable[..., Any], arguments: Arguments, *, has_value: bool) -> Any:
+def call_without_padding(root: Any, method: Callable[..., Any], arguments: Arguments, *, has_value: bool) -> Any:
     args, kwargs = arguments
-    if activity.is_updating:
+    if update_state.is_updating:
         return method(*args, **kwargs)
     if root._link is None or (peers := root._link.peers()).size == 1:
         with _updating():
             return method(*args, **kwargs)
-    metrics = metrics_in(root)
+    metrics = list_metrics(root)
     try:
         batch = find_current_batch(arguments, root, in_this_thread=peers.is_xla)
         if batch is not None and batch.is_padded and batch.size is not None:
-            args, kwargs = trimmed(args, kwargs, batch)
+            args, kwargs = trim_arguments(args, kwargs, batch)
     except UnknownPadding as error:
-        raise _refusal(root, metrics, error) from None
+        raise _reject_update(root, metrics, error) from None
     with _updating():
         if batch is not None and batch.is_all_padding:
-            value = _value_of_padding(metrics, method, arguments) if has_value else None
+            value = _compute_and_forget(metrics, method, arguments) if has_value else None
             _skip(metrics)
         else:
             value = method(*args, **kwargs)
-    _note_rows(metrics, batch)
+    _record_rows(metrics, batch)
     return value
 
 
 @contextmanager
 def _updating() -> Iterator[None]:
-    activity.is_updating = True
+    update_state.is_updating = True
     try:
         yield
     finally:
-        activity.is_updating = activity.is_on_padding = False
+        update_state.is_updating = update_state.is_on_padding = False
 
 
-def _refusal(root: Any, metrics: list[Any], error: UnknownPadding) -> UnknownPadding:
+def _reject_update(root: Any, metrics: list[Any], error: UnknownPadding) -> UnknownPadding:
     message = (
         f"{type(root).__name__} cannot leave out the samples that the sampler repeated, because {error}. "
         "Update it inside the loop over one loader, with one row for each sample. Or collect such rows with "
@@ -67,10 +67,13 @@ def _refusal(root: Any, metrics: list[Any], error: UnknownPadding) -> UnknownPad
     return UnknownPadding(message)
 
 
-def _value_of_padding(metrics: list[Any], forward: Callable[..., Any], arguments: Arguments) -> Any:
-    """The program expects a value, and with `dist_sync_on_step` the other ranks expect this one."""
+def _compute_and_forget(metrics: list[Any], forward: Callable[..., Any], arguments: Arguments) -> Any:
+    """Return the value of a batch of padding, and restore the states.
+
+    The program expects a value, and with `dist_sync_on_step` the other ranks wait for this one.
+    """
     before = [(metric, dict(vars(metric)), metric._copy_state_dict()) for metric in metrics]
-    activity.is_on_padding = True
+    update_state.is_on_padding = True
     try:
         return forward(*arguments[0], **arguments[1])
     finally:
@@ -90,7 +93,7 @@ def _skip(metrics: list[Any]) -> None:
             metric._num_vals_seen += 1
 
 
-def _note_rows(metrics: list[Any], batch: Batch | None) -> None:
+def _record_rows(metrics: list[Any], batch: Batch | None) -> None:
     is_known = batch is not None and batch.is_round_robin and batch.size is not None
     rows = (batch.size or 0) - len(batch.repeats) if batch is not None and is_known else -1
     for metric in metrics:

@@ -1,10 +1,9 @@
-"""`gather_for_metrics`."""
+"""`gather_for_metrics`, which gathers a batch from all ranks without the samples that the sampler repeated."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,16 @@ from torch import Tensor
 from fabric_compat.comm.exchange import ExchangeRequest, exchange_states
 from fabric_compat.comm.peers import Peers
 from fabric_compat.data.iterations import Batch, UnknownPadding, find_current_batch
-from fabric_compat.metrics._rows import dealt_order, joined
-from fabric_compat.metrics._trimming import ARRAYS, kept_rows, like
+from fabric_compat.metrics._get_rows import concatenate, undo_round_robin
+from fabric_compat.metrics._trimming import ARRAYS, drop_repeated_rows
+from fabric_compat.utils.tree import rebuild
 
 Batches = Sequence[Batch | None]
 _ADVICE = "Gather inside the loop over one loader, with one row for each sample, and flatten or average afterwards."
 
 
 def gather_without_padding(data: Any, peers: Peers, device: torch.device, as_objects: bool) -> Any:
-    """Every rank gets every rank's data first and judges it then, so that all come to the same end."""
+    """Gather `data`. Every rank receives all data before checking it, so that all return or raise alike."""
 
     def offer() -> tuple[Any, Batch | None]:
         if as_objects and not isinstance(data, (list, tuple, *ARRAYS)):
@@ -34,29 +34,33 @@ def gather_without_padding(data: Any, peers: Peers, device: torch.device, as_obj
         except UnknownPadding as error:
             raise UnknownPadding(f"the padding cannot be left out, because {error}. {_ADVICE}") from None
 
-    meeting = (
+    exchange = (
         None if peers.size == 1 else exchange_states(peers, ExchangeRequest("`gather_for_metrics`"), offer, device)
     )
-    offers = [offer()] if meeting is None else meeting.values
+    offers = [offer()] if exchange is None else exchange.values
     parts, batches = zip(*offers, strict=True)
     try:
         if as_objects:
-            return _samples([list(part) for part in parts], batches, "data")
-        return _merged(parts, batches, "data")
+            return _concatenate_samples([list(part) for part in parts], batches, "data")
+        return _merge(parts, batches, "data")
     except UnknownPadding as error:
         raise UnknownPadding(f"`gather_for_metrics` cannot leave out the padding: {error}. {_ADVICE}") from None
 
 
-def _merged(parts: Sequence[Any], batches: Batches, place: str) -> Any:
+def _merge(parts: Sequence[Any], batches: Batches, place: str) -> Any:
     # `None` and `[]` are what a rank without samples may pass.
     given = [(part, batch) for part, batch in zip(parts, batches, strict=True) if not _is_nothing(part)]
     if not given:
         return next((part for part in parts if part is not None), None)
     parts, batches = zip(*given, strict=True)
-    fields = [_fields(part) for part in parts]
-    if len({None if field is None else frozenset(field) for field in fields}) > 1 or len(set(map(_form, parts))) > 1:
+    fields = [_get_fields(part) for part in parts]
+    if (
+        len({None if field is None else frozenset(field) for field in fields}) > 1
+        or len(set(map(_describe_kind, parts))) > 1
+    ):
         found = [
-            _form(part) if names is None else f"fields {list(names)}" for part, names in zip(parts, fields, strict=True)
+            _describe_kind(part) if names is None else f"fields {list(names)}"
+            for part, names in zip(parts, fields, strict=True)
         ]
         raise RuntimeError(
             f"`gather_for_metrics` needs one structure on all ranks, but {place} has "
@@ -68,9 +72,9 @@ def _merged(parts: Sequence[Any], batches: Batches, place: str) -> Any:
             "batch of strings. Pass columns as a tuple, or samples with `use_gather_object=True`."
         )
     if fields[0] is None:
-        return _samples(parts, batches, place)
+        return _concatenate_samples(parts, batches, place)
     columns = {key: [field[key] for field in fields if field is not None] for key in fields[0]}
-    return _rebuilt(parts[0], {key: _merged(column, batches, f"{place}[{key!r}]") for key, column in columns.items()})
+    return rebuild(parts[0], {key: _merge(column, batches, f"{place}[{key!r}]") for key, column in columns.items()})
 
 
 def _is_nothing(part: object) -> bool:
@@ -83,12 +87,12 @@ def _may_be_columns(part: object, batch: Batch | None) -> bool:
     return all(isinstance(column, (list, tuple)) and len(column) == batch.size for column in part)
 
 
-def _form(part: object) -> str:
+def _describe_kind(part: object) -> str:
     return "a tensor" if isinstance(part, Tensor) else "an array" if isinstance(part, np.ndarray) else "objects"
 
 
-def _fields(part: Any) -> dict[Any, Any] | None:
-    """The parts of a structure, or `None` for samples. The answer never depends on a length."""
+def _get_fields(part: Any) -> dict[Any, Any] | None:
+    """Return the fields of a structure, or `None` for a list of samples. The answer never depends on a length."""
     if isinstance(part, Mapping):
         return dict(part)
     if dataclasses.is_dataclass(part):
@@ -100,30 +104,16 @@ def _fields(part: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _rebuilt(template: Any, fields: dict[Any, Any]) -> Any:
-    if isinstance(template, (list, tuple)):
-        return like(template, list(fields.values()))
-    if isinstance(template, Mapping) and not isinstance(template, MutableMapping):
-        return fields
-    result: Any = copy.copy(template)
-    for key, value in fields.items():
-        if isinstance(template, Mapping):
-            result[key] = value
-        else:
-            object.__setattr__(result, key, value)
-    return result
-
-
-def _samples(parts: Sequence[Any], batches: Batches, place: str) -> Any:
-    rows = [_rows(part, batch, place) for part, batch in zip(parts, batches, strict=True)]
+def _concatenate_samples(parts: Sequence[Any], batches: Batches, place: str) -> Any:
+    rows = [_get_rows(part, batch, place) for part, batch in zip(parts, batches, strict=True)]
     is_round_robin = all(
         batch is not None and batch.is_round_robin and len(row) == len(batch.kept)
         for row, batch in zip(rows, batches, strict=True)
     )
-    order = dealt_order([[len(row)] for row in rows]) if is_round_robin else None
+    order = undo_round_robin([[len(row)] for row in rows]) if is_round_robin else None
     try:
         if isinstance(rows[0], Tensor):
-            return joined(rows).detach() if order is None else joined(rows)[order]
+            return concatenate(rows).detach() if order is None else concatenate(rows)[order]
         if isinstance(rows[0], np.ndarray):
             array = np.concatenate([row for row in rows if len(row)] or rows[:1])
             return array if order is None else array[order.numpy()]
@@ -136,9 +126,9 @@ def _samples(parts: Sequence[Any], batches: Batches, place: str) -> Any:
     return samples if order is None else [samples[index] for index in order.tolist()]
 
 
-def _rows(part: Any, batch: Batch | None, place: str) -> Any:
+def _get_rows(part: Any, batch: Batch | None, place: str) -> Any:
     if batch is not None and batch.is_padded and batch.size is not None:
-        return kept_rows(part, batch, place)
+        return drop_repeated_rows(part, batch, place)
     if isinstance(part, ARRAYS):
         rows: Any = part if part.ndim else part.reshape(1)
     else:

@@ -1,4 +1,4 @@
-"""Our sync as a base class. A stock metric gets it in place, and keeps it when it is cloned or pickled."""
+"""Our synchronization as a base class. A stock metric gets it in place, and keeps it when cloned or pickled."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from fabric_compat.comm.peers import Peers
 from fabric_compat.comm.rank_monitor import start_heartbeat
-from fabric_compat.metrics._computing import has_own_sync, holds_states, over_all_ranks, synced_states
-from fabric_compat.metrics._groups import count_alike
-from fabric_compat.metrics._link import Link, Linked, metrics_in, modules_in
-from fabric_compat.metrics._updating import activity, without_padding
+from fabric_compat.metrics._computing import compute_over_ranks, has_own_sync, holds_states, sync_states
+from fabric_compat.metrics._groups import may_share_states
+from fabric_compat.metrics._link import Link, Linked, list_metrics, list_modules
+from fabric_compat.metrics._updating import call_without_padding, update_state
+from fabric_compat.utils.classes import Reduction, make_subclass
 
 Function = Callable[..., Any]
 
@@ -26,14 +27,14 @@ class Synced(Linked, Metric):
     _is_element_first = False
 
     def _wrap_update(self, update: Function) -> Function:
-        return _trimming(self, super()._wrap_update(update))
+        return _wrap_without_padding(self, super()._wrap_update(update))
 
     def _wrap_compute(self, compute: Function) -> Function:
-        return _meeting(self, super()._wrap_compute(compute))
+        return _wrap_over_ranks(self, super()._wrap_compute(compute))
 
     @torch.jit.unused
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return without_padding(self, super().forward, (args, kwargs), has_value=True)
+        return call_without_padding(self, super().forward, (args, kwargs), has_value=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -41,8 +42,8 @@ class Synced(Linked, Metric):
 
     def reset(self) -> None:
         super().reset()
-        if not activity.is_updating:  # `forward` resets, and then puts the states back.
-            for metric in metrics_in(self):
+        if not update_state.is_updating:  # `forward` resets, and then puts the states back.
+            for metric in list_metrics(self):
                 vars(metric).update(_ticket=None, _rows_by_update=None, _refusal=None)
 
     def sync(
@@ -55,7 +56,7 @@ class Synced(Linked, Metric):
         if not should_sync or self._is_synced:
             return super().sync(dist_sync_fn, process_group, should_sync, distributed_available)
         peers = self._peers(process_group)
-        if not (distributed_available() if distributed_available else self._has_company(peers, dist_sync_fn)):
+        if not (distributed_available() if distributed_available else self._has_other_ranks(peers, dist_sync_fn)):
             return None
         own = {name: getattr(self, name) for name in (*self._defaults, *self._reductions)}
         if has_own_sync(self) or dist_sync_fn or self.dist_sync_fn:  # Unlike ours, these may work in place.
@@ -74,19 +75,19 @@ class Synced(Linked, Metric):
                 raise RuntimeError(f"{type(self).__name__} has its own `_sync_dist`. On XLA, pass it a `dist_sync_fn`.")
             super()._sync_dist(gather or gather_all_tensors, process_group if peers.group is None else peers.group)
         elif holds_states(self):
-            for name, value in synced_states(self, peers).items():
+            for name, value in sync_states(self, peers).items():
                 setattr(self, name, value)
 
     def _peers(self, group: Any = None) -> Peers:
         return (self._link or Link()).peers(self.process_group if group is None else group)
 
-    def _has_company(self, peers: Peers, dist_sync_fn: Function | None) -> bool:
+    def _has_other_ranks(self, peers: Peers, dist_sync_fn: Function | None) -> bool:
         is_available = self.distributed_available_fn
         return peers.size > 1 if is_available is jit_distributed_available else bool(is_available())
 
     def _peers_for_compute(self) -> Peers | None:
-        """Those with whom `compute` will meet, if it is ours that syncs."""
-        if not self._to_sync or self._is_synced or not self._has_company(peers := self._peers(), self.dist_sync_fn):
+        """Return the ranks with which `compute` will exchange states, or `None` if it will not use our exchange."""
+        if not self._to_sync or self._is_synced or not self._has_other_ranks(peers := self._peers(), self.dist_sync_fn):
             return None
         if self.dist_sync_fn is None and not has_own_sync(self):
             return peers
@@ -98,23 +99,23 @@ class SyncedCollection(MetricCollection):
     _link: Link | None = None
 
     def update(self, *args: Any, **kwargs: Any) -> None:
-        without_padding(self, super().update, (args, kwargs), has_value=False)
+        call_without_padding(self, super().update, (args, kwargs), has_value=False)
 
     @torch.jit.unused
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return without_padding(self, super().forward, (args, kwargs), has_value=True)
+        return call_without_padding(self, super().forward, (args, kwargs), has_value=True)
 
     def compute(self) -> Any:
-        return over_all_ranks(self, super().compute)
+        return compute_over_ranks(self, super().compute)
 
     def add_module(self, name: str, module: Module | None) -> None:
         if self._link is not None and module is not None:
             _attach(module, self._link)
-            module.to(next((metric.device for metric in metrics_in(self)), None))
+            module.to(next((metric.device for metric in list_metrics(self)), None))
         super().add_module(name, module)
 
     def _equal_metric_states(self, first: Metric, second: Metric) -> bool:  # type: ignore[override]
-        return count_alike(first, second) and super()._equal_metric_states(first, second)
+        return may_share_states(first, second) and super()._equal_metric_states(first, second)
 
 
 @cache
@@ -124,21 +125,21 @@ def _has_own_sync_below(cls: Any) -> bool:
     return not owner.__module__.startswith("torchmetrics.")
 
 
-def _trimming(metric: Metric, update: Function) -> Function:
+def _wrap_without_padding(metric: Metric, update: Function) -> Function:
     @wraps(update)
-    def trimming(*args: Any, **kwargs: Any) -> Any:
+    def update_without_padding(*args: Any, **kwargs: Any) -> Any:
         start_heartbeat()
-        return without_padding(metric, update, (args, kwargs), has_value=False)
+        return call_without_padding(metric, update, (args, kwargs), has_value=False)
 
-    return trimming
+    return update_without_padding
 
 
-def _meeting(metric: Metric, compute: Function) -> Function:
+def _wrap_over_ranks(metric: Metric, compute: Function) -> Function:
     @wraps(compute)
-    def meeting(*args: Any, **kwargs: Any) -> Any:
-        return over_all_ranks(metric, partial(compute, *args, **kwargs))
+    def compute_on_all_ranks(*args: Any, **kwargs: Any) -> Any:
+        return compute_over_ranks(metric, partial(compute, *args, **kwargs))
 
-    return meeting
+    return compute_on_all_ranks
 
 
 def attach_metrics(metrics: tuple[Any, ...], strategy: object, device: torch.device) -> None:
@@ -146,14 +147,14 @@ def attach_metrics(metrics: tuple[Any, ...], strategy: object, device: torch.dev
         raise ValueError("`setup_metrics` needs at least one metric.")
     for metric in metrics:
         if not isinstance(metric, (Metric, ModuleDict, ModuleList)) or not (
-            metrics_in(metric) or hasattr(metric, "compute")
+            list_metrics(metric) or hasattr(metric, "compute")
         ):
             raise TypeError(
                 f"`setup_metrics` takes torchmetrics metrics and collections, not {type(metric).__name__}. "
                 "Pass several as separate arguments, and those of a model one by one."
             )
     link = Link(strategy, is_alone=getattr(strategy, "world_size", 1) == 1)
-    if link.peers().size > 2 and any(_is_wrong_beyond_two(metric) for root in metrics for metric in metrics_in(root)):
+    if link.peers().size > 2 and any(_is_wrong_beyond_two(metric) for root in metrics for metric in list_metrics(root)):
         raise ValueError(
             "torchmetrics' NormalizedRootMeanSquaredError is wrong on more than two processes. Do not set it up: give "
             "it `sync_on_compute=False`, and update it with the result of `gather_for_metrics`."
@@ -165,40 +166,45 @@ def attach_metrics(metrics: tuple[Any, ...], strategy: object, device: torch.dev
 
 
 def _is_wrong_beyond_two(metric: Metric) -> bool:
-    """Its `compute` combines the first rank's states with those of the last only."""
+    """Return whether `compute` combines the first rank's states with those of the last rank only."""
     return isinstance(metric, NormalizedRootMeanSquaredError) and metric.sync_on_compute
 
 
 def _attach(root: Module, link: Link) -> None:
-    for module in modules_in(root):
+    for module in list_modules(root):
         if not isinstance(module, (Metric, MetricCollection)):
             continue
         if not isinstance(module, (Synced, SyncedCollection)):
             module.__class__ = _synced_class(cast(Any, type(module)))
             if isinstance(module, Metric):
-                vars(module).update(update=_trimming(module, module.update), compute=_meeting(module, module.compute))
+                vars(module).update(
+                    update=_wrap_without_padding(module, module.update),
+                    compute=_wrap_over_ranks(module, module.compute),
+                )
         if isinstance(module, Metric):
             _unshare(module)
         vars(module)["_link"] = link
 
 
 def _unshare(metric: Metric) -> None:
-    """A spawn hands all processes the same memory, in which each would count the others' samples too."""
+    """Copy states that are in shared memory. After a spawn, each process would count the others' samples too."""
     for name in metric._defaults:
         if isinstance(state := vars(metric).get(name), torch.Tensor) and state.is_shared():  # type: ignore[no-untyped-call]
             vars(metric)[name] = state.clone()
 
 
 @cache
-def _synced_class(cls: Any) -> Any:
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (cls,), self.__getstate__()
+def _synced_class(cls: type) -> type[Any]:
+    def reduce(metric: Module) -> Reduction:
+        return _blank, (cls,), metric.__getstate__()
 
+    bases: tuple[type, ...] = (Synced, cls)
+    if not issubclass(cls, Metric):
+        bases = (SyncedCollection,) if cls is MetricCollection else (SyncedCollection, cls)
     # Collections and wrappers name their results after the class.
-    members = {"__reduce_ex__": reduce, "__module__": __name__, "__qualname__": cls.__qualname__}
-    if issubclass(cls, Metric):
-        return type(cls)(cls.__name__, (Synced, cls), members)
-    return type(cls)(cls.__name__, (SyncedCollection,) if cls is MetricCollection else (SyncedCollection, cls), members)
+    return make_subclass(
+        cls.__name__, bases, module=__name__, reduce=reduce, members={"__qualname__": cls.__qualname__}
+    )
 
 
 def _blank(cls: type) -> object:

@@ -15,7 +15,7 @@ _WRAPPER_PREFIXES = tuple(f"{child}." for child in WRAPPER_CHILDREN)
 
 
 def find_prefix(state: Mapping[str, Any], model: Module) -> str:
-    """Return the prefix under which most keys name a tensor of `model`, whose own children may be called `module` too."""
+    """Return the prefix under which most keys name a tensor of `model`, which may have a child named `module`."""
     keys = [key for key in state if isinstance(key, str)]
     if not any(key.startswith(_WRAPPER_PREFIXES) for key in keys):
         return ""

@@ -71,7 +71,7 @@ def _convert_flag(arguments: LegacyArguments, used: dict[str, object]) -> Legacy
 
 
 def as_process_count(devices: Devices) -> Devices:
-    """Convert a choice of GPUs to a number of CPU processes. -1, for all GPUs, becomes `"auto"`, which is one process."""
+    """Convert a choice of GPUs to a number of CPU processes. All GPUs, or -1, becomes one process."""
     if isinstance(devices, list):
         return len(devices)
     return "auto" if devices == -1 else devices

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any, Literal
 
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.utils.classes import class_key
+from fabric_compat.utils.classes import class_key, list_fabric_bases
 
 Devices = int | str | list[int]
 Package = Literal["strategies", "plugins", "accelerators"]

@@ -80,7 +80,7 @@ def _parts(data: Any) -> list[Any]:
 
 
 def distance(old: Fingerprint | None, new: Fingerprint | None) -> float:
-    """An estimate of the largest relative difference between two tensors. It is 0 only if all are identical."""
+    """Estimate the largest relative difference between two sets of tensors. It is 0 only if all are identical."""
     if old is None or new is None or old["digest"] == new["digest"]:
         return 0.0 if old is None or new is not None else math.inf
     if len(old["sketches"]) != len(new["sketches"]) or old["sketches"] == new["sketches"]:

@@ -1,4 +1,4 @@
-"""The first step at which two runs differ, and the likely reason."""
+"""Find the first step at which two runs differ, and the likely cause."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def length(trace: Trace) -> int:
     return max(map(len, trace.steps.values()), default=0)
 
 
-def first_difference(old: Trace, new: Trace, tolerance: float) -> Difference | None:
+def find_first_difference(old: Trace, new: Trace, tolerance: float) -> Difference | None:
     sizes = [next((step[0].world_size for step in run.steps.values()), None) for run in (old, new)]
     if None not in sizes and sizes[0] != sizes[1]:
         return Difference(
@@ -36,16 +36,16 @@ def first_difference(old: Trace, new: Trace, tolerance: float) -> Difference | N
             rank: [run.steps.get(rank, [])[: index + 1] for run in (old, new)]
             for rank in sorted({*old.steps, *new.steps})
         }
-        rows = {rank: _row(index, rank, olds, news, tolerance) for rank, (olds, news) in histories.items()}
+        rows = {rank: _compare_step(index, rank, olds, news, tolerance) for rank, (olds, news) in histories.items()}
         if differing := [rank for rank, row in rows.items() if row[2:] != (SAME,) * 3]:
             # A rank with other batches makes every rank's weights differ, so it is the one to explain.
-            rank = min(differing, key=lambda index: [cell == SAME for cell in rows[index][2:]])
+            rank = min(differing, key=lambda other: [cell == SAME for cell in rows[other][2:]])
             olds, news = histories[rank]
-            return Difference(index + 1, list(rows.values()), _cause(rows[rank], index, olds, news, tolerance))
+            return Difference(index + 1, list(rows.values()), _guess_cause(rows[rank], index, olds, news, tolerance))
     return None
 
 
-def _row(index: int, rank: int, olds: Sequence[Step], news: Sequence[Step], tolerance: float) -> Row:
+def _compare_step(index: int, rank: int, olds: Sequence[Step], news: Sequence[Step], tolerance: float) -> Row:
     if len(olds) <= index or len(news) <= index:
         cell = SAME if len(olds) == len(news) else f"{'old' if len(olds) > index else 'new'} only"
         return str(index + 1), str(rank), cell, cell, cell
@@ -54,10 +54,10 @@ def _row(index: int, rank: int, olds: Sequence[Step], news: Sequence[Step], tole
     batches = SAME if len(old.batches) == len(new.batches) and max(gaps, default=0) <= tolerance else "differ"
     gap = distance(old.weights, new.weights)
     weights = SAME if gap <= tolerance else "differ" if math.isinf(gap) else f"differ by {gap:.0e}"
-    return str(index + 1), str(rank), batches, _losses(old.losses, new.losses, tolerance), weights
+    return str(index + 1), str(rank), batches, _compare_losses(old.losses, new.losses, tolerance), weights
 
 
-def _losses(olds: Sequence[float], news: Sequence[float], tolerance: float) -> str:
+def _compare_losses(olds: Sequence[float], news: Sequence[float], tolerance: float) -> str:
     if len(olds) != len(news):
         return f"{len(olds)} -> {len(news)} backward passes"
     for old, new in zip(olds, news, strict=True):
@@ -66,7 +66,7 @@ def _losses(olds: Sequence[float], news: Sequence[float], tolerance: float) -> s
     return SAME
 
 
-def _cause(row: Row, index: int, olds: Sequence[Step], news: Sequence[Step], tolerance: float) -> str:
+def _guess_cause(row: Row, index: int, olds: Sequence[Step], news: Sequence[Step], tolerance: float) -> str:
     if len(olds) <= index or len(news) <= index:
         return f"the {'new' if len(olds) > index else 'old'} program stopped before this step"
     old, new = olds[index], news[index]

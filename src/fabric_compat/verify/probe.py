@@ -1,4 +1,4 @@
-"""What runs inside both programs. It hooks into torch alone, so that it sees them in the same way."""
+"""The probe that runs inside both programs. It hooks into torch alone, so that it sees both in the same way."""
 
 from __future__ import annotations
 
@@ -18,13 +18,14 @@ from typing import Any
 
 from fabric_compat.config.settings import PROBE_VARIABLE
 from fabric_compat.runner.imports import ThenCall
+from fabric_compat.utils import patches
 from fabric_compat.verify._steps import Step, fingerprint
 
 _SEEDED_VARIABLE = "FABRIC_COMPAT_SEEDED"
 
 
 @dataclass(frozen=True)
-class Orders:
+class ProbeSettings:
     folder: str
     steps: int
     seed: int
@@ -33,7 +34,8 @@ class Orders:
 
 
 def watch() -> None:
-    sys.meta_path.insert(0, _AfterTorch())
+    sys.meta_path.insert(0, finder := _AfterTorch())
+    patches.VERIFY_PROBE.record(lambda: sys.meta_path.remove(finder))
 
 
 class _AfterTorch:
@@ -53,34 +55,37 @@ class _AfterTorch:
 
 
 def _attach(torch: Any) -> None:
-    orders = Orders(**json.loads(os.environ[PROBE_VARIABLE]))
-    _seed(torch, orders.seed)
-    _Recorder(torch, orders).attach()
+    settings = ProbeSettings(**json.loads(os.environ[PROBE_VARIABLE]))
+    _seed(torch, settings.seed)
+    _Recorder(torch, settings).attach()
 
 
-def _after(owner: Any, name: str, observe: Callable[..., None]) -> None:
+def _observe_calls(owner: Any, name: str, observe: Callable[..., None]) -> None:
     """Have `observe(result, *arguments)` follow each call of `owner.name`."""
-    stock = getattr(owner, name)
+    original = getattr(owner, name)
 
-    @wraps(stock)
+    @wraps(original)
     def observed(*args: Any, **kwargs: Any) -> Any:
-        result = stock(*args, **kwargs)
+        result = original(*args, **kwargs)
         observe(result, *args)
         return result
 
-    setattr(owner, name, observed)
+    patches.VERIFY_PROBE.set_attribute(owner, name, observed)
 
 
 def _seed(torch: Any, seed: int) -> None:
-    """Seed each generator that the program does not seed itself: now, and again once the ranks have met, because
-    launchers draw from them and carry them over in different ways."""
+    """Seed each generator that the program does not seed itself.
+
+    This happens now and again after the rendezvous, because launchers draw from the generators and copy them
+    differently.
+    """
     import numpy
 
     places = {"random": (random, "seed"), "numpy": (numpy.random, "seed"), "torch": (torch, "manual_seed")}
-    stock = {name: getattr(*place) for name, place in places.items()}
+    original = {name: getattr(*place) for name, place in places.items()}
 
     def seed_the_rest(*_: object) -> None:
-        for name, function in stock.items():
+        for name, function in original.items():
             if name not in os.environ.get(_SEEDED_VARIABLE, ""):
                 function(seed)
 
@@ -88,16 +93,16 @@ def _seed(torch: Any, seed: int) -> None:
         if name not in (seeded := os.environ.get(_SEEDED_VARIABLE, "")):
             os.environ[_SEEDED_VARIABLE] = f"{seeded} {name}"
 
-    for function in stock.values():
+    for function in original.values():
         function(seed)
     for name, place in places.items():
-        _after(*place, lambda *_, name=name: note(name))
-    _after(torch.distributed, "init_process_group", seed_the_rest)
+        _observe_calls(*place, lambda *_, name=name: note(name))
+    _observe_calls(torch.distributed, "init_process_group", seed_the_rest)
 
 
 class _Recorder:
-    def __init__(self, torch: Any, orders: Orders) -> None:
-        self.torch, self.orders = torch, orders
+    def __init__(self, torch: Any, settings: ProbeSettings) -> None:
+        self.torch, self.settings = torch, settings
         self.step, self.count = Step(), 0
         # An optimizer may step another inside it.
         self.depth = 0
@@ -106,14 +111,14 @@ class _Recorder:
         from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
         torch = self.torch
-        _after(torch.utils.data.DataLoader, "__iter__", self.on_pass)
-        _after(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self.on_batch)
-        _after(torch.autograd, "backward", self.on_backward)
-        torch.nn.modules.module.register_module_forward_hook(self.on_forward)
-        register_optimizer_step_pre_hook(self.before_step)
-        register_optimizer_step_post_hook(self.after_step)
+        _observe_calls(torch.utils.data.DataLoader, "__iter__", self.on_iteration)
+        _observe_calls(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self.on_batch)
+        _observe_calls(torch.autograd, "backward", self.on_backward)
+        patches.VERIFY_PROBE.record(torch.nn.modules.module.register_module_forward_hook(self.on_forward).remove)
+        patches.VERIFY_PROBE.record(register_optimizer_step_pre_hook(self.before_step).remove)
+        patches.VERIFY_PROBE.record(register_optimizer_step_post_hook(self.after_step).remove)
 
-    def on_pass(self, _: object, loader: Any) -> None:
+    def on_iteration(self, _: object, loader: Any) -> None:
         samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
         epochs = (getattr(sampler, "epoch", None) for sampler in samplers)
         self.step.epochs.append(next((epoch for epoch in epochs if isinstance(epoch, int)), 0))
@@ -137,30 +142,30 @@ class _Recorder:
     def before_step(self, optimizer: Any, *_: object) -> None:
         self.depth += 1
         if self.depth == 1 and self.count == 0:
-            self.step.first_weights = fingerprint(_weights_of(optimizer))
+            self.step.first_weights = fingerprint(_list_weights(optimizer))
 
     def after_step(self, optimizer: Any, *_: object) -> None:
         self.depth -= 1
         if self.depth > 0:
             return
         step, self.step, self.count = self.step, Step(), self.count + 1
-        step.weights, distributed = fingerprint(_weights_of(optimizer)), self.torch.distributed
+        step.weights, distributed = fingerprint(_list_weights(optimizer)), self.torch.distributed
         if distributed.is_initialized():
             step.rank, step.world_size = distributed.get_rank(), distributed.get_world_size()
-        with Path(self.orders.folder, f"{step.rank}.jsonl").open("a", encoding="utf-8") as file:
+        with Path(self.settings.folder, f"{step.rank}.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(asdict(step)) + "\n")
-        if self.count >= self.orders.steps:
+        if self.count >= self.settings.steps:
             self._wait_to_be_ended()
 
     def _wait_to_be_ended(self) -> None:
-        """To leave now would look like a failure to the other ranks, and would run the program's `finally` blocks."""
+        """Wait for `verify` to kill this process. Exiting would look like a failure and run `finally` blocks."""
         while True:
             time.sleep(0.5)
             try:
-                os.kill(self.orders.parent, 0)
+                os.kill(self.settings.parent, 0)
             except OSError:
                 os._exit(1)
 
 
-def _weights_of(optimizer: Any) -> list[Any]:
+def _list_weights(optimizer: Any) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]

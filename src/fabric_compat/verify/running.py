@@ -1,4 +1,4 @@
-"""Running one program under the probe until it has made enough steps."""
+"""Run one program under the probe until it has made enough steps."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from fabric_compat.config.settings import PLAIN_VARIABLE, PROBE_VARIABLE, prepend_startup_folder
 from fabric_compat.verify._steps import Step
-from fabric_compat.verify.probe import Orders
+from fabric_compat.verify.probe import ProbeSettings
 
 _TAIL_LINES = 15
 
@@ -42,7 +42,7 @@ def trace(launch: Launch, steps: int, seed: int, timeout: float) -> Trace:
         folder, log = Path(name), Path(name, "output")
         environment = {
             **os.environ,
-            PROBE_VARIABLE: json.dumps(asdict(Orders(name, steps, seed, os.getpid()))),
+            PROBE_VARIABLE: json.dumps(asdict(ProbeSettings(name, steps, seed, os.getpid()))),
             PLAIN_VARIABLE: "1" * launch.is_plain,
             "PYTHONPATH": prepend_startup_folder(os.environ.get("PYTHONPATH")),
             "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
@@ -71,7 +71,7 @@ def trace(launch: Launch, steps: int, seed: int, timeout: float) -> Trace:
 
 
 def _wait(process: subprocess.Popen[bytes], folder: Path, steps: int, timeout: float) -> str | None:
-    """The time limit is for each step, and starts anew with the next."""
+    """Wait for the steps, and return how the program failed, if it did. The time limit applies to each step."""
     size, deadline = 0, time.monotonic() + timeout
     while (code := process.poll()) is None:
         if (now := sum(path.stat().st_size for path in folder.glob("*.jsonl"))) != size:

@@ -6,7 +6,7 @@ import os
 
 from fabric_compat.utils.suggest import suggest_choice
 from fabric_compat.weights._rules import WeightRules
-from fabric_compat.weights.files.text import shown
+from fabric_compat.weights.files.text import format_value
 
 _QKV = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]
 
@@ -63,7 +63,7 @@ LITGPT = WeightRules(
 SCHEMES = {scheme.name: scheme for scheme in (MINDFORMERS, LITGPT)}
 
 
-def rules_of(model: object) -> WeightRules:
+def resolve_rules(model: object) -> WeightRules:
     given = getattr(model, "weight_rules", model)
     if isinstance(given, WeightRules):
         return given
@@ -75,9 +75,9 @@ def rules_of(model: object) -> WeightRules:
         return WeightRules.from_toml(given)
     if isinstance(given, str):
         raise ValueError(
-            f"There are no rules called {shown(given)}, and no such file. {suggest_choice(given, SCHEMES)}"
+            f"There are no rules called {format_value(given)}, and no such file. {suggest_choice(given, SCHEMES)}"
         )
     raise ValueError(
-        f"{shown(given)} does not say how to convert. Pass {' or '.join(map(repr, SCHEMES))}, a WeightRules, "
+        f"{format_value(given)} does not say how to convert. Pass {' or '.join(map(repr, SCHEMES))}, a WeightRules, "
         "a TOML file, or a model class with one of these as its `weight_rules`."
     )

@@ -1,4 +1,4 @@
-"""The numbered checkpoints of one folder: finding, committing and retiring them, in an order safe from a kill."""
+"""Find, commit and retire the numbered checkpoints of one folder, in an order that survives a kill."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 import secrets
 import zlib
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from fabric_compat.checkpoint._paths import CheckpointInfo
@@ -21,7 +21,7 @@ _OUR_FILE = re.compile(r"rank-\d+\.(bin|json)|draft")
 
 
 class DamagedCheckpointError(ValueError):
-    """Files that are missing, or are not as they were written. An error of the disk or the network is not that."""
+    """A file is missing or differs from what was written. Disk and network errors stay an `OSError`."""
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,26 @@ class Commit:
     # The tokens of other hosts' checkpoints that lay ahead when this host resumed, and so belong to another timeline.
     abandons: tuple[str, ...] = ()
 
-    def encoded(self) -> bytes:
-        fields = {"format": FORMAT, **asdict(self)}
-        return json.dumps({**fields, "crc": _crc_of(fields)}, indent=1).encode()
+    def to_json(self) -> bytes:
+        fields = {
+            "format": FORMAT,
+            "token": self.token,
+            "ranks": [
+                {"data_size": rank.data_size, "index_size": rank.index_size, "index_crc": rank.index_crc}
+                for rank in self.ranks
+            ],
+            "metric": self.metric,
+            "hosts": self.hosts,
+            "abandons": self.abandons,
+        }
+        return json.dumps({**fields, "crc": _compute_crc(fields)}, indent=1).encode()
 
 
-def _crc_of(fields: Mapping[str, Any]) -> int:
+def _compute_crc(fields: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
-def new_token() -> str:
+def make_token() -> str:
     return secrets.token_hex(16)
 
 
@@ -62,15 +72,15 @@ class Retention:
     best: int
     mode: Literal["min", "max"]
 
-    def ranked(self, commits: Mapping[int, Commit | None]) -> list[int]:
-        """The numbers that have a metric, the best first, and of equal ones the earliest."""
+    def rank_by_metric(self, commits: Mapping[int, Commit | None]) -> list[int]:
+        """Return the numbers that have a metric, best first. Of equal ones, the earliest comes first."""
         sign = 1 if self.mode == "min" else -1
         metrics = {number: commit.metric for number, commit in commits.items() if commit and commit.metric is not None}
         return [number for _, number in sorted((sign * x, n) for n, x in metrics.items() if not math.isnan(x))]
 
-    def expired(self, commits: Mapping[int, Commit | None]) -> list[int]:
+    def list_expired(self, commits: Mapping[int, Commit | None]) -> list[int]:
         older = [] if self.last is None else sorted(commits)[: -self.last]
-        best = self.ranked(commits)[: self.best]
+        best = self.rank_by_metric(commits)[: self.best]
         return [candidate for candidate in older if candidate not in best]
 
 
@@ -87,31 +97,31 @@ class CheckpointDirectory:
     def is_checkpoint_itself(self) -> bool:
         return MARKER in self.storage.names()
 
-    def _begun(self) -> list[int]:
+    def _list_started(self) -> list[int]:
         found = (re.fullmatch(rf"{re.escape(self.name)}-([1-9][0-9]*)", name) for name in self.storage.names())
         return sorted(int(match[1]) for match in found if match)
 
-    def commit_of(self, number: int) -> Commit:
+    def read_commit(self, number: int) -> Commit:
         try:
             fields = json.loads(self.storage.read(self.file(number, MARKER)))
-            is_whole = fields.pop("crc") == _crc_of(fields)
+            is_intact = fields.pop("crc") == _compute_crc(fields)
         except (FileNotFoundError, NotADirectoryError):
             raise FileNotFoundError(f"Checkpoint {self.path(number)} does not exist") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            is_whole = False
-        if is_whole and fields["format"] > FORMAT:
+            is_intact = False
+        if is_intact and fields["format"] > FORMAT:
             raise ValueError(f"{self.path(number)} is in format {fields['format']}. Upgrade fabric-compat to open it.")
-        if not (is_whole and _TOKEN.fullmatch(fields["token"])):
+        if not (is_intact and _TOKEN.fullmatch(fields["token"])):
             raise DamagedCheckpointError(f"{self.path(number)} is damaged: {MARKER} is not as it was written")
-        ranks = tuple(Receipt(**receipt) for receipt in fields["ranks"])
+        ranks = tuple(Receipt(rank["data_size"], rank["index_size"], rank["index_crc"]) for rank in fields["ranks"])
         return Commit(fields["token"], ranks, fields["metric"], fields["hosts"], tuple(fields["abandons"]))
 
     def commits(self) -> dict[int, Commit | None]:
-        """By rising number. One whose marker is damaged is `None`."""
+        """Return the commits by rising number, with `None` for one whose marker is damaged."""
         found: dict[int, Commit | None] = {}
-        for number in self._begun():
+        for number in self._list_started():
             try:
-                found[number] = self.commit_of(number)
+                found[number] = self.read_commit(number)
             except DamagedCheckpointError:
                 found[number] = None
             except FileNotFoundError:
@@ -130,18 +140,21 @@ class CheckpointDirectory:
                     raise DamagedCheckpointError(f"{self.path(number)} is damaged: {name} has {found} of {size} bytes")
 
     def commit(self, number: int, commit: Commit, existing: Collection[int]) -> None:
-        """Later numbers go first, from the top, so that what a kill leaves is the beginning of one timeline."""
+        """Write the marker.
+
+        Later numbers are retired first, from the top, so that a kill leaves one unbroken history.
+        """
         for later in sorted((found for found in existing if found > number), reverse=True):
             self.retire(later)
         draft = self.file(number, commit.token, "draft")
-        self.storage.publish(self.file(number, MARKER), commit.encoded(), draft, replaces=number in existing)
+        self.storage.publish(self.file(number, MARKER), commit.to_json(), draft, replaces=number in existing)
 
     def retire(self, number: int) -> None:
         self.storage.remove(self.file(number, MARKER), durably=True)
 
     def sweep(self, kept: Mapping[int, Commit | None]) -> None:
         """Delete the files that no marker names: those of retired checkpoints, and of saves that were killed."""
-        for number in self._begun():
+        for number in self._list_started():
             commit = kept.get(number)
             if number in kept and commit is None:
                 continue

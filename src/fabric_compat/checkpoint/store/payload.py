@@ -1,4 +1,4 @@
-"""One rank's two files: the bytes of its tensors, and an index that has everything else."""
+"""Write and read one rank's two files: the bytes of its tensors, and an index with everything else."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Commit, DamagedCheckpointError, Receipt
 from fabric_compat.checkpoint.store.shards import Offsets, fill, is_sharded
-from fabric_compat.checkpoint.store.values import Stored, as_it_was
+from fabric_compat.checkpoint.store.values import TensorRef, restore_kind
 
 _BLOCK_BYTES = 2**25
 
@@ -28,12 +28,12 @@ class Piece:
     tensor: Tensor
     # Where it lies in a sharded tensor.
     offsets: Offsets | None = None
-    # When rank 0's copy may stand for this rank's. Ranks keep the weights in their modules equal by themselves.
+    # When this rank may leave the tensor to rank 0. A module's weights are kept equal by the strategy.
     sharing: Literal["never", "if equal", "if shaped alike"] = "never"
 
     def signature(self) -> tuple[object, ...]:
         crc = (
-            reduce(lambda crc, block: zlib.crc32(block, crc), _blocks(self.tensor), 0)
+            reduce(lambda crc, block: zlib.crc32(block, crc), _split_into_blocks(self.tensor), 0)
             if self.sharing == "if equal"
             else 0
         )
@@ -53,16 +53,19 @@ class Snapshot:
 
 
 class Staging:
-    """Copies for a save in the background. The memory is kept, because getting it takes longer than filling it."""
+    """Holds the copies for a background save.
+
+    The memory is reused, because allocating it takes longer than filling it.
+    """
 
     def __init__(self) -> None:
         self._copies: dict[str, Tensor] = {}
 
-    def frozen(self, snapshot: Snapshot) -> Snapshot:
+    def copy_snapshot(self, snapshot: Snapshot) -> Snapshot:
         spare, self._copies = self._copies, {}
-        return replace(snapshot, pieces=tuple(self._copied(piece, spare) for piece in snapshot.pieces))
+        return replace(snapshot, pieces=tuple(self._copy_piece(piece, spare) for piece in snapshot.pieces))
 
-    def _copied(self, piece: Piece, spare: dict[str, Tensor]) -> Piece:
+    def _copy_piece(self, piece: Piece, spare: dict[str, Tensor]) -> Piece:
         tensor, name = piece.tensor, f"{piece.key}{piece.offsets}"
         copy = spare.pop(name, None)
         if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
@@ -72,15 +75,15 @@ class Staging:
         return replace(piece, tensor=copy)
 
 
-def _blocks(tensor: Tensor) -> Iterator[memoryview]:
-    """Its memory, not a copy, if it is contiguous and on the CPU."""
+def _split_into_blocks(tensor: Tensor) -> Iterator[memoryview]:
+    """Yield the tensor's bytes. They are views, not copies, if the tensor is contiguous and on the CPU."""
     if tensor.numel():
         flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
-        whole = flat.view(torch.uint8).numpy().data
-        yield from (whole[start : start + _BLOCK_BYTES] for start in range(0, len(whole), _BLOCK_BYTES))
+        data = flat.view(torch.uint8).numpy().data
+        yield from (data[start : start + _BLOCK_BYTES] for start in range(0, len(data), _BLOCK_BYTES))
 
 
-def write_payload(series: CheckpointDirectory, number: int, token: str, rank: int, snapshot: Snapshot) -> Receipt:
+def write_payload(folder: CheckpointDirectory, number: int, token: str, rank: int, snapshot: Snapshot) -> Receipt:
     entries: list[dict[str, Any]] = []
     size = 0
 
@@ -88,22 +91,22 @@ def write_payload(series: CheckpointDirectory, number: int, token: str, rank: in
         nonlocal size
         for piece in snapshot.pieces:
             start, crc = size, 0
-            for block in _blocks(piece.tensor):
+            for block in _split_into_blocks(piece.tensor):
                 summed = helper.submit(zlib.crc32, block, crc) if len(block) > 2**20 else None
                 yield block
                 size, crc = size + len(block), summed.result() if summed else zlib.crc32(block, crc)
             shape = list(piece.tensor.shape)
             entries.append({"key": piece.key, "offsets": piece.offsets, "shape": shape, "start": start, "crc": crc})
 
-    with _Helper(1) as helper:
-        series.storage.write(series.file(number, token, f"rank-{rank}.bin"), data(helper))
+    with _ChecksumThread(1) as helper:
+        folder.storage.write(folder.file(number, token, f"rank-{rank}.bin"), data(helper))
     index = json.dumps({"tree": snapshot.tree, "tensors": entries}).encode()
-    series.storage.write(series.file(number, token, f"rank-{rank}.json"), [index])
+    folder.storage.write(folder.file(number, token, f"rank-{rank}.json"), [index])
     return Receipt(size, len(index), zlib.crc32(index))
 
 
-class _Helper(ThreadPoolExecutor):
-    """Sums a block while it is being written."""
+class _ChecksumThread(ThreadPoolExecutor):
+    """Computes a block's checksum while the block is being written."""
 
     def submit(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -113,70 +116,70 @@ class _Helper(ThreadPoolExecutor):
 
 
 class Payload(ExitStack):
-    """A committed checkpoint, as one rank reads it. Whatever it reads, it checks."""
+    """A committed checkpoint, opened by one rank. Everything that is read is checked against its checksum."""
 
-    def __init__(self, series: CheckpointDirectory, number: int, commit: Commit, rank: int) -> None:
+    def __init__(self, folder: CheckpointDirectory, number: int, commit: Commit, rank: int) -> None:
         super().__init__()
-        self._series, self._number, self._commit, self._rank = series, number, commit, rank
+        self._folder, self._number, self._commit, self._rank = folder, number, commit, rank
         self._entries: dict[int, dict[str, list[dict[str, Any]]]] = {}
         self._files: dict[int, IO[bytes]] = {}
         self.tree: dict[str, Any] = self._read_index(rank)
 
-    def _damaged(self, what: str) -> DamagedCheckpointError:
-        return DamagedCheckpointError(f"{self._series.path(self._number)} is damaged: {what}")
+    def _make_damage_error(self, what: str) -> DamagedCheckpointError:
+        return DamagedCheckpointError(f"{self._folder.path(self._number)} is damaged: {what}")
 
     def _path(self, name: str) -> str:
-        return self._series.file(self._number, self._commit.token, name)
+        return self._folder.file(self._number, self._commit.token, name)
 
     def _read_index(self, rank: int) -> Any:
-        self._series.check_sizes(self._number, self._commit, [rank])
-        text = self._series.storage.read(self._path(f"rank-{rank}.json"))
+        self._folder.check_sizes(self._number, self._commit, [rank])
+        text = self._folder.storage.read(self._path(f"rank-{rank}.json"))
         if zlib.crc32(text) != self._commit.ranks[rank].index_crc:
-            raise self._damaged(f"rank-{rank}.json is not as it was written")
+            raise self._make_damage_error(f"rank-{rank}.json is not as it was written")
         index, by_key = json.loads(text), self._entries.setdefault(rank, {})
         for entry in index["tensors"]:
             by_key.setdefault(entry["key"], []).append(entry)
         return index["tree"]
 
-    def _entries_of(self, rank: int, key: str) -> list[dict[str, Any]]:
+    def _get_entries(self, rank: int, key: str) -> list[dict[str, Any]]:
         if rank not in self._entries:
             self._read_index(rank)
         return self._entries[rank].get(key, [])
 
-    def _pieces(self, stored: Stored) -> dict[Offsets, tuple[int, dict[str, Any]]]:
-        """This rank's own copy, or else rank 0's, or else the shards of all."""
+    def _find_pieces(self, stored: TensorRef) -> dict[Offsets, tuple[int, dict[str, Any]]]:
+        """Return this rank's own copy of a tensor, or else rank 0's, or else the shards of all ranks."""
         for rank in (self._rank, 0):
-            for entry in self._entries_of(rank, stored.key):
+            for entry in self._get_entries(rank, stored.key):
                 if entry["offsets"] is None and tuple(entry["shape"]) == stored.shape:
                     return {(0,) * len(stored.shape): (rank, entry)}
         found = (
-            (rank, entry) for rank in range(len(self._commit.ranks)) for entry in self._entries_of(rank, stored.key)
+            (rank, entry) for rank in range(len(self._commit.ranks)) for entry in self._get_entries(rank, stored.key)
         )
         shards = ((rank, entry) for rank, entry in found if entry["offsets"] is not None and 0 not in entry["shape"])
         return {tuple(entry["offsets"]): (rank, entry) for rank, entry in shards}
 
     def _read(self, rank: int, entry: dict[str, Any], dtype: torch.dtype) -> Tensor:
         if rank not in self._files:
-            self._files[rank] = self.enter_context(self._series.storage.open(self._path(f"rank-{rank}.bin")))
+            self._files[rank] = self.enter_context(self._folder.storage.open(self._path(f"rank-{rank}.bin")))
         file: Any = self._files[rank]
         file.seek(entry["start"])
         tensor, crc = torch.empty(entry["shape"], dtype=dtype, device="cpu"), 0
-        for block in _blocks(tensor):
+        for block in _split_into_blocks(tensor):
             crc = zlib.crc32(block[: file.readinto(block)], crc)
         if crc != entry["crc"]:
-            raise self._damaged(f"{entry['key']} in rank-{rank}.bin is not as it was written")
+            raise self._make_damage_error(f"{entry['key']} in rank-{rank}.bin is not as it was written")
         return tensor
 
-    def value(self, stored: Stored, like: Any = None) -> Any:
-        """A new tensor on the CPU, or one that is sharded as `like` is."""
-        pieces = self._pieces(stored)
+    def value(self, stored: TensorRef, like: Any = None) -> Any:
+        """Read a tensor onto the CPU, or into the sharding of `like`."""
+        pieces = self._find_pieces(stored)
         shapes = {offsets: tuple(entry["shape"]) for offsets, (_, entry) in pieces.items()}
         if sum(map(math.prod, shapes.values())) != math.prod(stored.shape):
             raise ValueError(f"{stored.key} was not the same tensor on all ranks when it was saved.")
         if is_sharded(like):
             target = torch.empty_like(like.detach(), dtype=stored.dtype)
         elif len(pieces) == 1:
-            return as_it_was(self._read(*next(iter(pieces.values())), stored.dtype), stored.kind)
+            return restore_kind(self._read(*next(iter(pieces.values())), stored.dtype), stored.kind)
         else:
             target = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
         return fill(target, shapes, lambda offsets: self._read(*pieces[offsets], stored.dtype))

@@ -1,4 +1,4 @@
-"""Sharded tensors. `torch.distributed.checkpoint` says which piece a rank has, and how to cut the saved ones anew."""
+"""Save and load sharded tensors, with the planners of `torch.distributed.checkpoint`."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
-def own_pieces(key: str, tensor: Any) -> Iterator[tuple[Offsets, Tensor]]:
-    """Of the ranks that hold the same piece, only the first gets it."""
+def list_own_pieces(key: str, tensor: Any) -> Iterator[tuple[Offsets, Tensor]]:
+    """Yield the shards that this rank saves. A replicated shard is saved by the first rank that holds it."""
     from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
     if any(placement.is_partial() for placement in tensor.placements):
@@ -36,7 +36,7 @@ def own_pieces(key: str, tensor: Any) -> Iterator[tuple[Offsets, Tensor]]:
 
 
 def fill(target: Tensor, shapes: Mapping[Offsets, Offsets], read: Callable[[Offsets], Tensor]) -> Tensor:
-    """Copy into `target`, which may be whole or sharded in any way, what it needs of the saved pieces."""
+    """Copy the saved pieces into `target`, which may be full or sharded in any way. Only the needed pieces are read."""
     from torch.distributed.checkpoint import metadata
     from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 

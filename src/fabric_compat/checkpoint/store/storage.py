@@ -11,7 +11,7 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from fabric_compat.utils.atomic import sync_folder
+from fabric_compat.utils.atomic import publish_file, sync_folder
 
 
 class Storage:
@@ -66,14 +66,12 @@ class Storage:
         sync_folder(os.path.dirname(full))
 
     def publish(self, path: str, content: bytes, draft: str, *, replaces: bool) -> None:
-        """Make the file appear whole or not at all. On a disk, only one of several writers can create it."""
+        """Make a file appear atomically. On a disk, only one of several writers can create it."""
         if not self._is_local:
             self._files.pipe_file(self._full(path), content)
             return
         self.write(draft, [content])
-        if replaces or not _link(self._full(draft), self._full(path)):
-            os.replace(self._full(draft), self._full(path))
-        sync_folder(os.path.dirname(self._full(path)))
+        publish_file(self._full(draft), self._full(path), overwrite=replaces)
 
     def remove(self, path: str, *, durably: bool = False) -> None:
         with suppress(FileNotFoundError):
@@ -85,16 +83,6 @@ class Storage:
         if self._is_local:  # Elsewhere a folder is only the beginning of its files' names.
             with suppress(OSError):
                 os.rmdir(self._full(folder))
-
-
-def _link(source: str, target: str) -> bool:
-    try:
-        os.link(source, target)
-    except FileExistsError:
-        raise
-    except OSError:  # Not every file system has hard links.
-        return False
-    return True
 
 
 def _make_folder(folder: str) -> None:

@@ -1,4 +1,4 @@
-"""Plain values as JSON. Nothing in it names a class or a function, so reading it runs no code."""
+"""Encode plain values as JSON. The encoding names no class or function, so decoding it runs no code."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ _SIMPLE: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
         lambda parts: datetime.timedelta(*parts),
     ),
     "device": (torch.device, str, torch.device),
-    "dtype": (torch.dtype, lambda dtype: name_of(dtype), lambda text: dtype_named(text)),
+    "dtype": (torch.dtype, lambda dtype: format_dtype(dtype), lambda text: parse_dtype(text)),
 }
 
 
 @dataclass(frozen=True)
-class Stored:
+class TensorRef:
     """A tensor in a checkpoint, which has not been read yet."""
 
     key: str
@@ -49,97 +49,103 @@ class Stored:
     kind: str
 
 
-def name_of(dtype: torch.dtype) -> str:
+def format_dtype(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def dtype_named(name: str) -> torch.dtype:
+def parse_dtype(name: str) -> torch.dtype:
     if not isinstance(dtype := vars(torch).get(name), torch.dtype):
         raise ValueError(f"The checkpoint has tensors of type {name}, which this torch lacks. Upgrade torch.")
     return dtype
 
 
-def unsupported(value: object, place: str) -> TypeError:
+def _make_unsupported_error(value: object, place: str) -> TypeError:
     return TypeError(
         f"Cannot serialize {place}, a {type(value).__name__}. Give it `state_dict` and `load_state_dict`, "
         "or store plain values."
     )
 
 
-def encoded(value: Any, place: str, keep: Keep, depth: int = 0) -> Any:
-    """Each tensor goes to `keep`, with its place as its key."""
+def encode_value(value: Any, place: str, keep: Keep, depth: int = 0) -> Any:
+    """Return `value` as JSON data. Each tensor is passed to `keep`, with its place as the key."""
 
     def inner(item: Any, key: object) -> Any:
-        return encoded(item, f"{place}[{key!r}]", keep, depth + 1)
+        return encode_value(item, f"{place}[{key!r}]", keep, depth + 1)
 
     if depth > MAX_DEPTH:
         raise TypeError(f"Cannot serialize {place[:80]}...: it holds itself, or is over {MAX_DEPTH} levels deep.")
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, (Tensor, np.ndarray, np.generic)):
-        return _encoded_tensor(value, place, keep)
+        return _encode_tensor(value, place, keep)
     if isinstance(value, enum.Enum):
-        return encoded(value.value, place, keep, depth + 1)
+        return encode_value(value.value, place, keep, depth + 1)
     if isinstance(value, (int, float, str)):
         return next(kind(value) for kind in (int, float, str) if isinstance(value, kind))
     if isinstance(value, list):
         return [inner(item, index) for index, item in enumerate(value)]
     if isinstance(value, Mapping):
         tag = next((name for name, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
-        pairs = [[_encoded_key(key, place), inner(item, key)] for key, item in value.items()]
+        pairs = [[_encode_key(key, place), inner(item, key)] for key, item in value.items()]
         versions = getattr(value, "_metadata", None) if tag == "ordered" else None
         return {"type": tag, "value": pairs, "versions": inner(versions, "_metadata")}
     if isinstance(value, argparse.Namespace):
-        return {"type": "namespace", "value": encoded(vars(value), place, keep, depth + 1)}
+        return {"type": "namespace", "value": encode_value(vars(value), place, keep, depth + 1)}
     if isinstance(value, collections.deque):
-        return {"type": "deque", "value": encoded(list(value), place, keep, depth + 1), "limit": value.maxlen}
+        return {"type": "deque", "value": encode_value(list(value), place, keep, depth + 1), "limit": value.maxlen}
     for tag, kind in _SEQUENCES.items():
         if isinstance(value, kind):
             return {"type": tag, "value": [inner(item, index) for index, item in enumerate(value)]}
     for tag, (kind, write, _) in _SIMPLE.items():
         if isinstance(value, kind):
             return {"type": tag, "value": write(value)}
-    raise unsupported(value, place)
+    raise _make_unsupported_error(value, place)
 
 
-def _encoded_key(key: Any, place: str) -> Any:
-    def refuse(*_: object) -> None:
-        raise unsupported(key, f"a key of {place}")
+def _encode_key(key: Any, place: str) -> Any:
+    def reject_tensor(*_: object) -> None:
+        raise _make_unsupported_error(key, f"a key of {place}")
 
-    return encoded(key.item() if isinstance(key, np.generic) else key, f"a key of {place}", refuse)
+    return encode_value(key.item() if isinstance(key, np.generic) else key, f"a key of {place}", reject_tensor)
 
 
-def _encoded_tensor(value: Any, place: str, keep: Keep) -> dict[str, Any]:
+def _encode_tensor(value: Any, place: str, keep: Keep) -> dict[str, Any]:
     if isinstance(value, Tensor):
         if value.is_quantized or value.is_meta or value.is_nested or torch.nn.parameter.is_lazy(value):
             raise TypeError(f"Cannot serialize {place}: it is quantized, nested or has no values yet.")
         kind, tensor = ("tensor", value.detach()) if value.layout is torch.strided else ("sparse", value.to_dense())
     elif value.dtype.kind in "US":
-        return {"type": "strings", "value": encoded(value.tolist(), place, keep)}
+        return {"type": "strings", "value": encode_value(value.tolist(), place, keep)}
     elif value.dtype.kind in "biufc" and value.dtype.type not in (np.longdouble, np.clongdouble):
         usable = np.require(value, value.dtype.newbyteorder("="), ["C", "W"])
         kind, tensor = "array" if isinstance(value, np.ndarray) else "scalar", torch.from_numpy(usable)
     else:
         raise TypeError(f"Cannot serialize {place}, an array of {value.dtype}. Convert it to numbers or a list.")
     keep(place, tensor)
-    return {"type": "tensor", "key": place, "shape": list(tensor.shape), "dtype": name_of(tensor.dtype), "kind": kind}
+    return {
+        "type": "tensor",
+        "key": place,
+        "shape": list(tensor.shape),
+        "dtype": format_dtype(tensor.dtype),
+        "kind": kind,
+    }
 
 
-def decoded(data: Any, fetch: Callable[[Stored], Any]) -> Any:
+def decode(data: Any, fetch: Callable[[TensorRef], Any]) -> Any:
     if isinstance(data, list):
-        return [decoded(item, fetch) for item in data]
+        return [decode(item, fetch) for item in data]
     if not isinstance(data, dict):
         return data
     tag = data["type"]
     if tag == "tensor":
-        return fetch(Stored(data["key"], tuple(data["shape"]), dtype_named(data["dtype"]), data["kind"]))
+        return fetch(TensorRef(data["key"], tuple(data["shape"]), parse_dtype(data["dtype"]), data["kind"]))
     if tag in _SIMPLE:
         return _SIMPLE[tag][2](data["value"])
-    value = decoded(data["value"], fetch)
+    value = decode(data["value"], fetch)
     if tag in _MAPPINGS:
         result = _MAPPINGS[tag](dict(value))
         if tag == "ordered" and data["versions"] is not None:
-            result._metadata = decoded(data["versions"], fetch)
+            result._metadata = decode(data["versions"], fetch)
         return result
     if tag == "namespace":
         return argparse.Namespace(**value)
@@ -148,7 +154,7 @@ def decoded(data: Any, fetch: Callable[[Stored], Any]) -> Any:
     return collections.deque(value, data["limit"]) if tag == "deque" else _SEQUENCES[tag](value)
 
 
-def as_it_was(tensor: Tensor, kind: str) -> Any:
+def restore_kind(tensor: Tensor, kind: str) -> Any:
     if kind in ("array", "scalar"):
         return tensor.numpy() if kind == "array" else tensor.numpy()[()]
     return tensor.to_sparse() if kind == "sparse" else tensor

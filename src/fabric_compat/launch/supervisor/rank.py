@@ -158,7 +158,7 @@ class ThisRank:
 
 
 def _hide_secondary_errors(error: BaseException) -> None:
-    """Hide the lost-connection error behind an interrupt, which a rank in a collective notices only when that breaks."""
+    """Hide the connection error behind an interrupt, which a rank notices only when its collective breaks."""
     while (earlier := error.__context__) is not None:
         if Failure.from_error(0, earlier, is_final=False).is_secondary:
             error.__suppress_context__ = True

@@ -7,7 +7,6 @@ optimizer only while the engine works, so the program always sees its own parame
 from __future__ import annotations
 
 import re
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fabric_compat.diagnostics.warning import warn_user
 from fabric_compat.strategies.base import forbid_direct_use
 from fabric_compat.strategies.deepspeed.engine import Engine
 from fabric_compat.strategies.deepspeed.gradients import discard_gradients
@@ -55,10 +55,9 @@ class EngineBinding:
         _patch_zero_grad()
         _BINDINGS[model] = weakref.ref(self)
         if self._has_masters and _PER_LAYER.search(name := type(optimizer).__name__) and self.engine.global_rank == 0:
-            warnings.warn(
+            warn_user(
                 f"DeepSpeed hands {name} flat pieces of the weights, so its statistics for each layer differ from "
-                'those of plain torch. strategy="ddp_sharded" keeps the layers whole.',
-                stacklevel=2,
+                'those of plain torch. strategy="ddp_sharded" keeps the layers whole.'
             )
 
     def _set_groups(self, layout: Layout, groups: list[dict[str, Any]] | None = None) -> None:

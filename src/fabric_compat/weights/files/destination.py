@@ -1,23 +1,18 @@
-"""Which folders may be written, and putting a finished one in place of the last."""
+"""Check that a folder may be written, and put the finished folder in its place."""
 
 from __future__ import annotations
 
-import glob
 import os
-import secrets
-import shutil
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
-from fabric_compat.utils.atomic import sync_folder
-from fabric_compat.weights.files.folder import RECORD, weight_files
+from fabric_compat.utils.atomic import replace_folder, sync_folder
+from fabric_compat.weights.files.folder import MANIFEST, list_weight_files
 from fabric_compat.weights.files.manifest import CONVERSION, EXPORT, TAG, read_table
 from fabric_compat.weights.files.tensors import read_header
-from fabric_compat.weights.files.text import some_of
-from fabric_compat.weights.planning.plan import Plan
+from fabric_compat.weights.files.text import format_some
+from fabric_compat.weights.planning.plan import ConversionPlan
 
 _ELSEWHERE = "Choose another destination"
 
@@ -26,10 +21,10 @@ def real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def check_destination(path: Path, plan: Plan) -> None:
+def check_destination(path: Path, plan: ConversionPlan) -> None:
     target = real(path)
-    inputs = {*plan.copies, *(source.path for recipe in plan.recipes for source in recipe.sources if source.path)}
-    if target.is_relative_to(real(plan.source)) or any(real(path).is_relative_to(target) for path in inputs):
+    inputs = {*plan.copies, *(source.path for output in plan.outputs for source in output.sources if source.path)}
+    if target.is_relative_to(real(plan.source)) or any(real(file).is_relative_to(target) for file in inputs):
         raise ValueError(f"Writing {path} would change the source, {plan.source}. {_ELSEWHERE}, outside it.")
     if not target.exists():
         return
@@ -37,23 +32,23 @@ def check_destination(path: Path, plan: Plan) -> None:
         raise ValueError(f"{path} is a file. {_ELSEWHERE}.")
     if os.path.ismount(target) or target == real(Path()):
         raise ValueError(f"{path} is a mount point or the current folder, and cannot be replaced. Name a folder in it.")
-    if foreign := _not_ours(target, CONVERSION if plan.record else EXPORT):
+    if foreign := _list_foreign_files(target, CONVERSION if plan.manifest else EXPORT):
         raise ValueError(
-            f"{path} holds what no earlier {CONVERSION if plan.record else EXPORT} wrote: {some_of(foreign)}. "
+            f"{path} holds what no earlier {CONVERSION if plan.manifest else EXPORT} wrote: {format_some(foreign)}. "
             f"{_ELSEWHERE}, or move that away."
         )
 
 
-def _not_ours(folder: Path, kind: str) -> list[str]:
+def _list_foreign_files(folder: Path, kind: str) -> list[str]:
     names, table = sorted(set(os.listdir(folder)) - {".DS_Store"}), read_table(folder)
     if table is None or table["kind"] != kind:
         return names
-    overwritten = [name for name in weight_files(folder) if kind == CONVERSION and _lacks_tag(folder / name)]
-    return [name for name in names if name in overwritten or name not in (RECORD, *table["files"])]
+    overwritten = [name for name in list_weight_files(folder) if kind == CONVERSION and _lacks_tag(folder / name)]
+    return [name for name in names if name in overwritten or name not in (MANIFEST, *table["files"])]
 
 
 def _lacks_tag(path: Path) -> bool:
-    """Sound weights under the name of one of our shards may be the result of training. A damaged file is no loss."""
+    """Return whether an intact file lacks our tag. It may then be the result of training; a damaged file is no loss."""
     try:
         return TAG not in (read_header(path).metadata or {})
     except ValueError:
@@ -61,54 +56,12 @@ def _lacks_tag(path: Path) -> bool:
 
 
 @contextmanager
-def staging(path: Path, plan: Plan) -> Iterator[Path]:
-    """An empty folder beside the destination, which takes its place if the block succeeds."""
-    target = real(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{target.name[:100]}.fabric-compat-"
-    for stale in target.parent.glob(f"{glob.escape(prefix)}*"):
-        _clear_if_abandoned(stale, target)
-    (work := target.with_name(prefix + secrets.token_hex(8))).mkdir()
-    try:
-        with (work / "starting").open("wb") as lock:
-            if _lock(lock):
-                (work / "starting").rename(work / "lock")
-            (new := work / "new").mkdir()
-            yield new
-            check_destination(path, plan)
-            # A first conversion can be repeated. Waiting for the disk pays only where a crash would lose something.
-            if (target / RECORD).exists() or not plan.reads_only_files:
-                for written in (*new.iterdir(), new):
-                    sync_folder(written)
-            if target.exists():
-                shutil.copymode(target, new)
-                target.rename(work / "old")
-            new.rename(target)
-            sync_folder(target.parent)
-    finally:
-        _clear(work, target)
-
-
-def _clear(work: Path, target: Path) -> None:
-    if (work / "old").exists() and not target.exists():  # It ended between the two renames.
-        (work / "old").rename(target)
-    shutil.rmtree(work, ignore_errors=True)
-
-
-def _clear_if_abandoned(work: Path, target: Path) -> None:
-    with suppress(OSError), (work / "lock").open("r+b") as lock:
-        if _lock(lock):
-            # Where locks do not reach other machines its owner may live, and must not publish half a folder.
-            _clear(work.rename(work.with_name(f"{work.name}-")), target)
-
-
-def _lock(file: IO[bytes]) -> bool:
-    if sys.platform == "win32":
-        return False
-    import fcntl
-
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        return False
-    return True
+def staging(path: Path, plan: ConversionPlan) -> Iterator[Path]:
+    """Yield an empty folder beside the destination, which takes its place if the block succeeds."""
+    with replace_folder(target := real(path)) as new:
+        yield new
+        check_destination(path, plan)
+        # A first conversion can be repeated. Waiting for the disk pays only where a crash would lose something.
+        if (target / MANIFEST).exists() or not plan.reads_only_files:
+            for written in (*new.iterdir(), new):
+                sync_folder(written)

@@ -1,4 +1,4 @@
-"""A source is a folder, or else the name of a model on the Hugging Face hub."""
+"""Resolve a source, which is a folder or else the name of a model on the Hugging Face hub."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import os
 import re
 from pathlib import Path
 
-from fabric_compat.weights.files.folder import COMPANIONS, SUFFIX, path_of
+from fabric_compat.weights.files.folder import COMPANIONS, SUFFIX, parse_path
 
 
-def source_folder(source: object, argument: str) -> Path:
-    path = path_of(source, argument)
+def resolve_source(source: object, argument: str) -> Path:
+    path = parse_path(source, argument)
     if path.is_dir():
         return path
     if path.exists():
         raise ValueError(f"{path} is a file. Pass the folder that holds it.")
-    # `models/lama` is a slip where there is a folder called `models`, and must not fetch somebody's upload.
+    # If a folder `models` exists, `models/lama` is a typo, and must not fetch somebody's upload.
     if isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not os.path.exists(path.parent):
         return _download(source)
     raise ValueError(f"There is no folder {path}. Pass a folder, or a hub model's name in the form 'owner/model'.")

@@ -1,4 +1,4 @@
-"""What we leave in a folder that we wrote: its files, and after a conversion all that is needed for the way back."""
+"""The manifest in each folder that we write. It lists the files and, after a conversion, all that an export needs."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fabric_compat.weights._rules import WeightRules, rules_from, table_of
-from fabric_compat.weights.files.folder import RECORD, Index, file_name
-from fabric_compat.weights.files.text import read_json, shown
-from fabric_compat.weights.planning.settings import Settings, count_of
+from fabric_compat.weights._rules import WeightRules, parse_rules, rules_to_json
+from fabric_compat.weights.files.folder import MANIFEST, Index, file_name
+from fabric_compat.weights.files.text import format_value, read_json
+from fabric_compat.weights.planning.settings import Settings, parse_count
 
 FORMAT = 1
 CONVERSION, EXPORT = "conversion", "export"
@@ -19,7 +19,7 @@ TAG = "fabric_compat"
 
 
 @dataclass(frozen=True)
-class Part:
+class SourceTensor:
     key: str
     file: str
     shape: tuple[int, ...]
@@ -30,7 +30,7 @@ class Origin:
     """The Hugging Face tensors behind one converted tensor."""
 
     dtype: str
-    parts: tuple[Part, ...]
+    parts: tuple[SourceTensor, ...]
     groups: int = 1
 
     @property
@@ -40,7 +40,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Record:
+class Manifest:
     rules: WeightRules
     settings: Settings
     origins: Mapping[str, Origin]
@@ -50,14 +50,14 @@ class Record:
     tie: tuple[str, str] | None
 
 
-def table_for(record: Record | None, files: list[str]) -> dict[str, Any]:
-    table = {"format": FORMAT, "kind": CONVERSION if record else EXPORT, "files": sorted(files)}
-    if record is None:
+def manifest_to_json(manifest: Manifest | None, files: list[str]) -> dict[str, Any]:
+    table = {"format": FORMAT, "kind": CONVERSION if manifest else EXPORT, "files": sorted(files)}
+    if manifest is None:
         return table
-    settings, index = record.settings, record.index
+    settings, index = manifest.settings, manifest.index
     return {
         **table,
-        "rules": table_of(record.rules),
+        "rules": rules_to_json(manifest.rules),
         "settings": {
             "num_heads": settings.num_heads,
             "n_kv_heads": settings.n_kv_heads,
@@ -65,10 +65,10 @@ def table_for(record: Record | None, files: list[str]) -> dict[str, Any]:
             "head_dim": settings.head_dim,
             "qkv_concat": settings.qkv_concat,
         },
-        "origins": {key: _origin_to_json(origin) for key, origin in record.origins.items()},
-        "metadata": record.metadata,
+        "origins": {key: _origin_to_json(origin) for key, origin in manifest.origins.items()},
+        "metadata": manifest.metadata,
         "index": index and {"name": index.name, "metadata": index.metadata},
-        "tie": record.tie,
+        "tie": manifest.tie,
     }
 
 
@@ -78,49 +78,53 @@ def _origin_to_json(origin: Origin) -> dict[str, Any]:
 
 
 def read_table(folder: Path) -> dict[str, Any] | None:
-    if not (path := folder / RECORD).exists():
+    if not (path := folder / MANIFEST).exists():
         return None
     table = read_json(path)
     if table.get("format") != FORMAT:
-        raise ValueError(f"{path} is in format {shown(table.get('format'))}, not {FORMAT}. Upgrade fabric-compat.")
+        raise ValueError(
+            f"{path} is in format {format_value(table.get('format'))}, not {FORMAT}. Upgrade fabric-compat."
+        )
     if table.get("kind") not in (CONVERSION, EXPORT) or not isinstance(table.get("files"), list):
-        raise _damaged(path)
+        raise _make_damage_error(path)
     return table
 
 
-def read_record(folder: Path) -> Record | None:
-    table, path = read_table(folder), folder / RECORD
+def read_manifest(folder: Path) -> Manifest | None:
+    table, path = read_table(folder), folder / MANIFEST
     if table is None or table["kind"] != CONVERSION:
         return None
     try:
         index, tie = table["index"], table["tie"]
-        return Record(
-            rules_from(table["rules"]),
+        return Manifest(
+            parse_rules(table["rules"]),
             Settings(**table["settings"]),
-            {key: _origin(origin, path) for key, origin in table["origins"].items()},
+            {key: _parse_origin(origin, path) for key, origin in table["origins"].items()},
             {name: metadata and dict(metadata) for name, metadata in table["metadata"].items()},
             index and Index(file_name(index["name"], path, ".json"), index["metadata"]),
             tie and (tie[0], tie[1]),
         )
     except (LookupError, TypeError, AttributeError):
-        raise _damaged(path) from None
+        raise _make_damage_error(path) from None
 
 
-def _origin(table: Mapping[str, Any], path: Path) -> Origin:
-    parts = tuple(Part(part["key"], file_name(part["file"], path), tuple(part["shape"])) for part in table["parts"])
-    groups = count_of(table["groups"], f"groups in {path}")
+def _parse_origin(table: Mapping[str, Any], path: Path) -> Origin:
+    parts = tuple(
+        SourceTensor(part["key"], file_name(part["file"], path), tuple(part["shape"])) for part in table["parts"]
+    )
+    groups = parse_count(table["groups"], f"groups in {path}")
     if not parts or (len(parts) > 1 and any(part.shape[0] % groups for part in parts)):
-        raise _damaged(path)
+        raise _make_damage_error(path)
     return Origin(table["dtype"], parts, groups)
 
 
-def _damaged(path: Path) -> ValueError:
+def _make_damage_error(path: Path) -> ValueError:
     return ValueError(f"{path} is damaged. Convert the Hugging Face folder again, into a new folder.")
 
 
-def refuse_other_rules(record: Record, rules: WeightRules, folder: Path) -> None:
-    if rules != record.rules:
+def check_same_rules(manifest: Manifest, rules: WeightRules, folder: Path) -> None:
+    if rules != manifest.rules:
         raise ValueError(
-            f"{folder} was converted with other rules ({record.rules.name}) than these ({rules.name}). "
+            f"{folder} was converted with other rules ({manifest.rules.name}) than these ({rules.name}). "
             "Leave the rules out, since the folder has recorded its own, or convert again."
         )

@@ -16,7 +16,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from fabric_compat.weights.files.worker import REPLY, write_shard
-from fabric_compat.weights.planning.plan import Plan, Shard
+from fabric_compat.weights.planning.plan import ConversionPlan, Shard
 
 SMALL_JOB_BYTES = 2**30
 # More writers than this gain nothing on one disk, and each may hold a shard.
@@ -59,26 +59,29 @@ class _Process:
             pass
 
 
-def pool_size(plan: Plan, workers: int | None) -> int:
+def pool_size(plan: ConversionPlan, workers: int | None) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(workers or min(cores, MOST_BY_DEFAULT), len(plan.shards)))
 
 
-def write_shards(plan: Plan, folder: Path, workers: int | None, on_written: Callable[[int], object]) -> None:
+def write_shards(plan: ConversionPlan, folder: Path, workers: int | None, on_written: Callable[[int], object]) -> None:
     count = pool_size(plan, workers)
     if count == 1 or plan.size < SMALL_JOB_BYTES or not plan.reads_only_files:
-        _share_out(plan, folder, [write_shard] * count, on_written)
+        _distribute_shards(plan, folder, [write_shard] * count, on_written)
         return
     with ExitStack() as stack:
         processes = []
         for _ in range(count):
             processes.append(process := _Process())
             stack.callback(process.close)
-        _share_out(plan, folder, processes, on_written)
+        _distribute_shards(plan, folder, processes, on_written)
 
 
-def _share_out(
-    plan: Plan, folder: Path, writers: Sequence[Callable[[Shard, Path], None]], on_written: Callable[[int], object]
+def _distribute_shards(
+    plan: ConversionPlan,
+    folder: Path,
+    writers: Sequence[Callable[[Shard, Path], None]],
+    on_written: Callable[[int], object],
 ) -> None:
     idle: SimpleQueue[Callable[[Shard, Path], None]] = SimpleQueue()
     for worker in writers:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from fabric_compat.weights.files.text import refuse_lfs_pointer
+from fabric_compat.weights.files.text import check_not_lfs_pointer
 
 Bytes = NDArray[np.uint8]
 
@@ -39,7 +39,7 @@ class Extent:
 
 
 @dataclass(frozen=True)
-class Stored:
+class TensorEntry:
     key: str
     dtype: str
     shape: tuple[int, ...]
@@ -54,14 +54,14 @@ class Stored:
 
 @dataclass(frozen=True)
 class Header:
-    tensors: tuple[Stored, ...]
+    tensors: tuple[TensorEntry, ...]
     metadata: Mapping[str, str] | None
 
 
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            refuse_lfs_pointer(path, start := file.read(64))
+            check_not_lfs_pointer(path, start := file.read(64))
             # The library checks the header against the file, but does not say where each tensor lies.
             with safe_open(path, "numpy"):
                 file.seek(8)
@@ -79,28 +79,32 @@ def read_header(path: Path) -> Header:
         if entry["dtype"] not in DTYPES:
             raise ValueError(f"{key} in {path} has the dtype {entry['dtype']}, which safetensors cannot write.")
         first, last = entry["data_offsets"]
-        tensors.append(Stored(key, entry["dtype"], tuple(entry["shape"]), last - first, Extent(path, base + first)))
+        tensors.append(
+            TensorEntry(key, entry["dtype"], tuple(entry["shape"]), last - first, Extent(path, base + first))
+        )
     return Header(tuple(tensors), metadata)
 
 
 class Reader:
-    """Gives a tensor's bytes as a view of its mapped file, which costs no private memory."""
+    """Returns a tensor's bytes as a view of its memory-mapped file, which costs no private memory."""
 
     def __init__(self) -> None:
         self._files: dict[Path, Bytes] = {}
 
-    def __call__(self, tensor: Stored) -> Bytes:
+    def __call__(self, tensor: TensorEntry) -> Bytes:
         if not isinstance(where := tensor.data, Extent):
             return where()
         if where.path not in self._files:
             self._files[where.path] = np.asarray(np.memmap(where.path, np.uint8, "r"))
         data = self._files[where.path][where.start : where.start + tensor.size]
         if data.size != tensor.size:
-            raise ValueError(f"{where.path} has been cut short since its header was read. Try again once it is whole.")
+            raise ValueError(
+                f"{where.path} has been cut short since its header was read. Try again once it is complete."
+            )
         return data
 
 
-def are_equal(first: Stored, second: Stored) -> bool:
+def are_equal(first: TensorEntry, second: TensorEntry) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     if first.data == second.data:

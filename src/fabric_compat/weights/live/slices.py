@@ -1,4 +1,4 @@
-"""Reading one rank's slice of a tensor, and no more, also where the tensor is fused from several."""
+"""Read only this rank's slice of a tensor, even if the tensor is fused from several."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from fabric_compat.weights.files.tensors import DTYPES, Stored
+from fabric_compat.weights.files.tensors import DTYPES, TensorEntry
 from fabric_compat.weights.planning.fusion import spans
-from fabric_compat.weights.planning.plan import Recipe
+from fabric_compat.weights.planning.plan import TensorSource
 
 Window = tuple[slice, ...]
 
 
-def dtype_of(recipe: Recipe) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, DTYPES[recipe.dtype])
+def get_torch_dtype(output: TensorSource) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, DTYPES[output.dtype])
     return dtype
 
 
@@ -27,22 +27,22 @@ class SliceReader(ExitStack):
         super().__init__()
         self._files: dict[Path | None, Any] = {}
 
-    def read(self, recipe: Recipe, window: Window) -> Tensor:
-        if len(recipe.sources) == 1:
-            return self._read(recipe.sources[0], window)
-        result = torch.empty([span.stop - span.start for span in window], dtype=dtype_of(recipe), device="cpu")
+    def read(self, output: TensorSource, window: Window) -> Tensor:
+        if len(output.sources) == 1:
+            return self._read(output.sources[0], window)
+        result = torch.empty([span.stop - span.start for span in window], dtype=get_torch_dtype(output), device="cpu")
         rows = torch.arange(window[0].start, window[0].stop, device="cpu")
-        per_group = recipe.shape[0] // recipe.groups
+        per_group = output.shape[0] // output.groups
         group, within = rows // per_group, rows % per_group
-        places = spans([source.shape[0] for source in recipe.sources], recipe.groups)
-        for source, (start, stop) in zip(recipe.sources, places, strict=True):
+        places = spans([source.shape[0] for source in output.sources], output.groups)
+        for source, (start, stop) in zip(output.sources, places, strict=True):
             # Neighbouring rows of the fused tensor take neighbouring rows from each part.
             if len(own := ((start <= within) & (within < stop)).nonzero()[:, 0]):
                 first = int(group[own[0]] * (stop - start) + within[own[0]] - start)
                 result[own] = self._read(source, (slice(first, first + len(own)), *window[1:]))
         return result
 
-    def _read(self, source: Stored, window: Window) -> Tensor:
+    def _read(self, source: TensorEntry, window: Window) -> Tensor:
         if source.path not in self._files:
             self._files[source.path] = self.enter_context(safe_open(source.path, "pt"))
         file = self._files[source.path]

@@ -1,4 +1,4 @@
-"""Fine-tuned weights, from a mapping or a file, as tensors that an export can write."""
+"""Read fine-tuned weights from a mapping or a file, as tensors that an export can write."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ import numpy as np
 import torch
 
 from fabric_compat.weights.files.folder import SUFFIX
-from fabric_compat.weights.files.tensors import DTYPES, Bytes, Stored, read_header
-from fabric_compat.weights.files.text import shown, some_of
+from fabric_compat.weights.files.tensors import DTYPES, Bytes, TensorEntry, read_header
+from fabric_compat.weights.files.text import format_some, format_value
 
 _CODES = {f"torch.{name}": code for code, name in DTYPES.items() if code != "F4"}
 # What the wrappers of old Lightning releases and `torch.compile` put in a key.
 _WRAPPERS = re.compile(r"^(_module|_forward_module)\.(module\.)?|^_original_module\.|(?<![^.])_orig_mod\.")
 
 
-def tuned_tensors(weights: object) -> dict[str, Stored]:
+def read_tuned_tensors(weights: object) -> dict[str, TensorEntry]:
     if isinstance(weights, (str, os.PathLike)):
         if (path := Path(weights).expanduser()).suffix == SUFFIX:
             return {tensor.key: tensor for tensor in read_header(path).tensors}
@@ -31,8 +31,8 @@ def tuned_tensors(weights: object) -> dict[str, Stored]:
         raise ValueError(
             f"weights is a {type(weights).__name__}. Pass a file, or `model.state_dict()` taken on every rank."
         )
-    plain = {_WRAPPERS.sub("", str(key)): value for key, value in _state_dict_in(weights).items()}
-    return {key: _stored(key, value) for key, value in plain.items()}
+    plain = {_WRAPPERS.sub("", str(key)): value for key, value in _find_state_dict(weights).items()}
+    return {key: _make_entry(key, value) for key, value in plain.items()}
 
 
 def _load(path: Path) -> Any:
@@ -51,21 +51,21 @@ def _is_array(value: object) -> bool:
     return isinstance(value, (torch.Tensor, np.ndarray))
 
 
-def _state_dict_in(saved: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """The mapping itself, or the model's entry in a checkpoint such as `{"model": ..., "optimizer": ...}`."""
+def _find_state_dict(saved: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """Return the mapping itself, or the model's entry in a checkpoint such as `{"model": ..., "optimizer": ...}`."""
     inner = [
         key
         for key, tensor in saved.items()
         if isinstance(tensor, Mapping) and tensor and all(map(_is_array, tensor.values()))
     ]
     if len(inner) > 1:
-        raise ValueError(f"weights holds several state_dicts: {some_of(map(repr, inner))}. Pass the one to export.")
+        raise ValueError(f"weights holds several state_dicts: {format_some(map(repr, inner))}. Pass the one to export.")
     return saved[inner[0]] if inner else saved
 
 
-def _stored(key: str, value: Any) -> Stored:
+def _make_entry(key: str, value: Any) -> TensorEntry:
     if not _is_array(value):
-        raise ValueError(f"weights[{key!r}] is {shown(value)}, not a tensor. Pass only the model's state_dict.")
+        raise ValueError(f"weights[{key!r}] is {format_value(value)}, not a tensor. Pass only the model's state_dict.")
     tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(value.copy())
     if hasattr(tensor, "to_local") or hasattr(tensor, "local_shards"):
         raise ValueError(
@@ -75,8 +75,8 @@ def _stored(key: str, value: Any) -> Stored:
     if tensor.is_meta or tensor.layout != torch.strided or str(tensor.dtype) not in _CODES:
         kind = f"{tensor.dtype}, {tensor.layout}, on {tensor.device}"
         raise ValueError(f"weights[{key!r}] ({kind}) cannot be written. Pass dense tensors that hold values.")
-    return Stored(key, _CODES[str(tensor.dtype)], tuple(tensor.shape), tensor.nbytes, partial(_bytes_of, tensor))
+    return TensorEntry(key, _CODES[str(tensor.dtype)], tuple(tensor.shape), tensor.nbytes, partial(_to_bytes, tensor))
 
 
-def _bytes_of(tensor: torch.Tensor) -> Bytes:
+def _to_bytes(tensor: torch.Tensor) -> Bytes:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()

@@ -1,4 +1,4 @@
-"""Applying rules to one key, in either direction."""
+"""Apply the rules to one key, in either direction."""
 
 from __future__ import annotations
 
@@ -58,12 +58,12 @@ def backwards(rules: WeightRules) -> Renamer:
 
 
 def as_part(key: str, fusions: Sequence[Fusion]) -> Member | None:
-    """The fusion that takes this Hugging Face key."""
+    """Return the fusion that takes this Hugging Face key, if any."""
     return _member(key, ((fusion, part) for fusion in fusions for part in fusion.parts))
 
 
 def as_fused(key: str, fusions: Sequence[Fusion]) -> Member | None:
-    """The fusion that gives this key of the user's model."""
+    """Return the fusion that produces this key of the user's model, if any."""
     return _member(key, ((fusion, fusion.into) for fusion in fusions))
 
 
@@ -78,8 +78,8 @@ def renamed_prefix(member: Member, rename: Renamer) -> str:
     return member.before and f"{rename(member.before[:-1]).key}."
 
 
-def beyond_layers(count: int, hf_keys: Mapping[str, str]) -> set[str]:
-    """The keys that a model of only the first `count` layers lacks, judged by the Hugging Face key behind each."""
+def find_keys_beyond_layers(count: int, hf_keys: Mapping[str, str]) -> set[str]:
+    """Return the keys that a model with only the first `count` layers lacks, judged by their Hugging Face keys."""
     found = {key: re.search(r"(?:^|\.)layers\.(\d+)\.", hf_key) for key, hf_key in hf_keys.items()}
     layers = {key: int(match[1]) for key, match in found.items() if match}
     if count > (most := max(layers.values(), default=-1) + 1):

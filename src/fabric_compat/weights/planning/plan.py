@@ -1,4 +1,4 @@
-"""All that will be written, worked out and checked before the first byte is."""
+"""The plan of everything that will be written. It is complete and checked before the first byte is written."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fabric_compat.weights.files.manifest import Record
-from fabric_compat.weights.files.tensors import Stored
+from fabric_compat.weights.files.manifest import Manifest
+from fabric_compat.weights.files.tensors import TensorEntry
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TensorSource:
     """One tensor of the result: a source as it is, several fused, or a `span` of rows from each group of one."""
 
     key: str
-    sources: tuple[Stored, ...]
+    sources: tuple[TensorEntry, ...]
     groups: int = 1
     span: tuple[int, int] | None = None
 
@@ -40,27 +40,27 @@ class Recipe:
 @dataclass(frozen=True)
 class Shard:
     name: str
-    recipes: tuple[Recipe, ...]
+    outputs: tuple[TensorSource, ...]
     metadata: Mapping[str, str] | None
 
     @property
     def size(self) -> int:
-        return sum(recipe.size for recipe in self.recipes)
+        return sum(output.size for output in self.outputs)
 
 
 @dataclass(frozen=True)
-class Plan:
+class ConversionPlan:
     source: Path
     shards: tuple[Shard, ...]
     copies: tuple[Path, ...]
     documents: Mapping[str, Any]
     # None for an export.
-    record: Record | None
+    manifest: Manifest | None
     warnings: tuple[str, ...]
 
     @property
-    def recipes(self) -> list[Recipe]:
-        return [recipe for shard in self.shards for recipe in shard.recipes]
+    def outputs(self) -> list[TensorSource]:
+        return [output for shard in self.shards for output in shard.outputs]
 
     @property
     def size(self) -> int:
@@ -68,19 +68,19 @@ class Plan:
 
     @property
     def reads_only_files(self) -> bool:
-        return all(source.path for recipe in self.recipes for source in recipe.sources)
+        return all(source.path for output in self.outputs for source in output.sources)
 
 
-def by_key(recipes: Iterable[Recipe]) -> dict[str, Recipe]:
-    found: dict[str, Recipe] = {}
-    for recipe in recipes:
-        if (first := found.setdefault(recipe.key, recipe)) is not recipe:
+def index_by_key(outputs: Iterable[TensorSource]) -> dict[str, TensorSource]:
+    found: dict[str, TensorSource] = {}
+    for output in outputs:
+        if (first := found.setdefault(output.key, output)) is not output:
             raise ValueError(
-                f"Both {first.sources[0].key} and {recipe.sources[0].key} would become {recipe.key}. "
+                f"Both {first.sources[0].key} and {output.sources[0].key} would become {output.key}. "
                 "Give one of them another name in the rules, or remove it."
             )
     return found
 
 
 def files_by_key(shards: Iterable[Shard]) -> dict[str, str]:
-    return dict(sorted((recipe.key, shard.name) for shard in shards for recipe in shard.recipes))
+    return dict(sorted((output.key, shard.name) for shard in shards for output in shard.outputs))

@@ -1,4 +1,4 @@
-"""The head counts and `qkv_concat`, from the caller's config and then from `config.json`."""
+"""Read the head counts and `qkv_concat` from the caller's config, and then from `config.json`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
 
-from fabric_compat.weights.files.text import settings_of, shown
+from fabric_compat.weights.files.text import format_value, normalize_keys
 
 # Our name, then those of transformers and litgpt.
 _SPELLINGS = {
@@ -40,31 +40,31 @@ class Settings:
         return [f"{name}={value} (not {theirs[name]})" for name, value in differing.items()]
 
 
-def from_argument(config: object) -> Settings:
+def parse_settings(config: object) -> Settings:
     if config is None:
         return Settings()
     if isinstance(config, Mapping):
-        table = settings_of(config)
-        _refuse_slips(table)
+        table = normalize_keys(config)
+        _check_for_typos(table)
     else:
         names = (name for spellings in _SPELLINGS.values() for name in spellings)
         table = {name: getattr(config, name) for name in names if hasattr(config, name)}
     is_empty = isinstance(config, Mapping) and not config
     if not is_empty and not any(name in table for spellings in _SPELLINGS.values() for name in spellings):
         raise ValueError(
-            f"config is {shown(config)}. Pass an object or a mapping with any of {', '.join(_SPELLINGS)}, or None."
+            f"config is {format_value(config)}. Pass an object or a mapping with any of {', '.join(_SPELLINGS)}, or None."
         )
     return _from_table(table, "config")
 
 
-def from_config_file(table: Mapping[str, Any] | None, place: str) -> Settings:
-    outer = settings_of(table or {})
+def read_settings(table: Mapping[str, Any] | None, place: str) -> Settings:
+    outer = normalize_keys(table or {})
     text = outer.get("text_config")
-    return _from_table({**outer, **(settings_of(text) if isinstance(text, dict) else {})}, place)
+    return _from_table({**outer, **(normalize_keys(text) if isinstance(text, dict) else {})}, place)
 
 
-def _refuse_slips(table: Mapping[str, Any]) -> None:
-    """A whole model's config is welcome, so only a near miss for something that it lacks is taken for a slip."""
+def _check_for_typos(table: Mapping[str, Any]) -> None:
+    """Reject a near miss of a setting that the table lacks. Other keys may be part of a full model config."""
     for ours in ("num_heads", "n_kv_heads", "hidden_size", "qkv_concat"):
         if not any(spelling in table for spelling in _SPELLINGS[ours]) and (
             near := get_close_matches(ours, table, 1, 0.86)
@@ -76,18 +76,18 @@ def _from_table(table: Mapping[str, Any], place: str) -> Settings:
     values: dict[str, Any] = {}
     for ours, spellings in _SPELLINGS.items():
         if name := next((spelling for spelling in spellings if table.get(spelling) is not None), None):
-            values[ours] = (_switch if ours == "qkv_concat" else count_of)(table[name], f"{name} in {place}")
+            values[ours] = (_parse_bool if ours == "qkv_concat" else parse_count)(table[name], f"{name} in {place}")
     return Settings(**values)
 
 
-def _switch(value: object, place: str) -> bool:
+def _parse_bool(value: object, place: str) -> bool:
     if not isinstance(value, bool):
-        raise ValueError(f"{place} must be True or False, not {shown(value)}.")
+        raise ValueError(f"{place} must be True or False, not {format_value(value)}.")
     return value
 
 
-def count_of(value: Any, place: str) -> int:
+def parse_count(value: Any, place: str) -> int:
     is_whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     if isinstance(value, bool) or not is_whole or value < 1:
-        raise ValueError(f"{place} must be a whole number above 0, not {shown(value)}.")
+        raise ValueError(f"{place} must be a whole number above 0, not {format_value(value)}.")
     return int(value)

@@ -1,4 +1,4 @@
-"""From the rules' layout back to a folder that transformers loads: by the record, and by the rules for the rest."""
+"""Plan an export to a folder that transformers loads, by the manifest and, for new keys, by the rules."""
 
 from __future__ import annotations
 
@@ -8,85 +8,89 @@ from typing import Any
 
 from fabric_compat.weights._rules import WeightRules
 from fabric_compat.weights.files.folder import CONFIG, EMBEDDING, HEAD, INDEX, NAME_MAP, SINGLE, Folder, Index
-from fabric_compat.weights.files.manifest import Origin, Part, Record
-from fabric_compat.weights.files.tensors import DTYPES, Stored, are_equal
-from fabric_compat.weights.files.text import some_of
+from fabric_compat.weights.files.manifest import Manifest, Origin, SourceTensor
+from fabric_compat.weights.files.tensors import DTYPES, TensorEntry, are_equal
+from fabric_compat.weights.files.text import format_some
 from fabric_compat.weights.planning import names
-from fabric_compat.weights.planning.from_hf import refuse_unless_rows
-from fabric_compat.weights.planning.fusion import groups_for, shapes_of_parts, spans
-from fabric_compat.weights.planning.plan import Plan, Recipe, Shard, by_key, files_by_key
-from fabric_compat.weights.planning.settings import Settings, count_of, from_config_file
+from fabric_compat.weights.planning.from_hf import check_fusable
+from fabric_compat.weights.planning.fusion import count_groups, shapes_of_parts, spans
+from fabric_compat.weights.planning.plan import ConversionPlan, Shard, TensorSource, files_by_key, index_by_key
+from fabric_compat.weights.planning.settings import Settings, parse_count, read_settings
 
 _LAYERS = "num_hidden_layers"
 
 
-def blank_record(folder: Folder, rules: WeightRules) -> Record:
-    """For weights in the rules' layout that did not come from a conversion."""
+def make_blank_manifest(folder: Folder, rules: WeightRules) -> Manifest:
+    """Return a manifest for weights that have the rules' layout but did not come from a conversion."""
     index = None if list(folder.shards) == [SINGLE] else Index(INDEX, None)
-    return Record(rules, Settings(), {}, {name: {"format": "pt"} for name in folder.shards}, index, None)
+    return Manifest(rules, Settings(), {}, {name: {"format": "pt"} for name in folder.shards}, index, None)
 
 
-def plan_export(folder: Folder, record: Record, tensors: Mapping[str, Stored], changes: Mapping[str, Any]) -> Plan:
+def plan_export(
+    folder: Folder, manifest: Manifest, tensors: Mapping[str, TensorEntry], changes: Mapping[str, Any]
+) -> ConversionPlan:
     if changes and folder.config is None:
         raise ValueError(f"There is no {folder.path / CONFIG} for config_changes to change. Add the file.")
     config, warnings = {**(folder.config or {}), **changes}, list(folder.warnings)
-    settings = record.settings.over(from_config_file(config, str(folder.path / CONFIG)))
-    origins = {**record.origins, **_derived(tensors, record, settings)}
+    settings = manifest.settings.over(read_settings(config, str(folder.path / CONFIG)))
+    origins = {**manifest.origins, **_derive_origins(tensors, manifest, settings)}
     if _LAYERS in changes:
-        count = count_of(changes[_LAYERS], f"{_LAYERS} in config_changes")
-        cut = names.beyond_layers(count, {key: origin.parts[0].key for key, origin in origins.items()})
+        count = parse_count(changes[_LAYERS], f"{_LAYERS} in config_changes")
+        cut = names.find_keys_beyond_layers(count, {key: origin.parts[0].key for key, origin in origins.items()})
         origins = {key: origin for key, origin in origins.items() if key not in cut}
         if isinstance(config.get("layer_types"), list):
             config["layer_types"] = config["layer_types"][:count]
         if beyond := [key for key in tensors if key not in origins]:
-            warnings.append(f"Left out, as beyond {_LAYERS}={count}: {some_of(beyond)}.")
-    _refuse_misfits(origins, tensors, changes)
-    expected = {*record.origins, *(record.tie or ())}
-    if record.origins and (added := [key for key in origins if key not in expected]):
-        warnings.append(f"transformers may ignore what the original model did not have: {some_of(added)}.")
+            warnings.append(f"Left out, as beyond {_LAYERS}={count}: {format_some(beyond)}.")
+    _check_weights_fit(origins, tensors, changes)
+    expected = {*manifest.origins, *(manifest.tie or ())}
+    if manifest.origins and (added := [key for key in origins if key not in expected]):
+        warnings.append(f"transformers may ignore what the original model did not have: {format_some(added)}.")
 
-    recipes = by_key(recipe for key, origin in origins.items() for recipe in _recipes(tensors[key], origin))
-    if HEAD in recipes and EMBEDDING in recipes and (record.tie or config.get("tie_word_embeddings")):
-        if not are_equal(recipes[HEAD].sources[0], recipes[EMBEDDING].sources[0]):
+    outputs = index_by_key(output for key, origin in origins.items() for output in _plan_outputs(tensors[key], origin))
+    if HEAD in outputs and EMBEDDING in outputs and (manifest.tie or config.get("tie_word_embeddings")):
+        if not are_equal(outputs[HEAD].sources[0], outputs[EMBEDDING].sources[0]):
             config["tie_word_embeddings"] = False
             warnings.append("The head is no longer a copy of the embedding, so the export does not tie them.")
-        elif record.tie:
-            del recipes[HEAD]
-    config.update({**_new_dtype(origins, tensors, record, config), **changes})
+        elif manifest.tie:
+            del outputs[HEAD]
+    config.update({**_choose_config_dtype(origins, tensors, manifest, config), **changes})
 
     homes = {part.key: part.file for origin in origins.values() for part in origin.parts}
-    shards = tuple(_shards(recipes, homes, record))
-    documents = dict(_index(record, shards))
+    shards = tuple(_plan_shards(outputs, homes, manifest))
+    documents = dict(_plan_index(manifest, shards))
     if folder.config is not None and config != folder.config:
         documents[CONFIG] = config
     copies = tuple(companion for companion in folder.companions if companion.name not in documents)
-    return Plan(folder.path, shards, copies, documents, None, tuple(warnings))
+    return ConversionPlan(folder.path, shards, copies, documents, None, tuple(warnings))
 
 
-def _derived(tensors: Mapping[str, Stored], record: Record, settings: Settings) -> dict[str, Origin]:
-    rename, origins = names.backwards(record.rules), {}
+def _derive_origins(tensors: Mapping[str, TensorEntry], manifest: Manifest, settings: Settings) -> dict[str, Origin]:
+    rename, origins = names.backwards(manifest.rules), {}
     for key, tensor in tensors.items():
-        if key in record.origins:
+        if key in manifest.origins:
             continue
-        is_at_home = tensor.path is not None and tensor.path.name in record.metadata
-        file = tensor.path.name if tensor.path and is_at_home else max(record.metadata)
-        if (member := names.as_fused(key, record.rules.fuse)) is None:
-            old = HEAD if record.tie and key == record.tie[0] else rename(key).key
-            origins[key] = Origin(tensor.dtype, (Part(old, file, tensor.shape),))
+        is_at_home = tensor.path is not None and tensor.path.name in manifest.metadata
+        file = tensor.path.name if tensor.path and is_at_home else max(manifest.metadata)
+        if (member := names.as_fused(key, manifest.rules.fuse)) is None:
+            old = HEAD if manifest.tie and key == manifest.tie[0] else rename(key).key
+            origins[key] = Origin(tensor.dtype, (SourceTensor(old, file, tensor.shape),))
             continue
-        refuse_unless_rows(member, key)
+        check_fusable(member, key)
         order, keys = member.fusion.order, replace(member, before=names.renamed_prefix(member, rename)).parts
         shapes = shapes_of_parts(order, len(keys), tensor.shape, settings, key)
-        parts = tuple(Part(old, file, shape) for old, shape in zip(keys, shapes, strict=True))
-        origins[key] = Origin(tensor.dtype, parts, groups_for(order, shapes, settings, key))
+        parts = tuple(SourceTensor(old, file, shape) for old, shape in zip(keys, shapes, strict=True))
+        origins[key] = Origin(tensor.dtype, parts, count_groups(order, shapes, settings, key))
     return origins
 
 
-def _refuse_misfits(origins: Mapping[str, Origin], tensors: Mapping[str, Stored], changes: Mapping[str, Any]) -> None:
-    """transformers would fill a gap with random numbers."""
+def _check_weights_fit(
+    origins: Mapping[str, Origin], tensors: Mapping[str, TensorEntry], changes: Mapping[str, Any]
+) -> None:
+    """Raise if a weight is missing or misshapen, because transformers would fill the gap with random numbers."""
     if absent := [key for key in origins if key not in tensors]:
         raise ValueError(
-            f"The weights lack {some_of(absent)}. Pass the whole state_dict. For a model with only the first layers, "
+            f"The weights lack {format_some(absent)}. Pass the whole state_dict. For a model with only the first layers, "
             f"pass config_changes={{{_LAYERS!r}: N}}."
         )
     for key, origin in origins.items():
@@ -100,21 +104,23 @@ def _refuse_misfits(origins: Mapping[str, Origin], tensors: Mapping[str, Stored]
             )
 
 
-def _recipes(tensor: Stored, origin: Origin) -> list[Recipe]:
+def _plan_outputs(tensor: TensorEntry, origin: Origin) -> list[TensorSource]:
     if len(origin.parts) == 1:
-        return [Recipe(origin.parts[0].key, (tensor,))]
+        return [TensorSource(origin.parts[0].key, (tensor,))]
     places = spans([part.shape[0] for part in origin.parts], origin.groups)
-    return [Recipe(part.key, (tensor,), origin.groups, span) for part, span in zip(origin.parts, places, strict=True)]
+    return [
+        TensorSource(part.key, (tensor,), origin.groups, span) for part, span in zip(origin.parts, places, strict=True)
+    ]
 
 
-def _new_dtype(
-    origins: Mapping[str, Origin], tensors: Mapping[str, Stored], record: Record, config: Mapping[str, Any]
+def _choose_config_dtype(
+    origins: Mapping[str, Origin], tensors: Mapping[str, TensorEntry], manifest: Manifest, config: Mapping[str, Any]
 ) -> dict[str, str]:
-    """transformers loads in the dtype that config.json names, which would round a finer result of training."""
+    """Return the dtype for `config.json`. transformers loads in that dtype, which must not round the weights."""
     changed = {
         tensors[key].dtype
         for key, origin in origins.items()
-        if not record.origins or tensors[key].dtype != origin.dtype
+        if not manifest.origins or tensors[key].dtype != origin.dtype
     }
     if not changed & {"F64", "F32", "BF16", "F16"}:
         return {}
@@ -123,24 +129,24 @@ def _new_dtype(
     return {name: DTYPES[finest] for name in ("dtype", "torch_dtype") if name in config}
 
 
-def _shards(recipes: Mapping[str, Recipe], homes: Mapping[str, str], record: Record) -> Iterator[Shard]:
-    own: dict[str, list[Recipe]] = {}
-    for key, recipe in recipes.items():
-        own.setdefault(homes[key], []).append(recipe)
-    return (Shard(name, tuple(sources), record.metadata.get(name)) for name, sources in sorted(own.items()))
+def _plan_shards(outputs: Mapping[str, TensorSource], homes: Mapping[str, str], manifest: Manifest) -> Iterator[Shard]:
+    own: dict[str, list[TensorSource]] = {}
+    for key, output in outputs.items():
+        own.setdefault(homes[key], []).append(output)
+    return (Shard(name, tuple(sources), manifest.metadata.get(name)) for name, sources in sorted(own.items()))
 
 
-def _index(record: Record, shards: tuple[Shard, ...]) -> Iterator[tuple[str, Any]]:
-    if record.index is None:
+def _plan_index(manifest: Manifest, shards: tuple[Shard, ...]) -> Iterator[tuple[str, Any]]:
+    if manifest.index is None:
         return
-    recipes = [recipe for shard in shards for recipe in shard.recipes]
-    before = {(part.key, part.shape, origin.dtype) for origin in record.origins.values() for part in origin.parts}
-    metadata = record.index.metadata
-    if before != {(recipe.key, recipe.shape, recipe.dtype) for recipe in recipes}:
-        metadata = {"total_size": sum(recipe.size for recipe in recipes)}
+    outputs = [output for shard in shards for output in shard.outputs]
+    before = {(part.key, part.shape, origin.dtype) for origin in manifest.origins.values() for part in origin.parts}
+    metadata = manifest.index.metadata
+    if before != {(output.key, output.shape, output.dtype) for output in outputs}:
+        metadata = {"total_size": sum(output.size for output in outputs)}
     # transformers fails on an index without metadata.
     yield (
-        INDEX if record.index.name == NAME_MAP else record.index.name,
+        INDEX if manifest.index.name == NAME_MAP else manifest.index.name,
         {
             "metadata": metadata or {},
             "weight_map": files_by_key(shards),
