@@ -14,7 +14,7 @@ from fabric_compat.cli._common import announce, format_count, lightning_option, 
 from fabric_compat.utils.suggest import suggest_nearest
 
 if TYPE_CHECKING:
-    from fabric_compat.migrate.plan import Plan
+    from fabric_compat.migrate.plan import MigrationPlan
     from fabric_compat.migrate.report import Line
 
 _NOT_CODE = (".cfg", ".in", ".ini", ".json", ".lock", ".md", ".sh", ".toml", ".txt", ".yaml", ".yml")
@@ -49,13 +49,13 @@ def plan_migration(
     select: tuple[str, ...],
     ignore: tuple[str, ...],
     bridges: object,
-) -> tuple[Plan, list[Line]]:
+) -> tuple[MigrationPlan, list[Line]]:
     """Return the plan for the source files, and the findings in the project's pins. `bridges` are already loaded."""
     from fabric_compat.migrate.plan import plan
-    from fabric_compat.migrate.project.config import Selection, codes, forget
-    from fabric_compat.migrate.report import shown, stale_pins
+    from fabric_compat.migrate.project.config import Selection, clear_caches, codes
+    from fabric_compat.migrate.report import find_stale_pins, format_path
 
-    forget()
+    clear_caches()
     with short_errors():
         places = [_resolve_existing(path) for path in paths]
         selection = Selection(parse_release_option(lightning), codes(select, "--select"), codes(ignore, "--ignore"))
@@ -64,9 +64,11 @@ def plan_migration(
         folders = sorted(
             {outcome.document.path.parent for outcome in result.outcomes} | {other.parent for other in others}
         )
-        pins = [pin for pin in stale_pins(folders) if selection.includes(pin.code, pin.path)]
+        pins = [pin for pin in find_stale_pins(folders) if selection.includes(pin.code, pin.path)]
     for path in others:
-        click.echo(f"fabric-compat: {shown(path)} is not Python, so only pins of Lightning are looked for", err=True)
+        click.echo(
+            f"fabric-compat: {format_path(path)} is not Python, so only pins of Lightning are looked for", err=True
+        )
     for choice in result.choices:
         announce(choice)
     return result, pins
@@ -86,11 +88,11 @@ def _resolve_existing(text: str) -> Path:
     return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 
-def finish(result: Plan, summary: str, *, has_findings: bool) -> None:
-    from fabric_compat.migrate.report import shown
+def finish(result: MigrationPlan, summary: str, *, has_findings: bool) -> None:
+    from fabric_compat.migrate.report import format_path
 
     for path, reason in sorted(result.errors.items()):
-        click.echo(f"Error: {shown(path)} was left out: {reason.rstrip('.')}.", err=True)
+        click.echo(f"Error: {format_path(path)} was left out: {reason.rstrip('.')}.", err=True)
     click.echo(f"fabric-compat: {summary}", err=True)
     raise SystemExit(2 if result.errors else int(has_findings))
 

@@ -18,8 +18,8 @@ def migrate(write: bool, **options: Any) -> None:
 
     Exits with 0 if nothing is left to do by hand, 1 if something is, and 2 after an error.
     """
-    from fabric_compat.migrate.outcome import FAILURES, reason_for
-    from fabric_compat.migrate.report import as_text, diff, renumbered
+    from fabric_compat.migrate.outcome import FAILURES, describe_error
+    from fabric_compat.migrate.report import as_text, diff, renumber_lines
 
     result, pins = plan_migration(**options)
     left, changed = [], 0
@@ -28,7 +28,7 @@ def migrate(write: bool, **options: Any) -> None:
         try:
             text = outcome.rewritten()
         except FAILURES as error:
-            result.errors[document.path] = reason_for(error)
+            result.errors[document.path] = describe_error(error)
             continue
         if text != document.text and not write:
             # As bytes, so that the diff applies to the file whatever its encoding and line ends.
@@ -40,7 +40,7 @@ def migrate(write: bool, **options: Any) -> None:
             except (OSError, UnicodeError) as error:
                 result.errors[document.path] = f"it cannot be written ({getattr(error, 'strerror', error)})"
                 continue
-            by_hand = renumbered(by_hand, document.text, text)
+            by_hand = renumber_lines(by_hand, document.text, text)
         changed += text != document.text
         left += by_hand
     for line in as_text([*left, *pins]):

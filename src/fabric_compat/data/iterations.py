@@ -166,7 +166,8 @@ def _check_not_earlier_batch(earlier: LoaderIteration, data: object) -> None:
     marked = {id(reference()) for reference in earlier.marked} - {id(None)}
     if any(id(leaf) in marked or id(leaf._base) in marked for leaf in leaves(data) if isinstance(leaf, Tensor)):
         raise UnknownPadding(
-            "these tensors come from an earlier batch, and duplicated samples can only be removed from the current batch"
+            "these tensors come from an earlier batch, "
+            "and duplicated samples can only be removed from the current batch"
         )
 
 

@@ -56,6 +56,7 @@ _SEED = _from(_SEEDING, "seed_everything")
 _WORKER_SEED = _from(_SEEDING, pl_worker_init_function="seed_worker")
 _TRAINER_LITE = _from(f"{_LITE}._old_classes", "LightningLite")
 _STANDALONE_LITE = _from(f"{_LITE}._old_classes", LightningLite="StandaloneLite")
+LITE_CLASS_TARGETS = (*_TRAINER_LITE.values(), *_STANDALONE_LITE.values())
 _RANK_ZERO = _from(
     "{trainer}.utilities.rank_zero",
     "rank_zero_only rank_zero_debug rank_zero_info rank_zero_warn rank_zero_deprecation",

@@ -1,3 +1,3 @@
-"""Finding legacy uses in source code and rewriting them. It never imports or runs that code, nor torch."""
+"""Find legacy uses in source code and rewrite them. Neither that code nor torch is ever imported."""
 
 __all__: list[str] = []

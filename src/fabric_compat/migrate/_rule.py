@@ -38,6 +38,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Context:
+    """What a rule knows about the file that it looks at, and about the whole program."""
+
     source: Source
     facts: Facts
     target: Target
@@ -54,11 +56,11 @@ class Context:
         return self.program.values(node) - {NONE}
 
     def paths(self, node: cst.BaseExpression) -> list[str]:
-        """The dotted names from outside the project that the expression can stand for."""
+        """Return the dotted names from outside the project that the expression can stand for."""
         return sorted(value.path for value in self.values(node) if isinstance(value, External))
 
     def is_member(self, node: cst.BaseExpression, *names: str) -> bool:
-        """Whether the expression is certainly one of these attributes of Lite itself."""
+        """Return whether the expression is certainly one of these attributes of Lite itself."""
         values = self.values(node)
         return bool(values) and all(isinstance(value, LiteMember) and value.name in names for value in values)
 
@@ -66,7 +68,7 @@ class Context:
         return bool(values := self.values(node)) and all(map(self.program.is_lite, values))
 
     def wrapped(self, node: cst.BaseExpression | None, kind: str) -> list[Wrapped]:
-        """The results of `setup` that the expression can be."""
+        """Return the results of `setup` that the expression can be."""
         return (
             [value for value in self.values(node) if isinstance(value, Wrapped) and value.kind == kind] if node else []
         )
@@ -74,8 +76,8 @@ class Context:
     def is_wrapped(self, node: cst.BaseExpression, kind: str) -> bool:
         return 0 < len(self.wrapped(node, kind)) == len(self.values(node))
 
-    def lite_at(self, place: cst.CSTNode) -> str | None:
-        """A name that holds the Lite object there."""
+    def find_lite_name(self, place: cst.CSTNode) -> str | None:
+        """Return a name that holds the Lite object at `place`."""
         source, scopes = self.source, list(self.source.visible_scopes(place))
         names = (name for scope in scopes for home, name in source.bindings if home is scope)
         for name in names:
@@ -94,17 +96,17 @@ class Context:
         return Finding(place, (Note(code, old or self.snippet(place), new),), fix)
 
 
-def changing(node: N, function: Callable[[N], cst.CSTNode]) -> Fix:
+def change_node(node: N, function: Callable[[N], cst.CSTNode]) -> Fix:
     return lambda editor: editor.change(node, function)
 
 
-def renaming(node: cst.BaseExpression, code: str) -> Fix:
+def rename_node(node: cst.BaseExpression, code: str) -> Fix:
     return lambda editor: editor.rename(node, code)
 
 
-def rewriting(call: cst.Call, names: Mapping[int, str | None], values: Mapping[str, str]) -> Fix:
+def rewrite_keywords(call: cst.Call, names: Mapping[int, str | None], values: Mapping[str, str]) -> Fix:
     """Change the call's keywords, as `with_keywords` does."""
-    return changing(call, lambda new: with_keywords(new, names, values))
+    return change_node(call, lambda new: with_keywords(new, names, values))
 
 
 def snippet(code: str) -> str:
@@ -128,7 +130,10 @@ RULES: dict[type[cst.CSTNode], list[Rule]] = defaultdict(list)
 def rule(
     kind: type[N], *, targets: tuple[Target, ...] = ("fabric",), needs_lite: bool = True
 ) -> Callable[[Callable[[N, Context], Iterator[Finding]]], Callable[[N, Context], Iterator[Finding]]]:
-    """Most rules concern only the files of a program that uses Lite, on its way to plain Fabric."""
+    """Register a function as a rule for nodes of type `kind`.
+
+    By default, a rule applies only to a program that uses Lite and is migrated to plain Fabric.
+    """
 
     def register(function: Callable[[N, Context], Iterator[Finding]]) -> Callable[[N, Context], Iterator[Finding]]:
         RULES[kind].append(Rule(function, targets, needs_lite))

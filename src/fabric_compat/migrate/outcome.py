@@ -1,4 +1,4 @@
-"""Running the rules over one program."""
+"""Run the rules over one program, and collect what they report and rewrite."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import libcst as cst
 from fabric_compat.config.releases import Release
 from fabric_compat.migrate import rules  # noqa: F401  (they register themselves)
 from fabric_compat.migrate._rule import RULES, Context, Finding, Target
-from fabric_compat.migrate._whole import Withheld, refuse_half
+from fabric_compat.migrate._whole import Withheld, check_migrated_together
 from fabric_compat.migrate.analysis.facts import Facts
 from fabric_compat.migrate.analysis.program import Program
 from fabric_compat.migrate.analysis.source import Source
@@ -31,11 +31,11 @@ FAILURES = (ValueError, RecursionError, cst.CSTValidationError, cst.ParserSyntax
 class Outcome:
     document: Document
     lines: tuple[Line, ...]
-    # Gives the whole file as a migration leaves it. That takes as long as all the rest, and `check` does not need it.
+    # Returns the migrated file. That takes as long as all the rest, and `check` does not need it.
     rewritten: Callable[[], str]
 
 
-def outcomes_of(
+def run_rules(
     documents: Sequence[Document],
     wanted: Collection[Path],
     modules: Modules,
@@ -50,17 +50,17 @@ def outcomes_of(
             sources.append(Source(document))
         except (ValueError, RecursionError) as error:
             if document.path in wanted:
-                errors[document.path] = reason_for(error)
+                errors[document.path] = describe_error(error)
     job = _Job(Facts(Program(sources, modules, release)), wanted, target, selection)
     for source in (source for source in sources if source.document.path in wanted):
         try:
-            yield Outcome(source.document, job.sorted_out(source).lines, partial(job.rewritten, source))
+            yield Outcome(source.document, job.classify_findings(source).lines, partial(job.rewritten, source))
         except FAILURES as error:
-            errors[source.document.path] = reason_for(error)
+            errors[source.document.path] = describe_error(error)
 
 
 @dataclass(frozen=True)
-class _Sorted:
+class _ClassifiedFindings:
     """A file's findings: what is reported, what a migration acts on, and what the selection leaves out."""
 
     lines: tuple[Line, ...]
@@ -71,25 +71,25 @@ class _Sorted:
 class _Job:
     def __init__(self, facts: Facts, wanted: Collection[Path], target: Target, selection: Selection) -> None:
         self.facts, self.wanted, self.target, self.selection = facts, wanted, target, selection
-        self._sorted: dict[Source, _Sorted] = {}
+        self._classified: dict[Source, _ClassifiedFindings] = {}
 
-    def sorted_out(self, source: Source) -> _Sorted:
-        if source not in self._sorted:
-            self._sorted[source] = _sorted_out(Context(source, self.facts, self.target), self.selection)
-        return self._sorted[source]
+    def classify_findings(self, source: Source) -> _ClassifiedFindings:
+        if source not in self._classified:
+            self._classified[source] = _classify_findings(Context(source, self.facts, self.target), self.selection)
+        return self._classified[source]
 
     def rewritten(self, source: Source) -> str:
-        found = self.sorted_out(source)
+        found = self.classify_findings(source)
         if self.target == "fabric" and found.active and self._leaving_lite and self._withheld:
             linked = linked_to(source.document.path, self._imports)
             if not linked.isdisjoint(self._leaving_lite):
-                refuse_half(self._withheld, linked)
-        return _rewritten(source, found.active)
+                check_migrated_together(self._withheld, linked)
+        return _rewrite(source, found.active)
 
     @cached_property
     def _leaving_lite(self) -> set[Path]:
         sources = (source for source in self.facts.program.sources if source.document.path in self.wanted)
-        lines = (line for source in sources for line in self.sorted_out(source).lines)
+        lines = (line for source in sources for line in self.classify_findings(source).lines)
         return {line.path for line in lines if line.code == "FC100" and line.is_fixable}
 
     @cached_property
@@ -105,52 +105,52 @@ class _Job:
         found = []
         for source in self.facts.program.sources:
             if source.document.path in self.wanted:
-                found += [Withheld(finding, True) for finding in self.sorted_out(source).switched_off]
+                found += [Withheld(line, True) for line in self.classify_findings(source).switched_off]
             elif not self.selection.excludes(source.document.path):
-                found += [Withheld(line, False) for line in self.sorted_out(source).lines]
+                found += [Withheld(line, False) for line in self.classify_findings(source).lines]
         return found
 
 
-def reason_for(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
 
 
-def _findings(at: Context) -> Iterator[Finding]:
+def _apply_rules(context: Context) -> Iterator[Finding]:
     for kind, listed in RULES.items():
         for rule in listed:
-            if at.target in rule.targets and (at.facts.has_lite or not rule.needs_lite):
-                for node in at.source.all(kind):
-                    found = rule.function(node, at)
+            if context.target in rule.targets and (context.facts.has_lite or not rule.needs_lite):
+                for node in context.source.all(kind):
+                    found = rule.function(node, context)
                     yield from (
-                        one for one in found if one.place is at.source.module or not at.facts.is_in_helper(one.place)
+                        finding
+                        for finding in found
+                        if finding.place is context.source.module or not context.facts.is_in_helper(finding.place)
                     )
 
 
-def _sorted_out(at: Context, selection: Selection) -> _Sorted:
-    source, document = at.source, at.source.document
+def _classify_findings(context: Context, selection: Selection) -> _ClassifiedFindings:
+    source, document = context.source, context.source.document
     lines: list[Line] = []
     switched_off: list[Line] = []
     active: list[Finding] = []
-    for finding in _findings(at):
+    for finding in _apply_rules(context):
         start = source.positions[finding.place].start
         place = document.path, document.file_line(start.line), start.column + 1
-        heard = [note for note in finding.notes if not _is_silenced(note.code, finding.place, source)]
-        notes = [finding for finding in heard if selection.includes(finding.code, document.path)]
+        reported = [note for note in finding.notes if not _is_silenced(note.code, finding.place, source)]
+        notes = [note for note in reported if selection.includes(note.code, document.path)]
         # A change that has several reasons is made only if none of them is switched off.
         is_whole, has_fix = len(notes) == len(finding.notes), finding.fix is not None
         active += [finding] * is_whole
         lines += [
             Line(*place, note.code, note.message + document.cell_of(start.line), is_whole and has_fix) for note in notes
         ]
-        switched_off += [
-            Line(*place, finding.code, finding.message, has_fix) for finding in heard if finding not in notes
-        ]
-    lines += (todo for todo in _earlier_todos(source, active) if selection.includes(todo.code, document.path))
-    return _Sorted(tuple(sorted(set(lines))), active, switched_off)
+        switched_off += [Line(*place, note.code, note.message, has_fix) for note in reported if note not in notes]
+    lines += (todo for todo in _find_earlier_todos(source, active) if selection.includes(todo.code, document.path))
+    return _ClassifiedFindings(tuple(sorted(set(lines))), active, switched_off)
 
 
 def _is_silenced(code: str, place: cst.CSTNode, source: Source) -> bool:
-    """By a `# noqa` on the finding's line, or on the first or last line of its statement."""
+    """Return whether a `# noqa` on the finding's line, or on the first or last line of its statement, covers it."""
     statement = source.statement_of(place)
     span = source.positions[statement if isinstance(statement, cst.SimpleStatementLine) else place]
     for number in {span.start.line, span.end.line, source.positions[place].start.line}:
@@ -162,7 +162,7 @@ def _is_silenced(code: str, place: cst.CSTNode, source: Source) -> bool:
     return False
 
 
-def _earlier_todos(source: Source, active: Sequence[Finding]) -> Iterator[Line]:
+def _find_earlier_todos(source: Source, active: Sequence[Finding]) -> Iterator[Line]:
     """A TODO from an earlier migration stays a finding until it is removed."""
     code = source.document.code
     statements = [
@@ -186,7 +186,7 @@ def _earlier_todos(source: Source, active: Sequence[Finding]) -> Iterator[Line]:
         )
         if is_comment and (found[1], below) not in again:
             message = "".join(
-                line for line in " ".join(re.sub(r"\n[ \t]*#", " ", found[2]).split()) if line.isprintable()
+                char for char in " ".join(re.sub(r"\n[ \t]*#", " ", found[2]).split()) if char.isprintable()
             )
             yield Line(
                 source.document.path,
@@ -198,7 +198,7 @@ def _earlier_todos(source: Source, active: Sequence[Finding]) -> Iterator[Line]:
             )
 
 
-def _rewritten(source: Source, findings: Sequence[Finding]) -> str:
+def _rewrite(source: Source, findings: Sequence[Finding]) -> str:
     if not findings:
         return source.document.text
     if source.module.code != source.document.code:

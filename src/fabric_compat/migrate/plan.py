@@ -1,4 +1,4 @@
-"""From paths to what would change in each file. Nothing here writes."""
+"""Work out what a migration would change in each file under the given paths. Nothing here writes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FABRIC = re.compile(r"\bFabric\b")
 
 
 @dataclass
-class Plan:
+class MigrationPlan:
     outcomes: list[Outcome] = field(default_factory=list)
     # Why a file could not be read or rewritten.
     errors: dict[Path, str] = field(default_factory=dict)
@@ -31,27 +31,27 @@ class Plan:
     files: int = 0
 
 
-def plan(paths: Sequence[Path], target: Literal["fabric", "lite"], selection: Selection) -> Plan:
-    result = Plan()
-    asked = _documents(_asked_for(paths, selection), result.errors)
+def plan(paths: Sequence[Path], target: Literal["fabric", "lite"], selection: Selection) -> MigrationPlan:
+    result = MigrationPlan()
+    asked = _read_documents(_list_requested_files(paths, selection), result.errors)
     result.files = len(asked) + len(result.errors)
     around = (neighbour for path in _roots(paths) for neighbour in neighbours(path) if neighbour not in asked)
-    documents = _documents(around, {}) | asked
+    documents = _read_documents(around, {}) | asked
     # Most files never name Lightning, and are dismissed without being parsed.
     relevant = [path for path, document in documents.items() if _names_lightning(document.code)]
     if not relevant:
         return result
-    from fabric_compat.migrate.outcome import outcomes_of  # libcst takes a while to import.
+    from fabric_compat.migrate.outcome import run_rules  # libcst takes a while to import.
 
     modules = Modules(documents)
-    for files in _programs(relevant, documents, modules, selection):
+    for files in _group_into_programs(relevant, documents, modules, selection):
         if wanted := sorted(files & asked.keys()):
             first = next((path for path in wanted if path in relevant), wanted[0])
             choice = selection.release_for(first, {file: documents[file].code for file in sorted(files)})
             result.choices += [choice] * (choice not in result.choices)
             members = [documents[file] for file in sorted(files)]
-            result.outcomes += outcomes_of(members, wanted, modules, choice.release, target, selection, result.errors)
-    result.outcomes.sort(key=lambda source: source.document.path)
+            result.outcomes += run_rules(members, wanted, modules, choice.release, target, selection, result.errors)
+    result.outcomes.sort(key=lambda outcome: outcome.document.path)
     return result
 
 
@@ -64,13 +64,13 @@ def _roots(paths: Sequence[Path]) -> Iterable[Path]:
     return {path if path.is_dir() else path.parent / "*": path for path in paths}.values()
 
 
-def _asked_for(paths: Sequence[Path], selection: Selection) -> Iterator[Path]:
+def _list_requested_files(paths: Sequence[Path], selection: Selection) -> Iterator[Path]:
     for path in paths:
         files = source_files(path) if path.is_dir() else [path]
         yield from (file for file in files if not selection.excludes(file))
 
 
-def _documents(paths: Iterable[Path], errors: dict[Path, str]) -> dict[Path, Document]:
+def _read_documents(paths: Iterable[Path], errors: dict[Path, str]) -> dict[Path, Document]:
     documents = {}
     for path in dict.fromkeys(
         path.resolve() if path.is_symlink() and is_source(path.resolve()) else path for path in paths
@@ -82,10 +82,10 @@ def _documents(paths: Iterable[Path], errors: dict[Path, str]) -> dict[Path, Doc
     return documents
 
 
-def _programs(
+def _group_into_programs(
     relevant: Sequence[Path], documents: Mapping[Path, Document], modules: Modules, selection: Selection
 ) -> list[set[Path]]:
-    """A file that uses Lite is read with those that it shares objects with. Any other stands alone."""
+    """Group each file that uses Lite with the files that it shares objects with. Any other file stands alone."""
     seeds = [path for path in relevant if _uses_lite(documents[path].code, selection.release_for(path, {}).release)]
     imports = (
         {path: set(modules.imported_by(path, document.code)) for path, document in documents.items()} if seeds else {}

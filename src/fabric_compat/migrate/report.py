@@ -1,4 +1,4 @@
-"""Findings and diffs as they are printed."""
+"""Format findings and diffs."""
 
 from __future__ import annotations
 
@@ -27,20 +27,20 @@ class Line:
     is_fixable: bool
 
 
-def shown(path: Path) -> str:
+def format_path(path: Path) -> str:
     relative = os.path.relpath(path)
     return escape(path if relative.startswith("..") else relative)
 
 
 def as_text(lines: Sequence[Line]) -> Iterator[str]:
     for line in lines:
-        yield f"{shown(line.path)}:{line.line}:{line.column} {line.code} {line.message} [{_how(line)}]"
+        yield f"{format_path(line.path)}:{line.line}:{line.column} {line.code} {line.message} [{_how(line)}]"
 
 
 def as_json(lines: Sequence[Line]) -> Iterator[str]:
     fields = (
         {
-            "file": shown(line.path),
+            "file": format_path(line.path),
             "line": line.line,
             "column": line.column,
             "code": line.code,
@@ -57,7 +57,7 @@ def as_github(lines: Sequence[Line]) -> Iterator[str]:
         return re.sub(f"[%\r\n{special}]", lambda found: f"%{ord(found[0]):02X}", text)
 
     for line in lines:
-        place = f"file={escaped(shown(line.path), ':,')},line={line.line},col={line.column},title={line.code}"
+        place = f"file={escaped(format_path(line.path), ':,')},line={line.line},col={line.column},title={line.code}"
         yield f"::warning {place}::{escaped(f'{line.message} [{_how(line)}]', '')}"
 
 
@@ -73,12 +73,12 @@ def _split(text: str) -> list[str]:
 
 
 def diff(path: Path, old: str, new: str) -> str:
-    lines = difflib.unified_diff(_split(old), _split(new), f"a/{shown(path)}", f"b/{shown(path)}")
+    lines = difflib.unified_diff(_split(old), _split(new), f"a/{format_path(path)}", f"b/{format_path(path)}")
     return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
 
 
-def renumbered(lines: Sequence[Line], old: str, new: str) -> list[Line]:
-    """The same findings, at the lines that they have in the new text."""
+def renumber_lines(lines: Sequence[Line], old: str, new: str) -> list[Line]:
+    """Return the same findings with the line numbers that they have in the new text."""
     before = set(_split(old))
     kept = {number: line for number, line in enumerate(_split(new), 1) if line in before or not _TODO_LINE.match(line)}
     blocks = difflib.SequenceMatcher(None, _split(old), list(kept.values()), autojunk=False).get_opcodes()
@@ -93,8 +93,8 @@ def renumbered(lines: Sequence[Line], old: str, new: str) -> list[Line]:
     return [replace(line, line=numbers[min(moved(line.line), len(numbers)) - 1]) for line in lines]
 
 
-def stale_pins(folders: Sequence[Path]) -> list[Line]:
-    """The pins that would install Lightning 1.x again."""
+def find_stale_pins(folders: Sequence[Path]) -> list[Line]:
+    """Return the pins that would install Lightning 1.x again."""
     found = {(pin.path, pin.line): pin for folder in folders for pin in _find_pins(folder)}
     pins = [pin for pin in found.values() if _keeps_out_2(pin) and not _is_our_setting(pin)]
     notes = {pin: Note("FC570", pin.specifier, "`lightning>=2.6` once the code is migrated") for pin in pins}

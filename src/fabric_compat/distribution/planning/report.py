@@ -31,7 +31,8 @@ class DryRun:
 
     def __str__(self) -> str:
         return (
-            f"{self._table}\n\nPer rank: weights {_format_size(self.weight_bytes)}, gradients {_format_size(self.gradient_bytes)}, "
+            f"{self._table}\n\nPer rank: weights {_format_size(self.weight_bytes)}, "
+            f"gradients {_format_size(self.gradient_bytes)}, "
             f"optimizer state {_format_size(self.optimizer_bytes)}, in all {_format_size(self.total_bytes)}"
         )
 

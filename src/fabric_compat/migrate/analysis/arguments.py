@@ -1,4 +1,4 @@
-"""Arguments in source code as values that the run-time translation can take."""
+"""Turn arguments in source code into values that the run-time translation accepts."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from typing import Any
 import libcst as cst
 
 from fabric_compat.legacy.removed_class import RemovedClass, fits_parameter
-from fabric_compat.migrate.analysis.names import is_lite_class, is_named_fabric, record_class
+from fabric_compat.migrate.analysis.names import find_removed_class, is_lite_class, is_named_fabric
 from fabric_compat.migrate.analysis.program import Program
 from fabric_compat.migrate.analysis.values import (
+    CallResult,
     Constant,
     Defined,
     External,
     Instance,
     LiteMember,
-    Made,
-    Several,
+    SequenceValue,
     Value,
 )
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal, positions
@@ -79,19 +79,21 @@ def constructs(callee: Value, program: Program) -> bool:
     return isinstance(callee, LiteMember) and callee.name == "__init__"
 
 
-def parameters_of(call: cst.Call, cls: type[RemovedClass], program: Program) -> dict[int, str]:
-    """The parameter that each argument of a removed class's call goes to. Raises if the releases disagree."""
+def match_parameters(call: cst.Call, cls: type[RemovedClass], program: Program) -> dict[int, str]:
+    """Return the parameter for each argument of a removed class's call. Raises if the releases disagree."""
     plain = [literal(arg.value) for arg in call.args if not arg.keyword and not arg.star]
     if any(arg.star == "*" for arg in call.args):
         raise TypeError("pass its arguments by keyword")
-    stand_ins = [_stand_in(arg.value, program) for arg in call.args[: len(plain)]]
-    is_known = [value is not NOT_LITERAL for value in stand_ins]
+    placeholders = [_make_placeholder(arg.value, program) for arg in call.args[: len(plain)]]
+    is_known = [value is not NOT_LITERAL for value in placeholders]
     orders = {
         tuple(order[: len(plain)])
         for order in cls._signatures
         if len(order) >= len(plain)
         and all(
-            fits_parameter(name, value) for name, value, known in zip(order, stand_ins, is_known, strict=False) if known
+            fits_parameter(name, value)
+            for name, value, known in zip(order, placeholders, is_known, strict=False)
+            if known
         )
     }
     # Where the position holds None, it does not matter whose it is.
@@ -102,14 +104,14 @@ def parameters_of(call: cst.Call, cls: type[RemovedClass], program: Program) -> 
     return dict(enumerate(min(orders))) | {index: cls._renamed.get(name, name) for index, name in named.items()}
 
 
-def _stand_in(node: cst.BaseExpression, program: Program) -> Any:
-    """A value of the argument's type, by which the signatures are told apart."""
+def _make_placeholder(node: cst.BaseExpression, program: Program) -> Any:
+    """Return a value of the argument's type, by which the signatures are told apart."""
     if isinstance(node, cst.BinaryOperation):
-        return _stand_in(node.left, program)
+        return _make_placeholder(node.left, program)
     values = program.values(node)
-    if isinstance(node, (cst.List, cst.ListComp)) or all(isinstance(value, Several) for value in values):
+    if isinstance(node, (cst.List, cst.ListComp)) or all(isinstance(value, SequenceValue) for value in values):
         return []
-    paths = [value.path for value in values if isinstance(value, Made)]
+    paths = [value.path for value in values if isinstance(value, CallResult)]
     paths += [
         path for value in values if isinstance(value, Instance) for path in program.classes.outside_bases(value.cls)
     ]
@@ -120,26 +122,26 @@ def _stand_in(node: cst.BaseExpression, program: Program) -> Any:
     return object() if any("lightning" in path for path in paths) else literal(node)
 
 
-def record_of(call: cst.Call, cls: type[RemovedClass], program: Program) -> RemovedClass:
-    """The inert object that the call would make. Arguments behind a `**` are missing from it."""
+def build_removed_object(call: cst.Call, cls: type[RemovedClass], program: Program) -> RemovedClass:
+    """Return the object that the call would make, without the arguments behind a `**`."""
     given = {
-        name: _argument(name, call.args[index].value, program)
-        for index, name in parameters_of(call, cls, program).items()
+        name: _evaluate_argument(name, call.args[index].value, program)
+        for index, name in match_parameters(call, cls, program).items()
     }
     if is_starred(call) and cls._required:
         raise TypeError("write out the arguments behind the `**`")
     return cls(**{name: value for name, value in given.items() if value is not None})
 
 
-def _argument(name: str, node: cst.BaseExpression, program: Program) -> object:
+def _evaluate_argument(name: str, node: cst.BaseExpression, program: Program) -> object:
     if (value := literal(node)) is not NOT_LITERAL:
         return value
     if name in ("accelerator", "precision_plugin"):
-        made = [value for value in program.values(node) if isinstance(value, Made) and value.call]
-        cls = record_class(made[0].path) if made else None
-        return record_of(made[0].call, cls, program) if cls and made[0].call else None
+        made = [value for value in program.values(node) if isinstance(value, CallResult) and value.call]
+        cls = find_removed_class(made[0].path) if made else None
+        return build_removed_object(made[0].call, cls, program) if cls and made[0].call else None
     if name == "device" and isinstance(node, cst.Call) and last_name(node) == "device" and len(node.args) == 1:
-        return _argument(name, node.args[0].value, program)
+        return _evaluate_argument(name, node.args[0].value, program)
     if name == "parallel_devices":
         return None
     if name == "precision":

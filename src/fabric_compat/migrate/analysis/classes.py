@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import libcst as cst
 
+from fabric_compat.config.releases import Release
 from fabric_compat.migrate.analysis.names import is_lite_class
+from fabric_compat.migrate.analysis.source import Binding, Source
 from fabric_compat.migrate.analysis.values import (
     NOTHING,
     UNKNOWN,
@@ -21,14 +24,25 @@ from fabric_compat.migrate.analysis.values import (
 )
 from fabric_compat.migrate.editing.calls import last_name
 
-if TYPE_CHECKING:
-    from fabric_compat.migrate.analysis.program import Program
-
 Base = cst.ClassDef | str
 
 
+class ProgramView(Protocol):
+    """What `Classes` asks of the `Program` that owns it. The two call each other, as classes and values do."""
+
+    sources: Sequence[Source]
+    release: Release
+
+    @property
+    def stores(self) -> dict[str, list[cst.Attribute]]: ...
+    def source_of(self, node: cst.CSTNode) -> Source: ...
+    def values(self, node: cst.BaseExpression) -> Values: ...
+    def assigned(self, target: cst.CSTNode) -> Values: ...
+    def bound(self, binding: Binding) -> Values: ...
+
+
 class Classes:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: ProgramView) -> None:
         self._program = program
         self._lineages: dict[cst.ClassDef, list[Base]] = {}
 
@@ -37,7 +51,7 @@ class Classes:
         return [node for source in self._program.sources for node in source.all(cst.ClassDef)]
 
     def lineage(self, cls: cst.ClassDef) -> list[Base]:
-        """The class and its bases in the order of lookup. One from outside the project is its dotted name."""
+        """Return the class and its bases in lookup order. A base from outside the project is its dotted name."""
         if cls not in self._lineages:
             self._lineages[cls] = [cls]
             found: list[Base] = [cls]
@@ -55,23 +69,23 @@ class Classes:
     def is_lite(self, cls: cst.ClassDef) -> bool:
         return any(is_lite_class(base, self._program.release) for base in self.outside_bases(cls))
 
-    def family(self, cls: cst.ClassDef) -> list[cst.ClassDef]:
-        """The class and all that inherit from it."""
+    def list_subclasses(self, cls: cst.ClassDef) -> list[cst.ClassDef]:
+        """Return the class and all that inherit from it."""
         return [subclass for subclass in self.all if cls in self.lineage(subclass)]
 
     def owner(self, function: cst.FunctionDef) -> cst.ClassDef | None:
         scope = self._program.source_of(function).scope_of(function)
         return scope if isinstance(scope, cst.ClassDef) else None
 
-    def selves(self, function: cst.FunctionDef) -> Values:
-        """What the first parameter of a method is."""
+    def infer_self(self, function: cst.FunctionDef) -> Values:
+        """Return what the first parameter of a method can be."""
         cls = self.owner(function)
         if cls is None or _is_decorated(function, "staticmethod"):
             return NOTHING
-        family = self.family(cls)
-        if not self.is_lite(cls) and any(map(self.is_lite, family)):
-            family.remove(cls)  # A mixin, which is nothing by itself.
-        return frozenset(map(Defined if _is_decorated(function, "classmethod") else Instance, family))
+        subclasses = self.list_subclasses(cls)
+        if not self.is_lite(cls) and any(map(self.is_lite, subclasses)):
+            subclasses.remove(cls)  # A mixin, which is nothing by itself.
+        return frozenset(map(Defined if _is_decorated(function, "classmethod") else Instance, subclasses))
 
     def defines(self, cls: cst.ClassDef, name: str) -> bool:
         """Whether the project gives the class an attribute of that name."""
@@ -81,7 +95,7 @@ class Classes:
 
     def _stores(self, cls: cst.ClassDef, name: str) -> list[cst.Attribute]:
         program = self._program
-        return [value for value in program.stores.get(name, ()) if Instance(cls) in program.values(value.value)]
+        return [target for target in program.stores.get(name, ()) if Instance(cls) in program.values(target.target)]
 
     def member(self, value: Instance | Defined, name: str) -> Values:
         program = self._program
@@ -94,7 +108,7 @@ class Classes:
             if isinstance(base, cst.ClassDef):
                 if bindings := program.source_of(base).bindings.get((base, name)):
                     found = (
-                        self._through(value, statement) for binding in bindings for statement in program.bound(binding)
+                        self._bind_member(value, member) for binding in bindings for member in program.bound(binding)
                     )
                     return stored.union(*found)
                 if name == "__init__" and _is_decorated(base, "dataclass", "define", "attrs", "s"):
@@ -107,8 +121,8 @@ class Classes:
         is_lites = not stores and name.startswith("_") and name != "__init__" and self.is_lite(cls)
         return one(LiteMember(name)) if is_lites else stored or UNKNOWN
 
-    def _through(self, holder: Instance | Defined, value: Value) -> Values:
-        """What `value`, found in a class's body, is as an attribute of `holder`."""
+    def _bind_member(self, holder: Instance | Defined, value: Value) -> Values:
+        """Return what `value`, which is found in a class's body, becomes as an attribute of `holder`."""
         if not (isinstance(value, Defined) and isinstance(function := value.node, cst.FunctionDef)):
             return one(value)
         if _is_decorated(function, "property", "cached_property"):

@@ -1,4 +1,4 @@
-"""What a whole program does, so that a rule speaks only where its difference can arise."""
+"""Facts about a whole program, with which a rule reports a difference only where it can arise."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from typing import Any
 
 import libcst as cst
 
-from fabric_compat.migrate.analysis.arguments import FLAGS, Construction, constant, construction, record_of
-from fabric_compat.migrate.analysis.names import is_lite_class, is_trainer, record_class
+from fabric_compat.migrate.analysis.arguments import FLAGS, Construction, build_removed_object, constant, construction
+from fabric_compat.migrate.analysis.names import find_removed_class, is_lite_class, is_trainer
 from fabric_compat.migrate.analysis.program import Program, parameter_order
-from fabric_compat.migrate.analysis.values import Defined, External, Instance, Made, Several, Value
+from fabric_compat.migrate.analysis.values import CallResult, Defined, External, Instance, SequenceValue, Value
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal, positions, receiver
 from fabric_compat.migrate.editing.helpers import FLAGS_HELPER, HELPER_NAMES
 from fabric_compat.translate.accelerators import get_hardware
@@ -66,7 +66,7 @@ class Facts:
         return any(re.search(pattern, source.document.code) for source in self.program.sources)
 
     def is_in_helper(self, node: cst.CSTNode) -> bool:
-        """Whether an earlier migration wrote it."""
+        """Return whether the node is in a helper that an earlier migration wrote."""
         return last_name(getattr(self.program.source_of(node).top_level(node), "name", None)) in HELPER_NAMES
 
     @cached_property
@@ -79,11 +79,11 @@ class Facts:
         program = self.program
         nodes = (node for source in program.sources for kind in (cst.Name, cst.Attribute) for node in source.all(kind))
         named = (node for node in nodes if re.search("Lite|Fabric", last_name(node)))
-        values = (value for reference in named for value in self._referred_to(reference))
+        values = (value for reference in named for value in self._resolve_reference(reference))
         is_named = any(isinstance(value, External) and is_lite_class(value.path, program.release) for value in values)
         return is_named or bool(self.constructions) or any(map(program.classes.is_lite, program.classes.all))
 
-    def _referred_to(self, node: cst.BaseExpression) -> frozenset[Value]:
+    def _resolve_reference(self, node: cst.BaseExpression) -> frozenset[Value]:
         is_member = isinstance(parent := self.program.parent_of(node), cst.Attribute) and parent.attr is node
         return frozenset() if is_member else self.program.values(node)
 
@@ -92,7 +92,7 @@ class Facts:
         """The calls whose results are given to a Trainer."""
         trainers = [call for group in self.program.calls.values() for call in group if self.is_trainer_call(call)]
         values = (value for call in trainers for arg in call.args for value in self.flattened(arg.value))
-        return {value.call for value in values if isinstance(value, Made) and value.call}
+        return {value.call for value in values if isinstance(value, CallResult) and value.call}
 
     def is_trainer_call(self, call: cst.Call) -> bool:
         """Whether its arguments reach the Trainer's own constructor, also through a subclass."""
@@ -102,16 +102,16 @@ class Facts:
             if isinstance(value, External) and is_trainer(value.path):
                 return True
             cls = value.cls if is_init and isinstance(value, Instance) else getattr(value, "node", None)
-            is_heir = isinstance(cls, cst.ClassDef) and any(map(is_trainer, program.classes.outside_bases(cls)))
-            if is_heir and not any(program.callees(call)):
+            is_subclass = isinstance(cls, cst.ClassDef) and any(map(is_trainer, program.classes.outside_bases(cls)))
+            if is_subclass and not any(program.callees(call)):
                 return True
         return False
 
     def flattened(self, node: cst.BaseExpression) -> Iterator[Value]:
-        """Its values, with those of a list's items in place of the list."""
+        """Yield the expression's values, with the values of a list's items in place of the list."""
         for value in self.program.values(node):
-            items = value.items if isinstance(value, Several) else None
-            yield from [value] if items is None else (value for item in items for value in self.program.values(item))
+            items = value.items if isinstance(value, SequenceValue) else None
+            yield from [value] if items is None else (inner for item in items for inner in self.program.values(item))
 
     @cached_property
     def lite_escapes(self) -> bool:
@@ -141,51 +141,55 @@ class Facts:
     @cached_property
     def jobs(self) -> frozenset[Job]:
         found = frozenset(job for construction in self.constructions.values() for job in self.jobs_of(construction))
-        return found or frozenset(self._jobs({name: self._samples(name) for name in FLAGS}))
+        return found or frozenset(self._list_jobs({name: self._list_samples(name) for name in FLAGS}))
 
     def jobs_of(self, construction: Construction) -> frozenset[Job]:
         call = construction.call
         if len(call.args) > construction.skip and last_name(inner := call.args[-1].value) == FLAGS_HELPER:
             construction = Construction(inner, FLAGS, 0, False) if isinstance(inner, cst.Call) else construction
         given = construction.given
-        options = {name: self._samples(name) if is_starred(construction.call) else [None] for name in FLAGS}
+        options = {name: self._list_samples(name) if is_starred(construction.call) else [None] for name in FLAGS}
         return frozenset(
-            self._jobs(options | {name: self._options(name, given[name]) for name in FLAGS if name in given})
+            self._list_jobs(options | {name: self._list_options(name, given[name]) for name in FLAGS if name in given})
         )
 
-    def _samples(self, name: str) -> list[Any]:
+    def _list_samples(self, name: str) -> list[Any]:
         named = [new for old, new in _ENGINES.items() if self.mentions(rf"(?i)[\"']\w*{old}(?!_cores)")]
         return [*_SAMPLES.get(name, [None]), *(named if name == "strategy" else ())]
 
-    def _options(self, name: str, node: cst.BaseExpression) -> list[Any]:
+    def _list_options(self, name: str, node: cst.BaseExpression) -> list[Any]:
         if name != "plugins" and (value := literal(node)) is not NOT_LITERAL:
             return [value]
         values = self.flattened(node) if name == "plugins" else self.program.values(node)
-        options = [self._object(value) for value in values]
+        options = [self._to_argument(value) for value in values]
         known = [option for option in options if option is not NOT_LITERAL]
         if name == "plugins":
             return known or [None]
-        return known if options and len(known) == len(options) else known + self._samples(name)
+        return known if options and len(known) == len(options) else known + self._list_samples(name)
 
-    def _object(self, value: Value) -> Any:
-        path = value.path if isinstance(value, Made) else ""
+    def _to_argument(self, value: Value) -> Any:
+        path = value.path if isinstance(value, CallResult) else ""
         if isinstance(value, Instance):
             path = next(iter(self.program.classes.outside_bases(value.cls)), "")
         if path.endswith(".FSDPStrategy"):
             return "fsdp"
         if path.endswith(".SingleDeviceXLAStrategy"):
             return "single_xla"
-        if (cls := record_class(path)) is not None:
+        if (cls := find_removed_class(path)) is not None:
             with suppress(TypeError, ValueError):
-                return record_of(value.call, cls, self.program) if isinstance(value, Made) and value.call else cls()
+                return (
+                    build_removed_object(value.call, cls, self.program)
+                    if isinstance(value, CallResult) and value.call
+                    else cls()
+                )
         return constant(value)
 
-    def _jobs(self, options: dict[str, list[Any]]) -> Iterator[Job]:
+    def _list_jobs(self, options: dict[str, list[Any]]) -> Iterator[Job]:
         for values in itertools.islice(itertools.product(*options.values()), _MAX_COMBINATIONS):
             with suppress(TypeError, ValueError, RuntimeError):
-                draft = LegacyArguments().change(**dict(zip(options, values, strict=True)))
-                yield from _jobs_for(
-                    translate_arguments(draft, self.program.release).arguments,
+                legacy_arguments = LegacyArguments().change(**dict(zip(options, values, strict=True)))
+                yield from _describe_jobs(
+                    translate_arguments(legacy_arguments, self.program.release).arguments,
                     self.program.release.default_parallel_strategy,
                 )
 
@@ -199,20 +203,26 @@ class Facts:
         return any(base.endswith("CheckpointIO") for cls in classes.all for base in classes.outside_bases(cls))
 
     def is_constructed(self, cls: cst.ClassDef) -> bool:
-        calls = self.calls(*(subclass.name.value for subclass in self.program.classes.family(cls)), "cls")
+        calls = self.calls(*(subclass.name.value for subclass in self.program.classes.list_subclasses(cls)), "cls")
         is_called = any(isinstance(value, Defined) for call in calls for value in self.program.values(call.func))
         return is_called or any(
             Defined(cls) in self.program.values(construction.func) for construction in self.constructions
         )
 
 
-def _jobs_for(arguments: FabricArguments, default_strategy: str) -> Iterator[Job]:
-    draft = LegacyArguments(arguments.accelerator, arguments.strategy, arguments.devices, plugins=arguments.plugins)
-    strategy, hardware, plugin = draft.strategy, get_hardware(draft.accelerator), draft.precision_plugin
+def _describe_jobs(arguments: FabricArguments, default_strategy: str) -> Iterator[Job]:
+    legacy_arguments = LegacyArguments(
+        arguments.accelerator, arguments.strategy, arguments.devices, plugins=arguments.plugins
+    )
+    strategy, hardware, plugin = (
+        legacy_arguments.strategy,
+        get_hardware(legacy_arguments.accelerator),
+        legacy_arguments.precision_plugin,
+    )
     precision = arguments.precision or "32-true"
     if plugin is not None:
         precision = parse_precision(plugin.arguments.get("precision", 64 if "Double" in plugin.name else 32))
-    count = count_devices(draft, None)
+    count = count_devices(legacy_arguments, None)
     if isinstance(strategy, ObjectSpec):
         names = [f"{strategy.name} {strategy.arguments.get('start_method', '')}".lower().replace("dataparallel", "dp ")]
     elif strategy != "auto":

@@ -1,4 +1,4 @@
-"""What the dotted names of old programs are, and where they are now. All of it comes from the run-time tables."""
+"""Classify the dotted names of old programs, and find where they are now, by the run-time tables."""
 
 from __future__ import annotations
 
@@ -9,7 +9,14 @@ from importlib.util import find_spec
 
 from fabric_compat import legacy
 from fabric_compat.config.releases import Release
-from fabric_compat.legacy.paths import LITE_TO_FABRIC, TRAINER_TO_FABRIC, find_successor, locate, old_modules
+from fabric_compat.legacy.paths import (
+    LITE_CLASS_TARGETS,
+    LITE_TO_FABRIC,
+    TRAINER_TO_FABRIC,
+    find_successor,
+    locate,
+    old_modules,
+)
 from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.translate.accelerators import accelerator_to_spec
 from fabric_compat.translate.registry import PRECISION_REGISTRY, STRATEGY_REGISTRY
@@ -48,20 +55,20 @@ def _below(path: str, roots: tuple[str, ...]) -> str | None:
     return next((path[len(root) + 1 :] for root in roots if path.startswith(f"{root}.")), None)
 
 
-def trainer_package(path: str) -> str | None:
+def find_trainer_package(path: str) -> str | None:
     return next((root for root in _TRAINERS if path.startswith(f"{root}.")), None)
 
 
 def is_trainer(path: str) -> bool:
-    return path == "lightning.Trainer" or (trainer_package(path) is not None and path.endswith(".Trainer"))
+    return path == "lightning.Trainer" or (find_trainer_package(path) is not None and path.endswith(".Trainer"))
 
 
 def is_in_fabric(path: str) -> bool:
     return _below(path, _FABRICS) is not None or path == "lightning.Fabric"
 
 
-def provided_target(path: str) -> str | None:
-    """What `run` answers with, for a name that Lightning no longer has there."""
+def find_provided_target(path: str) -> str | None:
+    """Return the target that `run` provides for a name that Lightning no longer has."""
     module, _, name = path.rpartition(".")
     return locate(module, name)
 
@@ -77,7 +84,7 @@ def is_our_lite(path: str) -> bool:
 def is_lite_class(path: str, release: Release) -> bool:
     if is_named_fabric(path):
         return release.has_old_fabric
-    return release.works_before_run if is_our_lite(path) else "._old_classes:" in (provided_target(path) or "")
+    return release.works_before_run if is_our_lite(path) else find_provided_target(path) in LITE_CLASS_TARGETS
 
 
 def is_wrapper_class(path: str) -> bool:
@@ -93,16 +100,16 @@ def _is_part(path: str) -> bool:
     return rest is not None and rest.startswith(_PARTS)
 
 
-def record_class(path: str) -> type[RemovedClass] | None:
-    """The removed class whose arguments a strategy, precision or accelerator class of this path took."""
+def find_removed_class(path: str) -> type[RemovedClass] | None:
+    """Return the removed class whose arguments the strategy, precision or accelerator at this path took."""
     name = path.rpartition(".")[2]
     name = _SAME_AS.get(name, name) if is_in_fabric(path) else name
     is_record = name in legacy.__all__ and (_is_part(path) or path.startswith("fabric_compat.legacy."))
     return getattr(legacy, name) if is_record else None
 
 
-def fabric_class(record: type[RemovedClass]) -> tuple[Package, str] | None:
-    """The Fabric class that a removed one is translated to. `None` if it is refused."""
+def find_fabric_class(record: type[RemovedClass]) -> tuple[Package, str] | None:
+    """Return the Fabric class that a removed class is translated to, or `None` if it has no translation."""
     if issubclass(record, legacy.Accelerator):
         return "accelerators", "Accelerator" if record is legacy.Accelerator else accelerator_to_spec(record()).name
     package: Package = "strategies" if issubclass(record, legacy.Strategy) else "plugins"
@@ -111,15 +118,15 @@ def fabric_class(record: type[RemovedClass]) -> tuple[Package, str] | None:
     return (package, name) if name else None
 
 
-def fabric_target(path: str) -> str | None:
-    """Where plain Fabric code finds a name that is no strategy or precision class, as `module:name`."""
+def find_fabric_target(path: str) -> str | None:
+    """Return, as `module:name`, where plain Fabric has a name that is not a strategy or precision class."""
     name = path.rpartition(".")[2]
     for pattern, module in _FABRICS_OWN.items():
         if _is_part(path) and re.fullmatch(pattern, name):
             return f"{module}:{name}"
     if is_our_lite(path):
         return f"{FABRIC}:Fabric"
-    target = provided_target(path) or ":".join(path.rsplit(".", 1))
+    target = find_provided_target(path) or ":".join(path.rsplit(".", 1))
     if target.startswith("fabric_compat."):
         return _OURS_IN_FABRIC.get(target.partition(":")[2])
     return re.sub(r"^lightning_fabric\b", FABRIC, target)

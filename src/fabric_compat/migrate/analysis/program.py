@@ -1,4 +1,4 @@
-"""Following objects through the files of one program: variables, attributes, parameters, returns and imports."""
+"""Follow objects through the files of one program: variables, attributes, parameters, returns and imports."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ import libcst as cst
 from fabric_compat.config.releases import Release
 from fabric_compat.migrate.analysis.classes import Classes
 from fabric_compat.migrate.analysis.names import is_lite_class, is_wrapper_class
-from fabric_compat.migrate.analysis.source import Binding, Source, targets_in
+from fabric_compat.migrate.analysis.source import Binding, Source, list_targets
 from fabric_compat.migrate.analysis.values import (
     NONE,
     NOTHING,
     UNKNOWN,
+    CallResult,
     Constant,
     Defined,
-    Dictionary,
+    DictValue,
     External,
     Instance,
     LiteMember,
-    Made,
     OwnModule,
-    Several,
+    SequenceValue,
     Value,
     Values,
     Wrapped,
@@ -75,7 +75,7 @@ class Program:
                 *source.all(cst.AnnAssign),
             ]
             for holder in holders:
-                for target in targets_in(holder.target):
+                for target in list_targets(holder.target):
                     if isinstance(target, cst.Attribute):
                         stores[target.attr.value].append(target)
         return stores
@@ -83,13 +83,13 @@ class Program:
     def is_lite(self, value: Value) -> bool:
         if isinstance(value, Instance):
             return self.classes.is_lite(value.cls)
-        return isinstance(value, Made) and is_lite_class(value.path, self.release)
+        return isinstance(value, CallResult) and is_lite_class(value.path, self.release)
 
     def values(self, node: cst.BaseExpression | Wrapped) -> Values:
         if isinstance(node, Wrapped):
             return one(node)
         if node not in self._known:
-            self._known[node] = NOTHING  # What a cycle adds.
+            self._known[node] = NOTHING  # A cycle adds nothing.
             self._known[node] = self._evaluate(node)
         return self._known[node]
 
@@ -98,7 +98,7 @@ class Program:
         if isinstance(node, (cst.Tuple, cst.List)) and all(
             isinstance(element, cst.Element) for element in node.elements
         ):
-            return one(Several(tuple(element.value for element in node.elements)))
+            return one(SequenceValue(tuple(element.value for element in node.elements)))
         if (constant := literal(node)) is not NOT_LITERAL:
             return one(Constant(repr(constant)))
         if isinstance(node, cst.Name):
@@ -106,24 +106,24 @@ class Program:
         if isinstance(node, cst.Attribute):
             return union(self.member(owner, node.attr.value) for owner in self.values(node.value))
         if isinstance(node, cst.Call):
-            return self._returned(node, source)
+            return self._evaluate_call(node, source)
         if isinstance(node, cst.IfExp):
             return self.values(node.body) | self.values(node.orelse)
         if isinstance(node, cst.BooleanOperation):
             return (self.values(node.left) - {NONE}) | self.values(node.right)
         if isinstance(node, cst.Dict):
-            return one(Dictionary(tuple(element.value for element in node.elements)))
+            return one(DictValue(tuple(element.value for element in node.elements)))
         if isinstance(node, cst.Subscript) and isinstance(index := node.slice[0].slice, cst.Index):
             position = literal(index.value)
-            return self._inside(node.value, position if isinstance(position, int) else None)
+            return self._list_contents(node.value, position if isinstance(position, int) else None)
         if isinstance(node, cst.ListComp):
-            return one(Several((node.elt,)))
+            return one(SequenceValue((node.elt,)))
         if isinstance(node, cst.DictComp):
-            return one(Dictionary((node.value,)))
+            return one(DictValue((node.value,)))
         return self.values(node.value) if isinstance(node, cst.NamedExpr) else UNKNOWN
 
     @cached_property
-    def _puts(self) -> dict[str, list[tuple[cst.BaseExpression, cst.BaseExpression]]]:
+    def _insertions(self) -> dict[str, list[tuple[cst.BaseExpression, cst.BaseExpression]]]:
         """Each `box[key] = value` and `box.append(value)`, by the box's last name."""
         pairs = [
             (box, append.args[0].value)
@@ -133,24 +133,24 @@ class Program:
         for assignment in (statement for source in self.sources for statement in source.all(cst.Assign)):
             targets = (target.target for target in assignment.targets)
             pairs += [(target.value, assignment.value) for target in targets if isinstance(target, cst.Subscript)]
-        puts = defaultdict(list)
+        insertions = defaultdict(list)
         for box, value in pairs:
-            puts[last_name(box)].append((box, value))
-        return puts
+            insertions[last_name(box)].append((box, value))
+        return insertions
 
-    def _inside(self, box: cst.BaseExpression, index: int | None) -> Values:
-        """What a list or dictionary was made with, and what was put into it later."""
+    def _list_contents(self, box: cst.BaseExpression, index: int | None) -> Values:
+        """Return what a list or dictionary was made with, and what was put into it later."""
         boxes = self.values(box)
-        own = {boxe for boxe in boxes if isinstance(boxe, (Several, Dictionary))}
-        puts = self._puts.get(last_name(box), ()) if own else ()
-        later = union(self.values(value) for other, value in puts if own & self.values(other))
-        return later | self._item(boxes - {Several(()), Dictionary(())} if later else boxes, index)
+        own = {value for value in boxes if isinstance(value, (SequenceValue, DictValue))}
+        insertions = self._insertions.get(last_name(box), ()) if own else ()
+        later = union(self.values(value) for other, value in insertions if own & self.values(other))
+        return later | self._select_item(boxes - {SequenceValue(()), DictValue(())} if later else boxes, index)
 
-    def _item(self, values: Values, index: int | None) -> Values:
+    def _select_item(self, values: Values, index: int | None) -> Values:
         def items(value: Value) -> Values:
-            if isinstance(value, Dictionary):
+            if isinstance(value, DictValue):
                 return union(map(self.values, value.entries)) or UNKNOWN
-            if not isinstance(value, Several) or not value.items:
+            if not isinstance(value, SequenceValue) or not value.items:
                 return UNKNOWN
             is_inside = index is not None and -len(value.items) <= index < len(value.items)
             return self.values(value.items[index or 0]) if is_inside else union(map(self.values, value.items))
@@ -196,7 +196,7 @@ class Program:
         if isinstance(site, cst.Param):
             if site not in self._known:
                 self._known[site] = NOTHING
-                self._known[site] = self._passed(site)
+                self._known[site] = self._infer_parameter(site)
             return self._known[site]
         return self.assigned(site)
 
@@ -206,9 +206,9 @@ class Program:
             whole = self.parent_of(parent)
             assert isinstance(whole, (cst.Tuple, cst.List))
             is_plain = all(isinstance(element, cst.Element) for element in whole.elements)
-            return self._item(self.assigned(whole), whole.elements.index(parent) if is_plain else None)
+            return self._select_item(self.assigned(whole), whole.elements.index(parent) if is_plain else None)
         if isinstance(parent, (cst.For, cst.CompFor)):
-            return self._inside(parent.iter, None)
+            return self._list_contents(parent.iter, None)
         declared = self.annotated(parent.annotation.annotation) if isinstance(parent, cst.AnnAssign) else NOTHING
         statement = self.parent_of(parent) if isinstance(parent, cst.AssignTarget) else parent
         if not isinstance(statement, (cst.Assign, cst.AnnAssign, cst.NamedExpr)):
@@ -239,7 +239,7 @@ class Program:
             return one(Instance(cls.node))
         if not isinstance(cls, External):
             return UNKNOWN
-        return one(Wrapped("model", None) if is_wrapper_class(cls.path) else Made(cls.path, call))
+        return one(Wrapped("model", None) if is_wrapper_class(cls.path) else CallResult(cls.path, call))
 
     def member(self, value: Value, name: str) -> Values:
         if isinstance(value, External):
@@ -254,19 +254,19 @@ class Program:
             return self.classes.member(value, name)
         return one(LiteMember(name)) if self.is_lite(value) else NOTHING if value == NONE else UNKNOWN
 
-    def _returned(self, call: cst.Call, source: Source) -> Values:
+    def _evaluate_call(self, call: cst.Call, source: Source) -> Values:
         box = receiver(call) if last_name(call.func) in ("get", "values") else None
-        if box is not None and self.values(box) and all(isinstance(value, Dictionary) for value in self.values(box)):
+        if box is not None and self.values(box) and all(isinstance(value, DictValue) for value in self.values(box)):
             entries = tuple(
-                entry for value in self.values(box) if isinstance(value, Dictionary) for entry in value.entries
+                entry for value in self.values(box) if isinstance(value, DictValue) for entry in value.entries
             )
-            later = tuple(value for _, value in self._puts.get(last_name(box), ()))
-            items = one(Several(entries + later))
-            return items if last_name(call.func) == "values" else self._item(items, None)
+            later = tuple(value for _, value in self._insertions.get(last_name(box), ()))
+            items = one(SequenceValue(entries + later))
+            return items if last_name(call.func) == "values" else self._select_item(items, None)
         if isinstance(call.func, cst.Attribute) and call.func.attr.value in _RETURN_SELF:
             owners = self.values(call.func.value)
             if owners and all(
-                isinstance(owner, (Wrapped, Made, Instance)) and not self.is_lite(owner) for owner in owners
+                isinstance(owner, (Wrapped, CallResult, Instance)) and not self.is_lite(owner) for owner in owners
             ):
                 return owners
         return union(self._result_of(callee, call, source) for callee in self.values(call.func))
@@ -275,13 +275,14 @@ class Program:
         if function == External("builtins.super") and (cls := source.enclosing(call, cst.ClassDef)) is not None:
             return one(Instance(cls, is_super=True))
         if function == External("builtins.dict") and all(arg.keyword for arg in call.args):
-            return one(Dictionary(tuple(arg.value for arg in call.args)))
+            return one(DictValue(tuple(arg.value for arg in call.args)))
         if function in (External("builtins.list"), External("builtins.tuple")) and call.args:
             return (
-                frozenset(value for value in self.values(call.args[0].value) if isinstance(value, Several)) or UNKNOWN
+                frozenset(value for value in self.values(call.args[0].value) if isinstance(value, SequenceValue))
+                or UNKNOWN
             )
         if isinstance(function, LiteMember):
-            return _set_up(function.name, call)
+            return _evaluate_setup(function.name, call)
         if isinstance(function, Defined) and isinstance(node := function.node, cst.FunctionDef):
             home = self.source_of(node)
             declared = self.annotated(node.returns.annotation) if node.returns else NOTHING
@@ -294,11 +295,13 @@ class Program:
         return self._instance_of(function, call)
 
     def callers(self, function: cst.FunctionDef) -> Iterator[tuple[cst.Call, int]]:
-        """Each call of the function, with the number of parameters that the call supplies by itself."""
+        """Yield each call of the function, with the number of parameters that it supplies implicitly."""
         cls = self.classes.owner(function)
         is_constructor = cls is not None and function.name.value == "__init__"
-        heirs = [subclass.name.value for subclass in self.classes.family(cls)] if cls and is_constructor else []
-        for call in (call for name in (function.name.value, *heirs) for call in self.calls.get(name, ())):
+        subclasses = (
+            [subclass.name.value for subclass in self.classes.list_subclasses(cls)] if cls and is_constructor else []
+        )
+        for call in (call for name in (function.name.value, *subclasses) for call in self.calls.get(name, ())):
             for callee in self.callees(call):
                 if callee.node is function:
                     yield call, int(callee.is_bound)
@@ -310,18 +313,18 @@ class Program:
             entered = self.classes.member(Instance(callee.node), "__init__") if is_class else [callee]  # type: ignore[union-attr, arg-type]
             yield from (found for found in entered if isinstance(found, Defined))
 
-    def _passed(self, parameter: cst.Param) -> Values:
+    def _infer_parameter(self, parameter: cst.Param) -> Values:
         function = self.parent_of(self.parent_of(parameter))
         if not isinstance(function, cst.FunctionDef) or parameter.star in ("*", "**"):
             return UNKNOWN
         order = parameter_order(function)
         is_first = order[:1] == [parameter.name.value]
-        if is_first and (selves := self.classes.selves(function)):
+        if is_first and (selves := self.classes.infer_self(function)):
             return selves
         declared = self.annotated(parameter.annotation.annotation) if parameter.annotation else NOTHING
         if any(self.is_lite(value) or isinstance(value, Wrapped) for value in declared):
             return declared
-        given = self._launchers(function) if is_first else NOTHING
+        given = self._find_launchers(function) if is_first else NOTHING
         for call, supplied in self.callers(function):
             if (index := positions(call, order[supplied:]).get(parameter.name.value)) is not None:
                 given |= self.values(call.args[index].value)
@@ -332,7 +335,7 @@ class Program:
         return given or declared or UNKNOWN
 
     def arguments_for(self, parameter: cst.Param) -> Iterator[cst.BaseExpression]:
-        """What the project's calls pass for it."""
+        """Yield what the project's calls pass for the parameter."""
         function = self.parent_of(self.parent_of(parameter))
         if isinstance(function, cst.FunctionDef):
             for call, supplied in self.callers(function):
@@ -341,8 +344,8 @@ class Program:
                 ) is not None:
                     yield call.args[index].value
 
-    def _launchers(self, function: cst.FunctionDef) -> Values:
-        """`fabric.launch(function)` passes `fabric` first."""
+    def _find_launchers(self, function: cst.FunctionDef) -> Values:
+        """Return the objects that launch `function`, since `fabric.launch(function)` passes `fabric` first."""
         calls = (call for call in self.calls.get("launch", ()) if call.args)
         owners = (receiver(call) for call in calls if Defined(function) in self.values(call.args[0].value))
         return union(self.values(owner) for owner in owners if owner is not None)
@@ -352,7 +355,7 @@ def parameter_order(function: cst.FunctionDef) -> list[str]:
     return [param.name.value for param in (*function.params.posonly_params, *function.params.params)]
 
 
-def _set_up(method: str, call: cst.Call) -> Values:
+def _evaluate_setup(method: str, call: cst.Call) -> Values:
     given = [arg for arg in call.args if last_name(arg.keyword) in ("", "model", "module")]
     inner = [None if arg.star else arg.value for arg in given]
     if method in ("setup", "setup_module"):
@@ -361,4 +364,4 @@ def _set_up(method: str, call: cst.Call) -> Values:
         wrapped = [Wrapped("optimizer" if method == "setup_optimizers" else "loader", argument) for argument in inner]
     else:
         return UNKNOWN
-    return one(wrapped[0] if len(wrapped) == 1 and not given[0].star else Several(tuple(wrapped)))
+    return one(wrapped[0] if len(wrapped) == 1 and not given[0].star else SequenceValue(tuple(wrapped)))

@@ -1,4 +1,4 @@
-"""Whether every rank gets to a place in the code."""
+"""Decide whether every rank reaches a place in the code."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ _LEAVING = ("exit", "_exit", "quit")
 _MAIN_GUARD = re.compile(r"__name__\s*==\s*.__main__.")
 
 
-def is_reached_by_all(node: cst.CSTNode, at: Context) -> bool:
-    """Any condition may differ between ranks (`if loss < best`). With one process, only one about ranks counts."""
+def is_reached_by_all(node: cst.CSTNode, context: Context) -> bool:
+    """Return whether no condition guards the node. With one process, only a condition about ranks counts."""
     return all(
-        not at.facts.is_distributed and not _ABOUT_RANKS.search(condition) for condition in _conditions(node, at, set())
+        not context.facts.is_distributed and not _ABOUT_RANKS.search(condition)
+        for condition in _list_conditions(node, context, set())
     )
 
 
-def _conditions(node: cst.CSTNode, at: Context, seen: set[cst.CSTNode]) -> Iterator[str]:
-    """The code of what decides whether `node` runs, in its own function and in all that call that one."""
-    source = at.program.source_of(node)
+def _list_conditions(node: cst.CSTNode, context: Context, seen: set[cst.CSTNode]) -> Iterator[str]:
+    """Yield the code of the conditions under which `node` runs, in its function and in all callers of that."""
+    source = context.program.source_of(node)
     scope = next(
         (ancestor for ancestor in source.ancestors(node) if isinstance(ancestor, (cst.FunctionDef, cst.Lambda))), None
     )
@@ -41,7 +42,7 @@ def _conditions(node: cst.CSTNode, at: Context, seen: set[cst.CSTNode]) -> Itera
     ]
     earlier = [exit_node for exit_node in earlier if exit_node not in source.ancestors(node)]
     for place in (node, *earlier):
-        yield from _tests_around(place, scope, source)
+        yield from _list_enclosing_tests(place, scope, source)
     if isinstance(scope, cst.Lambda):
         yield "lambda"
     elif isinstance(scope, cst.FunctionDef) and scope not in seen:
@@ -51,11 +52,11 @@ def _conditions(node: cst.CSTNode, at: Context, seen: set[cst.CSTNode]) -> Itera
             for decorator in scope.decorators
             if last_name(decorator.decorator) not in ("no_grad", "main", "staticmethod")
         )
-        callers = [call for call, _ in at.program.callers(scope)]
+        callers = [call for call, _ in context.program.callers(scope)]
         if not callers and scope.name.value != "run":
             yield "called from elsewhere"
         for call in callers:
-            yield from _conditions(call, at, seen)
+            yield from _list_conditions(call, context, seen)
 
 
 def _can_skip(exit: cst.CSTNode, node: cst.CSTNode, source: Source) -> bool:
@@ -66,7 +67,7 @@ def _can_skip(exit: cst.CSTNode, node: cst.CSTNode, source: Source) -> bool:
     return shares_loop
 
 
-def _tests_around(node: cst.CSTNode, scope: cst.CSTNode | None, source: Source) -> Iterator[str]:
+def _list_enclosing_tests(node: cst.CSTNode, scope: cst.CSTNode | None, source: Source) -> Iterator[str]:
     for parent in source.ancestors(node):
         if parent is scope:
             return

@@ -37,16 +37,19 @@ class Binding:
 def parse(document: Document) -> cst.Module:
     if len(document.code) > MAX_CODE_CHARACTERS:
         raise ValueError(f"it has more than {MAX_CODE_CHARACTERS // 2**20} MiB of code")
-    python_says = _complaint_of_python(document)
+    syntax_error = _find_syntax_error(document)
     try:
         module = cst.parse_module(document.code)
         return module.with_changes(has_trailing_newline=True) if document.code.endswith("\r") else module
     except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
-        raise ValueError(python_says or f"it does not parse: {str(error).splitlines()[0]}") from None
+        raise ValueError(syntax_error or f"it does not parse: {str(error).splitlines()[0]}") from None
 
 
-def _complaint_of_python(document: Document) -> str | None:
-    """Only deep nesting is final, because it crashes libcst. Other syntax may be that of a newer Python."""
+def _find_syntax_error(document: Document) -> str | None:
+    """Return Python's own error, if any; the syntax may be a newer Python's.
+
+    Deep nesting raises, as it crashes libcst.
+    """
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -77,7 +80,7 @@ class Source:
         self.bindings: dict[tuple[cst.CSTNode, str], list[Binding]] = defaultdict(list)
         for node in self.order:
             for name, binding in self._bound_by(node):
-                self.bindings[self._home(binding.site, name), name].append(binding)
+                self.bindings[self._find_binding_scope(binding.site, name), name].append(binding)
 
     @cached_property
     def positions(self) -> dict[cst.CSTNode, CodeRange]:
@@ -89,7 +92,9 @@ class Source:
 
     @cached_property
     def lines_in_strings(self) -> set[int]:
-        spans = (self.positions[other] for kind in (cst.SimpleString, cst.FormattedString) for other in self.all(kind))
+        spans = (
+            self.positions[string] for kind in (cst.SimpleString, cst.FormattedString) for string in self.all(kind)
+        )
         return {line for span in spans for line in range(span.start.line + 1, span.end.line + 1)}
 
     @cached_property
@@ -140,7 +145,7 @@ class Source:
         return next((found for scope in self.visible_scopes(node) if (found := self.bindings.get((scope, name)))), [])
 
     def reaching(self, node: cst.CSTNode, name: str) -> list[Binding]:
-        """Those of `lookup` that no later assignment has certainly replaced."""
+        """Return the bindings of `lookup` that no later assignment has certainly replaced."""
         bindings, here = self.lookup(node, name), self.order[node]
         if len(bindings) < 2:
             return bindings
@@ -180,7 +185,7 @@ class Source:
             return False
         return not any(isinstance(ancestor, (cst.Import, cst.ImportFrom)) for ancestor in self.ancestors(name))
 
-    def _home(self, site: cst.CSTNode, name: str) -> cst.CSTNode:
+    def _find_binding_scope(self, site: cst.CSTNode, name: str) -> cst.CSTNode:
         if isinstance(site, cst.Param):
             return self.parents[self.parents[site]]
         scope = self.scope_of(site)
@@ -199,9 +204,9 @@ class Source:
         elif isinstance(node, cst.ImportFrom):
             yield from _bound_by_import_from(node)
         elif isinstance(node, (cst.AssignTarget, cst.AnnAssign, cst.For, cst.CompFor, cst.NamedExpr)):
-            yield from ((name.value, Binding(name)) for name in targets_in(node.target) if isinstance(name, cst.Name))
+            yield from ((name.value, Binding(name)) for name in list_targets(node.target) if isinstance(name, cst.Name))
         elif isinstance(node, cst.AsName) and not isinstance(self.parents[node], cst.ImportAlias):
-            yield from ((name.value, Binding(name)) for name in targets_in(node.name) if isinstance(name, cst.Name))
+            yield from ((name.value, Binding(name)) for name in list_targets(node.name) if isinstance(name, cst.Name))
 
 
 def module_of(node: cst.ImportFrom) -> str:
@@ -219,9 +224,9 @@ def _bound_by_import_from(node: cst.ImportFrom) -> Iterator[tuple[str, Binding]]
             yield alias.evaluated_alias or alias.evaluated_name, Binding(alias, prefix + alias.evaluated_name)
 
 
-def targets_in(target: cst.BaseExpression) -> Iterator[cst.BaseExpression]:
+def list_targets(target: cst.BaseExpression) -> Iterator[cst.BaseExpression]:
     if isinstance(target, (cst.Tuple, cst.List)):
         for element in target.elements:
-            yield from targets_in(element.value)
+            yield from list_targets(element.value)
     else:
         yield target

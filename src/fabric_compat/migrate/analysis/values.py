@@ -28,7 +28,7 @@ class External:
 
 
 @dataclass(frozen=True)
-class Made:
+class CallResult:
     """What an `External` returned, or what is annotated with one."""
 
     path: str
@@ -74,19 +74,29 @@ class Wrapped:
 
 
 @dataclass(frozen=True)
-class Several:
+class SequenceValue:
     """A tuple or list: the expression of each item, or the value itself."""
 
     items: tuple[cst.BaseExpression | Wrapped, ...]
 
 
 @dataclass(frozen=True)
-class Dictionary:
+class DictValue:
     entries: tuple[cst.BaseExpression, ...]
 
 
 Value = (
-    Unknown | Constant | External | Made | OwnModule | Defined | Instance | LiteMember | Wrapped | Several | Dictionary
+    Unknown
+    | Constant
+    | External
+    | CallResult
+    | OwnModule
+    | Defined
+    | Instance
+    | LiteMember
+    | Wrapped
+    | SequenceValue
+    | DictValue
 )
 Values = frozenset[Value]
 

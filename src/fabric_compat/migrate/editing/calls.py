@@ -1,4 +1,4 @@
-"""Reading and rewriting the arguments of a call, with their layout kept."""
+"""Read and rewrite the arguments of a call, and keep their layout."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def literal(node: cst.CSTNode) -> Any:
 
 
 def last_name(node: cst.CSTNode | None) -> str:
-    """`c` for `a.b.c`, and for `a.b.c()`."""
+    """Return `c` for `a.b.c` and for `a.b.c()`."""
     if isinstance(node, cst.Call):
         return last_name(node.func)
     return node.value if isinstance(node, cst.Name) else node.attr.value if isinstance(node, cst.Attribute) else ""
@@ -39,7 +39,7 @@ def is_starred(call: cst.Call) -> bool:
 
 
 def positions(call: cst.Call, order: Sequence[str], skip: int = 0) -> dict[str, int]:
-    """Where each parameter's argument is in `call.args`. Those after a `*` cannot be told, and are left out."""
+    """Return the index in `call.args` of each parameter's argument. Those after a `*` are unknown, and left out."""
     found: dict[str, int] = {}
     is_certain = True
     for index, argument in enumerate(call.args[skip:], skip):
@@ -82,7 +82,7 @@ def with_keywords(
 
 
 def with_arguments(call: cst.Call, args: Sequence[cst.Arg]) -> cst.Call:
-    """Whichever argument ends up last gets the old end of the call, and the others a comma like its first."""
+    """Replace the arguments. The new last one gets the call's old ending, and the others a comma like its first."""
     if not call.args or not args:
         return call.with_changes(args=args, whitespace_before_args=cst.SimpleWhitespace(""))
     end = _after(call.args[-1])
@@ -134,12 +134,12 @@ def walk(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
         pending.extend(reversed(current.children))
 
 
-def call_of(function: str | cst.BaseExpression, *values: cst.BaseExpression) -> cst.Call:
+def make_call(function: str | cst.BaseExpression, *values: cst.BaseExpression) -> cst.Call:
     function = cst.parse_expression(function) if isinstance(function, str) else function
     return cst.Call(function, [cst.Arg(value) for value in values])
 
 
-def attribute_of(value: cst.BaseExpression, path: str) -> cst.BaseExpression:
+def make_attribute(value: cst.BaseExpression, path: str) -> cst.BaseExpression:
     for name in path.split("."):
         value = cst.Attribute(value, cst.Name(name))
     return value

@@ -1,4 +1,4 @@
-"""Collecting the changes to one file, and making them all at once."""
+"""Collect the changes to one file, and make them all at once."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Editor:
         self._removed: set[cst.CSTNode] = set()
 
     def change(self, node: N, function: Callable[[N], cst.CSTNode]) -> None:
-        """`function` gets the node with the changes inside it already made."""
+        """Replace `node` by `function(node)`. The function gets the node with the changes inside it already made."""
         self._changes[node].append(function)
 
     def rename(self, node: cst.BaseExpression, code: str) -> None:
@@ -78,8 +78,8 @@ class Editor:
             definition = cst.parse_module(textwrap.dedent(text).strip() + "\n").body[0]
             self._before[source.top_level(place)].append(definition.with_changes(leading_lines=[_BLANK, _BLANK]))
         # Which imports are needed shows only once the rest has been rewritten.
-        self.imports.settle(_names_in_use(source.module.visit(_Applying(self, with_imports=False))))
-        return source.module.visit(_Applying(self, with_imports=True)).code
+        self.imports.settle(_names_in_use(source.module.visit(_ChangeApplier(self, with_imports=False))))
+        return source.module.visit(_ChangeApplier(self, with_imports=True)).code
 
 
 def _names_in_use(module: cst.Module) -> set[str]:
@@ -98,7 +98,7 @@ def _names_in_use(module: cst.Module) -> set[str]:
     return quoted | {node.value for node in nodes if isinstance(node, cst.Name) and node not in unused}
 
 
-class _Applying(cst.CSTTransformer):
+class _ChangeApplier(cst.CSTTransformer):
     def __init__(self, editor: Editor, *, with_imports: bool) -> None:
         self.editor, self.with_imports = editor, with_imports
 
@@ -107,14 +107,14 @@ class _Applying(cst.CSTTransformer):
         for function in editor._changes.get(original_node, ()):
             node = function(node)
         if original_node in editor._todos:
-            node = node.with_changes(leading_lines=[*node.leading_lines, *self._comments(original_node)])
+            node = node.with_changes(leading_lines=[*node.leading_lines, *self._format_todos(original_node)])
         if isinstance(node, (cst.Module, cst.IndentedBlock)):
-            return self._block(original_node, node)
+            return self._rewrite_block(original_node, node)
         if isinstance(node, cst.SimpleStatementSuite):
-            return node.with_changes(body=self._small(original_node, node) or [cst.Pass()])
+            return node.with_changes(body=self._rewrite_small_statements(original_node, node) or [cst.Pass()])
         return node
 
-    def _comments(self, statement: cst.CSTNode) -> list[cst.EmptyLine]:
+    def _format_todos(self, statement: cst.CSTNode) -> list[cst.EmptyLine]:
         source = self.editor.source
         width = max(_COMMENT_WIDTH - source.positions[statement].start.column, 60)
         above = [statement, *([source.module] if statement is source.module.body[0] else [])]
@@ -128,7 +128,7 @@ class _Applying(cst.CSTTransformer):
             cst.EmptyLine(comment=cst.Comment(line)) for text in texts for line in textwrap.wrap(text, width, **options)
         ]
 
-    def _small(self, original: Any, updated: Any) -> list[cst.BaseSmallStatement]:
+    def _rewrite_small_statements(self, original: Any, updated: Any) -> list[cst.BaseSmallStatement]:
         result: list[cst.BaseSmallStatement] = []
         for old, new in zip(original.body, updated.body, strict=True):
             if old not in self.editor._removed:
@@ -137,10 +137,10 @@ class _Applying(cst.CSTTransformer):
             return result
         return [statement.with_changes(semicolon=cst.MaybeSentinel.DEFAULT) for statement in result]
 
-    def _lines(self, original: Any, updated: Any) -> list[Any]:
+    def _rewrite_line(self, original: Any, updated: Any) -> list[Any]:
         if not isinstance(updated, cst.SimpleStatementLine):
             return [updated]
-        small = self._small(original, updated)
+        small = self._rewrite_small_statements(original, updated)
         if len(updated.body) > 1 and small:
             return [updated.with_changes(body=small)]
         return [
@@ -148,11 +148,11 @@ class _Applying(cst.CSTTransformer):
             for index, statement in enumerate(small)
         ]
 
-    def _block(self, original: Any, updated: Any) -> Any:
+    def _rewrite_block(self, original: Any, updated: Any) -> Any:
         body: list[Any] = []
         orphans: list[cst.EmptyLine] = []  # The comments above a line that was removed.
         for old, new in zip(original.body, updated.body, strict=True):
-            lines, before = self._lines(old, new), self.editor._before.get(old, [])
+            lines, before = self._rewrite_line(old, new), self.editor._before.get(old, [])
             leading = [*orphans, *new.leading_lines]
             if before and isinstance(before[-1], cst.BaseCompoundStatement):
                 leading = [_BLANK, _BLANK, *_without_first_blanks(leading)]

@@ -1,4 +1,4 @@
-"""From the old flags of a call and their translation to the keywords that change. Lite and the Trainer share this."""
+"""Work out which keywords of a call change when its old flags are translated, for Lite and for the Trainer."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Keywords:
         return bool(self.values) or None in self.names.values()
 
 
-def changed_keywords(places: Mapping[str, int], old: Mapping[str, Any], new: Mapping[str, Any]) -> Keywords:
+def compute_keyword_changes(places: Mapping[str, int], old: Mapping[str, Any], new: Mapping[str, Any]) -> Keywords:
     """`places` has the index of each argument. A flag that is not in `new` keeps its value."""
     names: dict[int, str | None] = {index: None if name in BECOME_DEVICES else name for name, index in places.items()}
     values = {}
@@ -36,7 +36,5 @@ def changed_keywords(places: Mapping[str, int], old: Mapping[str, Any], new: Map
         elif value != old.get(name, default):
             values[name] = format_source(value)
     if "devices" in values and "devices" not in places:
-        names.update(
-            {places[flag]: "devices" for flag in [device for device in BECOME_DEVICES if device in places][:1]}
-        )
+        names.update({places[flag]: "devices" for flag in [name for name in BECOME_DEVICES if name in places][:1]})
     return Keywords(names, values)

@@ -53,8 +53,11 @@ _SUFFIX = "_find_unused_parameters_false"
 _RENAMED = {old: new for old, new in OLD_STRATEGIES.items() if not old.endswith(_SUFFIX)}
 
 
-def flags_helper(release: Release, possible: Collection[str]) -> Helper:
-    """`possible` has the flags that can be given at all, and "tpu" if that hardware can. The rest needs no lines."""
+def make_flags_helper(release: Release, possible: Collection[str]) -> Helper:
+    """Write `fabric_flags` with only the lines that are needed.
+
+    `possible` has the flags that can be given, and "tpu".
+    """
     parts = {
         """
         if gpus not in (None, 0, "0", []):

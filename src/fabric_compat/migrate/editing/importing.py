@@ -33,7 +33,7 @@ class Imports:
         self._retired_if_unused[alias] = name
 
     def name_for(self, path: str, place: cst.CSTNode) -> str:
-        """The name by which code at `place` can use `path`, which is imported at the top of the file if need be."""
+        """Return the name by which code at `place` can use `path`, and import it at the top of the file if need be."""
         source, top = self._source, self._source.top_level(place)
         earlier = [statement for statement in source.module.body if source.order[statement] < source.order[top]]
         imports = [
@@ -111,7 +111,7 @@ class Imports:
         return [new.with_changes(names=kept), *added] if kept else added
 
     def lines_before(self, statement: cst.CSTNode) -> list[cst.SimpleStatementLine]:
-        return [cst.SimpleStatementLine([statement]) for statement in _statements(self._needed.get(statement, []))]
+        return [cst.SimpleStatementLine([added]) for added in _statements(self._needed.get(statement, []))]
 
 
 def _closing(own: cst.Comma | cst.MaybeSentinel, last: cst.Comma | cst.MaybeSentinel) -> cst.Comma | cst.MaybeSentinel:
@@ -125,7 +125,7 @@ def _closing(own: cst.Comma | cst.MaybeSentinel, last: cst.Comma | cst.MaybeSent
 
 def _statements(needed: Sequence[_Needed]) -> list[cst.BaseSmallStatement]:
     by_module = defaultdict(list)
-    for wanted in sorted(needed, key=lambda needed_import: needed_import.path.rpartition(".")):
+    for wanted in sorted(needed, key=lambda other: other.path.rpartition(".")):
         module, _, name = wanted.path.rpartition(".")
         by_module[module].append(name if name == wanted.name else f"{name} as {wanted.name}")
     lines = [f"import {name}" for name in by_module.pop("", [])]

@@ -1,4 +1,4 @@
-"""What to report and for which release: the options, then `[tool.fabric-compat]`."""
+"""Decide what to report and for which release, from the options and then from `[tool.fabric-compat]`."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def _excluded(folder: Path) -> Ignore | None:
     return Ignore.of(path.parent, patterns)
 
 
-def forget() -> None:
+def clear_caches() -> None:
     """The files may have changed since the last command in this process."""
     for cached in (_release, _codes, _excluded):
         cached.cache_clear()

@@ -13,17 +13,17 @@ from fabric_compat.bridges.table import Bridge, count_bridges, list_bridges
 from fabric_compat.config.releases import DEFAULT
 from fabric_compat.migrate._rule import Context, Finding, rule
 from fabric_compat.migrate.analysis.source import module_of
-from fabric_compat.migrate.analysis.values import Defined, Instance, Made
+from fabric_compat.migrate.analysis.values import CallResult, Defined, Instance
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal
 
 _CONSTRUCTORS = (".__init__", ".__new__")
 
 
-def _find_bridges(name: str | None, at: Context) -> list[Bridge]:
+def _find_bridges(name: str | None, context: Context) -> list[Bridge]:
     """Return the bridges whose function, class or module has this last name."""
-    bridges = _index_bridges(count_bridges()).get(name or "", []) if at.release.has_bridges else []
+    bridges = _index_bridges(count_bridges()).get(name or "", []) if context.release.has_bridges else []
     # A call that still works is only a finding in code that is known to be old.
-    is_old = bool(bridges) and (at.facts.has_lite or at.release is not DEFAULT)
+    is_old = bool(bridges) and (context.facts.has_lite or context.release is not DEFAULT)
     return [bridge for bridge in bridges if is_old or bridge.kind not in ("result", "difference")]
 
 
@@ -42,37 +42,39 @@ def _get_spelled_path(bridge: Bridge) -> str:
     return bridge.path.rpartition(".")[0] if bridge.path.endswith(_CONSTRUCTORS) else bridge.path
 
 
-def _report(node: cst.CSTNode, bridge: Bridge, at: Context) -> Finding:
-    return at.finding(node, bridge.format_code(), bridge.use, old=bridge.old)
+def _report(node: cst.CSTNode, bridge: Bridge, context: Context) -> Finding:
+    return context.finding(node, bridge.format_code(), bridge.use, old=bridge.old)
 
 
-def _report_removed(node: cst.CSTNode, path: str, at: Context) -> Iterator[Finding]:
-    for bridge in _find_bridges(path.rpartition(".")[2], at):
+def _report_removed(node: cst.CSTNode, path: str, context: Context) -> Iterator[Finding]:
+    for bridge in _find_bridges(path.rpartition(".")[2], context):
         if bridge.kind in ("name", "module") and bridge.path == path:
-            yield _report(node, bridge, at)
+            yield _report(node, bridge, context)
 
 
 @rule(cst.ImportAlias, needs_lite=False)
-def removed_imports(alias: cst.ImportAlias, at: Context) -> Iterator[Finding]:
-    statement = at.source.parents[alias]
+def removed_imports(alias: cst.ImportAlias, context: Context) -> Iterator[Finding]:
+    statement = context.source.parents[alias]
     prefix = f"{module_of(statement)}." if isinstance(statement, cst.ImportFrom) else ""
-    if not _is_guarded(statement, at):
-        yield from _report_removed(alias, prefix + alias.evaluated_name, at)
+    if not _is_guarded(statement, context):
+        yield from _report_removed(alias, prefix + alias.evaluated_name, context)
 
 
 @rule(cst.ImportFrom, needs_lite=False)
-def imports_from_removed_modules(statement: cst.ImportFrom, at: Context) -> Iterator[Finding]:
-    if not _is_guarded(statement, at):
-        yield from _report_removed(statement, module_of(statement), at)
+def imports_from_removed_modules(statement: cst.ImportFrom, context: Context) -> Iterator[Finding]:
+    if not _is_guarded(statement, context):
+        yield from _report_removed(statement, module_of(statement), context)
 
 
-def _is_guarded(node: cst.CSTNode, at: Context) -> bool:
+def _is_guarded(node: cst.CSTNode, context: Context) -> bool:
     """Return whether the program has a fallback for a missing name, in a `try` around the node's statement."""
-    block = at.source.parents[at.source.statement_of(node)]
-    attempt = at.source.parents.get(block)
+    block = context.source.parents[context.source.statement_of(node)]
+    attempt = context.source.parents.get(block)
     if not isinstance(attempt, cst.Try) or block is not attempt.body:
         return False
-    caught = " ".join(at.source.code(handler.type) if handler.type else "ImportError" for handler in attempt.handlers)
+    caught = " ".join(
+        context.source.code(handler.type) if handler.type else "ImportError" for handler in attempt.handlers
+    )
     # A broad handler is a fallback around an import. Around other code, it is more likely to log and carry on.
     is_import = isinstance(node, (cst.ImportAlias, cst.ImportFrom))
     if is_import and caught == "Exception":
@@ -81,42 +83,42 @@ def _is_guarded(node: cst.CSTNode, at: Context) -> bool:
 
 
 @rule(cst.Attribute, needs_lite=False)
-def removed_attributes(attribute: cst.Attribute, at: Context) -> Iterator[Finding]:
-    bridges = [bridge for bridge in _find_bridges(attribute.attr.value, at) if bridge.kind in ("name", "module")]
-    is_imported = any(isinstance(node, (cst.Import, cst.ImportFrom)) for node in at.source.ancestors(attribute))
-    if not bridges or is_imported or _is_guarded(attribute, at):
+def removed_attributes(attribute: cst.Attribute, context: Context) -> Iterator[Finding]:
+    bridges = [bridge for bridge in _find_bridges(attribute.attr.value, context) if bridge.kind in ("name", "module")]
+    is_imported = any(isinstance(node, (cst.Import, cst.ImportFrom)) for node in context.source.ancestors(attribute))
+    if not bridges or is_imported or _is_guarded(attribute, context):
         return
-    is_own = any(isinstance(value, Defined) for value in at.values(attribute))
+    is_own = any(isinstance(value, Defined) for value in context.values(attribute))
     for bridge in bridges:
         # The class of an object is rarely visible in the source, so a removed method is known by its name alone.
         is_method = "." in bridge.attribute and not is_own
-        if is_method or bridge.path in at.paths(attribute):
-            yield _report(attribute, bridge, at)
+        if is_method or bridge.path in context.paths(attribute):
+            yield _report(attribute, bridge, context)
             return
 
 
 @rule(cst.Call, needs_lite=False)
-def old_calls(call: cst.Call, at: Context) -> Iterator[Finding]:
+def old_calls(call: cst.Call, context: Context) -> Iterator[Finding]:
     reported = set()
-    for path, has_self in _list_callees(call, at):
-        for bridge in _find_bridges(path.rpartition(".")[2], at):
+    for path, has_self in _list_callees(call, context):
+        for bridge in _find_bridges(path.rpartition(".")[2], context):
             is_call = bridge.kind not in ("name", "module") and _is_exported_as(bridge, path)
             if is_call and bridge.old not in reported and _is_old_call(bridge, call, has_self):
                 reported.add(bridge.old)
-                yield _report(call, bridge, at)
+                yield _report(call, bridge, context)
 
 
-def _list_callees(call: cst.Call, at: Context) -> Iterator[tuple[str, bool]]:
+def _list_callees(call: cst.Call, context: Context) -> Iterator[tuple[str, bool]]:
     """Yield the path of each library function that the call may reach, and whether the call spells out `self`."""
     is_constructor = last_name(call.func) == "__init__"
-    for path in at.paths(call.func):
+    for path in context.paths(call.func):
         yield path.removesuffix(".__init__"), is_constructor
     if isinstance(call.func, cst.Attribute):
-        for owner in at.values(call.func.value):
-            if isinstance(owner, Made):
+        for owner in context.values(call.func.value):
+            if isinstance(owner, CallResult):
                 yield f"{owner.path}.{call.func.attr.value}", False
             elif isinstance(owner, Instance) and owner.is_super and is_constructor:
-                yield from ((base, False) for base in at.program.classes.outside_bases(owner.cls))
+                yield from ((base, False) for base in context.program.classes.outside_bases(owner.cls))
 
 
 def _is_exported_as(bridge: Bridge, path: str) -> bool:
@@ -158,13 +160,13 @@ def _is_old_call(bridge: Bridge, call: cst.Call, has_self: bool) -> bool:
         return False
 
 
-def find_bridged_uses(at: Context) -> Iterator[Finding]:
+def find_bridged_uses(context: Context) -> Iterator[Finding]:
     """Yield what all the rules above find in the file."""
-    for alias in at.source.all(cst.ImportAlias):
-        yield from removed_imports(alias, at)
-    for statement in at.source.all(cst.ImportFrom):
-        yield from imports_from_removed_modules(statement, at)
-    for attribute in at.source.all(cst.Attribute):
-        yield from removed_attributes(attribute, at)
-    for call in at.source.all(cst.Call):
-        yield from old_calls(call, at)
+    for alias in context.source.all(cst.ImportAlias):
+        yield from removed_imports(alias, context)
+    for statement in context.source.all(cst.ImportFrom):
+        yield from imports_from_removed_modules(statement, context)
+    for attribute in context.source.all(cst.Attribute):
+        yield from removed_attributes(attribute, context)
+    for call in context.source.all(cst.Call):
+        yield from old_calls(call, context)

@@ -1,4 +1,4 @@
-"""`save` and `load`. Fabric's have another order, end in a barrier, convert the content and restrict the pickle."""
+"""Rules for `save` and `load`. Fabric's swap the arguments, end in a barrier, convert the content and limit pickles."""
 
 from __future__ import annotations
 
@@ -7,23 +7,23 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.migrate._rule import Context, Finding, changing, rewriting, rule
+from fabric_compat.migrate._rule import Context, Finding, change_node, rewrite_keywords, rule
 from fabric_compat.migrate.analysis.reach import is_reached_by_all
 from fabric_compat.migrate.analysis.values import (
     UNKNOWN,
+    CallResult,
     Constant,
-    Dictionary,
+    DictValue,
     Instance,
     LiteMember,
-    Made,
-    Several,
+    SequenceValue,
     Wrapped,
 )
 from fabric_compat.migrate.editing.calls import (
-    attribute_of,
     is_starred,
     keyword,
     last_name,
+    make_attribute,
     positions,
     receiver,
     with_arguments,
@@ -42,114 +42,120 @@ _VERSIONED = r"spectral_norm|quantiz|_version\b|_metadata"
 
 
 @rule(cst.Call)
-def save_and_load(call: cst.Call, at: Context) -> Iterator[Finding]:
-    method = next((name for name in _ORDERS if at.is_member(call.func, name)), None)
+def save_and_load(call: cst.Call, context: Context) -> Iterator[Finding]:
+    method = next((name for name in _ORDERS if context.is_member(call.func, name)), None)
     if method is None or any(last_name(arg.keyword) in ("path", "state", "weights_only") for arg in call.args):
         return
-    skip = int(LiteMember(method, False) in at.values(call.func))
+    skip = int(LiteMember(method, False) in context.values(call.func))
     places = positions(call, _ORDERS[method], skip)
     if is_starred(call) or sorted(places) != sorted(_ORDERS[method]) or receiver(call) is None:
-        yield at.finding(call, "FC505", "write `save(path=..., state=...)` or `load(path)`, and call it on every rank.")
+        yield context.finding(
+            call, "FC505", "write `save(path=..., state=...)` or `load(path)`, and call it on every rank."
+        )
     else:
-        yield (_save if method == "save" else _load)(call, places, skip, at)
+        yield (_save if method == "save" else _load)(call, places, skip, context)
 
 
-def _owner(call: cst.Call, skip: int, at: Context) -> cst.BaseExpression:
+def _owner(call: cst.Call, skip: int, context: Context) -> cst.BaseExpression:
     """The Lite object, also behind `super()` and in `LightningLite.save(self, ...)`."""
     owner = call.args[0].value if skip else receiver(call)
     assert owner is not None
-    return cst.Name(at.lite_at(call) or "self") if last_name(owner) == "super" else owner
+    return cst.Name(context.find_lite_name(call) or "self") if last_name(owner) == "super" else owner
 
 
-def _save(call: cst.Call, places: dict[str, int], skip: int, at: Context) -> Finding:
+def _save(call: cst.Call, places: dict[str, int], skip: int, context: Context) -> Finding:
     content, path = places["content"], places["filepath"]
-    is_uniform = is_reached_by_all(call, at)
-    if is_uniform and _is_stored_alike(call.args[content].value, at):
+    is_uniform = is_reached_by_all(call, context)
+    if is_uniform and _is_stored_alike(call.args[content].value, context):
 
         def swapped(new: cst.Call) -> cst.Call:
             first, second = new.args[skip:]
             given = [keyword("path", new.args[path].value, first), keyword("state", new.args[content].value, second)]
             return new.with_changes(args=[*new.args[:skip], *given])
 
-        return at.finding(call, "FC510", "`save(path=..., state=...)`", changing(call, swapped))
+        return context.finding(call, "FC510", "`save(path=..., state=...)`", change_node(call, swapped))
 
     def fix(editor: Editor) -> None:
-        helper, owner = cst.Name(editor.helper(SAVE, call)), _owner(call, skip, at)
+        helper, owner = cst.Name(editor.helper(SAVE, call)), _owner(call, skip, context)
         editor.change(
             call, lambda new: with_arguments(new, [cst.Arg(owner), *new.args[skip:]]).with_changes(func=helper)
         )
 
-    return at.finding(call, "FC512" if is_uniform else "FC511", f"`{SAVE.name}(...)`, a helper in this file", fix)
+    return context.finding(call, "FC512" if is_uniform else "FC511", f"`{SAVE.name}(...)`, a helper in this file", fix)
 
 
-def _is_stored_alike(content: cst.BaseExpression, at: Context) -> bool:
+def _is_stored_alike(content: cst.BaseExpression, context: Context) -> bool:
     """Whether it is a dictionary in which Fabric would replace nothing by its `state_dict()`."""
     if last_name(content) == "state_dict" and isinstance(content, cst.Call):
-        return not at.facts.mentions(_VERSIONED)
-    values = at.values(content)
-    if not values or not all(isinstance(value, Dictionary) for value in values):
+        return not context.facts.mentions(_VERSIONED)
+    values = context.values(content)
+    if not values or not all(isinstance(value, DictValue) for value in values):
         return False
-    entries = [entry for value in values if isinstance(value, Dictionary) for entry in value.entries]
+    entries = [entry for value in values if isinstance(value, DictValue) for entry in value.entries]
     is_added_to = isinstance(content, cst.Name) and re.search(
-        rf"\b{content.value}(\[.*\] *=|\.update)", at.source.document.code
+        rf"\b{content.value}(\[.*\] *=|\.update)", context.source.document.code
     )
-    return not is_added_to and not any(_may_have_state(entry, at) for entry in entries)
+    return not is_added_to and not any(_may_have_state(entry, context) for entry in entries)
 
 
-def _may_have_state(node: cst.BaseExpression, at: Context) -> bool:
-    """Anything may, unless its form, its origin or its name says that it is plain data."""
+def _may_have_state(node: cst.BaseExpression, context: Context) -> bool:
+    """Return whether the value may have a `state_dict`. It may unless its form, origin or name shows plain data."""
     if isinstance(node, _PLAIN_FORMS) or (isinstance(node, cst.Call) and last_name(node) in _PLAIN_CALLS):
         return False
-    values = at.values(node)
-    if all(isinstance(value, (Constant, Several, Dictionary)) for value in values):
+    values = context.values(node)
+    if all(isinstance(value, (Constant, SequenceValue, DictValue)) for value in values):
         return False
     is_object = any(
         isinstance(value, (Wrapped, Instance))
-        or (isinstance(value, Made) and value.path.startswith(_STATEFUL_PACKAGES))
+        or (isinstance(value, CallResult) and value.path.startswith(_STATEFUL_PACKAGES))
         for value in values
     )
     return is_object or not _PLAIN_NAME.fullmatch(last_name(node))
 
 
-def _load(call: cst.Call, places: dict[str, int], skip: int, at: Context) -> Finding:
+def _load(call: cst.Call, places: dict[str, int], skip: int, context: Context) -> Finding:
     # An old `CheckpointIO` cannot take `weights_only`, which `Fabric.load` always passes.
-    trust = {} if at.facts.has_own_checkpoint_io else {"weights_only": "False"}
+    trust = {} if context.facts.has_own_checkpoint_io else {"weights_only": "False"}
     names: dict[int, str | None] = {places["filepath"]: "path"} if call.args[places["filepath"]].keyword else {}
-    if trust and is_reached_by_all(call, at):
-        fix = rewriting(call, names, trust)
-        return at.finding(call, "FC513", "`weights_only=False`, if you trust the file", fix)
+    if trust and is_reached_by_all(call, context):
+        fix = rewrite_keywords(call, names, trust)
+        return context.finding(call, "FC513", "`weights_only=False`, if you trust the file", fix)
 
     def alone(new: cst.Call) -> cst.Call:
         new = with_keywords(new, {**names, **dict.fromkeys(range(skip))}, trust)
-        return new.with_changes(func=attribute_of(_owner(call, skip, at), "strategy.checkpoint_io.load_checkpoint"))
+        return new.with_changes(
+            func=make_attribute(_owner(call, skip, context), "strategy.checkpoint_io.load_checkpoint")
+        )
 
-    return at.finding(call, "FC511", "`strategy.checkpoint_io.load_checkpoint(...)`", changing(call, alone))
+    return context.finding(call, "FC511", "`strategy.checkpoint_io.load_checkpoint(...)`", change_node(call, alone))
 
 
 @rule(cst.Call)
-def torch_load(call: cst.Call, at: Context) -> Iterator[Finding]:
+def torch_load(call: cst.Call, context: Context) -> Iterator[Finding]:
     is_plain = not is_starred(call) and all(last_name(arg.keyword) != "weights_only" for arg in call.args)
-    if at.paths(call.func) == ["torch.load"] and is_plain:
-        fix = rewriting(call, {}, {"weights_only": "False"})
-        yield at.finding(call, "FC513", "`weights_only=False`, if you trust the file", fix)
+    if context.paths(call.func) == ["torch.load"] and is_plain:
+        fix = rewrite_keywords(call, {}, {"weights_only": "False"})
+        yield context.finding(call, "FC513", "`weights_only=False`, if you trust the file", fix)
 
 
 @rule(cst.Attribute)
-def perhaps_lite(node: cst.Attribute, at: Context) -> Iterator[Finding]:
-    """`save` or `load` of something that may be a Lite, or Lite's own handed on without a call."""
+def perhaps_lite(node: cst.Attribute, context: Context) -> Iterator[Finding]:
+    """Report `save` or `load` on an object that may be a Lite, and Lite's own methods when they are passed on uncalled."""
     if (name := node.attr.value) not in _ORDERS:
         return
-    values, parent = at.values(node), at.source.parents[node]
+    values, parent = context.values(node), context.source.parents[node]
     call = parent if isinstance(parent, cst.Call) and parent.func is node else None
     if call is not None and (
-        at.is_member(node, name)
+        context.is_member(node, name)
         or any(last_name(arg.keyword) in ("path", "state", "weights_only") for arg in call.args)
     ):
         return
     looks_like_it = re.search("(?i)lite|fabric", last_name(node.value)) or (
-        at.facts.lite_escapes and isinstance(node.value, (cst.Name, cst.Attribute, cst.Subscript))
+        context.facts.lite_escapes and isinstance(node.value, (cst.Name, cst.Attribute, cst.Subscript))
     )
     has_its_shape = call is not None and len(call.args) == len(_ORDERS[name])
-    is_unfollowed = at.values(node.value) == UNKNOWN and looks_like_it and has_its_shape
+    is_unfollowed = context.values(node.value) == UNKNOWN and looks_like_it and has_its_shape
     if is_unfollowed or any(isinstance(value, LiteMember) for value in values):
-        yield at.finding(node, "FC514", "an annotation such as `lite: LightningLite` and migrate again, or rewrite it")
+        yield context.finding(
+            node, "FC514", "an annotation such as `lite: LightningLite` and migrate again, or rewrite it"
+        )

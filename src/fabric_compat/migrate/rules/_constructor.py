@@ -12,14 +12,14 @@ import libcst as cst
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.migrate._rule import Context, Finding, rule
-from fabric_compat.migrate.analysis.arguments import FLAGS, Construction, constructs, record_of
+from fabric_compat.migrate.analysis.arguments import FLAGS, Construction, build_removed_object, constructs
 from fabric_compat.migrate.analysis.facts import HARMLESS_CALLS
-from fabric_compat.migrate.analysis.names import is_in_fabric, record_class
-from fabric_compat.migrate.analysis.values import Instance, Made
+from fabric_compat.migrate.analysis.names import find_removed_class, is_in_fabric
+from fabric_compat.migrate.analysis.values import CallResult, Instance
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal, with_keywords
 from fabric_compat.migrate.editing.editor import Editor
-from fabric_compat.migrate.editing.flags import changed_keywords
-from fabric_compat.migrate.editing.helpers import FLAGS_HELPER, flags_helper
+from fabric_compat.migrate.editing.flags import compute_keyword_changes
+from fabric_compat.migrate.editing.helpers import FLAGS_HELPER, make_flags_helper
 from fabric_compat.translate.result import FabricArguments, LegacyArguments, Translation
 from fabric_compat.translate.spec import ObjectSpec
 from fabric_compat.translate.steps import translate_arguments
@@ -37,49 +37,59 @@ _NO_SPACE = cst.SimpleWhitespace("")
 
 
 @rule(cst.Call)
-def constructor(call: cst.Call, at: Context) -> Iterator[Finding]:
-    found = at.facts.constructions.get(call)
+def constructor(call: cst.Call, context: Context) -> Iterator[Finding]:
+    found = context.facts.constructions.get(call)
     if found is None or any(last_name(arg.value) == FLAGS_HELPER for arg in call.args):
         return
-    old = {name: _value(name, node, at) for name, node in found.given.items() if name in FLAGS}
+    old = {name: _value(name, node, context) for name, node in found.given.items() if name in FLAGS}
     try:
-        translation = None if is_starred(call) else _translation(old, at)
-        yield from [_through_helper(found, at)] if translation is None else _in_place(found, old, translation, at)
+        translation = None if is_starred(call) else _try_to_translate(old, context)
+        yield from (
+            [_rewrite_through_helper(found, context)]
+            if translation is None
+            else _rewrite_in_place(found, old, translation, context)
+        )
     except (TypeError, ValueError, RuntimeError) as error:
-        yield at.finding(call, "FC505", str(error))
+        yield context.finding(call, "FC505", str(error))
     may_be_any = is_starred(call) or old.get("strategy") is NOT_LITERAL
-    if may_be_any and at.facts.mentions(r"[\"']ddp_sharded"):
-        yield at.finding(call, "FC555", 'it has no such name, and the nearest is "fsdp"', old="ddp_sharded")
+    if may_be_any and context.facts.mentions(r"[\"']ddp_sharded"):
+        yield context.finding(call, "FC555", 'it has no such name, and the nearest is "fsdp"', old="ddp_sharded")
 
 
 @rule(cst.ClassDef)
-def never_constructed(cls: cst.ClassDef, at: Context) -> Iterator[Finding]:
-    classes = at.program.classes
-    is_leaf = classes.is_lite(cls) and classes.family(cls) == [cls]
-    if is_leaf and not (classes.defines(cls, "__init__") or at.facts.is_constructed(cls) or at.release.has_old_fabric):
-        yield at.finding(cls.name, "FC504", _EXPLAIN)
+def never_constructed(cls: cst.ClassDef, context: Context) -> Iterator[Finding]:
+    classes = context.program.classes
+    is_leaf = classes.is_lite(cls) and classes.list_subclasses(cls) == [cls]
+    if is_leaf and not (
+        classes.defines(cls, "__init__") or context.facts.is_constructed(cls) or context.release.has_old_fabric
+    ):
+        yield context.finding(cls.name, "FC504", _EXPLAIN)
 
 
 @rule(cst.Arg)
-def class_is_handed_on(argument: cst.Arg, at: Context) -> Iterator[Finding]:
-    """To `functools.partial`, a registry or the like. Calls in the project's own functions are followed."""
-    call = at.source.parents[argument]
-    if not isinstance(call, cst.Call) or last_name(call.func) in HARMLESS_CALLS or any(at.program.callees(call)):
+def class_is_handed_on(argument: cst.Arg, context: Context) -> Iterator[Finding]:
+    """Report a Lite class that is passed to `functools.partial`, a registry or other code that we cannot follow."""
+    call = context.source.parents[argument]
+    if not isinstance(call, cst.Call) or last_name(call.func) in HARMLESS_CALLS or any(context.program.callees(call)):
         return
-    if any(constructs(value, at.program) for value in at.values(argument.value)):
-        yield at.finding(argument.value, "FC504", _EXPLAIN)
+    if any(constructs(value, context.program) for value in context.values(argument.value)):
+        yield context.finding(argument.value, "FC504", _EXPLAIN)
 
 
-def _value(name: str, node: cst.BaseExpression, at: Context) -> Any:
+def _value(name: str, node: cst.BaseExpression, context: Context) -> Any:
     """A literal, or the inert objects that the expression certainly stands for."""
     if (value := literal(node)) is not NOT_LITERAL or name not in ("accelerator", "strategy", "plugins"):
         return value
-    values = list(at.facts.flattened(node))
-    if not values or not all(isinstance(value, (Made, Instance)) for value in values):
+    values = list(context.facts.flattened(node))
+    if not values or not all(isinstance(value, (CallResult, Instance)) for value in values):
         return NOT_LITERAL
-    made = {value.call: value.path for value in values if isinstance(value, Made) and value.call}
+    made = {value.call: value.path for value in values if isinstance(value, CallResult) and value.call}
     with suppress(TypeError, ValueError):  # Reported where the object is made.
-        records = [record_of(call, cls, at.program) for call, path in made.items() if (cls := record_class(path))]
+        records = [
+            build_removed_object(call, cls, context.program)
+            for call, path in made.items()
+            if (cls := find_removed_class(path))
+        ]
         if name == "plugins":
             return records
         if len(values) == 1 and (records or name == "strategy"):
@@ -87,39 +97,43 @@ def _value(name: str, node: cst.BaseExpression, at: Context) -> Any:
     return NOT_LITERAL
 
 
-def _translation(old: Mapping[str, Any], at: Context) -> Translation | None:
-    """`None` if the result depends on what is only known at run time."""
+def _try_to_translate(old: Mapping[str, Any], context: Context) -> Translation | None:
+    """Return the translation of the old flags, or `None` if it depends on values that are known only at run time."""
     unknown = [name for name, value in old.items() if value is NOT_LITERAL]
-    if not all(_can_stay_inline(name, old, at) for name in unknown):
+    if not all(_can_stay_inline(name, old, context) for name in unknown):
         return None
     stand_ins = {name: _INLINE[name][0] if name in _INLINE else None for name in unknown}
-    translation = translate_arguments(LegacyArguments().change(**{**old, **stand_ins}), at.release)
+    translation = translate_arguments(LegacyArguments().change(**{**old, **stand_ins}), context.release)
     depends_on_count = any(note.code == "FC111" for note in translation.notes)
-    if depends_on_count and translation.arguments.strategy == "ddp_spawn" and at.source.document.notebook:
+    if depends_on_count and translation.arguments.strategy == "ddp_spawn" and context.source.document.notebook:
         return replace(translation, arguments=replace(translation.arguments, strategy="ddp_notebook"))
     return None if depends_on_count and translation.arguments.strategy == "auto" else translation
 
 
-def _can_stay_inline(name: str, old: Mapping[str, Any], at: Context) -> bool:
+def _can_stay_inline(name: str, old: Mapping[str, Any], context: Context) -> bool:
     may_be_tpu = bool(old.get("tpu_cores")) or old.get("accelerator") in ("tpu", "auto")
     if name == "precision":  # Fabric reads the old values itself.
         return not (may_be_tpu or old.get("plugins"))
-    chooses_strategy = old.get("strategy") is None and at.release.default_parallel_strategy != "ddp"
-    return name in _INLINE and not (may_be_tpu or old.get("gpus") or chooses_strategy or at.release.gpu_needs_devices)
+    chooses_strategy = old.get("strategy") is None and context.release.default_parallel_strategy != "ddp"
+    return name in _INLINE and not (
+        may_be_tpu or old.get("gpus") or chooses_strategy or context.release.gpu_needs_devices
+    )
 
 
-def _in_place(found: Construction, old: Mapping[str, Any], translation: Translation, at: Context) -> Iterator[Finding]:
+def _rewrite_in_place(
+    found: Construction, old: Mapping[str, Any], translation: Translation, context: Context
+) -> Iterator[Finding]:
     call, places = found.call, found.positions
-    notes = [note for note in translation.notes if _is_about_the_call(note, found, at)]
+    notes = [note for note in translation.notes if _is_about_the_call(note, found, context)]
     yield from (Finding(call, (note,)) for note in notes if note.code in _BY_HAND)
     notes = [note for note in notes if note.code not in _BY_HAND]
 
-    keywords = changed_keywords(places, old, _new_values(found, old, translation.arguments))
+    keywords = compute_keyword_changes(places, old, _new_values(found, old, translation.arguments))
     names = keywords.names | {places[name]: None for name in places if name == "release"}
     changes = {name: _with_default(name) for name in _INLINE if old.get(name) is NOT_LITERAL}
     changes = {name: change for name, change in changes.items() if _may_be_none(found.given[name])}
     if isinstance(translation.arguments.strategy, ObjectSpec) and old.get("strategy") is None and old.get("plugins"):
-        if isinstance(old["plugins"], list) and len(list(at.facts.flattened(found.given["plugins"]))) > 1:
+        if isinstance(old["plugins"], list) and len(list(context.facts.flattened(found.given["plugins"]))) > 1:
             raise ValueError("move the strategy from `plugins=` to `strategy=`.")
         if isinstance(old["plugins"], list):
             names |= {places["plugins"]: "strategy"} | {places[name]: None for name in places if name == "strategy"}
@@ -136,12 +150,14 @@ def _in_place(found: Construction, old: Mapping[str, Any], translation: Translat
     if is_positional or not notes:
         written = ", ".join(f"{name}={value}" for name, value in keywords.values.items())
         advice = f"`{written}`" if written and not notes else "keywords, and no `None`"
-        notes.append(Note("FC502", at.snippet(call), advice))
+        notes.append(Note("FC502", context.snippet(call), advice))
     yield Finding(call, tuple(notes), fix)
 
 
-def _is_about_the_call(note: Note, found: Construction, at: Context) -> bool:
-    objects = [value.path for node in found.given.values() for value in at.values(node) if isinstance(value, Made)]
+def _is_about_the_call(note: Note, found: Construction, context: Context) -> bool:
+    objects = [
+        value.path for node in found.given.values() for value in context.values(node) if isinstance(value, CallResult)
+    ]
     if note.code == "FC205":
         return note.old.startswith("strategy=")
     if note.code == "FC401":  # Only the Trainer's strategy objects lost the precision.
@@ -189,14 +205,14 @@ def _only_item(node: cst.BaseExpression) -> cst.BaseExpression:
     return node.elements[0].value if isinstance(node, (cst.List, cst.Tuple)) else node
 
 
-def _through_helper(found: Construction, at: Context) -> Finding:
+def _rewrite_through_helper(found: Construction, context: Context) -> Finding:
     call = found.call
     in_file = [
         construction
-        for construction in at.facts.constructions.values()
-        if at.program.source_of(construction.call) is at.source
+        for construction in context.facts.constructions.values()
+        if context.program.source_of(construction.call) is context.source
     ]
-    possible = {flag for call in in_file for flag in _possible(call, at)}
+    possible = {flag for call in in_file for flag in _list_possible_flags(call, context)}
     beyond = {name: index for name, index in found.positions.items() if name not in FLAGS[:6]}
     names = {index: None if name == "release" else name for name, index in beyond.items()}
 
@@ -207,15 +223,15 @@ def _through_helper(found: Construction, at: Context) -> Finding:
         return new.with_changes(args=args, whitespace_before_args=_NO_SPACE)
 
     def fix(editor: Editor) -> None:
-        editor.helper(flags_helper(at.release, possible), call)
+        editor.helper(make_flags_helper(context.release, possible), call)
         editor.change(call, wrapped)
 
-    return at.finding(call, "FC503", f"`**{FLAGS_HELPER}(...)`, a helper in this file", fix)
+    return context.finding(call, "FC503", f"`**{FLAGS_HELPER}(...)`, a helper in this file", fix)
 
 
-def _possible(found: Construction, at: Context) -> set[str]:
-    """What the helper has to deal with for this call."""
-    given, mentions = found.given, at.facts.mentions
+def _list_possible_flags(found: Construction, context: Context) -> set[str]:
+    """Return the flags and cases that the `fabric_flags` helper must handle for this call."""
+    given, mentions = found.given, context.facts.mentions
     possible = {name for name, node in given.items() if literal(node) is not None}
     if is_starred(found.call):
         possible |= {"strategy", "precision", "gpus", *filter(mentions, ("tpu_cores", "plugins"))}
@@ -223,6 +239,6 @@ def _possible(found: Construction, at: Context) -> set[str]:
         possible.add("tpu")
     if "strategy" in possible and mentions(r"Accelerator\("):
         possible.add("strategy with hardware")
-    if "strategy" not in given or _value("strategy", given["strategy"], at) in (None, NOT_LITERAL):
+    if "strategy" not in given or _value("strategy", given["strategy"], context) in (None, NOT_LITERAL):
         possible.add("no strategy")
     return possible

@@ -16,7 +16,7 @@ from fabric_compat.migrate.analysis.names import is_gone
 from fabric_compat.migrate.analysis.source import Binding
 from fabric_compat.migrate.editing.calls import last_name, literal
 from fabric_compat.migrate.editing.editor import Editor
-from fabric_compat.migrate.rules._moves import Move, Stuck, move_of
+from fabric_compat.migrate.rules._moves import ManualFix, Move, find_move
 
 _ROOTS = ("lightning", "pytorch_lightning", "fabric_compat")
 
@@ -27,37 +27,39 @@ class _Reference:
 
     node: cst.BaseExpression | None
     path: str
-    move: Move | Stuck | None
+    move: Move | ManualFix | None
     quoted: str = ""
 
 
 @rule(cst.Module, targets=("fabric", "lite"), needs_lite=False)
-def imports(_: cst.Module, at: Context) -> Iterator[Finding]:
+def imports(_: cst.Module, context: Context) -> Iterator[Finding]:
     by_site: dict[cst.CSTNode, list[tuple[str, Binding]]] = {}
-    for (_scope, name), bindings in at.source.bindings.items():
+    for (_scope, name), bindings in context.source.bindings.items():
         for binding in bindings:
             if (binding.imported or "").startswith(_ROOTS):
                 by_site.setdefault(binding.site, []).append((name, binding))
     for site, bound in by_site.items():
-        yield from _findings(site, bound, at)
+        yield from _findings(site, bound, context)
 
 
-def _findings(site: cst.CSTNode, bound: list[tuple[str, Binding]], at: Context) -> Iterator[Finding]:
-    statement, (name, binding) = at.source.parents[site], bound[0]
+def _findings(site: cst.CSTNode, bound: list[tuple[str, Binding]], context: Context) -> Iterator[Finding]:
+    statement, (name, binding) = context.source.parents[site], bound[0]
     is_star = isinstance(site, cst.ImportStar)
     is_dotted = isinstance(site, cst.ImportAlias) and isinstance(statement, cst.Import)
     written = site.evaluated_name if is_dotted else (binding.imported or "").rstrip(".")  # type: ignore[attr-defined]
-    references = [reference for name, binding in bound if name != "*" for reference in _references(name, binding, at)]
-    own_move = None if is_star or is_dotted else move_of(written, None, at)
-    keeps_name = not (is_star or is_dotted) and _must_keep_name(name, binding, at)
+    references = [
+        reference for name, binding in bound if name != "*" for reference in _references(name, binding, context)
+    ]
+    own_move = None if is_star or is_dotted else find_move(written, None, context)
+    keeps_name = not (is_star or is_dotted) and _must_keep_name(name, binding, context)
     if own_move is not None and (not references or keeps_name):
         references = [
             _Reference(None, written, own_move),
-            *(reference for reference in references if isinstance(reference.move, Stuck)),
+            *(reference for reference in references if isinstance(reference.move, ManualFix)),
         ]
     place = statement if is_star else site
     for reference in references:
-        if isinstance(reference.move, Stuck):
+        if isinstance(reference.move, ManualFix):
             yield Finding(reference.node or place, (reference.move.note,))
     moved = [
         reference
@@ -65,10 +67,10 @@ def _findings(site: cst.CSTNode, bound: list[tuple[str, Binding]], at: Context) 
         if isinstance(reference.move, Move) and reference.move.path != reference.path
     ]
     is_broken = _is_gone(written) and (own_move is None)
-    is_stuck = any(isinstance(reference.move, Stuck) for reference in references)
+    is_stuck = any(isinstance(reference.move, ManualFix) for reference in references)
     if is_broken and not moved and (references or is_stuck) and not is_dotted:
         yield from (
-            () if is_stuck else [at.finding(place, "FC501", "Import the names that you use from it.", old=written)]
+            () if is_stuck else [context.finding(place, "FC501", "Import the names that you use from it.", old=written)]
         )
         return
     if not (moved or is_broken) or (is_stuck and not moved):
@@ -106,9 +108,9 @@ def _rewrite(reference: _Reference, name: str | None, statement: cst.CSTNode, ed
         editor.rename(node, new)
 
 
-def _must_keep_name(name: str, binding: Binding, at: Context) -> bool:
-    """The user chose it, binds it in some other way too, or offers it to other files."""
-    source, site = at.source, binding.site
+def _must_keep_name(name: str, binding: Binding, context: Context) -> bool:
+    """Return whether the user chose the name, binds it in another way too, or offers it to other files."""
+    source, site = context.source, binding.site
     if getattr(site, "asname", None) or any(binding.imported is None for binding in source.lookup(site, name)):
         return True
     if source.scope_of(site) is not source.module:
@@ -120,7 +122,7 @@ def _must_keep_name(name: str, binding: Binding, at: Context) -> bool:
     if source.document.path.stem == "__init__" or (is_listed and (source.module, "__all__") in source.bindings):
         return True
     stem = source.document.path.stem
-    others = (other.document.code for other in at.program.sources if other is not source)
+    others = (other.document.code for other in context.program.sources if other is not source)
     return any(
         re.search(rf"\b{re.escape(stem)}\b", code) and re.search(rf"\b{name}\b", code) and _takes(code, stem, name)
         for code in others
@@ -132,38 +134,38 @@ def _takes(code: str, stem: str, name: str) -> bool:
     return re.search(rf"\b{stem}(\.{name}\b|\s+as\s|\s+import\s+(\*|(\([^)]*|.*)\b{name}\b))", code) is not None
 
 
-def _references(name: str, binding: Binding, at: Context) -> Iterator[_Reference]:
-    source = at.source
+def _references(name: str, binding: Binding, context: Context) -> Iterator[_Reference]:
+    source = context.source
     for node in source.all(cst.Name):
         is_use = node.value == name and source.is_reference(node) and binding in source.reaching(node, name)
         if is_use and not any(binding.site is node for binding in source.lookup(node, name)):
-            yield _along_chain(node, binding.imported or "", at)
+            yield _along_chain(node, binding.imported or "", context)
     for string in source.all(cst.SimpleString):
         if source.enclosing(string, cst.Annotation) and binding in source.lookup(string, name):
             for quoted in re.findall(rf"(?<![\w.]){name}\b[\w.]*", string.value):
                 path = (binding.imported or "") + quoted.removeprefix(name)
-                yield _Reference(string, path, move_of(path, string, at), quoted)
+                yield _Reference(string, path, find_move(path, string, context), quoted)
 
 
-def _along_chain(node: cst.BaseExpression, path: str, at: Context) -> _Reference:
+def _along_chain(node: cst.BaseExpression, path: str, context: Context) -> _Reference:
     """Go from `a` to `a.b.c` as far as it takes to reach a name that has moved."""
     while True:
-        parent = at.source.parents[node]
+        parent = context.source.parents[node]
         goes_on = isinstance(parent, cst.Attribute) and parent.value is node
         is_module = goes_on and path.rpartition(".")[2].lower() == path.rpartition(".")[2] and path not in REMOVED
         if not is_module or not isinstance(parent, cst.Attribute):
-            return _Reference(node, path, move_of(path, node, at))
-        if path not in old_modules() and find_successor(path) is None and (move := move_of(path, node, at)):
+            return _Reference(node, path, find_move(path, node, context))
+        if path not in old_modules() and find_successor(path) is None and (move := find_move(path, node, context)):
             return _Reference(node, path, move)
         node, path = parent, f"{path}.{parent.attr.value}"
 
 
 @rule(cst.Call)
-def import_by_name(call: cst.Call, at: Context) -> Iterator[Finding]:
-    if imports_lightning_by_name(call, at):
-        yield at.finding(call, "FC505", "check that the modules and names that it asks for are still there.")
+def import_by_name(call: cst.Call, context: Context) -> Iterator[Finding]:
+    if imports_lightning_by_name(call, context):
+        yield context.finding(call, "FC505", "check that the modules and names that it asks for are still there.")
 
 
-def imports_lightning_by_name(call: cst.Call, at: Context) -> bool:
+def imports_lightning_by_name(call: cst.Call, context: Context) -> bool:
     is_import = last_name(call.func) in ("import_module", "__import__") and bool(call.args)
-    return is_import and "lightning" in at.source.code(call.args[0])
+    return is_import and "lightning" in context.source.code(call.args[0])

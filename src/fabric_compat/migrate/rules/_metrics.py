@@ -17,7 +17,12 @@ _INSTEAD = {
 
 
 @rule(cst.Call)
-def metric_methods(call: cst.Call, at: Context) -> Iterator[Finding]:
+def metric_methods(call: cst.Call, context: Context) -> Iterator[Finding]:
     owner, advice = receiver(call), _INSTEAD.get(last_name(call.func) or "")
-    if advice and owner and at.is_lite(owner) and not any(isinstance(value, Defined) for value in at.values(call.func)):
-        yield at.finding(call.func, "FC500", advice)
+    if (
+        advice
+        and owner
+        and context.is_lite(owner)
+        and not any(isinstance(value, Defined) for value in context.values(call.func))
+    ):
+        yield context.finding(call.func, "FC500", advice)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.migrate._rule import Context, Finding, changing, rule
-from fabric_compat.migrate.analysis.values import Defined, Instance, Made, Value
-from fabric_compat.migrate.editing.calls import NOT_LITERAL, attribute_of, call_of, last_name, literal, receiver
+from fabric_compat.migrate._rule import Context, Finding, change_node, rule
+from fabric_compat.migrate.analysis.values import CallResult, Defined, Instance, Value
+from fabric_compat.migrate.editing.calls import NOT_LITERAL, last_name, literal, make_attribute, make_call, receiver
 from fabric_compat.migrate.editing.editor import Editor
 from fabric_compat.migrate.editing.helpers import PLAIN_KEYS
 
@@ -26,102 +26,111 @@ _NAMED = ("named_buffers", "named_modules", "named_parameters", "state_dict")
 _NO_PREFIX = "the keys without a prefix, and `_forward_module.` in the names of parameters"
 
 
-def _is_ever_wrapped(at: Context) -> bool:
-    return any(job.is_wrapped for job in at.facts.jobs)
+def _is_ever_wrapped(context: Context) -> bool:
+    return any(job.is_wrapped for job in context.facts.jobs)
 
 
-def _models(node: cst.BaseExpression, at: Context) -> list[Value | None]:
+def _models(node: cst.BaseExpression, context: Context) -> list[Value | None]:
     """What is inside the wrappers that `node` can be."""
     return [
         value
-        for wrapped in at.wrapped(node, "model")
-        for value in (at.values(wrapped.inner) if wrapped.inner else [None])
+        for wrapped in context.wrapped(node, "model")
+        for value in (context.values(wrapped.inner) if wrapped.inner else [None])
     ]
 
 
 @rule(cst.Attribute)
-def module_is_ddp(node: cst.Attribute, at: Context) -> Iterator[Finding]:
+def module_is_ddp(node: cst.Attribute, context: Context) -> Iterator[Finding]:
     """In 1.5 and 1.6, `.module` was torch's DDP wrapper where there was one."""
     name = node.attr.value
-    if name not in ("module", "_module") or not at.release.module_is_ddp_wrapper or not at.wrapped(node.value, "model"):
+    if (
+        name not in ("module", "_module")
+        or not context.release.module_is_ddp_wrapper
+        or not context.wrapped(node.value, "model")
+    ):
         return
-    parent = at.source.parents[node]
+    parent = context.source.parents[node]
     after = parent.attr.value if isinstance(parent, cst.Attribute) else None
-    call = at.source.parents[parent]
+    call = context.source.parents[parent]
     if after == "module" and isinstance(parent, cst.Attribute):
-        yield at.finding(parent, "FC520", "`.module`", changing(node, lambda new: new.value))
-    elif not _is_ever_wrapped(at) and name == "module":
+        yield context.finding(parent, "FC520", "`.module`", change_node(node, lambda new: new.value))
+    elif not _is_ever_wrapped(context) and name == "module":
         return
-    elif after == "no_sync" and isinstance(call, cst.Call) and (lite := at.lite_at(node)):
-        new = call_of(f"{lite}.no_backward_sync", node.value)
-        yield at.finding(call, "FC520", f"`{at.snippet(new)}`", changing(call, lambda _: new))
-    elif at.is_wrapped(node.value, "model"):
-        fix = changing(node, lambda new: new.with_changes(attr=cst.Name("_forward_module")))
-        yield at.finding(node, "FC520", "`._forward_module` for that, or `.module` for your model", fix)
+    elif after == "no_sync" and isinstance(call, cst.Call) and (lite := context.find_lite_name(node)):
+        new = make_call(f"{lite}.no_backward_sync", node.value)
+        yield context.finding(call, "FC520", f"`{context.snippet(new)}`", change_node(call, lambda _: new))
+    elif context.is_wrapped(node.value, "model"):
+        fix = change_node(node, lambda new: new.with_changes(attr=cst.Name("_forward_module")))
+        yield context.finding(node, "FC520", "`._forward_module` for that, or `.module` for your model", fix)
     else:
-        yield at.finding(node, "FC520", "`._forward_module` for that, if this is the result of `setup`")
+        yield context.finding(node, "FC520", "`._forward_module` for that, if this is the result of `setup`")
 
 
 @rule(cst.Attribute)
-def module_of_module(node: cst.Attribute, at: Context) -> Iterator[Finding]:
+def module_of_module(node: cst.Attribute, context: Context) -> Iterator[Finding]:
     """After 1.6, `.module.module` fails unless the model has a `module` of its own, so it is left to the user."""
     inner = node.value
-    if at.release.module_is_ddp_wrapper or not isinstance(inner, cst.Attribute):
+    if context.release.module_is_ddp_wrapper or not isinstance(inner, cst.Attribute):
         return
-    if node.attr.value == inner.attr.value == "module" and at.wrapped(inner.value, "model"):
-        yield at.finding(node, "FC520", "`.module` unless your model has a `module` of its own, or select 1.6")
+    if node.attr.value == inner.attr.value == "module" and context.wrapped(inner.value, "model"):
+        yield context.finding(node, "FC520", "`.module` unless your model has a `module` of its own, or select 1.6")
 
 
 @rule(cst.Attribute)
-def other_methods(function: cst.Attribute, at: Context) -> Iterator[Finding]:
-    """`mark_forward_method` would add casts, gradient averaging and a collective, none of which the old call had."""
-    name, models = function.attr.value, _models(function.value, at)
+def other_methods(function: cst.Attribute, context: Context) -> Iterator[Finding]:
+    """Report calls of a model's own methods.
+
+    `mark_forward_method` would add casts, gradient averaging and a collective.
+    """
+    name, models = function.attr.value, _models(function.value, context)
     if not models or name in WRAPPER_METHODS or name.startswith(("register_", "__")):
         return
-    members = [at.program.member(model, name) for model in models if isinstance(model, Instance)]
+    members = [context.program.member(model, name) for model in models if isinstance(model, Instance)]
     is_own_method = any(isinstance(one, Defined) and one.is_bound for member in members for one in member)
-    is_called = getattr(at.source.parents[function], "func", None) is function
-    if at.release.model_attributes == "hidden" or not (is_own_method or (is_called and name not in _TORCHS_PRIVATE)):
+    is_called = getattr(context.source.parents[function], "func", None) is function
+    if context.release.model_attributes == "hidden" or not (
+        is_own_method or (is_called and name not in _TORCHS_PRIVATE)
+    ):
         return
-    if last_name(at.source.parents[at.source.parents[function]]) == "mark_forward_method":
+    if last_name(context.source.parents[context.source.parents[function]]) == "mark_forward_method":
         return
     is_layer = len(members) == len(models) and all(
-        member and all(isinstance(one, (Made, Instance)) for one in member) for member in members
+        member and all(isinstance(one, (CallResult, Instance)) for one in member) for member in members
     )
-    marks = (call for call in at.facts.calls("mark_forward_method") if call.args)
+    marks = (call for call in context.facts.calls("mark_forward_method") if call.args)
     if (
         is_layer
-        or not _is_ever_wrapped(at)
+        or not _is_ever_wrapped(context)
         or any(name in (literal(mark.args[0].value), last_name(mark.args[0].value)) for mark in marks)
     ):
         return
 
     def fix(editor: Editor) -> None:
-        editor.change(function, lambda new: new.with_changes(value=attribute_of(new.value, "module")))
+        editor.change(function, lambda new: new.with_changes(value=make_attribute(new.value, "module")))
 
     advice = f'`.module.{name}(...)` for the old plain call, or `mark_forward_method("{name}")` to train through it'
-    yield at.finding(function, "FC521", advice, fix if at.is_wrapped(function.value, "model") else None)
+    yield context.finding(function, "FC521", advice, fix if context.is_wrapped(function.value, "model") else None)
 
 
 @rule(cst.AssignTarget)
-def attribute_assignment(assignment: cst.AssignTarget, at: Context) -> Iterator[Finding]:
+def attribute_assignment(assignment: cst.AssignTarget, context: Context) -> Iterator[Finding]:
     target = assignment.target
-    if isinstance(target, cst.Attribute) and (models := _models(target.value, at)):
+    if isinstance(target, cst.Attribute) and (models := _models(target.value, context)):
         is_known = all(isinstance(model, Instance) for model in models)
         reads = (
             attribute
-            for source in at.program.sources
+            for source in context.program.sources
             for attribute in source.all(cst.Attribute)
             if attribute.attr.value == target.attr.value
         )
-        if not is_known or any(not at.values(read.value).isdisjoint(models) for read in reads):
-            yield at.finding(target, "FC522", "a variable of your own if the model must not see it")
+        if not is_known or any(not context.values(read.value).isdisjoint(models) for read in reads):
+            yield context.finding(target, "FC522", "a variable of your own if the model must not see it")
 
 
 @rule(cst.Call)
-def keys(call: cst.Call, at: Context) -> Iterator[Finding]:
+def keys(call: cst.Call, context: Context) -> Iterator[Finding]:
     name, owner = last_name(call.func), receiver(call)
-    if not at.release.state_dict_prefix or not at.wrapped(owner, "model"):
+    if not context.release.state_dict_prefix or not context.wrapped(owner, "model"):
         return
     if (
         name == "load_state_dict"
@@ -133,29 +142,35 @@ def keys(call: cst.Call, at: Context) -> Iterator[Finding]:
 
         def fix(editor: Editor) -> None:
             helper = editor.helper(PLAIN_KEYS, call)
-            editor.change(state, lambda new: call_of(helper, new))
+            editor.change(state, lambda new: make_call(helper, new))
 
-        yield at.finding(call, "FC523", f"`{PLAIN_KEYS.name}(...)`, a helper in this file, to read old files", fix)
-    elif name in _NAMED and (name == "state_dict" or at.release.module_is_ddp_wrapper) and _shows_keys(call, at):
-        yield at.finding(call, "FC523", _NO_PREFIX)
+        yield context.finding(call, "FC523", f"`{PLAIN_KEYS.name}(...)`, a helper in this file, to read old files", fix)
+    elif (
+        name in _NAMED
+        and (name == "state_dict" or context.release.module_is_ddp_wrapper)
+        and _shows_keys(call, context)
+    ):
+        yield context.finding(call, "FC523", _NO_PREFIX)
 
 
-def _shows_keys(call: cst.Call, at: Context) -> bool:
+def _shows_keys(call: cst.Call, context: Context) -> bool:
     """Whether the keys are looked at, not only stored. Names that are only searched for a word work either way."""
-    parent = at.source.parents[call]
+    parent = context.source.parents[call]
     if isinstance(parent, cst.Assign) and isinstance(name := parent.targets[0].target, cst.Name):
-        uses = (other for other in at.source.all(cst.Name) if other.value == name.value and other is not name)
-        return any(_is_opened(use, at) for use in uses if at.source.scope_of(use) is at.source.scope_of(call))
+        uses = (other for other in context.source.all(cst.Name) if other.value == name.value and other is not name)
+        return any(
+            _is_opened(use, context) for use in uses if context.source.scope_of(use) is context.source.scope_of(call)
+        )
     if isinstance(parent, (cst.For, cst.CompFor)) and isinstance(parent.target, cst.Tuple):
         key = last_name(parent.target.elements[0].value)
-        loop = at.source.code(parent if isinstance(parent, cst.For) else at.source.parents[parent])
+        loop = context.source.code(parent if isinstance(parent, cst.For) else context.source.parents[parent])
         return len(re.findall(rf"\b{key}\b", loop)) > 1 + len(re.findall(rf" in {key}\b|\b{key}\.endswith", loop))
-    return _is_opened(call, at)
+    return _is_opened(call, context)
 
 
-def _is_opened(node: cst.BaseExpression, at: Context) -> bool:
-    parent = at.source.parents[node]
-    is_listed = isinstance(parent, cst.Arg) and last_name(at.source.parents[parent]) in (
+def _is_opened(node: cst.BaseExpression, context: Context) -> bool:
+    parent = context.source.parents[node]
+    is_listed = isinstance(parent, cst.Arg) and last_name(context.source.parents[parent]) in (
         "dict",
         "list",
         "set",
@@ -167,8 +182,8 @@ def _is_opened(node: cst.BaseExpression, at: Context) -> bool:
 
 
 @rule(cst.SimpleString)
-def prefix_in_text(string: cst.SimpleString, at: Context) -> Iterator[Finding]:
+def prefix_in_text(string: cst.SimpleString, context: Context) -> Iterator[Finding]:
     text = literal(string)
     is_key = text is not NOT_LITERAL and isinstance(text, str) and " " not in text and _PREFIX.search(text)
-    if at.release.state_dict_prefix and is_key:
-        yield at.finding(string, "FC523", _NO_PREFIX)
+    if context.release.state_dict_prefix and is_key:
+        yield context.finding(string, "FC523", _NO_PREFIX)

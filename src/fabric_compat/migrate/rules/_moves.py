@@ -29,45 +29,47 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Stuck:
+class ManualFix:
+    """A name that cannot be moved automatically."""
+
     note: Note
 
 
-def move_of(path: str, use: cst.CSTNode | None, at: Context) -> Move | Stuck | None:
-    """`None` for a name that can stay as it is."""
+def find_move(path: str, use: cst.CSTNode | None, context: Context) -> Move | ManualFix | None:
+    """Return where the name goes, or `None` if it can stay as it is."""
     if path in REMOVED:
-        return Stuck(Note("FC501", path, REMOVED[path]))
+        return ManualFix(Note("FC501", path, REMOVED[path]))
     if path in old_modules():
         return None
-    is_for_lite = at.facts.has_lite and not is_for_trainer(use, at)
-    if at.target == "lite":
-        return _to_lite(path, at) if is_for_lite or names.provided_target(path) else None
-    if names.provided_target(path) == _OUR_METRIC:
-        return Stuck(Note("FC500", path, _STOCK_METRIC))
-    record = names.record_class(path)
-    if record is not None and (is_for_lite or (names.provided_target(path) and names.is_in_fabric(path))):
-        return _record_to_fabric(path, record, use, at)
-    if record is not None and names.provided_target(path):
+    is_for_lite = context.facts.has_lite and not is_for_trainer(use, context)
+    if context.target == "lite":
+        return _to_lite(path, context) if is_for_lite or names.find_provided_target(path) else None
+    if names.find_provided_target(path) == _OUR_METRIC:
+        return ManualFix(Note("FC500", path, _STOCK_METRIC))
+    record = names.find_removed_class(path)
+    if record is not None and (is_for_lite or (names.find_provided_target(path) and names.is_in_fabric(path))):
+        return _record_to_fabric(path, record, use, context)
+    if record is not None and names.find_provided_target(path):
         return _record_to_trainer(path, record)
-    is_old = names.provided_target(path) is not None or names.is_lite_class(path, at.release)
+    is_old = names.find_provided_target(path) is not None or names.is_lite_class(path, context.release)
     if not (is_old or (is_for_lite and not path.startswith("fabric_compat"))):
         return (
-            Stuck(Note("FC501", path, "Plain Fabric has nothing like it."))
+            ManualFix(Note("FC501", path, "Plain Fabric has nothing like it."))
             if is_for_lite and path.count(".") and not path.endswith(".install")
             else None
         )
-    target = names.fabric_target(path) if is_for_lite or _is_ours(path) else names.provided_target(path)
+    target = names.find_fabric_target(path) if is_for_lite or _is_ours(path) else names.find_provided_target(path)
     if target is None:
-        return Stuck(Note("FC501", path, _COPY_IT))
-    return _move("FC100" if names.is_lite_class(path, at.release) else "FC500", path, target.replace(":", "."))
+        return ManualFix(Note("FC501", path, _COPY_IT))
+    return _move("FC100" if names.is_lite_class(path, context.release) else "FC500", path, target.replace(":", "."))
 
 
-def is_for_trainer(use: cst.CSTNode | None, at: Context) -> bool:
-    return use is not None and at.source.parents[use] in at.facts.trainer_objects
+def is_for_trainer(use: cst.CSTNode | None, context: Context) -> bool:
+    return use is not None and context.source.parents[use] in context.facts.trainer_objects
 
 
 def _is_ours(path: str) -> bool:
-    return (names.provided_target(path) or "").startswith("fabric_compat.")
+    return (names.find_provided_target(path) or "").startswith("fabric_compat.")
 
 
 def _move(code: str, old: str, new: str) -> Move | None:
@@ -75,36 +77,36 @@ def _move(code: str, old: str, new: str) -> Move | None:
 
 
 def _record_to_fabric(
-    path: str, record: type[RemovedClass], use: cst.CSTNode | None, at: Context
-) -> Move | Stuck | None:
-    found, name = names.fabric_class(record), path.rpartition(".")[2]
+    path: str, record: type[RemovedClass], use: cst.CSTNode | None, context: Context
+) -> Move | ManualFix | None:
+    found, name = names.find_fabric_class(record), path.rpartition(".")[2]
     if found is None:
-        return Stuck(Note("FC501", path, f"It was a Trainer feature. Choose a class from `{FABRIC}`."))
+        return ManualFix(Note("FC501", path, f"It was a Trainer feature. Choose a class from `{FABRIC}`."))
     package, new = found
     if names.is_in_fabric(path) and name == new:
         return _move("FC500", path, f"{FABRIC}.{package}.{new}") if not path.startswith(FABRIC) else None
-    parent = None if use is None else at.source.parents[use]
-    is_base = parent is not None and isinstance(at.source.parents.get(parent), cst.ClassDef)
+    parent = None if use is None else context.source.parents[use]
+    is_base = parent is not None and isinstance(context.source.parents.get(parent), cst.ClassDef)
     is_tested = isinstance(parent, cst.Arg) and issubclass(record, (legacy.DDPSpawnStrategy, legacy.DDPShardedStrategy))
     if is_base or is_tested:
         advice = f"`{new}` from `{FABRIC}.{package}`, and compare its arguments and methods with what you rely on"
-        return Stuck(Note(_CODES[package], path, advice))
+        return ManualFix(Note(_CODES[package], path, advice))
     return _move(_CODES[package], path, f"{FABRIC}.{package}.{new}")
 
 
-def _record_to_trainer(path: str, record: type[RemovedClass]) -> Move | Stuck | None:
-    package, new = names.fabric_class(record) or ("", "")
+def _record_to_trainer(path: str, record: type[RemovedClass]) -> Move | ManualFix | None:
+    package, new = names.find_fabric_class(record) or ("", "")
     if package != "accelerators" and new not in _IN_THE_TRAINER:
-        return Stuck(Note("FC501", path, "The Trainer has no such class now."))
-    return _move("FC500", path, f"{names.trainer_package(path)}.{package}.{new}")
+        return ManualFix(Note("FC501", path, "The Trainer has no such class now."))
+    return _move("FC500", path, f"{names.find_trainer_package(path)}.{package}.{new}")
 
 
-def _to_lite(path: str, at: Context) -> Move | Stuck | None:
+def _to_lite(path: str, context: Context) -> Move | ManualFix | None:
     if path.startswith("fabric_compat"):
         return None
-    if names.is_lite_class(path, at.release):
+    if names.is_lite_class(path, context.release):
         return _move("FC100", path, f"fabric_compat.{'Lite' if names.is_named_fabric(path) else 'LightningLite'}")
-    record, target = names.record_class(path), names.provided_target(path)
+    record, target = names.find_removed_class(path), names.find_provided_target(path)
     is_native = names.is_in_fabric(path) and target is not None and not _is_ours(path) and "Precision" not in path
     if (
         record is not None
@@ -116,11 +118,11 @@ def _to_lite(path: str, at: Context) -> Move | Stuck | None:
         return _move("FC500", path, path.replace("lightning_fabric", FABRIC))
     if target is None or needs_install(path):
         return None
-    new = names.fabric_target(path) if _is_ours(path) or path.startswith(tuple(LITE_TO_FABRIC)) else target
+    new = names.find_fabric_target(path) if _is_ours(path) or path.startswith(tuple(LITE_TO_FABRIC)) else target
     return _move("FC500", path, (new or target).replace(":", "."))
 
 
 def needs_install(path: str) -> bool:
     """Whether only `fabric_compat.install()` provides it, because it has no public name in our package."""
-    is_public = "._old_classes:" in (target := names.provided_target(path) or "") or ".legacy:" in target
+    is_public = "._old_classes:" in (target := names.find_provided_target(path) or "") or ".legacy:" in target
     return _is_ours(path) and not (is_public or target == _OUR_METRIC) and not names.is_seed_everything(path)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import libcst as cst
 
 from fabric_compat.legacy.methods import REMOVED_LITE_HOOKS
-from fabric_compat.migrate._rule import Context, Finding, changing, renaming, rule
+from fabric_compat.migrate._rule import Context, Finding, change_node, rename_node, rule
 from fabric_compat.migrate.analysis.values import UNKNOWN, Instance
-from fabric_compat.migrate.editing.calls import attribute_of, last_name, literal
+from fabric_compat.migrate.editing.calls import last_name, literal, make_attribute
 from fabric_compat.migrate.editing.editor import Editor
 
 _PRIVATE = {
@@ -26,27 +26,27 @@ _HOOKS = (*REMOVED_LITE_HOOKS, "_get_distributed_sampler", "_requires_distribute
 
 
 @rule(cst.Attribute)
-def private_names(node: cst.Attribute, at: Context) -> Iterator[Finding]:
+def private_names(node: cst.Attribute, context: Context) -> Iterator[Finding]:
     name, owner = node.attr.value, node.value
-    if name in _PRIVATE and at.is_member(node, name):
-        fix = changing(
-            node, lambda new: attribute_of(new.value, _PRIVATE[name]).with_changes(lpar=new.lpar, rpar=new.rpar)
+    if name in _PRIVATE and context.is_member(node, name):
+        fix = change_node(
+            node, lambda new: make_attribute(new.value, _PRIVATE[name]).with_changes(lpar=new.lpar, rpar=new.rpar)
         )
-        yield at.finding(node, "FC550", f"`.{_PRIVATE[name]}`", fix)
-    elif name in _PRIVATE and at.is_lite(owner) and node in at.program.stores.get(name, ()):
-        yield at.finding(node, "FC550", "an argument of the constructor, or another name")
-    elif name in _OF_STRATEGIES and at.is_member(owner, "_strategy", "strategy"):
-        yield at.finding(node, "FC550", f"`.{_OF_STRATEGIES[name]}`", renaming(node.attr, _OF_STRATEGIES[name]))
-    elif name == "precision" and at.is_member(owner, "_precision", "_precision_plugin"):
-        yield at.finding(node, "FC550", 'its new values: `"32-true"`, `"64-true"`, `"16-mixed"` or `"bf16-mixed"`')
-    elif name not in _PRIVATE and at.is_member(owner, "_accelerator_connector"):
-        yield at.finding(node, "FC550", "`strategy` or `accelerator`")
+        yield context.finding(node, "FC550", f"`.{_PRIVATE[name]}`", fix)
+    elif name in _PRIVATE and context.is_lite(owner) and node in context.program.stores.get(name, ()):
+        yield context.finding(node, "FC550", "an argument of the constructor, or another name")
+    elif name in _OF_STRATEGIES and context.is_member(owner, "_strategy", "strategy"):
+        yield context.finding(node, "FC550", f"`.{_OF_STRATEGIES[name]}`", rename_node(node.attr, _OF_STRATEGIES[name]))
+    elif name == "precision" and context.is_member(owner, "_precision", "_precision_plugin"):
+        yield context.finding(node, "FC550", 'its new values: `"32-true"`, `"64-true"`, `"16-mixed"` or `"bf16-mixed"`')
+    elif name not in _PRIVATE and context.is_member(owner, "_accelerator_connector"):
+        yield context.finding(node, "FC550", "`strategy` or `accelerator`")
 
 
-def _is_claimed(name: str, cls: cst.ClassDef, at: Context) -> bool:
-    classes = at.program.classes
-    lites = [subclass for subclass in classes.family(cls) if classes.is_lite(subclass)]
-    return name in CLAIMED and not at.release.has_old_fabric and any(classes.defines(lite, name) for lite in lites)
+def _is_claimed(name: str, cls: cst.ClassDef, context: Context) -> bool:
+    classes = context.program.classes
+    lites = [subclass for subclass in classes.list_subclasses(cls) if classes.is_lite(subclass)]
+    return name in CLAIMED and not context.release.has_old_fabric and any(classes.defines(lite, name) for lite in lites)
 
 
 def _free(name: str) -> str:
@@ -54,60 +54,60 @@ def _free(name: str) -> str:
 
 
 @rule(cst.Attribute)
-def claimed_attribute(node: cst.Attribute, at: Context) -> Iterator[Finding]:
+def claimed_attribute(node: cst.Attribute, context: Context) -> Iterator[Finding]:
     name = node.attr.value
-    values = at.values(node.value) if name in CLAIMED else frozenset()
-    owners = [value for value in values if isinstance(value, Instance) and _is_claimed(name, value.cls, at)]
+    values = context.values(node.value) if name in CLAIMED else frozenset()
+    owners = [value for value in values if isinstance(value, Instance) and _is_claimed(name, value.cls, context)]
     if owners:
-        fix = renaming(node.attr, _free(name))
-        yield at.finding(node, "FC551", f"`.{_free(name)}`", fix if len(owners) == len(values) else None)
+        fix = rename_node(node.attr, _free(name))
+        yield context.finding(node, "FC551", f"`.{_free(name)}`", fix if len(owners) == len(values) else None)
     elif (
         values == UNKNOWN
-        and at.facts.lite_escapes
-        and any(_is_claimed(name, candidate, at) for candidate in at.program.classes.all)
+        and context.facts.lite_escapes
+        and any(_is_claimed(name, candidate, context) for candidate in context.program.classes.all)
     ):
-        yield at.finding(node, "FC551", f"`.{_free(name)}`, if this is the Lite object")
+        yield context.finding(node, "FC551", f"`.{_free(name)}`, if this is the Lite object")
 
 
 @rule(cst.Call)
-def claimed_by_name(call: cst.Call, at: Context) -> Iterator[Finding]:
+def claimed_by_name(call: cst.Call, context: Context) -> Iterator[Finding]:
     if last_name(call.func) not in ("getattr", "hasattr", "setattr", "delattr") or len(call.args) < 2:
         return
-    owners, text = at.values(call.args[0].value), call.args[1].value
+    owners, text = context.values(call.args[0].value), call.args[1].value
     if (name := literal(text)) in CLAIMED and any(
-        isinstance(owner, Instance) and _is_claimed(name, owner.cls, at) for owner in owners
+        isinstance(owner, Instance) and _is_claimed(name, owner.cls, context) for owner in owners
     ):
-        yield at.finding(text, "FC551", f'`"{_free(name)}"`', renaming(text, f'"{_free(name)}"'))
+        yield context.finding(text, "FC551", f'`"{_free(name)}"`', rename_node(text, f'"{_free(name)}"'))
 
 
 @rule(cst.ClassDef)
-def claimed_in_the_body(cls: cst.ClassDef, at: Context) -> Iterator[Finding]:
+def claimed_in_the_body(cls: cst.ClassDef, context: Context) -> Iterator[Finding]:
     for name in CLAIMED:
-        for binding in at.source.bindings.get((cls, name), ()) if _is_claimed(name, cls, at) else ():
+        for binding in context.source.bindings.get((cls, name), ()) if _is_claimed(name, cls, context) else ():
             site = binding.site.name if isinstance(binding.site, cst.FunctionDef) else binding.site
             uses = [
                 node
-                for node in at.source.all(cst.Name)
-                if node.value == name and at.source.scope_of(node) is cls and at.source.is_reference(node)
+                for node in context.source.all(cst.Name)
+                if node.value == name and context.source.scope_of(node) is cls and context.source.is_reference(node)
             ]
 
             def fix(editor: Editor, names: tuple[cst.CSTNode, ...] = (site, *uses), new: str = _free(name)) -> None:
                 for use in names:
                     editor.rename(cst.ensure_type(use, cst.Name), new)
 
-            yield at.finding(site, "FC551", f"`{_free(name)}`", fix if isinstance(site, cst.Name) else None)
-    for name in _HOOKS if at.program.classes.is_lite(cls) else ():
-        for binding in at.source.bindings.get((cls, name), ()):
-            yield at.finding(binding.site, "FC550", "an override of the public method around it", old=name)
+            yield context.finding(site, "FC551", f"`{_free(name)}`", fix if isinstance(site, cst.Name) else None)
+    for name in _HOOKS if context.program.classes.is_lite(cls) else ():
+        for binding in context.source.bindings.get((cls, name), ()):
+            yield context.finding(binding.site, "FC550", "an override of the public method around it", old=name)
 
 
 @rule(cst.FunctionDef)
-def old_environment_method(function: cst.FunctionDef, at: Context) -> Iterator[Finding]:
-    if is_old_environment_method(function, at):
+def old_environment_method(function: cst.FunctionDef, context: Context) -> Iterator[Finding]:
+    if is_old_environment_method(function, context):
         new = function.name.value.replace("master", "main")
-        yield at.finding(function.name, "FC550", f"a property `{new}`, and add a static method `detect`")
+        yield context.finding(function.name, "FC550", f"a property `{new}`, and add a static method `detect`")
 
 
-def is_old_environment_method(function: cst.FunctionDef, at: Context) -> bool:
-    cls = at.program.classes.owner(function) if function.name.value in ("master_address", "master_port") else None
-    return cls is not None and any(base.endswith("Environment") for base in at.program.classes.outside_bases(cls))
+def is_old_environment_method(function: cst.FunctionDef, context: Context) -> bool:
+    cls = context.program.classes.owner(function) if function.name.value in ("master_address", "master_port") else None
+    return cls is not None and any(base.endswith("Environment") for base in context.program.classes.outside_bases(cls))

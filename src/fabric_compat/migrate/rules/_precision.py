@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fabric_compat.migrate._rule import Context, Finding, changing, rule
+from fabric_compat.migrate._rule import Context, Finding, change_node, rule
 from fabric_compat.migrate.analysis.values import Defined, External, Instance, LiteMember
 from fabric_compat.migrate.editing.calls import (
     arguments,
@@ -33,21 +33,21 @@ _CONVERSIONS = (
 )
 
 
-def _precisions(at: Context) -> set[str]:
-    return {job.precision for job in at.facts.jobs}
+def _precisions(context: Context) -> set[str]:
+    return {job.precision for job in context.facts.jobs}
 
 
 @rule(cst.Call)
-def casts_at_full_precision(call: cst.Call, at: Context) -> Iterator[Finding]:
-    found = at.facts.constructions.get(call)
+def casts_at_full_precision(call: cst.Call, context: Context) -> Iterator[Finding]:
+    found = context.facts.constructions.get(call)
     if (
         found is None
-        or not at.release.casts_at_full_precision
-        or (at.source.module, FLOAT32.name) in at.source.bindings
+        or not context.release.casts_at_full_precision
+        or (context.source.module, FLOAT32.name) in context.source.bindings
     ):
         return
-    jobs = at.facts.jobs_of(found)
-    if all(job.precision != "32-true" for job in jobs) or not _has_other_floats(at):
+    jobs = context.facts.jobs_of(found)
+    if all(job.precision != "32-true" for job in jobs) or not _has_other_floats(context):
         return
     plugins = found.given.get("plugins")
     is_plain = all(job.precision == "32-true" and job.engine is None for job in jobs)
@@ -67,39 +67,43 @@ def casts_at_full_precision(call: cst.Call, at: Context) -> Iterator[Finding]:
         editor.change(call, lambda new: add(new, helper))
 
     advice = f"`plugins={FLOAT32.name}()`, a helper in this file" if is_plain else "`.float()` on floats of other types"
-    yield at.finding(call, "FC530", advice, fix if is_plain else None)
+    yield context.finding(call, "FC530", advice, fix if is_plain else None)
 
 
-def _has_other_floats(at: Context) -> bool:
+def _has_other_floats(context: Context) -> bool:
     """Whether the program shows any sign of floats that are not float32 on their way into or out of a model."""
-    program = at.program
+    program = context.program
     calls = [call for group in program.calls.values() for call in group]
-    inputs = [arg.value for call in calls if at.wrapped(call.func, "model") for arg in call.args]
+    inputs = [arg.value for call in calls if context.wrapped(call.func, "model") for arg in call.args]
     datasets = [
-        found for call in at.facts.calls("DataLoader") if (found := arguments(call, ["dataset"]).get("dataset"))
+        found for call in context.facts.calls("DataLoader") if (found := arguments(call, ["dataset"]).get("dataset"))
     ]
-    return at.facts.mentions(_OTHER_FLOATS) or _has_float64(inputs + datasets, at) or _has_python_floats(datasets, at)
+    return (
+        context.facts.mentions(_OTHER_FLOATS)
+        or _has_float64(inputs + datasets, context)
+        or _has_python_floats(datasets, context)
+    )
 
 
-def _has_python_floats(datasets: list[cst.BaseExpression], at: Context) -> bool:
-    """A loader collates them to float64. What a library's function returns is no longer one."""
+def _has_python_floats(datasets: list[cst.BaseExpression], context: Context) -> bool:
+    """Return whether a dataset may yield Python floats, which a loader collates to float64."""
     pending, seen = list[cst.CSTNode](datasets), set()
     while pending:
-        if (node := pending.pop()) in seen or node not in at.program.nodes:
+        if (node := pending.pop()) in seen or node not in context.program.nodes:
             continue
         seen.add(node)
-        paths = at.paths(node.func) if isinstance(node, cst.Call) else []
-        is_item = isinstance(node, cst.Float) and isinstance(at.program.parent_of(node), cst.Element)
+        paths = context.paths(node.func) if isinstance(node, cst.Call) else []
+        is_item = isinstance(node, cst.Float) and isinstance(context.program.parent_of(node), cst.Element)
         if is_item or any(path in _MAKE_PYTHON_FLOATS for path in paths):
             return True
         if not any(path.startswith(("torch.", "numpy.")) and ".data." not in path for path in paths):
-            pending += _origins(node, at)
+            pending += _origins(node, context)
     return False
 
 
-def _has_float64(nodes: list[cst.CSTNode] | list[cst.BaseExpression], at: Context) -> bool:
+def _has_float64(nodes: list[cst.CSTNode] | list[cst.BaseExpression], context: Context) -> bool:
     """Search the code that the values come from for a call into NumPy whose result is not converted."""
-    program, pending, seen = at.program, list[cst.CSTNode](nodes), set()
+    program, pending, seen = context.program, list[cst.CSTNode](nodes), set()
     while pending:
         if (node := pending.pop()) in seen or node not in program.nodes:
             continue
@@ -108,33 +112,33 @@ def _has_float64(nodes: list[cst.CSTNode] | list[cst.BaseExpression], at: Contex
             last_name(node) in _CONVERSIONS or any(last_name(arg.keyword) == "dtype" for arg in node.args)
         ):
             continue
-        if isinstance(node, cst.Name) and any(path.startswith(_MAKE_FLOAT64) for path in at.paths(node)):
+        if isinstance(node, cst.Name) and any(path.startswith(_MAKE_FLOAT64) for path in context.paths(node)):
             return True
-        pending += _origins(node, at)
+        pending += _origins(node, context)
     return False
 
 
-def _origins(node: cst.CSTNode, at: Context) -> Iterator[cst.CSTNode]:
-    program, source = at.program, at.program.source_of(node)
+def _origins(node: cst.CSTNode, context: Context) -> Iterator[cst.CSTNode]:
+    program, source = context.program, context.program.source_of(node)
     if isinstance(node, cst.Subscript):
         yield node.value
     elif isinstance(node, cst.Attribute):
         yield node.value
-        yield from (_assigned(store, at) for store in program.stores.get(node.attr.value, ()))
+        yield from (_assigned(store, context) for store in program.stores.get(node.attr.value, ()))
     elif isinstance(node, cst.Name):
         for site in (binding.site for binding in source.reaching(node, node.value)):
             if isinstance(site, cst.Name):
-                yield _assigned(site, at)
+                yield _assigned(site, context)
             elif isinstance(site, cst.Param):
                 yield from program.arguments_for(site)
     elif isinstance(node, cst.Arg):
         yield node.value
     elif not isinstance(node, (cst.FunctionDef, cst.ClassDef)):
         yield from node.children
-    if isinstance(node, cst.Call) and not at.wrapped(node.func, "model"):
+    if isinstance(node, cst.Call) and not context.wrapped(node.func, "model"):
         methods = [
             member
-            for value in at.values(node)
+            for value in context.values(node)
             if isinstance(value, Instance)
             for name in ("__getitem__", "__iter__")
             for member in program.member(value, name)
@@ -145,29 +149,30 @@ def _origins(node: cst.CSTNode, at: Context) -> Iterator[cst.CSTNode]:
             )
 
 
-def _assigned(target: cst.CSTNode, at: Context) -> cst.CSTNode:
+def _assigned(target: cst.CSTNode, context: Context) -> cst.CSTNode:
     kinds = (cst.Assign, cst.AnnAssign, cst.For, cst.CompFor, cst.WithItem, cst.NamedExpr)
     holder = next(
-        (ancestor for ancestor in at.program.source_of(target).ancestors(target) if isinstance(ancestor, kinds)), target
+        (ancestor for ancestor in context.program.source_of(target).ancestors(target) if isinstance(ancestor, kinds)),
+        target,
     )
     return getattr(holder, "iter", None) or getattr(holder, "item", None) or getattr(holder, "value", None) or target
 
 
 @rule(cst.Call)
-def plain_backward(call: cst.Call, at: Context) -> Iterator[Finding]:
+def plain_backward(call: cst.Call, context: Context) -> Iterator[Finding]:
     name, owner = last_name(call.func), receiver(call)
-    mixed = {precision for precision in _precisions(at) if precision.endswith("mixed")}
-    if name not in ("backward", "grad") or not mixed or not at.release.allows_plain_backward:
+    mixed = {precision for precision in _precisions(context) if precision.endswith("mixed")}
+    if name not in ("backward", "grad") or not mixed or not context.release.allows_plain_backward:
         return
-    if at.paths(call.func) in (["torch.autograd.grad"], ["torch.autograd.backward"]):
-        yield at.finding(call, "FC531", "`model.module` for that forward pass, inside `autocast()`")
+    if context.paths(call.func) in (["torch.autograd.grad"], ["torch.autograd.backward"]):
+        yield context.finding(call, "FC531", "`model.module` for that forward pass, inside `autocast()`")
     elif (
         name == "backward"
         and owner
-        and not any(isinstance(value, (LiteMember, Defined, External)) for value in at.values(call.func))
+        and not any(isinstance(value, (LiteMember, Defined, External)) for value in context.values(call.func))
     ):
         # With a scaler, Fabric's `backward` would scale a loss that was not scaled before, or scale it twice.
-        lite = at.lite_at(call) if mixed == {"bf16-mixed"} else None
+        lite = context.find_lite_name(call) if mixed == {"bf16-mixed"} else None
 
         def through_lite(new: cst.Call) -> cst.Call:
             loss = cst.ensure_type(new.func, cst.Attribute).value.with_changes(lpar=(), rpar=())
@@ -175,35 +180,35 @@ def plain_backward(call: cst.Call, at: Context) -> Iterator[Finding]:
                 func=cst.parse_expression(f"{lite}.backward")
             )
 
-        if not (at.values(owner) and all(map(at.program.is_lite, at.values(owner)))) and not re.search(
+        if not (context.values(owner) and all(map(context.program.is_lite, context.values(owner)))) and not re.search(
             "(?i)lite|fabric", last_name(owner)
         ):
             advice = "Fabric's `backward(loss)`" + ("" if lite else ", and its scaler in place of your own")
-            yield at.finding(call, "FC531", advice, (changing(call, through_lite)) if lite else None)
+            yield context.finding(call, "FC531", advice, (change_node(call, through_lite)) if lite else None)
 
 
 @rule(cst.Call)
-def clipping(call: cst.Call, at: Context) -> Iterator[Finding]:
-    if "16-mixed" not in _precisions(at):
+def clipping(call: cst.Call, context: Context) -> Iterator[Finding]:
+    if "16-mixed" not in _precisions(context):
         return
     if last_name(call.func) in ("clip_grad_norm_", "clip_grad_value_"):
-        yield at.finding(call, "FC532", "`clip_gradients(model, optimizer, ...)`, which unscales first")
-    elif last_name(call.func) == "unscale_" and any(at.wrapped(arg.value, "optimizer") for arg in call.args):
-        yield at.finding(call, "FC405", "`clip_gradients(model, optimizer, max_norm=...)`")
+        yield context.finding(call, "FC532", "`clip_gradients(model, optimizer, ...)`, which unscales first")
+    elif last_name(call.func) == "unscale_" and any(context.wrapped(arg.value, "optimizer") for arg in call.args):
+        yield context.finding(call, "FC405", "`clip_gradients(model, optimizer, max_norm=...)`")
 
 
 @rule(cst.Decorator)
-def autocast_as_decorator(decorator: cst.Decorator, at: Context) -> Iterator[Finding]:
+def autocast_as_decorator(decorator: cst.Decorator, context: Context) -> Iterator[Finding]:
     call = decorator.decorator
     if (
         isinstance(call, cst.Call)
-        and at.is_member(call.func, "autocast")
-        and any(precision.endswith("true") for precision in _precisions(at))
+        and context.is_member(call.func, "autocast")
+        and any(precision.endswith("true") for precision in _precisions(context))
     ):
-        yield at.finding(call, "FC533", "a `with` block inside the function")
+        yield context.finding(call, "FC533", "a `with` block inside the function")
 
 
 @rule(cst.Call)
-def bare_cuda(call: cst.Call, at: Context) -> Iterator[Finding]:
+def bare_cuda(call: cst.Call, context: Context) -> Iterator[Finding]:
     if last_name(call.func) == "cuda" and receiver(call) is not None:
-        yield at.finding(call.func, "FC534", "`to_device(...)` or `.to(fabric.device)`")
+        yield context.finding(call.func, "FC534", "`to_device(...)` or `.to(fabric.device)`")

@@ -12,11 +12,11 @@ from fabric_compat import legacy
 from fabric_compat.config.releases import DEFAULT, RELEASES
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.legacy.trainer import REMOVED_ARGUMENTS, REMOVED_HOOKS
-from fabric_compat.migrate._rule import Context, Finding, rewriting, rule
-from fabric_compat.migrate.analysis.names import provided_target, record_class, trainer_package
-from fabric_compat.migrate.analysis.values import Made
+from fabric_compat.migrate._rule import Context, Finding, rewrite_keywords, rule
+from fabric_compat.migrate.analysis.names import find_provided_target, find_removed_class, find_trainer_package
+from fabric_compat.migrate.analysis.values import CallResult
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, arguments, is_starred, last_name, literal, positions
-from fabric_compat.migrate.editing.flags import BECOME_DEVICES, changed_keywords
+from fabric_compat.migrate.editing.flags import BECOME_DEVICES, compute_keyword_changes
 from fabric_compat.translate.flags import OLD_STRATEGIES, STRATEGIES
 from fabric_compat.translate.result import LegacyArguments, Translation
 from fabric_compat.translate.spec import format_keywords, quote_keywords
@@ -34,41 +34,43 @@ _ONLY_AT_RUN_TIME = (
 _RELEASE = replace(RELEASES["1.8"], dropped_devices_beside_no_gpus=False, dropped_precision_beside_strategy=False)
 
 
-def _is_old_code(at: Context) -> bool:
+def _is_old_code(context: Context) -> bool:
     """`Trainer(strategy="ddp")` is valid in both generations, and is left alone without a sign of the old one."""
-    if at.release is not DEFAULT:
-        return at.release.works_before_run
-    imported = (binding.imported or "" for group in at.source.bindings.values() for binding in group)
-    calls = (call for call in at.source.all(cst.Call) if at.facts.is_trainer_call(call))
+    if context.release is not DEFAULT:
+        return context.release.works_before_run
+    imported = (binding.imported or "" for group in context.source.bindings.values() for binding in group)
+    calls = (call for call in context.source.all(cst.Call) if context.facts.is_trainer_call(call))
     keywords = {last_name(arg.keyword) for call in calls for arg in call.args}
-    has_old_import = any(trainer_package(path) and provided_target(path) for path in imported)
-    return at.facts.has_lite or has_old_import or not keywords.isdisjoint((*BECOME_DEVICES, *REMOVED_ARGUMENTS))
+    has_old_import = any(find_trainer_package(path) and find_provided_target(path) for path in imported)
+    return context.facts.has_lite or has_old_import or not keywords.isdisjoint((*BECOME_DEVICES, *REMOVED_ARGUMENTS))
 
 
 @rule(cst.Call, needs_lite=False)
-def trainer(call: cst.Call, at: Context) -> Iterator[Finding]:
-    if any(".Trainer." in path and path.endswith("_argparse_args") for path in at.paths(call.func)):
-        yield at.finding(call.func, "FC560", "`LightningCLI`, or your own arguments")
-    if not at.facts.is_trainer_call(call):
+def trainer(call: cst.Call, context: Context) -> Iterator[Finding]:
+    if any(".Trainer." in path and path.endswith("_argparse_args") for path in context.paths(call.func)):
+        yield context.finding(call.func, "FC560", "`LightningCLI`, or your own arguments")
+    if not context.facts.is_trainer_call(call):
         return
     for argument in call.args:
         if (name := last_name(argument.keyword)) in REMOVED_ARGUMENTS:
-            yield at.finding(argument, "FC560", REMOVED_ARGUMENTS[name], old=f"{name}=")
-    if _is_old_code(at):
+            yield context.finding(argument, "FC560", REMOVED_ARGUMENTS[name], old=f"{name}=")
+    if _is_old_code(context):
         try:
-            yield from _flags(call, at)
+            yield from _flags(call, context)
         except (TypeError, ValueError, RuntimeError) as error:
-            yield at.finding(call.func, "FC505", str(error))
-        yield from _strategy_objects(call, at)
+            yield context.finding(call.func, "FC505", str(error))
+        yield from _strategy_objects(call, context)
 
 
-def _flags(call: cst.Call, at: Context) -> Iterator[Finding]:
+def _flags(call: cst.Call, context: Context) -> Iterator[Finding]:
     given = arguments(call)
     old = {name: literal(given[name]) for name in (*_FLAGS, *BECOME_DEVICES) if name in given}
-    is_object = "strategy" in given and all(isinstance(value, Made) for value in at.values(given["strategy"]))
+    is_object = "strategy" in given and all(
+        isinstance(value, CallResult) for value in context.values(given["strategy"])
+    )
     # The Trainer still has the names that say how it searches for unused parameters.
     keeps_strategy = (
-        is_object or "_find_unused_parameters_" in str(old.get("strategy")) or _has_strategy_plugin(call, at)
+        is_object or "_find_unused_parameters_" in str(old.get("strategy")) or _has_strategy_plugin(call, context)
     )
     unknown = {name for name, value in old.items() if value is NOT_LITERAL}
     harmless = {"precision", *["strategy"] * is_object, *["devices", "num_nodes"] * bool(old.get("strategy"))}
@@ -91,11 +93,11 @@ def _flags(call: cst.Call, at: Context) -> Iterator[Finding]:
             )
         elif len(notes) < len(translation.notes):
             advice = f"{quote_keywords(strategy=_SEARCHING.format('ddp_spawn'))} on several GPUs"
-            yield at.finding(call.func, "FC562", advice, old="strategy=None")
-    keywords = changed_keywords(positions(call, ()), old, new)
+            yield context.finding(call.func, "FC562", advice, old="strategy=None")
+    keywords = compute_keyword_changes(positions(call, ()), old, new)
     if keywords.change_something:
-        notes = notes or [Note("FC502", at.snippet(call), "`devices`, and no `None`")]
-        yield Finding(call, tuple(notes), rewriting(call, keywords.names, keywords.values))
+        notes = notes or [Note("FC502", context.snippet(call), "`devices`, and no `None`")]
+        yield Finding(call, tuple(notes), rewrite_keywords(call, keywords.names, keywords.values))
 
 
 def _translated(flags: dict[str, Any], keeps_strategy: bool) -> Translation:
@@ -108,33 +110,39 @@ def _translated(flags: dict[str, Any], keeps_strategy: bool) -> Translation:
     )
 
 
-def _has_strategy_plugin(call: cst.Call, at: Context) -> bool:
+def _has_strategy_plugin(call: cst.Call, context: Context) -> bool:
     if (node := arguments(call).get("plugins")) is None:
         return False
-    classes = (record_class(value.path) for value in at.facts.flattened(node) if isinstance(value, Made))
+    classes = (
+        find_removed_class(value.path) for value in context.facts.flattened(node) if isinstance(value, CallResult)
+    )
     is_named = literal(node) in (*STRATEGIES, *OLD_STRATEGIES)
     return is_named or any(cls and issubclass(cls, legacy.Strategy) for cls in classes)
 
 
-def _strategy_objects(call: cst.Call, at: Context) -> Iterator[Finding]:
+def _strategy_objects(call: cst.Call, context: Context) -> Iterator[Finding]:
     given, advice = arguments(call), "`find_unused_parameters=True`"
-    if _has_strategy_plugin(call, at):
-        yield at.finding(given["plugins"], "FC105", "`strategy=`")
-    values = (value for name in ("strategy", "plugins") if name in given for value in at.facts.flattened(given[name]))
+    if _has_strategy_plugin(call, context):
+        yield context.finding(given["plugins"], "FC105", "`strategy=`")
+    values = (
+        value for name in ("strategy", "plugins") if name in given for value in context.facts.flattened(given[name])
+    )
     for made in (
-        value.call for value in values if isinstance(value, Made) and record_class(value.path) in _DDP_CLASSES
+        value.call
+        for value in values
+        if isinstance(value, CallResult) and find_removed_class(value.path) in _DDP_CLASSES
     ):
         if made is None or "find_unused_parameters" in arguments(made):
             continue
-        if at.program.source_of(made) is at.source and not is_starred(made):
-            yield at.finding(made, "FC562", advice, rewriting(made, {}, {"find_unused_parameters": "True"}))
+        if context.program.source_of(made) is context.source and not is_starred(made):
+            yield context.finding(made, "FC562", advice, rewrite_keywords(made, {}, {"find_unused_parameters": "True"}))
         else:
-            yield at.finding(call.func, "FC562", advice, old=last_name(made))
+            yield context.finding(call.func, "FC562", advice, old=last_name(made))
 
 
 @rule(cst.FunctionDef, needs_lite=False)
-def hooks(function: cst.FunctionDef, at: Context) -> Iterator[Finding]:
-    name, cls = function.name.value, at.program.classes.owner(function)
-    bases = at.program.classes.outside_bases(cls) if cls is not None and name in REMOVED_HOOKS else []
+def hooks(function: cst.FunctionDef, context: Context) -> Iterator[Finding]:
+    name, cls = function.name.value, context.program.classes.owner(function)
+    bases = context.program.classes.outside_bases(cls) if cls is not None and name in REMOVED_HOOKS else []
     if any("lightning" in base.partition(".")[0] and base.endswith(("Module", "Callback")) for base in bases):
-        yield at.finding(function.name, "FC561", REMOVED_HOOKS[name])
+        yield context.finding(function.name, "FC561", REMOVED_HOOKS[name])

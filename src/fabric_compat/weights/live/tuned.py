@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from fabric_compat.config.releases import KEY_PREFIX_PATTERN
 from fabric_compat.weights.files.folder import SUFFIX
 from fabric_compat.weights.files.tensors import DTYPES, Bytes, TensorEntry, read_header
 from fabric_compat.weights.files.text import format_some, format_value
 
 _CODES = {f"torch.{name}": code for code, name in DTYPES.items() if code != "F4"}
 # What the wrappers of old Lightning releases and `torch.compile` put in a key.
-_WRAPPERS = re.compile(r"^(_module|_forward_module)\.(module\.)?|^_original_module\.|(?<![^.])_orig_mod\.")
+_WRAPPERS = re.compile(rf"{KEY_PREFIX_PATTERN}|(?<![^.])_orig_mod\.")
 
 
 def read_tuned_tensors(weights: object) -> dict[str, TensorEntry]:

@@ -89,7 +89,8 @@ def _plan_outputs(
         check_fusable(member, key)
         if absent := [part for part in member.parts if part not in tensors]:
             raise ValueError(
-                f"Cannot fuse {key}: the checkpoint has {format_some(part for part in member.parts if part in tensors)} "
+                f"Cannot fuse {key}: the checkpoint has "
+                f"{format_some(part for part in member.parts if part in tensors)} "
                 f"but not {format_some(absent)}. Add the shard that holds the rest, or convert without fusing."
             )
         parts = tuple(tensors[part] for part in member.parts)

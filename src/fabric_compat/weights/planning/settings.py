@@ -52,7 +52,8 @@ def parse_settings(config: object) -> Settings:
     is_empty = isinstance(config, Mapping) and not config
     if not is_empty and not any(name in table for spellings in _SPELLINGS.values() for name in spellings):
         raise ValueError(
-            f"config is {format_value(config)}. Pass an object or a mapping with any of {', '.join(_SPELLINGS)}, or None."
+            f"config is {format_value(config)}. "
+            f"Pass an object or a mapping with any of {', '.join(_SPELLINGS)}, or None."
         )
     return _from_table(table, "config")
 

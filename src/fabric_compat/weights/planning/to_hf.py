@@ -90,7 +90,8 @@ def _check_weights_fit(
     """Raise if a weight is missing or misshapen, because transformers would fill the gap with random numbers."""
     if absent := [key for key in origins if key not in tensors]:
         raise ValueError(
-            f"The weights lack {format_some(absent)}. Pass the whole state_dict. For a model with only the first layers, "
+            f"The weights lack {format_some(absent)}. Pass the full state_dict. "
+            "For a model with only the first layers, "
             f"pass config_changes={{{_LAYERS!r}: N}}."
         )
     for key, origin in origins.items():
