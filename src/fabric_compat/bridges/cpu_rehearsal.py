@@ -19,6 +19,7 @@ from fabric_compat.bridges.callers import get_module_name, is_library
 from fabric_compat.bridges.cuda_stand_ins import CudaOnCpu
 from fabric_compat.bridges.reporting import warn_once
 from fabric_compat.internals.torch import allow_on_lazy_parameters, list_tensor_factories, script_as_builtin
+from fabric_compat.utils import patches
 
 _TENSOR_FACTORIES = ("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
 # Those that `with torch.device(...)` does not cover.
@@ -26,10 +27,9 @@ _OTHER_FACTORIES = ("normal", "range", "sparse_coo_tensor")
 _AUTOCAST_FRAMES = ("torch.cuda.amp.autocast_mode", "typing_extensions", "warnings", "_py_warnings")
 # Just ahead of torch's own deserializers, which start at 10.
 _DESERIALIZER_PRIORITY = 9
-_MISSING = object()
 
-# What each replaced attribute held before, by its owner and name.
-_replaced: dict[tuple[Any, str], Any] = {}
+# The owner and the name of each attribute that is replaced now.
+_replaced: set[tuple[object, str]] = set()
 
 
 def redirect_torch() -> None:
@@ -61,17 +61,13 @@ def redirect_module_class(cls: type) -> None:
 
 def undo_redirection() -> None:
     """Put torch's own functions back, for a later `install` that chooses other hardware."""
-    while _replaced:
-        (owner, name), original = _replaced.popitem()
-        if original is _MISSING:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
+    patches.CPU_REHEARSAL.undo()
+    _replaced.clear()
 
 
-def _replace(owner: Any, name: str, value: object) -> None:
-    _replaced[owner, name] = type(owner) if name == "__class__" else vars(owner).get(name, _MISSING)
-    setattr(owner, name, value)
+def _replace(owner: object, name: str, value: object) -> None:
+    patches.CPU_REHEARSAL.set_attribute(owner, name, value)
+    _replaced.add((owner, name))
 
 
 def _warn(old: str, use: str = "the `device` of Lite or of a tensor") -> None:

@@ -14,6 +14,7 @@ from fabric_compat.bridges.callers import get_module_name, is_program
 from fabric_compat.bridges.reporting import report_use, warn_once
 from fabric_compat.bridges.switch import are_bridges_on
 from fabric_compat.bridges.table import Bridge
+from fabric_compat.utils import patches
 
 # The attribute in which a replaced function lists the bridges that it applies.
 _APPLIED = "_fabric_compat_bridges"
@@ -39,13 +40,13 @@ def replace_function(owner: Any, name: str, bridge: Bridge) -> None:
         replacement = classmethod(replacement) if is_class_method else staticmethod(replacement)
     elif bridge.module == "numpy" and not isinstance(today, FunctionType):
         replacement = _NumpyFunction(today, replacement)
-    setattr(owner, name, replacement)
+    patches.BRIDGES.set_attribute(owner, name, replacement)
     if isinstance(owner, ModuleType):
         _replace_in_parents(owner.__name__, name, today, replacement)
         _keep_script_operator(today, replacement)
     elif isinstance(bound := vars(sys.modules[bridge.module]).get(name), MethodType) and bound.__func__ is today:
         # `random.sample` is the method of a hidden instance, and was bound before the method was replaced.
-        setattr(sys.modules[bridge.module], name, MethodType(replacement, bound.__self__))
+        patches.BRIDGES.set_attribute(sys.modules[bridge.module], name, MethodType(replacement, bound.__self__))
 
 
 class _NumpyFunction:
@@ -125,11 +126,11 @@ def _keep_script_operator(today: object, replacement: object) -> None:
     """Let TorchScript, which knows its operators by the identity of their functions, know the replacement too."""
     operators = getattr(sys.modules.get("torch.jit._builtins"), "_builtin_table", None)
     if operators and id(today) in operators:
-        operators[id(replacement)] = operators[id(today)]
+        patches.BRIDGES.set_item(operators, id(replacement), operators[id(today)])
 
 
 def _replace_in_parents(module: str, name: str, today: object, replacement: object) -> None:
     """Replace the copies that the packages above have made, if they were imported before the bridge was applied."""
     while module := module.rpartition(".")[0]:
         if vars(sys.modules[module]).get(name) is today:
-            setattr(sys.modules[module], name, replacement)
+            patches.BRIDGES.set_attribute(sys.modules[module], name, replacement)

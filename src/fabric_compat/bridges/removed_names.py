@@ -15,6 +15,7 @@ from fabric_compat.bridges.callers import find_importer, may_read
 from fabric_compat.bridges.reporting import report_use
 from fabric_compat.bridges.switch import are_bridges_on
 from fabric_compat.bridges.table import Bridge, list_bridges_of
+from fabric_compat.utils import patches
 
 
 @cache
@@ -31,10 +32,11 @@ def extend_getattr(module: ModuleType) -> None:
     today = getattr(cls, "__getattr__", None)
     if today is None:
         if not isinstance(own := vars(module).get("__getattr__"), _ModuleGetattr):
-            vars(module)["__getattr__"] = _build_getattr(module, own)
+            patches.BRIDGES.set_item(vars(module), "__getattr__", _build_getattr(module, own))
     elif not isinstance(today, property):
         # A lazy module, as in transformers, has the method on its class, and may be replaced by a new instance.
-        cls.__getattr__ = property(cache(lambda instance: _build_getattr(instance, MethodType(today, instance))))
+        lookup = property(cache(lambda instance: _build_getattr(instance, MethodType(today, instance))))
+        patches.BRIDGES.set_attribute(cls, "__getattr__", lookup)
 
 
 class _ModuleGetattr(partial[Any]):
@@ -88,7 +90,7 @@ def add_removed_member(cls: type, name: str, bridge: Bridge) -> None:
     """Give a class a removed method or property, unless the installed version of its library still has it."""
     if any(name in vars(base) for base in cls.__mro__):
         return
-    setattr(cls, name, _RemovedMember(bridge, name))
+    patches.BRIDGES.set_attribute(cls, name, _RemovedMember(bridge, name))
     if bridge.module.startswith("transformers.") and "__getattr__" in vars(cls):
         _hide_removed_members(cls)
 
@@ -117,7 +119,7 @@ def _hide_removed_members(cls: Any) -> None:
         return today(self, name)
 
     if today.__module__ != __name__:
-        cls.__getattr__ = __getattr__
+        patches.BRIDGES.set_attribute(cls, "__getattr__", __getattr__)
 
 
 def find_removed_module(name: str, frame: FrameType) -> ModuleSpec | None:

@@ -57,4 +57,4 @@ def list_modules(root: Module) -> list[Module]:
 
 
 def list_children(module: Module) -> list[Module]:
-    return [module for module in module._modules.values() if module is not None]
+    return [child for child in module._modules.values() if child is not None]

@@ -13,7 +13,7 @@ from torch import Tensor
 from fabric_compat.comm.exchange import ExchangeRequest, exchange_states
 from fabric_compat.comm.peers import Peers
 from fabric_compat.data.iterations import Batch, UnknownPadding, find_current_batch
-from fabric_compat.metrics._get_rows import concatenate, undo_round_robin
+from fabric_compat.metrics._rows import concatenate, undo_round_robin
 from fabric_compat.metrics._trimming import ARRAYS, drop_repeated_rows
 from fabric_compat.utils.tree import rebuild
 

@@ -195,7 +195,7 @@ def _unshare(metric: Metric) -> None:
 
 @cache
 def _synced_class(cls: type) -> type[Any]:
-    def reduce(metric: Module) -> Reduction:
+    def reduce(metric: Any) -> Reduction:
         return _blank, (cls,), metric.__getstate__()
 
     bases: tuple[type, ...] = (Synced, cls)

@@ -83,9 +83,8 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
         self._models += (module,)
         count_forwards(module)
         if self.sharding_strategy is not ShardingStrategy.NO_SHARD:
-            clip = partial(
-                clip_by_norm, total_norm=partial(_compute_total_norm, module.process_group, self.root_device)
-            )
+            group: Any = module.process_group
+            clip = partial(clip_by_norm, total_norm=partial(_compute_total_norm, group, self.root_device))
             register_clipping(module.parameters(), {BY_NORM: clip}, self.on_manual_clipping)
         return module
 

@@ -20,7 +20,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from fabric_compat.checkpoint import Checkpoint, CheckpointInfo, MultihostCheckpoint, load_state_dict, safe_normpath
-from fabric_compat.checkpoint.store.directory import MARKER, _crc_of
+from fabric_compat.checkpoint.store.directory import MARKER, _compute_crc
 from support.training import on_cpu
 
 
@@ -417,6 +417,6 @@ def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
     saved(tmp_path, 2)
     fields = json.loads((marker := tmp_path / "ckpt-2" / MARKER).read_text()) | {"format": 2}
     del fields["crc"]
-    marker.write_text(json.dumps({**fields, "crc": _crc_of(fields)}))
+    marker.write_text(json.dumps({**fields, "crc": _compute_crc(fields)}))
     with pytest.raises(ValueError, match=r"format 2\. Upgrade"):
         Checkpoint(tmp_path).restore_dict()

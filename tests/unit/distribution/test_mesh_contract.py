@@ -23,7 +23,7 @@ from fabric_compat.distribution import (
     list_devices,
     set_distribution,
 )
-from fabric_compat.distribution._distributions import shards_of
+from fabric_compat.distribution._protocol import list_data_shards
 
 DEVICES = [f"cpu:{rank}" for rank in range(8)]
 VARIABLES = {"JOB_ADDRESSES": "127.0.0.1:1234,127.0.0.1:2345", "NUM_PROCESSES": "2", "PROCESS_ID": "1"}
@@ -261,7 +261,7 @@ def test_pop_and_del_take_exact_keys_only(layouts):
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=3), st.data())
 def test_a_ranks_data_shard_is_its_coordinate(shape, data):
     at, names = data.draw(st.integers(0, len(shape) - 1)), list("abc"[: len(shape)])
-    shards = shards_of(Distribution(DeviceMesh(shape, names), names[at]))
+    shards = list_data_shards(Distribution(DeviceMesh(shape, names), names[at]))
     assert list(shards) == [np.unravel_index(rank, shape)[at] for rank in range(len(shards))]
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fabric_compat.config.releases import RELEASES
-from fabric_compat.migrate.editing.helpers import flags_helper
+from fabric_compat.migrate.editing.helpers import make_flags_helper
 from fabric_compat.translate import translate
 from support import write
 from support.migrating import command, tidy
@@ -328,7 +328,8 @@ def test_the_flags_helper_agrees_with_the_translation(release, flags):
         return
     scope = {"Fabric": Recorded}
     exec(
-        tidy(flags_helper(RELEASES[release], {*FLAGS, "tpu", "no strategy"}).text.replace("{Fabric}", "Fabric")), scope
+        tidy(make_flags_helper(RELEASES[release], {*FLAGS, "tpu", "no strategy"}).text.replace("{Fabric}", "Fabric")),
+        scope,
     )
     found = scope["fabric_flags"](**flags)
 

@@ -6,6 +6,7 @@ from operator import methodcaller
 from typing import Any
 
 from fabric_compat.bridges.lightning.old_subclasses import complete_subclasses
+from fabric_compat.utils import patches
 
 _RENAMED = {"master_address": "main_address", "master_port": "main_port"}
 
@@ -24,7 +25,7 @@ def honour_old_methods(cls: Any) -> None:
 def offer_old_methods(stock: Any) -> None:
     """Give one of Lightning's own classes the old methods, for a subclass's calls to `super().master_port()`."""
     for old, new in _RENAMED.items():
-        setattr(stock, old, vars(stock)[new].fget)
+        patches.OLD_SUBCLASSES.set_attribute(stock, old, vars(stock)[new].fget)
 
 
 def accept_old_subclasses(base: Any) -> None:

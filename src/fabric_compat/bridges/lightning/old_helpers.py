@@ -47,7 +47,7 @@ def parse_gpu_ids(gpus: Any, include_cuda: bool = False, include_mps: bool = Fal
     return ids
 
 
-def _on_each(method: str) -> Callable[..., None]:
+def _forward_to_all(method: str) -> Callable[..., None]:
     def call(self: LoggerCollection, *args: Any, **kwargs: Any) -> None:
         for logger in self.loggers:
             getattr(logger, method)(*args, **kwargs)
@@ -65,26 +65,26 @@ class LoggerCollection(Logger):
     def __getitem__(self, index: int) -> Logger:
         return self.loggers[index]
 
-    def _joined(self, attribute: str) -> str:
+    def _join(self, attribute: str) -> str:
         return "_".join(dict.fromkeys(str(getattr(logger, attribute)) for logger in self.loggers))
 
     @property
     def name(self) -> str:
-        return self._joined("name")
+        return self._join("name")
 
     @property
     def version(self) -> str:
-        return self._joined("version")
+        return self._join("version")
 
     @property
     def experiment(self) -> list[Any]:
         return [getattr(logger, "experiment", None) for logger in self.loggers]
 
-    log_metrics = agg_and_log_metrics = _on_each("log_metrics")
-    save = close = _on_each("save")
-    after_save_checkpoint = _on_each("after_save_checkpoint")
-    finalize = _on_each("finalize")
-    log_graph = _on_each("log_graph")
-    log_hyperparams = _on_each("log_hyperparams")
-    log_image = _on_each("log_image")
-    log_text = _on_each("log_text")
+    log_metrics = agg_and_log_metrics = _forward_to_all("log_metrics")
+    save = close = _forward_to_all("save")
+    after_save_checkpoint = _forward_to_all("after_save_checkpoint")
+    finalize = _forward_to_all("finalize")
+    log_graph = _forward_to_all("log_graph")
+    log_hyperparams = _forward_to_all("log_hyperparams")
+    log_image = _forward_to_all("log_image")
+    log_text = _forward_to_all("log_text")

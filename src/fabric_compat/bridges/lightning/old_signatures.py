@@ -1,4 +1,4 @@
-"""Classes that kept their name and changed their contract learn the old spellings too. New ones work as before."""
+"""Make the classes that kept their name but changed their arguments accept the old arguments too."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from fabric_compat.bridges.lightning.old_subclasses import (
 )
 from fabric_compat.config.releases import choose_release
 from fabric_compat.legacy.accelerators import ACCELERATOR_PARTS
+from fabric_compat.utils import patches
 from fabric_compat.utils.classes import is_combined
 from fabric_compat.utils.overriding import is_stock
 
@@ -42,40 +43,43 @@ def accept_old_spellings(module: ModuleType) -> None:
         adjust(vars(module)[cls])
 
 
-def _initialised_by(init: Init) -> Callable[[Any], None]:
-    """`init` is called with the class's own constructor, the instance and the arguments."""
+def _replace_init(init: Init) -> Callable[[Any], None]:
+    """Return an adjustment that routes a class's constructor to `init(original, instance, *arguments)`."""
 
     def adjust(cls: Any) -> None:
         stock = cls.__init__
-        cls.__init__ = wraps(stock)(lambda self, *args, **kwargs: init(stock, self, *args, **kwargs))
+        replacement = wraps(stock)(lambda self, *args, **kwargs: init(stock, self, *args, **kwargs))
+        patches.OLD_SIGNATURES.set_attribute(cls, "__init__", replacement)
 
     return adjust
 
 
-def _respelled(precision: object) -> object:
+def _respell_precision(precision: object) -> object:
     from fabric_compat.translate.flags import OLD_PRECISIONS
 
     return OLD_PRECISIONS.get(str(precision), precision)
 
 
-def _mixed(stock: Init, self: object, precision: object, *args: Any, **kwargs: Any) -> None:
-    stock(self, _respelled(precision), *args, **kwargs)
+def _init_mixed(stock: Init, self: object, precision: object, *args: Any, **kwargs: Any) -> None:
+    stock(self, _respell_precision(precision), *args, **kwargs)
 
 
-def _deepspeed(stock: Init, self: object, precision: object, amp_type: object = None, amp_level: object = None) -> None:
-    stock(self, _respelled(precision))
+def _init_deepspeed(
+    stock: Init, self: object, precision: object, amp_type: object = None, amp_level: object = None
+) -> None:
+    stock(self, _respell_precision(precision))
     vars(self).update(amp_type=amp_type, amp_level=amp_level)
 
 
-def _fsdp_precision(stock: Init, self: object, precision: object, *args: Any, **kwargs: Any) -> None:
+def _init_fsdp_precision(stock: Init, self: object, precision: object, *args: Any, **kwargs: Any) -> None:
     device = kwargs.pop("device", None)
     if args and isinstance(args[0], str):
         device, args = args[0], args[1:]
-    stock(self, _respelled(precision), *args, **kwargs)
+    stock(self, _respell_precision(precision), *args, **kwargs)
     vars(self)["device"] = device
 
 
-def _fsdp_strategy(stock: Init, self: object, *args: Any, **kwargs: Any) -> None:
+def _init_fsdp_strategy(stock: Init, self: object, *args: Any, **kwargs: Any) -> None:
     if choose_release().release.has_old_fabric and len(args) <= len(_FSDP_ORDER_OF_1_9):
         args, kwargs = (), dict(**dict(zip(_FSDP_ORDER_OF_1_9, args, strict=False)), **kwargs)
     checkpoint_io = kwargs.pop("checkpoint_io", None)
@@ -83,13 +87,13 @@ def _fsdp_strategy(stock: Init, self: object, *args: Any, **kwargs: Any) -> None
     vars(self)["_checkpoint_io"] = checkpoint_io
 
 
-def _accelerator(stock: Init, self: object, *args: Any, **kwargs: Any) -> None:
+def _init_accelerator(stock: Init, self: object, *args: Any, **kwargs: Any) -> None:
     given = vars(legacy.Accelerator(*args, **kwargs))
     stock(self)
     vars(self).update({name: given[name] for name in ACCELERATOR_PARTS if name in given})
 
 
-def _count_as_instances(cls: Any, record: type | None = None) -> None:
+def _count_as_instances(cls: Any, removed_class: type | None = None) -> None:
     """Keep `isinstance` true for the removed classes, and for the Fabric object that a Lite holds in their place."""
 
     def subclass_hook(asked: type, candidate: type) -> Any:
@@ -97,20 +101,20 @@ def _count_as_instances(cls: Any, record: type | None = None) -> None:
         is_held = any(
             base.__name__ == cls.__name__ and base.__module__.startswith("lightning.fabric.") for base in bases
         )
-        return True if asked is cls and (record in bases or is_held) else NotImplemented
+        return True if asked is cls and (removed_class in bases or is_held) else NotImplemented
 
-    cls.__subclasshook__ = classmethod(subclass_hook)
+    patches.OLD_SIGNATURES.set_attribute(cls, "__subclasshook__", classmethod(subclass_hook))
 
 
-def _count_namesakes_as_instances(base: Any, record: type | None = None) -> None:
+def _count_namesakes_as_instances(base: Any, removed_class: type | None = None) -> None:
     """Keep `isinstance` true for `base` and its stock subclasses, given their namesakes from `lightning.fabric`."""
 
     def subclass_hook(asked: type, candidate: type) -> Any:
         held = {cls.__name__ for cls in candidate.__mro__ if cls.__module__.startswith("lightning.fabric.")}
         is_namesake = is_stock(asked) and not is_combined(asked) and asked.__name__.removesuffix("Plugin") in held
-        return True if is_namesake or (asked is base and record in candidate.__mro__) else NotImplemented
+        return True if is_namesake or (asked is base and removed_class in candidate.__mro__) else NotImplemented
 
-    base.__subclasshook__ = classmethod(subclass_hook)
+    patches.OLD_SIGNATURES.set_attribute(base, "__subclasshook__", classmethod(subclass_hook))
 
 
 def _standalone_precision(cls: Any) -> None:
@@ -118,11 +122,11 @@ def _standalone_precision(cls: Any) -> None:
     if not cls.__subclasses__():
         abstract = ABCMeta(cls.__name__, (cls,), {"__module__": cls.__module__, "__doc__": cls.__doc__})
         _count_namesakes_as_instances(abstract)
-        setattr(sys.modules[cls.__module__], cls.__name__, abstract)
+        patches.OLD_SIGNATURES.set_attribute(sys.modules[cls.__module__], cls.__name__, abstract)
 
 
 def _trainer_accelerator(cls: Any) -> None:
-    _initialised_by(_accelerator)(cls)
+    _replace_init(_init_accelerator)(cls)
     _count_namesakes_as_instances(cls, legacy.Accelerator)
 
 
@@ -135,11 +139,11 @@ _STRATEGIES = {
 }
 _ENVIRONMENTS = ("Kubeflow", "Lightning", "LSF", "SLURM", "TorchElastic")
 _IN_BOTH_PACKAGES: Mapping[str, Adjustments] = {
-    "plugins.precision.amp": {"MixedPrecision": _initialised_by(_mixed)},
-    "plugins.precision.deepspeed": {"DeepSpeedPrecision": _initialised_by(_deepspeed)},
+    "plugins.precision.amp": {"MixedPrecision": _replace_init(_init_mixed)},
+    "plugins.precision.deepspeed": {"DeepSpeedPrecision": _replace_init(_init_deepspeed)},
     **{
-        f"strategies.{name}": {record.__name__: partial(_count_as_instances, record=record)}
-        for name, record in _STRATEGIES.items()
+        f"strategies.{name}": {removed_class.__name__: partial(_count_as_instances, removed_class=removed_class)}
+        for name, removed_class in _STRATEGIES.items()
     },
 }
 _ADJUSTMENTS: Mapping[str, Adjustments] = {
@@ -149,8 +153,8 @@ _ADJUSTMENTS: Mapping[str, Adjustments] = {
         for module, classes in _IN_BOTH_PACKAGES.items()
     },
     "lightning.pytorch.accelerators.accelerator": {"Accelerator": _trainer_accelerator},
-    "lightning.fabric.plugins.precision.fsdp": {"FSDPPrecision": _initialised_by(_fsdp_precision)},
-    "lightning.fabric.strategies.fsdp": {"FSDPStrategy": _initialised_by(_fsdp_strategy)},
+    "lightning.fabric.plugins.precision.fsdp": {"FSDPPrecision": _replace_init(_init_fsdp_precision)},
+    "lightning.fabric.strategies.fsdp": {"FSDPStrategy": _replace_init(_init_fsdp_strategy)},
     "lightning.fabric.plugins.environments.cluster_environment": {"ClusterEnvironment": accept_old_subclasses},
     "lightning.fabric.plugins.environments": {f"{name}Environment": offer_old_methods for name in _ENVIRONMENTS},
 }

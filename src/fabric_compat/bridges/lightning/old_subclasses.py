@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from fabric_compat.utils import patches
 from fabric_compat.utils.overriding import is_overridden, is_stock
 
 
@@ -16,7 +17,7 @@ def complete_subclasses(base: Any, complete: Callable[[Any], None]) -> None:
         if not is_stock(cls):
             complete(cls)
 
-    base.__init_subclass__ = classmethod(init_subclass)
+    patches.OLD_SUBCLASSES.set_attribute(base, "__init_subclass__", classmethod(init_subclass))
 
 
 def _is_abstract(cls: type, name: str) -> bool:
@@ -52,5 +53,5 @@ def restore_autocast_hook(mixed_precision: Any) -> None:
         if "_autocast_context_manager" in vars(cls) and not is_overridden(cls, "forward_context"):
             cls.forward_context = lambda self: self._autocast_context_manager()
 
-    mixed_precision._autocast_context_manager = mixed_precision.forward_context
+    patches.OLD_SUBCLASSES.set_attribute(mixed_precision, "_autocast_context_manager", mixed_precision.forward_context)
     complete_subclasses(mixed_precision, complete)

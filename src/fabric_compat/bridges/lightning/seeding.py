@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning_utilities.core.rank_zero import rank_zero_only, rank_zero_warn
+from lightning_utilities.core.rank_zero import rank_zero_only
 
 from fabric_compat.config.releases import Release, choose_release
+from fabric_compat.diagnostics.warning import is_rank_zero, warn_user
 
 _MAX_SEED = 2**32 - 1
 _log = logging.getLogger("lightning.fabric.utilities.seed")
@@ -26,7 +27,7 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
 def seed_for(release: Release, seed: int | None, workers: bool, verbose: bool) -> int:
     if not release.picks_random_seed:
         return int(import_module("lightning.fabric").seed_everything(seed, workers, verbose))
-    seed = _usable(seed)
+    seed = _choose_seed(seed)
     if verbose:
         _log.info("Global seed set to %d", seed)
     os.environ.update(PL_GLOBAL_SEED=str(seed), PL_SEED_WORKERS=str(int(workers)))
@@ -36,7 +37,7 @@ def seed_for(release: Release, seed: int | None, workers: bool, verbose: bool) -
     return seed
 
 
-def _usable(seed: int | None) -> int:
+def _choose_seed(seed: int | None) -> int:
     inherited = os.environ.get("PL_GLOBAL_SEED", "").strip()
     if seed is None and inherited.removeprefix("-").isdecimal():
         seed = int(inherited)
@@ -44,7 +45,8 @@ def _usable(seed: int | None) -> int:
         return int(seed)
     picked = random.randint(0, _MAX_SEED)
     problem = "No seed was given" if seed is None else f"The seed {seed} is not between 0 and {_MAX_SEED}"
-    rank_zero_warn(f"{problem}, so it was set to {picked}.", stacklevel=7)
+    if is_rank_zero():
+        warn_user(f"{problem}, so it was set to {picked}.")
     return picked
 
 

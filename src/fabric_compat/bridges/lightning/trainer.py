@@ -9,6 +9,7 @@ from typing import Any
 
 from fabric_compat.bridges.reporting import warn_once
 from fabric_compat.config.releases import choose_release
+from fabric_compat.utils import patches
 
 TRAINER_MODULES = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
@@ -25,4 +26,4 @@ def warn_when_trainer_is_built(module: ModuleType) -> None:
             warn_once("FC321", "Trainer", use, sys._getframe(1))
         today(self, *args, **kwargs)
 
-    module.Trainer.__init__ = initialise
+    patches.TRAINER_WARNING.set_attribute(module.Trainer, "__init__", initialise)

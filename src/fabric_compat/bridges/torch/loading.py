@@ -14,6 +14,7 @@ from typing import Any
 from fabric_compat.bridges.callers import is_program
 from fabric_compat.bridges.switch import are_bridges_on
 from fabric_compat.config.settings import read_overrides
+from fabric_compat.utils import patches
 
 # Lightning's subclass of `torch.nn.Module` has `to` and `cuda` of its own.
 DEVICE_MIXIN_MODULES = (
@@ -72,7 +73,8 @@ def allow_plain_data() -> None:
         raise pickle.UnpicklingError(f"{name} was not loaded: {reason} {_TRUST_ADVICE}")
 
     vars(load)["__signature__"] = inspect.signature(today)  # `inspect.getfullargspec` ignores `__wrapped__`.
-    torch.load = torch.serialization.load = load
+    for module in (torch, torch.serialization):
+        patches.TORCH_LOAD.set_attribute(module, "load", load)
 
 
 def _list_unpicklers() -> Iterator[type[pickle.Unpickler]]:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType
 
+from fabric_compat.utils import patches
+
 
 def _list_functions() -> list[FunctionType]:
     from torch.nn import Module
@@ -18,15 +20,12 @@ def _list_functions() -> list[FunctionType]:
 def leave_zeros() -> None:
     """Change the default itself, since programs also call it on objects that never went through `setup`."""
     for function in _list_functions():
-        function.__defaults__ = (False,)
+        if function.__defaults__ != (False,):
+            patches.ZERO_GRAD_DEFAULT.set_attribute(function, "__defaults__", (False,))
 
 
 @contextmanager
 def leaving_zeros() -> Iterator[None]:
-    before = [function.__defaults__ for function in _list_functions()]
-    leave_zeros()
-    try:
+    with patches.ZERO_GRAD_DEFAULT.temporarily():
+        leave_zeros()
         yield
-    finally:
-        for function, defaults in zip(_list_functions(), before, strict=True):
-            function.__defaults__ = defaults

@@ -115,6 +115,6 @@ class ChildProcesses:
 def _describe_exit_code(rank: int, code: int, now: float) -> Failure:
     if code > 0:
         return Failure(rank, f"exited with code {code}", code, time=now)
-    name = next((signal.name for signal in signal.Signals if signal == -code), f"signal {-code}")
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
     hint = " (the system does that when memory runs out)" if -code == signal.SIGKILL else ""
     return Failure(rank, f"was killed by {name}{hint}", 128 - code, time=now)

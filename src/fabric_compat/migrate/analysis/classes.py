@@ -90,12 +90,12 @@ class Classes:
     def defines(self, cls: cst.ClassDef, name: str) -> bool:
         """Whether the project gives the class an attribute of that name."""
         own = [base for base in self.lineage(cls) if isinstance(base, cst.ClassDef)]
-        is_in_body = any(self._program.source_of(store).bindings.get((store, name)) for store in own)
+        is_in_body = any(self._program.source_of(base).bindings.get((base, name)) for base in own)
         return is_in_body or bool(self._stores(cls, name))
 
     def _stores(self, cls: cst.ClassDef, name: str) -> list[cst.Attribute]:
         program = self._program
-        return [target for target in program.stores.get(name, ()) if Instance(cls) in program.values(target.target)]
+        return [target for target in program.stores.get(name, ()) if Instance(cls) in program.values(target.value)]
 
     def member(self, value: Instance | Defined, name: str) -> Values:
         program = self._program

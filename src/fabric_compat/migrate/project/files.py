@@ -82,5 +82,5 @@ def neighbours(path: Path) -> Iterator[Path]:
             if any(os.path.exists(folder / mark) for mark in _ROOT_MARKS):
                 return source_files(folder) if folder != path else iter(())
     return (
-        iter(()) if path.is_dir() else (path for path in sorted(start.iterdir()) if is_source(path) and path.is_file())
+        iter(()) if path.is_dir() else (file for file in sorted(start.iterdir()) if is_source(file) and file.is_file())
     )

@@ -140,7 +140,7 @@ def torch_load(call: cst.Call, context: Context) -> Iterator[Finding]:
 
 @rule(cst.Attribute)
 def perhaps_lite(node: cst.Attribute, context: Context) -> Iterator[Finding]:
-    """Report `save` or `load` on an object that may be a Lite, and Lite's own methods when they are passed on uncalled."""
+    """Report `save` or `load` on an object that may be a Lite, and Lite's own methods when they are not called."""
     if (name := node.attr.value) not in _ORDERS:
         return
     values, parent = context.values(node), context.source.parents[node]

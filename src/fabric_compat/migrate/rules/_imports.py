@@ -111,7 +111,7 @@ def _rewrite(reference: _Reference, name: str | None, statement: cst.CSTNode, ed
 def _must_keep_name(name: str, binding: Binding, context: Context) -> bool:
     """Return whether the user chose the name, binds it in another way too, or offers it to other files."""
     source, site = context.source, binding.site
-    if getattr(site, "asname", None) or any(binding.imported is None for binding in source.lookup(site, name)):
+    if getattr(site, "asname", None) or any(other.imported is None for other in source.lookup(site, name)):
         return True
     if source.scope_of(site) is not source.module:
         return False
@@ -138,7 +138,7 @@ def _references(name: str, binding: Binding, context: Context) -> Iterator[_Refe
     source = context.source
     for node in source.all(cst.Name):
         is_use = node.value == name and source.is_reference(node) and binding in source.reaching(node, name)
-        if is_use and not any(binding.site is node for binding in source.lookup(node, name)):
+        if is_use and not any(other.site is node for other in source.lookup(node, name)):
             yield _along_chain(node, binding.imported or "", context)
     for string in source.all(cst.SimpleString):
         if source.enclosing(string, cst.Annotation) and binding in source.lookup(string, name):

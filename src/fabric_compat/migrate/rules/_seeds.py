@@ -118,11 +118,8 @@ def generators_were_reset(run: cst.FunctionDef, context: Context) -> Iterator[Fi
         == 2
     )
     is_certain = resets == {True} and is_only_entry
-    where = (
-        ""
-        if is_certain
-        else f", if the ranks are started by {' or '.join(_STRATEGIES[kind] for kind in context.release.reseeds_on_start)}"
-    )
+    launchers = " or ".join(_STRATEGIES[kind] for kind in context.release.reseeds_on_start)
+    where = "" if is_certain else f", if the ranks are started by {launchers}"
     yield context.finding(run.name, "FC544", f"`reset_seed()` as its first line{where}", fix if is_certain else None)
 
 
