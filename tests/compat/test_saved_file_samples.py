@@ -16,7 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::fabric_compat.LiteDeprecationWa
 
 def test_no_sample_goes_untested():
     found = {path.relative_to(SAMPLES).as_posix() for path in SAMPLES.glob("*/*.pt")}
-    assert found == {*STATES, *WRAPPERS, *OUR_WRAPPERS, "format-1/deepspeed.pt"}  # The last in test_deepspeed.py.
+    elsewhere = {"format-1/deepspeed.pt", "old-metrics-1/metrics.pt"}  # test_deepspeed.py, test_old_metric_samples.py
+    assert found == {*STATES, *WRAPPERS, *OUR_WRAPPERS, *elsewhere}
 
 
 @pytest.mark.parametrize("release", ["default", "2"])

@@ -94,7 +94,7 @@ def build_state(
         # Given an accelerator object, Fabric assumes CUDA, and autocast then does nothing on any other device.
         precision.device = fabric.strategy.root_device.type
     if isinstance(fabric.strategy, ShardedStrategy) and release.missed_sharded_gradients:
-        fabric.strategy.on_manual_clipping = _warn_of_clipping
+        fabric.strategy.on_clipping_by_hand = _warn_of_clipping
     is_named = isinstance(arguments.strategy, str)
     if isinstance(fabric.strategy, XLAStrategy) and is_named and not release.copies_weights_to_tpu_cores:
         fabric.strategy.leave_weights_as_built()

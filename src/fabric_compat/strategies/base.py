@@ -47,7 +47,7 @@ class ShardedStrategy:
     # Whether the strategy keeps the gradients itself, instead of leaving them in each parameter's `.grad`.
     owns_gradients = False
     # Called when the program clips sharded gradients with torch's own functions.
-    on_manual_clipping: Callable[[], None] = staticmethod(lambda: None)
+    on_clipping_by_hand: Callable[[], None] = staticmethod(lambda: None)
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
         optimizer.load_state_dict(state)

@@ -85,7 +85,7 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
         if self.sharding_strategy is not ShardingStrategy.NO_SHARD:
             group: Any = module.process_group
             clip = partial(clip_by_norm, total_norm=partial(_compute_total_norm, group, self.root_device))
-            register_clipping(module.parameters(), {BY_NORM: clip}, self.on_manual_clipping)
+            register_clipping(module.parameters(), {BY_NORM: clip}, self.on_clipping_by_hand)
         return module
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:

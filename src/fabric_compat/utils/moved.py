@@ -54,6 +54,7 @@ _NAMES = {
     "engines._xla.XLAAccelerator": "accelerators.xla.XLAAccelerator",
     "engines._xla.XLAPrecision": "accelerators.xla.XLAPrecision",
     "lite._held.Held": "lite._state.LiteState",
+    "lite._io._OurFiles": "serialization.checkpoint_io._SafeCheckpointIO",
     "translate._recipe.Recipe": "translate.spec.ObjectSpec",
 }
 MOVED_MODULES = frozenset(_PREFIX + module for module in _MODULES)

@@ -149,9 +149,9 @@ def test_a_model_without_memory_is_refused(src, converted):
 @pytest.fixture(scope="module")
 def recipes_and_results(tmp_path_factory):
     root = tmp_path_factory.mktemp("slices")
-    plan = _jobs.conversion(write_folder(root / "src"), "mindformers", FUSE)
-    _jobs.carry_out(plan, root / "dst", 1)
-    return [each for each in plan.recipes if len(each.sources) > 1], tensors_in(root / "dst")
+    plan = _jobs.plan_conversion_job(write_folder(root / "src"), "mindformers", FUSE)
+    _jobs.write_plan(plan, root / "dst", 1)
+    return [each for each in plan.outputs if len(each.sources) > 1], tensors_in(root / "dst")
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)

@@ -111,7 +111,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
         self._bindings += (binding,)
         gradients.ENGINE_OF_PARAMETER.update(dict.fromkeys(binding.weights, weakref.ref(engine)))
         functions: Any = {BY_NORM: gradients.clip_by_norm, BY_VALUE: gradients.clip_by_value}
-        register_clipping(binding.weights, functions, self.on_manual_clipping)
+        register_clipping(binding.weights, functions, self.on_clipping_by_hand)
         if loaded is not None:
             self.load_optimizer_state(optimizer, loaded)
         return engine, [optimizer], scheduler
