@@ -41,7 +41,7 @@ def report(gibibytes: int, root: Path) -> None:
         samples[name].append(seconds_and_growth(action))
         background.wait()
         shutil.rmtree(folder)
-    medians = [[statistics.median(column) for column in zip(*each, strict=True)] for each in samples.values()]
+    medians = [[statistics.median(column) for column in zip(*sample, strict=True)] for sample in samples.values()]
     for index, (name, (seconds, grown)) in enumerate(zip(ways, medians, strict=True)):
         peer = medians[0 if index < 4 else 4][0]
         print(f"| {gibibytes} GiB | {name} | {seconds:.2f} | {seconds / peer:.2f}x | {grown / gibibytes / 2**30:.0%} |")

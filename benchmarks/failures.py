@@ -29,12 +29,12 @@ def main() -> None:
     parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=STRATEGIES)
     strategies = parser.parse_args().strategies
     os.environ.update(QUIET_ENVIRONMENT)
-    print("| Event | The other rank |", " | ".join(f"`{each}`" for each in strategies), "|")
+    print("| Event | The other rank |", " | ".join(f"`{strategy}`" for strategy in strategies), "|")
     print("|---|---|" + "---|" * len(strategies))
     for event in EVENTS:
         for peer in PEERS:
             pairs = [
-                [measure(each, event, peer, stock=stock).seconds for stock in (False, True)] for each in strategies
+                [measure(strategy, event, peer, stock=stock).seconds for stock in (False, True)] for strategy in strategies
             ]
             print(f"| {event} | {peer} |", " | ".join(cell(*pair) for pair in pairs), "|", flush=True)
 

@@ -58,7 +58,7 @@ def compare(case: Case, release: str, rounds: int) -> Result:
     loops |= {name: training(case, each, set_to_none=SETS_TO_NONE[release]) for name, each in peers.items()}
     losses = {name: [] for name in loops}
     samples = in_turns({name: partial(seconds_a_step, loops[name], losses[name]) for name in loops}, rounds)
-    assert all(each == losses["torch"] for each in losses.values()), "the loops do not train alike"
+    assert all(loss == losses["torch"] for loss in losses.values()), "the loops do not train alike"
     ratios = {name: ratio(each, samples["torch"]) for name, each in samples.items()}
     again = ratios["torch again"]
     noise = abs(again.median - 1) + 1.82 * (again.high - again.low) / math.sqrt(rounds)
@@ -101,7 +101,7 @@ def main() -> None:
     prepare_process()
     heading("Step", "Release", "torch, µs", *LIBRARIES, "Target for Lite")
     overheads = {}
-    for case in (each for each in CASES if options.only in each.name):
+    for case in (case for case in CASES if options.only in case.name):
         results = measure(case, options.rounds)
         overheads[case.name] = {name: 100 * (results["default"].ratios[name].median - 1) for name in LIBRARIES}
         for release, result in results.items():

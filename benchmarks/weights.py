@@ -107,9 +107,9 @@ def private_bytes(pid: int) -> int:
 def settle(source: Path) -> None:
     """The same start for every way. In a virtual machine, memory that has lain idle is many times slower to touch."""
     os.sync()
-    for each in source.iterdir():
-        shutil.copyfile(each, os.devnull)
-    np.ones(2 * sum(each.stat().st_size for each in source.iterdir()), np.uint8)
+    for path in source.iterdir():
+        shutil.copyfile(path, os.devnull)
+    np.ones(2 * sum(path.stat().st_size for path in source.iterdir()), np.uint8)
 
 
 def measured(way: tuple[object, str, str], source: Path, destination: Path) -> tuple[float, int]:
@@ -138,7 +138,7 @@ def measured(way: tuple[object, str, str], source: Path, destination: Path) -> t
 
 def report(gibibytes: float, root: Path) -> None:
     write_source(source := root / "source", gibibytes)
-    sizes = [each.stat().st_size for each in source.glob("*.safetensors")]
+    sizes = [path.stat().st_size for path in source.glob("*.safetensors")]
     samples = {name: [] for name in WAYS}
     for name, way in list(WAYS.items()) * ROUNDS:
         samples[name].append(measured(way, source, root / "destination"))

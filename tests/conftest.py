@@ -4,7 +4,8 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import PROGRAMS, QUIET_ENVIRONMENT, run  # noqa: E402
+from support import QUIET_ENVIRONMENT  # noqa: E402
+from support.ranks import Ranks  # noqa: E402
 
 os.environ.update(QUIET_ENVIRONMENT)
 
@@ -18,27 +19,33 @@ def _restore_environment():
     os.environ.update(before)
 
 
+def name_group(path):
+    """The files of a folder below `tests/distributed` share their ranks. Any other file has its own."""
+    return path.parent.name if path.parent.parent.name == "distributed" else path.stem
+
+
+@pytest.fixture(scope="session")
+def _launches():
+    """The running `Ranks`, by group and count."""
+    launches = {}
+    yield launches
+    for launch in launches.values():
+        launch.stop()
+
+
 @pytest.fixture(scope="module")
-def _engine_outcomes(request, tmp_path_factory):
-    """One launch for every `case` of the module that has been selected."""
-    specs = [getattr(item, "callspec", None) for item in request.session.items if item.module is request.module]
-    cases = dict.fromkeys(spec.params["case"] for spec in specs if spec and "case" in spec.params)
-    return run(PROGRAMS / "engine_cases.py", 2, *cases, cwd=tmp_path_factory.mktemp("engines"), timeout=590).result
-
-
-@pytest.fixture
-def outcome(_engine_outcomes, case):
-    """What `programs/engine_cases.py` found for the test's `case`, on two processes."""
-    found = _engine_outcomes[case]
-    if str(found).startswith("Traceback"):
-        pytest.fail(found, pytrace=False)
-    return found
+def ranks(request, _launches):
+    """`ranks(2).run(function, *args)` returns the function's result on each of two real ranks."""
+    group = name_group(request.path)
+    for key in [key for key in _launches if key[0] != group]:
+        _launches.pop(key).stop()
+    return lambda count: _launches.setdefault((group, count), Ranks(count))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Keep the tests that share one launch in one worker."""
     for item in items:
-        definitions = item._fixtureinfo.name2fixturedefs.values()
-        if any(each[-1].scope == "module" for each in definitions):
-            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+        fixtures = item._fixtureinfo.name2fixturedefs.values()
+        if any(definitions[-1].scope == "module" for definitions in fixtures):
+            item.add_marker(pytest.mark.xdist_group(name_group(item.path)))

@@ -21,7 +21,7 @@ SOURCE = ROOT / "src" / "fabric_compat"
 def private_imports(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom) and node.module.startswith(("torch", "lightning", "pytorch_lightning")):
-            names = [f"{node.module}.{each.name}" for each in node.names]
+            names = [f"{node.module}.{name.name}" for name in node.names]
             yield from (name for name in names if "._" in name)
 
 

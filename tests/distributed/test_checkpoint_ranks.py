@@ -1,25 +1,84 @@
-"""`Checkpoint` on real ranks, under each strategy. The cases are in `programs/checkpoint_cases.py`."""
+"""`Checkpoint` on real ranks, under each strategy."""
 
+import errno
+import os
 import random
+import signal
 import sys
+import warnings
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
-from support import PROGRAMS, execute, run
+from fabric_compat.checkpoint import Checkpoint, MultihostCheckpoint, load_state_dict
+from fabric_compat.checkpoint.store import storage as _storage
+from oracle import STEPS, PlainTorch, adam, distance, net_with, train
+from support import PROGRAMS, execute
+from support.engines import OTHER_START, START, make_strategy, run_under, set_up
 
 pytestmark = pytest.mark.deepspeed
 
 ENGINES = ("ddp", "ddp_sharded", "fsdp_object", "stock_fsdp", "fsdp2", "zero1", "zero2", "zero3")
-RESUMES = [*(f"{each}:resume" for each in ENGINES), "zero3:resume:bf16", "ddp:resume:bf16"]
-CROSSINGS = [
-    f"{each}:from_{source}"
-    for each in ("ddp", "fsdp_object", "fsdp2", "zero3")
-    for source in ("ddp", "fsdp_object", "fsdp2", "zero3")
-]
-OTHERS = (
-    *("own_values", "full_disk_on_rank_1", "bad_state_on_rank_1", "damage_on_rank_1", "folders_that_are_not_shared"),
-    *("save_on_rank_0", "hosts", "preemption", "large_tensors"),
-)
+CROSSING = ("ddp", "fsdp_object", "fsdp2", "zero3")
+
+
+def with_fsdp2(lite, start):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    net = fully_shard(net_with(start), mesh=init_device_mesh("cpu", (lite.world_size,)))
+    return net, adam(net)
+
+
+def with_stock_fsdp(lite, start):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    net = FullyShardedDataParallel(net_with(start), device_id=torch.device("cpu"), use_orig_params=True)
+    return net, adam(net)
+
+
+BY_HAND = {"fsdp2": with_fsdp2, "stock_fsdp": with_stock_fsdp}
+
+
+def under(engine, function, *args, precision="32"):
+    """Return `function(lite, engine, *args)`."""
+    return run_under(
+        "ddp" if engine in BY_HAND else make_strategy(engine), function, engine, *args, precision=precision
+    )
+
+
+def under_ddp(function, *args):
+    return run_under("ddp", function, *args)
+
+
+def state_of(lite, engine, start):
+    return dict(zip(("model", "optimizer"), BY_HAND.get(engine, set_up)(lite, start), strict=True))
+
+
+def trained(lite, engine, state, steps):
+    """The weights, as a checkpoint has them."""
+    owner = PlainTorch() if engine in BY_HAND else lite
+    if owner is not lite:
+        owner.global_rank, owner.world_size = lite.global_rank, lite.world_size
+    train(owner, state["model"], state["optimizer"], steps)
+    folder = lite.broadcast(f"weights-{os.urandom(8).hex()}")
+    Checkpoint(folder).save({"model": state["model"]})
+    return load_state_dict(folder)["model"]
+
+
+def resume(lite, engine, folder):
+    """Returns the distance from the run that was not interrupted, and leaves its checkpoint in `folder`."""
+    first, ckpt = state_of(lite, engine, START), Checkpoint(folder)
+    trained(lite, engine, first, range(2))
+    ckpt.save(first, blocking=False)
+    uninterrupted = trained(lite, engine, first, range(2, STEPS))
+    ckpt.wait()
+    second = Checkpoint(folder).restore(state_of(lite, engine, OTHER_START))
+    return distance(trained(lite, engine, second, range(2, STEPS)), uninterrupted)
 
 
 @pytest.fixture(scope="module")
@@ -28,69 +87,209 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def results(folder):
-    cases = [*RESUMES, *CROSSINGS, *(f"ddp:{each}" for each in OTHERS)]
-    return run(PROGRAMS / "checkpoint_cases.py", 2, *cases, cwd=folder).result
+def resumed(ranks, folder):
+    """Runs `resume` once for an engine and a precision, in `folder / "ENGINE-PRECISION"`."""
+
+    @cache
+    def run_once(engine, precision):
+        return ranks(2).run(under, engine, resume, folder / f"{engine}-{precision}", precision=precision)
+
+    return run_once
 
 
-@pytest.mark.parametrize("name", RESUMES)
-def test_a_resumed_run_is_exact(results, name):
-    assert results[name] == 0
+@pytest.mark.parametrize(
+    ("engine", "precision"), [*((engine, "32") for engine in ENGINES), ("zero3", "bf16"), ("ddp", "bf16")]
+)
+def test_a_resumed_run_is_exact(resumed, engine, precision):
+    assert resumed(engine, precision) == [0, 0]
 
 
-@pytest.mark.parametrize("name", CROSSINGS)
-def test_a_run_continues_under_another_strategy(results, name):
-    assert results[name] == pytest.approx(0, abs=1e-6)
+_net = net_with(START)
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(4, marks=pytest.mark.full)])
-def test_a_run_continues_on_another_number_of_processes(results, folder, devices):
-    names = [*(f"ddp:from_{each}" for each in ENGINES), "fsdp2:from_fsdp2", "zero3:from_zero3"]
-    found = run(PROGRAMS / "checkpoint_cases.py", devices, "ddp:own_values_elsewhere", *names, cwd=folder).result
-    report = found.pop("ddp:own_values_elsewhere")
-    assert found == dict.fromkeys(names, pytest.approx(0, abs=1e-6))
+EXPECTED = train(PlainTorch(), _net, adam(_net))
+
+
+def continue_from(lite, engine, folder):
+    """Returns the distance from plain torch."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        state = Checkpoint(folder).restore(state_of(lite, engine, OTHER_START))
+    return distance(trained(lite, engine, state, range(2, STEPS)), EXPECTED)
+
+
+@pytest.mark.parametrize("source", CROSSING)
+@pytest.mark.parametrize("engine", CROSSING)
+def test_a_run_continues_under_another_strategy(ranks, resumed, folder, engine, source):
+    resumed(source, "32")
+    assert max(ranks(2).run(under, engine, continue_from, folder / f"{source}-32")) <= 1e-6
+
+
+OTHER_COUNTS = [1, pytest.param(4, marks=pytest.mark.full)]
+
+
+@pytest.mark.parametrize(
+    ("engine", "source"), [*(("ddp", source) for source in ENGINES), ("fsdp2", "fsdp2"), ("zero3", "zero3")]
+)
+@pytest.mark.parametrize("count", OTHER_COUNTS)
+def test_a_run_continues_on_another_number_of_processes(ranks, resumed, folder, count, engine, source):
+    resumed(source, "32")
+    assert max(ranks(count).run(under, engine, continue_from, folder / f"{source}-32")) <= 1e-6
+
+
+def test_a_sharded_tensor_is_written_once_and_by_all(resumed, folder):
+    resumed("fsdp2", "32"), resumed("ddp", "32")
+    sizes = [path.stat().st_size for path in sorted(folder.glob("fsdp2-32/*/*/*.bin"))]
+    whole = next(folder.glob("ddp-32/*/*/rank-0.bin")).stat().st_size
+    assert len(sizes) == 2
+    assert all(0.4 * whole < size < 0.6 * whole for size in sizes)
+
+
+def own_values(lite, folder):
+    """Each rank gets back its own random state, side state, small values and counts."""
+    import torchmetrics
+
+    rank, side = lite.global_rank, {"large": torch.zeros(10**5)}
+    torch.manual_seed(rank), side["large"].fill_(rank), (total := torchmetrics.SumMetric()).update(rank)
+    loader = lite.setup_dataloaders(torch.utils.data.DataLoader(range(8)))
+    ckpt = Checkpoint(folder, {**side, "data": loader})
+    next(batches := iter(loader))
+    ckpt.save({"rank": rank, "loss": torch.tensor(rank), "total": total, "large": torch.full((10**5,), rank)})
+    draw = torch.rand(()).item()
+    side["large"].fill_(9), next(batches)
+    state = ckpt.restore({"rank": 9, "loss": torch.tensor(9), "total": torchmetrics.SumMetric(), "large": None})
+    own = [state["rank"], state["loss"], state["total"].sum_value, side["large"][0]]
+    return [torch.rand(()).item() == draw, *map(int, own), int(state["large"][0]), int(next(batches))]
+
+
+def test_each_rank_gets_its_own_values_back(ranks, tmp_path):
+    assert ranks(2).run(under_ddp, own_values, tmp_path) == [[True, 0, 0, 0, 0, 0, 2], [True, 1, 1, 1, 1, 1, 3]]
+
+
+def own_values_elsewhere(lite, folder):
+    import torchmetrics
+
+    loader = lite.setup_dataloaders(torch.utils.data.DataLoader(range(8)))
+    with warnings.catch_warnings(record=True) as caught:
+        template = {"rank": 9, "loss": torch.tensor(9), "total": torchmetrics.SumMetric(), "large": None}
+        Checkpoint(folder, {"data": loader}).restore(template)
+    return " ".join(str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("count", OTHER_COUNTS)
+def test_what_another_number_of_processes_cannot_restore_is_reported(ranks, tmp_path, count):
+    ranks(2).run(under_ddp, own_values, tmp_path)
+    report = ranks(count).run(under_ddp, own_values_elsewhere, tmp_path)[0]
     for lost in ("the counts of state['total']", "the position of side_state['data']", "the random state"):
         assert lost in report
 
 
-def test_a_sharded_tensor_is_written_once_and_by_all(results, folder):
-    sizes = [each.stat().st_size for each in sorted(folder.glob("fsdp2-32/*/*/*.bin"))]
-    whole = next(folder.glob("ddp-32/*/*/rank-0.bin")).stat().st_size
-    assert all(0.4 * whole < each < 0.6 * whole for each in sizes)
+def large_tensors(lite):
+    """Returns what each rank gets back, and how many of the three tensors each has written."""
+    state = {"equal": torch.ones(10**5), "uneven": [torch.ones(10**5 + lite.global_rank)]}
+    Checkpoint("large").save({**state, "one rank's": torch.ones(10**5) if lite.global_rank else None})
+    sizes = [
+        int(each.sum())
+        for each in Checkpoint("large").restore({"equal": None, "uneven": [], "one rank's": None})["uneven"]
+    ]
+    return [*sizes, next(Path("large").rglob(f"rank-{lite.global_rank}.bin")).stat().st_size // 400_000]
 
 
-def test_each_rank_gets_its_own_values_back(results):
-    assert results["ddp:own_values"] == [[True, 0, 0, 0, 0, 0, 2], [True, 1, 1, 1, 1, 1, 3]]
-    assert results["ddp:large_tensors"] == [[100_000, 2], [100_001, 2]]
+def test_a_large_tensor_is_written_by_rank_1_only_if_it_differs(ranks):
+    assert ranks(2).run(under_ddp, large_tensors) == [[100_000, 2], [100_001, 2]]
 
 
-def test_a_full_disk_on_one_rank_raises_on_all_and_the_number_is_reused(results):
+def error_of(function):
+    try:
+        function()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def full_disk_on_rank_1(lite):
+    ckpt = Checkpoint("full")
+    ckpt.save({"step": 1})
+    fault = mock.patch.object(_storage.Storage, "write", side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    with fault if lite.global_rank == 1 else nullcontext():
+        errors = [error_of(lambda: ckpt.save({"step": 2}))]
+        ckpt.save({"step": 2}, blocking=False)
+        errors.append(error_of(ckpt.wait))
+    return [*errors, ckpt.save({"step": 2})]
+
+
+def test_a_full_disk_on_one_rank_raises_on_all_and_the_number_is_reused(ranks):
     error = "OSError: [Errno 28] No space left on device"
-    assert results["ddp:full_disk_on_rank_1"] == [[error, error, "full/ckpt-2"]] * 2
+    assert ranks(2).run(under_ddp, full_disk_on_rank_1) == [[error, error, "full/ckpt-2"]] * 2
+
+
+def bad_state_on_rank_1(lite):
+    return error_of(lambda: Checkpoint("bad").save({"a": object() if lite.global_rank else 1}))
+
+
+def folders_that_are_not_shared(lite):
+    return error_of(lambda: Checkpoint(f"local-{lite.global_rank}").save({}))
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
-    [("bad_state_on_rank_1", "TypeError: Cannot serialize"), ("folders_that_are_not_shared", "all machines share")],
+    ("mistake", "message"),
+    [(bad_state_on_rank_1, "TypeError: Cannot serialize"), (folders_that_are_not_shared, "all machines share")],
 )
-def test_an_error_reaches_every_rank(results, name, message):
-    assert [message in each for each in results[f"ddp:{name}"]] == [True, True]
+def test_an_error_reaches_every_rank(ranks, mistake, message):
+    assert [message in error for error in ranks(2).run(under_ddp, mistake)] == [True, True]
 
 
-def test_all_ranks_fall_back_from_damage_that_one_finds(results):
-    assert results["ddp:damage_on_rank_1"] == [1, 1]
+def damage_on_rank_1(lite):
+    ckpt = Checkpoint("damaged")
+    ckpt.save({"step": torch.tensor(1)}), ckpt.save({"step": torch.tensor(2)})
+    if lite.is_global_zero:
+        path = next(Path("damaged").glob("ckpt-2/*/rank-1.bin"))
+        path.write_bytes(bytes(path.stat().st_size))
+    lite.barrier()
+    return int(ckpt.restore({"step": torch.tensor(0)})["step"])
 
 
-def test_a_save_on_one_rank_is_an_error(results):
-    assert "`Checkpoint.save` needs every rank" in results["ddp:save_on_rank_0"]
+def test_all_ranks_fall_back_from_damage_that_one_finds(ranks):
+    assert ranks(2).run(under_ddp, damage_on_rank_1) == [1, 1]
 
 
-def test_hosts_take_their_ids_from_the_group_and_wait_for_nobody(results):
-    assert results["ddp:hosts"] == [["hosts-0/ckpt-2", 2], ["hosts-1/ckpt-3", 2]]
+def save_on_rank_0(lite):
+    ckpt = Checkpoint("alone")
+    message = error_of(lambda: ckpt.save({})) if lite.is_global_zero else None
+    lite.barrier()
+    return message
 
 
-def test_a_signal_to_one_rank_makes_all_save_at_that_step(results):
-    assert results["ddp:preemption"] == [[[3, 3]] * 3] * 2
+def test_a_save_on_one_rank_is_an_error(ranks):
+    assert "`Checkpoint.save` needs every rank" in ranks(2).run(under_ddp, save_on_rank_0)[0]
+
+
+def hosts(lite):
+    ckpt = MultihostCheckpoint("hosts")
+    for step in range(1, 3 + lite.global_rank):
+        ckpt.save({"step": step})
+    lite.barrier()
+    return [ckpt.current_checkpoint, MultihostCheckpoint("hosts").restore_dict()["step"]]
+
+
+def test_hosts_take_their_ids_from_the_group_and_wait_for_nobody(ranks):
+    assert ranks(2).run(under_ddp, hosts) == [["hosts-0/ckpt-2", 2], ["hosts-1/ckpt-3", 2]]
+
+
+def preemption(lite):
+    steps = []
+    for number, victim in ((signal.SIGUSR1, 1), (signal.SIGTERM, 1), (signal.SIGTERM, 0)):
+        ckpt = Checkpoint(folder := f"preempted-{number}-{victim}", preemptible=True)
+        for step in range(9):
+            if (step, lite.global_rank) == (3, victim):
+                signal.raise_signal(number)
+            if ckpt.save_if_preempted({"step": step}):
+                break
+        steps.append([step, load_state_dict(folder)["step"]])
+    return steps
+
+
+def test_a_signal_to_one_rank_makes_all_save_at_that_step(ranks):
+    assert ranks(2).run(under_ddp, preemption) == [[[3, 3]] * 3] * 2
 
 
 def job(folder, *point):

@@ -6,9 +6,14 @@ import re
 import signal
 
 import pytest
+import torch
 
+from oracle import loss_at, train
 from support import COMMAND, PROGRAMS, Job, run, write
+from support.engine_loops import measure_all
+from support.engines import set_up
 from support.faults import EVENTS, PEERS, STRATEGIES, strike
+from support.ranks import run_as_program
 
 CAUSES = {
     "raise": "rank {} raised ValueError: the loss is not finite",
@@ -125,6 +130,20 @@ def test_a_rank_may_work_on_after_rank_0_has_destroyed_the_group(tmp_path):
     assert run(write(tmp_path / "train.py", source), cwd=tmp_path).result == 1
 
 
+def forward_on_rank_0(lite, rank=0):
+    """Does not return."""
+    model, optimizer = set_up(lite)
+    train(lite, model, optimizer)
+    if lite.global_rank == rank:
+        with torch.no_grad():
+            loss_at(lite, model.eval(), 0)
+    lite.barrier()
+
+
+def forward_on_rank_1(lite):
+    forward_on_rank_0(lite, 1)
+
+
 @pytest.mark.parametrize(
     ("engine", "rank"),
     [
@@ -135,7 +154,8 @@ def test_a_rank_may_work_on_after_rank_0_has_destroyed_the_group(tmp_path):
     ],
 )
 def test_a_forward_pass_through_sharded_weights_on_one_rank_does_not_hang(tmp_path, engine, rank):
-    finished = run(PROGRAMS / "engine_cases.py", 2, f"{engine}:forward_on_rank_{rank}", cwd=tmp_path, timeout=200)
+    loop = (forward_on_rank_0, forward_on_rank_1)[rank]
+    finished = run_as_program(measure_all, 2, (engine, loop), cwd=tmp_path, timeout=200)
     assert finished.code == 1
     assert f"rank {rank} raised RuntimeError: A forward pass needs every rank" in finished.stderr.splitlines()[-1]
 

@@ -7,6 +7,8 @@ from torch.utils.data import DataLoader
 
 from fabric_compat import Lite
 from support import PROGRAMS, run
+from support.engine_loops import measure_all, plain, resume, small_loss_scale
+from support.ranks import run_as_program
 from support.training import X, network, train, with_optimizer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA card")]
@@ -95,16 +97,16 @@ def test_a_compiled_model_trains_like_plain_torch(precision, limit):
 
 @pytest.mark.deepspeed
 def test_deepspeed_in_fp32_and_fp16(tmp_path):
-    limits = {"plain": 1e-5, "resume": 1e-12, "small_loss_scale:16": 1e-2}
-    cases = {f"zero{stage}:{case}": limit for stage in (1, 2, 3) for case, limit in limits.items()}
+    limits = {(plain,): 1e-5, (resume,): 1e-12, (small_loss_scale, "16"): 1e-2}
+    cases = {(f"zero{stage}", *case): limit for stage in (1, 2, 3) for case, limit in limits.items()}
     environment = {**ONE_CARD, "ENGINE_ACCELERATOR": "gpu"}
-    result = run(PROGRAMS / "engine_cases.py", 1, *cases, cwd=tmp_path, env=environment).result
-    assert result == {case: pytest.approx(0, abs=limit) for case, limit in cases.items()}
+    result = run_as_program(measure_all, 1, *cases, cwd=tmp_path, env=environment).result
+    assert result == [pytest.approx(0, abs=limit) for limit in cases.values()]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
 def test_two_cards(tmp_path):
-    cases = [f"{engine}:plain" for engine in ("ddp", "ddp_sharded", "fsdp")]
+    cases = [(engine, plain) for engine in ("ddp", "ddp_sharded", "fsdp")]
     environment = {**ONE_CARD, "CUDA_VISIBLE_DEVICES": "0,1", "ENGINE_ACCELERATOR": "gpu"}
-    result = run(PROGRAMS / "engine_cases.py", 2, *cases, cwd=tmp_path, env=environment).result
-    assert result == dict.fromkeys(cases, pytest.approx(0, abs=1e-5))
+    result = run_as_program(measure_all, 2, *cases, cwd=tmp_path, env=environment).result
+    assert result == pytest.approx([0] * len(cases), abs=1e-5)

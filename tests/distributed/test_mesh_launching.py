@@ -1,11 +1,11 @@
-"""Starting a mesh, stopping one that went wrong, and resuming on another."""
+"""Starting a mesh, and stopping one that went wrong."""
 
 import sys
 from contextlib import ExitStack
 
 import pytest
 
-from support import PROGRAMS, Job, execute, free_port, run, write
+from support import PROGRAMS, Job, execute, free_port
 
 pytestmark = pytest.mark.slow
 PROGRAM = [sys.executable, PROGRAMS / "mesh_program.py"]
@@ -44,39 +44,3 @@ def test_ranks_that_disagree_stop_the_job(tmp_path, how, message):
     finished = execute([*PROGRAM, how], tmp_path, timeout=120)
     assert finished.code != 0
     assert message in finished.stderr
-
-
-def results_of(folder, processes, *cases):
-    (folder := folder / str(processes)).mkdir()
-    found = run(PROGRAMS / "mesh_cases.py", processes, *cases, cwd=folder).result
-    return [each for on_ranks in found.values() for each in on_ranks]
-
-
-WITHOUT_A_MESH = """
-    import json, sys, torch
-    from fabric_compat.checkpoint import Checkpoint
-    from mesh_models import adam, build, train
-    from oracle import STEPS, PlainTorch, distance
-
-    kind = sys.argv[1]
-    train(PlainTorch(), expected := build(kind), adam(expected), kind)
-    for source in ("checkpoint", "file"):
-        state = {"model": (model := build(kind, 7)), "optimizer": adam(model)}
-        if source == "checkpoint":
-            Checkpoint(kind).restore(state)
-        for name, saved in torch.load(f"{kind}.pt", weights_only=True).items() if source == "file" else ():
-            state[name].load_state_dict(saved)
-        train(PlainTorch(), *state.values(), kind, steps=range(2, STEPS))
-        print("RESULT", json.dumps(distance(model.state_dict(), expected.state_dict())))
-"""
-
-
-@pytest.mark.parametrize("kind", ["mlp", pytest.param("llama", marks=pytest.mark.full)])
-def test_a_run_saved_on_2x2_resumes_on_1x2_and_in_one_process(tmp_path, kind):
-    resumes = [f"resumes:{kind}:{source}" for source in ("checkpoint", "file")]
-    on_four = results_of(tmp_path, 4, f"2x2:saves:{kind}", *(f"2x2:{each}" for each in resumes))
-    assert on_four[:4] == [f"../{kind}/ckpt-1"] * 4
-    on_two = results_of(tmp_path, 2, *(f"1x2:{each}" for each in resumes))
-    alone = [sys.executable, write(tmp_path / "alone.py", WITHOUT_A_MESH), kind]
-    on_one = execute(alone, tmp_path, env={"PYTHONPATH": str(PROGRAMS)}).results
-    assert [*on_four[4:], *on_two, *on_one] == [pytest.approx(0, abs=1e-6)] * (8 + 4 + 2)

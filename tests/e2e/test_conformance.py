@@ -13,7 +13,7 @@ QUICK_ON_OLDEST_TORCH = CASES[1::8]
 
 
 @pytest.mark.parametrize(
-    "case", [each if each in QUICK_ON_OLDEST_TORCH else pytest.param(each, marks=pytest.mark.slow) for each in CASES]
+    "case", [case if case in QUICK_ON_OLDEST_TORCH else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
 )
 def test_old_program_prints_its_recorded_result(case):
     check = [sys.executable, FOLDER / "check.py", "--only", case]

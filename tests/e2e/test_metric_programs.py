@@ -31,5 +31,5 @@ def test_a_program_without_metrics_does_not_load_them(tmp_path):
 @pytest.mark.xla
 def test_two_xla_cores(tmp_path):
     cores = run(PROGRAMS / "xla_metrics.py", cwd=tmp_path, env={"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "2"}).result
-    assert [each[:4] for each in cores] == [[28, "xla", [*range(1, 8)], [*range(1, 8)]]] * 2
-    assert all("`all_gather` needs equal shapes" in each[4] for each in cores)
+    assert [core[:4] for core in cores] == [[28, "xla", [*range(1, 8)], [*range(1, 8)]]] * 2
+    assert all("`all_gather` needs equal shapes" in core[4] for core in cores)

@@ -71,10 +71,10 @@ def prints_its_recorded_result(folder):
 
 
 def some_quick(cases, quick):
-    return [pytest.param(each, marks=pytest.mark.slow if each in quick else pytest.mark.full) for each in cases]
+    return [pytest.param(case, marks=pytest.mark.slow if case in quick else pytest.mark.full) for case in cases]
 
 
-@pytest.mark.parametrize("case", some_quick([each for each in CASES if each not in BY_HAND], QUICK))
+@pytest.mark.parametrize("case", some_quick([case for case in CASES if case not in BY_HAND], QUICK))
 def test_plain_fabric_gives_the_recorded_result(tmp_path, case):
     result, text = migrated(case, tmp_path)
     assert result.exit_code == 0, result.output

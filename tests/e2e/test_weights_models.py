@@ -36,8 +36,8 @@ def saved(family, folder):
 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES, **FAMILIES[family][0]))
-    for each in model.parameters():
-        torch.nn.init.normal_(each, std=0.5)
+    for param in model.parameters():
+        torch.nn.init.normal_(param, std=0.5)
     model.save_pretrained(folder, max_shard_size=6000)
     return folder
 
@@ -144,7 +144,7 @@ def test_smollm2_in_litgpt(tmp_path, smol):
 def test_every_family_in_litgpt(tmp_path):
     sources = [saved(family, tmp_path / family) for family in FAMILIES]
     jobs = [
-        (convert(each, f"{each}-litgpt", "litgpt"), FOR_LITGPT | FAMILIES[each.name][1], TOKENS) for each in sources
+        (convert(source, f"{source}-litgpt", "litgpt"), FOR_LITGPT | FAMILIES[source.name][1], TOKENS) for source in sources
     ]
     for source, logits in zip(sources, in_litgpt(tmp_path, jobs), strict=True):
         assert_same_logits(logits, pretrained(source), TOKENS, 1e-4)

@@ -37,20 +37,20 @@ def processes(monkeypatch):
 def test_the_pool_is_bounded_and_writes_the_same(tmp_path, src, processes, workers, expected):
     found = tensors_in(convert(src, tmp_path / "dst", "mindformers", FUSE, workers=workers))
     assert len(processes) == expected
-    assert all(each.returncode is not None for each in processes)
+    assert all(process.returncode is not None for process in processes)
     assert_same(found, tensors_in(convert(src, tmp_path / "alone", "mindformers", FUSE, workers=1)))
 
 
 @pytest.mark.slow
 def test_a_killed_worker(tmp_path, src, dst, processes):
     def kill(size):
-        for each in processes:
-            each.send_signal(signal.SIGKILL)
+        for process in processes:
+            process.send_signal(signal.SIGKILL)
 
     plan = _jobs.conversion(write_folder(tmp_path / "many", shards=25), "mindformers", FUSE)
     message = r"writing model-\d+-of-00025.safetensors was killed by signal 9.*fewer workers"
     refused(tmp_path, message, lambda: _jobs.carry_out(plan, dst, 2, kill), RuntimeError)
-    assert not any(psutil.pid_exists(each.pid) for each in processes)
+    assert not any(psutil.pid_exists(process.pid) for process in processes)
 
 
 @pytest.mark.slow

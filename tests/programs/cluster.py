@@ -4,8 +4,9 @@ import json
 import sys
 
 import torch
-from oracle import distance, initial_weights, trained_weights
 from pytorch_lightning.lite import LightningLite
+
+from oracle import distance, initial_weights, trained_weights
 
 # Made before run(), inside which ZeRO 3 partitions every new model.
 START, EXPECTED = initial_weights(), trained_weights()

@@ -3,9 +3,10 @@
 import json
 
 import torch
-from oracle import PlainTorch, adam, distance, initial_weights, net_with, train
 from pytorch_lightning.lite import LightningLite
 from pytorch_lightning.plugins import NativeMixedPrecisionPlugin
+
+from oracle import PlainTorch, adam, distance, initial_weights, net_with, train
 
 START = initial_weights()
 

@@ -1,8 +1,9 @@
 """Unmodified models, rules for them, and a training loop that runs under Lite and under plain torch alike."""
 
 import torch
-from oracle import BATCH, STEPS
 from torch import nn
+
+from oracle import BATCH, STEPS
 
 VOCABULARY = 37
 COLUMNS, ROWS = ("model", None), (None, "model")

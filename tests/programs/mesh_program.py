@@ -4,11 +4,11 @@ import json
 import sys
 
 import torch
-from mesh_models import MLP, RULES, adam, batch, build, shard_of, train
-from oracle import PlainTorch, distance
 
 from fabric_compat import Lite
 from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel, initialize, list_devices
+from mesh_models import MLP, RULES, adam, batch, build, shard_of, train
+from oracle import PlainTorch, distance
 
 
 class Trainer(Lite):

@@ -31,7 +31,7 @@ def samples(count, seed=0):
             **{name: choices(4) for name in ("label", "guess")},
             **{name: numbers(1, 12, 12) for name in ("picture", "copy")},
             **{name: choices(3, 5, 5) for name in ("mask", "drawn")},
-            **{name: " ".join(WORDS[each] for each in choices(6, 5 + index % 3)) for name in ("said", "heard")},
+            **{name: " ".join(WORDS[choice] for choice in choices(6, 5 + index % 3)) for name in ("said", "heard")},
             "layers": choices(2, 3, 4, 4),
             "bit": choices(2),
             "bits": choices(2, 4),

@@ -5,8 +5,9 @@ import sys
 from functools import partial
 
 import torch
-from oracle import adam, batch, distance, initial_weights, net_with, train, trained_weights
 from pytorch_lightning.lite import LightningLite
+
+from oracle import adam, batch, distance, initial_weights, net_with, train, trained_weights
 
 GRAPHS = []
 

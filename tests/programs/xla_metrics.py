@@ -5,6 +5,7 @@ import json
 import torch
 import torchmetrics
 from pytorch_lightning.lite import LightningLite
+
 from xla_two_cores import exchange
 
 

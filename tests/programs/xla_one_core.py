@@ -4,8 +4,9 @@ import json
 
 import pytorch_lightning as pl
 import torch
-from oracle import Net, PlainTorch, adam, distance, initial_weights, loss_at, net_with, train, trained_weights
 from pytorch_lightning.lite import LightningLite
+
+from oracle import Net, PlainTorch, adam, distance, initial_weights, loss_at, net_with, train, trained_weights
 
 
 class Runner(LightningLite):
@@ -90,7 +91,7 @@ def resumed(lite):
 
 
 def batches(lite):
-    return [str(each.device) for each in lite.setup_dataloaders(torch.utils.data.DataLoader(range(4), batch_size=2))]
+    return [str(dataloader.device) for dataloader in lite.setup_dataloaders(torch.utils.data.DataLoader(range(4), batch_size=2))]
 
 
 strategies, plugins = pl.strategies, pl.plugins

@@ -10,8 +10,9 @@ import torch
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
-from oracle import distance, initial_weights, trained_weights
 from pytorch_lightning.lite import LightningLite
+
+from oracle import distance, initial_weights, trained_weights
 
 meeting, offered, launches = threading.Barrier(2, timeout=60), {}, []
 START = initial_weights()

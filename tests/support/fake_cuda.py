@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fabric_compat import Lite
-from fabric_compat.accelerators import cuda as cuda_calls
+from fabric_compat.data import prefetch
 
 
 class FakeCuda:
@@ -40,7 +40,7 @@ class OnFakeCard(Lite, release="2"):
 @pytest.fixture
 def cuda(monkeypatch):
     fake = FakeCuda()
-    monkeypatch.setattr(cuda_calls, "get_side_stream", lambda device: "side")
+    monkeypatch.setattr(prefetch, "get_side_stream", lambda device: "side")
     monkeypatch.setattr(torch.cuda, "stream", fake.on)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: fake)
     monkeypatch.setattr(torch.Tensor, "to", lambda *args, **kwargs: fake.to(*args, **kwargs))

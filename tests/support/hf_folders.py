@@ -62,7 +62,7 @@ def write_folder(folder, tensors=None, config=CONFIG, shards=3):
     for name in names:
         save_file({key: each for key, each in tensors.items() if homes[key] == name}, folder / name, {"format": "pt"})
     if shards > 1:
-        size = sum(each.nbytes for each in tensors.values())
+        size = sum(tensor.nbytes for tensor in tensors.values())
         write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": homes})
     if config is not None:
         write_json(folder / "config.json", config)

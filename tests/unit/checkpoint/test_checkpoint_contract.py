@@ -41,7 +41,7 @@ class Counter:
 
 
 def numbers(folder):
-    return sorted(int(each.parent.name.rpartition("-")[2]) for each in Path(folder).glob(f"*/{MARKER}"))
+    return sorted(int(path.parent.name.rpartition("-")[2]) for path in Path(folder).glob(f"*/{MARKER}"))
 
 
 def saved(folder, count, **options):
@@ -328,7 +328,7 @@ def test_a_rewind_overwrites_and_drops_the_later_ones(tmp_path):
     assert ckpt.restore(State(0), f"{tmp_path}/ckpt-1") == State(1)
     assert (ckpt.current_checkpoint, ckpt.latest_checkpoint) == (f"{tmp_path}/ckpt-1", f"{tmp_path}/ckpt-5")
     assert ckpt.save(State(20)) == ckpt.current_checkpoint == ckpt.latest_checkpoint == f"{tmp_path}/ckpt-2"
-    assert (sorted(each.name for each in tmp_path.iterdir()), ckpt.restore_dict()) == (
+    assert (sorted(path.name for path in tmp_path.iterdir()), ckpt.restore_dict()) == (
         ["ckpt-1", "ckpt-2"],
         {"step": 20},
     )
@@ -382,7 +382,7 @@ def test_hosts_never_mix_two_timelines(tmp_path):
     both = restart()
     for each in both:
         each.save(State(99))
-    assert [each.restore(State(0)) for each in hosts(tmp_path / "run")] == [State(99)] * 2
+    assert [host.restore(State(0)) for host in hosts(tmp_path / "run")] == [State(99)] * 2
 
 
 def test_a_host_that_has_lost_its_folder_stops_them_all(tmp_path):
@@ -390,19 +390,19 @@ def test_a_host_that_has_lost_its_folder_stops_them_all(tmp_path):
     for step, each in ((step, each) for step in (1, 2) for each in both):
         each.save(State(step))
     shutil.rmtree(f"{base}-1")
-    for each in hosts(base):
-        assert each.get_latest_checkpoint_to_restore_from() is None
+    for host in hosts(base):
+        assert host.get_latest_checkpoint_to_restore_from() is None
         with pytest.raises(RuntimeError, match="host 0: 2, host 1: none"):
-            each.restore_or_initialize(State(0))
+            host.restore_or_initialize(State(0))
 
 
 def test_hosts_fall_back_together_from_a_truncated_file(tmp_path):
-    for each in hosts(base := tmp_path / "run"):
-        each.save(State(1)), each.save(State(2))
+    for host in hosts(base := tmp_path / "run"):
+        host.save(State(1)), host.save(State(2))
     next(tmp_path.glob("run-1/ckpt-2/*/rank-0.json")).write_text("{")
-    for each in hosts(base):
+    for host in hosts(base):
         with pytest.warns(RuntimeWarning, match="Falling back"):
-            assert each.restore(State(0)) == State(1)
+            assert host.restore(State(0)) == State(1)
 
 
 def test_hosts_need_two_checkpoints_and_their_old_number(tmp_path):

@@ -15,9 +15,9 @@ from support.checkpoint_runs import a_whole_run, run_of, state_at
 
 
 def steps_in(folder):
-    states = [load_state_dict(each.parent) for each in sorted(folder.glob(f"*/{MARKER}"))]
-    assert all((each["weights"] == each["step"]).all() for each in states)
-    return [each["step"] for each in states]
+    states = [load_state_dict(path.parent) for path in sorted(folder.glob(f"*/{MARKER}"))]
+    assert all((state["weights"] == state["step"]).all() for state in states)
+    return [state["step"] for state in states]
 
 
 class Killed(BaseException):
@@ -82,10 +82,10 @@ def test_a_fault_at_any_file_operation(tmp_path, monkeypatch, error, count, keep
             assert ckpt.restore_or_initialize(state_at(0))["step"] == (left or [0])[-1]
         ckpt.save(state_at(200))
         assert steps_in(folder)[-1] == 200
-        assert len([each for each in folder.rglob("*") if each.is_file()]) == 3 * len(steps_in(folder))
+        assert len([path for path in folder.rglob("*") if path.is_file()]) == 3 * len(steps_in(folder))
         if not saboteur.has_struck:
             break
-    assert [each for each in timelines if each not in seen] == []
+    assert [timeline for timeline in timelines if timeline not in seen] == []
 
 
 def test_the_marker_is_written_after_everything_is_synced(tmp_path, monkeypatch):
@@ -94,7 +94,7 @@ def test_the_marker_is_written_after_everything_is_synced(tmp_path, monkeypatch)
         stock = getattr(os, name)
         monkeypatch.setattr(os, name, lambda *args, f=stock, d=describe: (events.append(d(*args)), f(*args)))
     run_of(tmp_path, 1)
-    names = [os.path.basename(each) for each in events]
+    names = [os.path.basename(event) for event in events]
     assert {"rank-0.bin", "rank-0.json", "draft", "ckpt-1", tmp_path.name} <= set(names[: names.index(MARKER)])
     assert names[-1] == "ckpt-1"
 

@@ -26,7 +26,7 @@ def script():
 
 
 def found(*words):
-    return [(each["file"], each["code"]) for each in json.loads(command("check", "--format", "json", *words).stdout)]
+    return [(load["file"], load["code"]) for load in json.loads(command("check", "--format", "json", *words).stdout)]
 
 
 def codes(*words):
@@ -191,7 +191,7 @@ def test_a_notebook_changes_in_its_code_cells_alone():
     path = Path("train.ipynb")
     path.write_text(cells(OLD.splitlines()[1], "%%time\nLightningLite(gpus=1)  # größer"))
     (line,) = (
-        each["line"] for each in json.loads(command("check", "--format", "json", "--select", "FC101", ".").stdout)
+        load["line"] for load in json.loads(command("check", "--format", "json", "--select", "FC101", ".").stdout)
     )
     assert "gpus=1)  #" in path.read_text().splitlines()[line - 1]
     assert command("migrate", "--write", ".").exit_code == 0

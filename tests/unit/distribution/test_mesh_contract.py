@@ -222,7 +222,7 @@ def test_one_process_gets_its_own_dataset_back(either):
 def test_a_map_is_an_ordered_mapping(layouts, mesh):
     assert list(layouts) == ["dense.*kernel", "bias", "dense/output"]
     assert len(layouts) == 3
-    assert [each.axes for each in layouts.values()] == [(None, "model"), ("model",), ("data", None)]
+    assert [layout.axes for layout in layouts.values()] == [(None, "model"), ("model",), ("data", None)]
     layouts["late"] = given = TensorLayout(["data"])
     assert layouts["late"] is given
     assert given.device_mesh is mesh

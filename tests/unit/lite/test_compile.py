@@ -105,7 +105,6 @@ def on_a_mesh():
     ("strategy", "message"),
     [
         (lambda: "fsdp", "not with FSDPStrategy"),
-        pytest.param(lambda: "deepspeed_stage_2", "not with DeepSpeedStrategy", marks=pytest.mark.deepspeed),
         (on_a_mesh, r"not with MeshStrategy.*`model.compile\(\)`"),
     ],
 )

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::fabric_compat.LiteDeprecationWa
 def test_the_old_name_and_order_of_arguments():
     assert fabric_compat.LightningLite is Lite
     parameters = inspect.signature(Lite).parameters.values()
-    assert [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD] == [
+    assert [param.name for param in parameters if param.kind is param.POSITIONAL_OR_KEYWORD] == [
         *("accelerator", "strategy", "devices", "num_nodes", "precision", "plugins", "gpus", "tpu_cores")
     ]
 
@@ -168,7 +168,7 @@ def test_release_2_trains_as_plain_fabric(precision):
             trace += [output, lite.clip_gradients(model, optimizer, max_norm=0.5)]
             optimizer.step()
             optimizer.zero_grad()
-        return trace, model.state_dict(), optimizer.state_dict()["state"], [each.grad for each in model.parameters()]
+        return trace, model.state_dict(), optimizer.state_dict()["state"], [param.grad for param in model.parameters()]
 
     expected = fabric.Fabric(accelerator="cpu", precision=precision).launch(program)
     assert_close(on_cpu("2", precision=precision).launch(program), expected, rtol=0, atol=0)
@@ -217,7 +217,7 @@ def test_clip_gradients_matches_torch(release, options, clip):
     lite.backward(model(X).sum())
     plain(X).sum().backward()
     assert_close(lite.clip_gradients(model, optimizer, **options), clip(plain.parameters()))
-    assert_close([each.grad for each in model.parameters()], [each.grad for each in plain.parameters()])
+    assert_close([param.grad for param in model.parameters()], [param.grad for param in plain.parameters()])
 
 
 @every_release

@@ -122,14 +122,14 @@ def test_one_process_gives_the_plain_values(lite, name):
     (make, columns), data = ZOO[name], samples(9)
     ours, plain = lite.setup_metrics(make()), make()
     for batch in lite.setup_dataloaders(DataLoader(data, 4)):
-        assert_close(*(metric(*(batch[each] for each in columns)) for metric in (ours, plain)), equal_nan=True)
+        assert_close(*(metric(*(batch[column] for column in columns)) for metric in (ours, plain)), equal_nan=True)
     assert_close(ours.compute(), plain.compute(), equal_nan=True)
 
 
 def test_one_for_one_and_a_list_for_several(lite):
     first, second = tm.SumMetric(), tm.MetricCollection([tm.MaxMetric()])
     assert lite.setup_metrics(first) is first
-    assert [id(each) for each in lite.setup_metrics(first, second)] == [id(first), id(second)]
+    assert [id(metric) for metric in lite.setup_metrics(first, second)] == [id(first), id(second)]
     assert isinstance(first, tm.SumMetric)
     assert repr(second) == repr(tm.MetricCollection([tm.MaxMetric()]))
 
@@ -235,7 +235,7 @@ def test_what_is_packed_comes_back(seed):
 
 
 def findings(path):
-    return [each["message"] for each in json.loads(command("check", "--format", "json", path).stdout)]
+    return [load["message"] for load in json.loads(command("check", "--format", "json", path).stdout)]
 
 
 def test_migrating_to_lite_imports_our_class(tmp_path):
@@ -269,4 +269,4 @@ def test_migrating_to_fabric_marks_the_methods_that_it_lacks(tmp_path, own, coun
             def run(self, metric):
                 self.setup_metrics(metric).update(self.gather_for_metrics(1))
     """
-    assert sum("repeated samples" in each for each in findings(write(tmp_path / "new.py", source))) == count
+    assert sum("repeated samples" in finding for finding in findings(write(tmp_path / "new.py", source))) == count

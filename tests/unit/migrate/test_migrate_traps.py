@@ -78,7 +78,7 @@ def test_it_is_rewritten_or_marked(tmp_path, trap):
 
 def test_a_notebook_forks_and_its_findings_name_the_cell(tmp_path):
     sources = ["from pytorch_lightning.lite import LightningLite", "x = 1\nLightningLite('cpu', devices=2)"]
-    cells = [{"cell_type": "code", "source": each} for each in sources]
+    cells = [{"cell_type": "code", "source": source} for source in sources]
     path = write(tmp_path / "a.ipynb", json.dumps({"cells": cells}))
     assert "(code cell 2, line 2)" in command("check", "--lightning", "1.8", path).stdout
     command("migrate", "--write", "--lightning", "1.8", path)
@@ -112,7 +112,7 @@ def project(tmp_path):
     ],
 )
 def test_half_a_migration_is_refused(project, path, options, message):
-    before = {each: each.read_text() for each in project.glob("*.py")}
+    before = {path: path.read_text() for path in project.glob("*.py")}
     result = command("migrate", "--write", "--lightning", "1.8", *options, project / path)
     assert (result.exit_code, message in result.stderr) == (2, True), result.output
     assert {each: each.read_text() for each in before} == before

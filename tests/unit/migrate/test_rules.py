@@ -27,7 +27,7 @@ def as_shown(text):
     return re.sub(r"^(?: *# TODO.*\n(?: *#   .*\n)*)+(.*)", r"\1  !", text, flags=re.MULTILINE).splitlines()
 
 
-@pytest.mark.parametrize(("release", "target", "codes", "example"), EXAMPLES, ids=[each[2] for each in EXAMPLES])
+@pytest.mark.parametrize(("release", "target", "codes", "example"), EXAMPLES, ids=[example[2] for example in EXAMPLES])
 def test_an_example_is_true(tmp_path, release, target, codes, example):
     script = tmp_path / "train.py"
     script.write_text("\n".join(line.removesuffix("  !") for line in side(example, "-")) + "\n")

@@ -83,7 +83,7 @@ def test_the_data_is_synced_before_it_takes_the_targets_name(lite, path, monkeyp
     seen, sync = [], os.fsync
 
     def watched(descriptor):
-        seen.append((stat.S_ISDIR(os.fstat(descriptor).st_mode), {torch.load(each) for each in path.parent.iterdir()}))
+        seen.append((stat.S_ISDIR(os.fstat(descriptor).st_mode), {torch.load(path) for path in path.parent.iterdir()}))
         sync(descriptor)
 
     monkeypatch.setattr(os, "fsync", watched)

@@ -84,7 +84,7 @@ def dst(tmp_path):
 def test_each_shard_gives_a_file_of_its_name_with_renamed_keys(src, dst, shards):
     write_folder(src, {key: rows([at]) for at, key in enumerate(NAMES)}, None, shards)
     convert(str(src), str(dst), "mindformers", SimpleNamespace(**HEADS, qkv_concat=False))
-    assert sorted(each.name for each in dst.glob("*.safetensors")) == sorted(e.name for e in src.glob("*.safetensors"))
+    assert sorted(path.name for path in dst.glob("*.safetensors")) == sorted(e.name for e in src.glob("*.safetensors"))
     for path in src.glob("*.safetensors"):
         assert_same(load_file(dst / path.name), {NAMES[key]: each for key, each in load_file(path).items()})
     if shards == 1:
@@ -195,8 +195,8 @@ def test_a_bad_argument(tmp_path, monkeypatch, src, change, message):
 def test_telling_folders_apart(tmp_path, src, dst):
     convert(write_folder(src), dst, FusedLlama)
     folders = (src, str(dst), tmp_path, tmp_path / "nowhere", src / "config.json")
-    assert [contains_safetensors_files(each) for each in folders] == [True, True, False, False, False]
-    assert [is_hf_safetensors_dir(each, "mindformers") for each in folders] == [True, False, False, False, False]
+    assert [contains_safetensors_files(folder) for folder in folders] == [True, True, False, False, False]
+    assert [is_hf_safetensors_dir(folder, "mindformers") for folder in folders] == [True, False, False, False, False]
     with pytest.raises(ValueError, match="converted already"):
         convert(dst, tmp_path / "twice", "mindformers")
     (dst / "fabric-compat-weights.json").unlink()
@@ -259,7 +259,7 @@ def test_a_hub_cache_of_links_with_its_tokenizer(tmp_path, src, dst):
     before = contents(blobs)
     back = export_hf_safetensors(convert(src, dst, "mindformers", FUSE), tmp_path / "back")
     assert contents(blobs) == before
-    assert not any(each.is_symlink() for each in dst.iterdir())
+    assert not any(path.is_symlink() for path in dst.iterdir())
     del before["optimizer.pt"], before["._model.safetensors"]
     assert without_record(back) == before
 

@@ -181,5 +181,7 @@ def test_a_small_job_starts_no_process(tmp_path, monkeypatch, src):
 
 
 def test_a_conversion_under_way_is_left_alone_by_another(tmp_path, src, dst):
-    _jobs.write_plan(_jobs.plan_conversion_job(src, "litgpt", None), dst, 1, lambda size: convert(src, dst, "mindformers"))
+    _jobs.write_plan(
+        _jobs.plan_conversion_job(src, "litgpt", None), dst, 1, lambda size: convert(src, dst, "mindformers")
+    )
     assert_same(tensors_in(dst), tensors_in(convert(src, tmp_path / "alone", "litgpt")))

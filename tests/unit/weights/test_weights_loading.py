@@ -151,7 +151,7 @@ def recipes_and_results(tmp_path_factory):
     root = tmp_path_factory.mktemp("slices")
     plan = _jobs.plan_conversion_job(write_folder(root / "src"), "mindformers", FUSE)
     _jobs.write_plan(plan, root / "dst", 1)
-    return [each for each in plan.outputs if len(each.sources) > 1], tensors_in(root / "dst")
+    return [output for output in plan.outputs if len(output.sources) > 1], tensors_in(root / "dst")
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -160,7 +160,7 @@ def test_any_slice_through_a_fusion_is_that_of_the_fused_tensor(recipes_and_resu
     recipes, whole = recipes_and_results
     recipe = data.draw(st.sampled_from(recipes))
     ends = [data.draw(st.sets(st.integers(0, size), min_size=2, max_size=2)) for size in recipe.shape]
-    window = tuple(slice(*sorted(each)) for each in ends)
+    window = tuple(slice(*sorted(end)) for end in ends)
     with SliceReader() as reader:
         assert torch.equal(reader.read(recipe, window), whole[recipe.key][window])
 
