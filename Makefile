@@ -48,7 +48,7 @@ docs: .venv/ready
 
 BENCHMARKS ?= $(filter-out benchmarks/gpu.py,$(wildcard benchmarks/[a-z]*.py))
 bench: .venv/ready .venv-litgpt/ready
-	@set -e; for each in $(BENCHMARKS); do printf '\n## %s\n\n' $$each; $(BIN)/python $$each; done
+	@set -e; for file in $(BENCHMARKS); do printf '\n## %s\n\n' $$file; $(BIN)/python $$file; done
 
 bench-gpu: .venv/ready
 	$(BIN)/python benchmarks/gpu.py

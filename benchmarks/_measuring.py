@@ -34,7 +34,7 @@ class Ratio:
 
 
 def ratio(samples: Sequence[float], baseline: Sequence[float]) -> Ratio:
-    ratios = [each / base for each, base in zip(samples, baseline, strict=True)]
+    ratios = [sample / base for sample, base in zip(samples, baseline, strict=True)]
     return Ratio(*statistics.quantiles(ratios, method="inclusive"))
 
 
@@ -44,7 +44,7 @@ def in_turns(ways: Mapping[str, Callable[[], T]], rounds: int, *, warms_up: bool
     for number in range(warms_up + rounds):
         for name in random.Random(number).sample(list(ways), len(ways)):
             samples[name].append(ways[name]())
-    return {name: each[-rounds:] for name, each in samples.items()}
+    return {name: times[-rounds:] for name, times in samples.items()}
 
 
 def kilobytes(field: str) -> int:

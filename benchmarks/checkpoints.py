@@ -21,7 +21,7 @@ ROUNDS = 5
 
 def report(gibibytes: int, root: Path) -> None:
     model = torch.nn.ParameterList(torch.rand(2**22) for _ in range(64 * gibibytes))
-    state, copies = {"model": model}, [each.detach().clone() for each in model]
+    state, copies = {"model": model}, [weight.detach().clone() for weight in model]
     fabric, accelerator = Fabric(accelerator="cpu"), Accelerator(cpu=True)
     accelerator.prepare(model)
     folder, background = root / "each", Checkpoint(root / "background", max_to_keep=1)
@@ -31,7 +31,7 @@ def report(gibibytes: int, root: Path) -> None:
         "`Checkpoint.save`": lambda: Checkpoint(folder).save(state),
         "`Fabric.save`, no sync": lambda: fabric.save(folder / "a.pt", state),
         "Accelerate's `save_state`, no sync": lambda: accelerator.save_state(folder),
-        "One copy in memory": lambda: [copy.copy_(each.detach()) for copy, each in zip(copies, model, strict=True)],
+        "One copy in memory": lambda: [copy.copy_(weight.detach()) for copy, weight in zip(copies, model, strict=True)],
         "`Checkpoint.save(blocking=False)`, repeated": lambda: background.save(state, blocking=False),
     }
     samples = {name: [] for name in ways}

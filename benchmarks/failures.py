@@ -20,7 +20,7 @@ def measure(strategy: str, event: str, peer: str, *, stock: bool) -> Aftermath:
 
 
 def cell(ours: float | None, stock: float | None) -> str:
-    shown = [f"left at {PATIENCE} s" if each is None else f"{each:.1f}" for each in (ours, stock)]
+    shown = [f"left at {PATIENCE} s" if seconds is None else f"{seconds:.1f}" for seconds in (ours, stock)]
     return " / ".join(shown) + (f" ({ours / stock:.1f}x)" if ours and stock else "")
 
 
@@ -34,7 +34,8 @@ def main() -> None:
     for event in EVENTS:
         for peer in PEERS:
             pairs = [
-                [measure(strategy, event, peer, stock=stock).seconds for stock in (False, True)] for strategy in strategies
+                [measure(strategy, event, peer, stock=stock).seconds for stock in (False, True)]
+                for strategy in strategies
             ]
             print(f"| {event} | {peer} |", " | ".join(cell(*pair) for pair in pairs), "|", flush=True)
 

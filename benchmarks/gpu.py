@@ -47,7 +47,7 @@ class PlainTorch:
         return lambda inputs: forward(inputs).float(), optimizer
 
     def setup_dataloaders(self, loader: DataLoader) -> Iterator[Any]:
-        return ([each.to(self.device, non_blocking=True) for each in batch] for batch in loader)
+        return ([tensor.to(self.device, non_blocking=True) for tensor in batch] for batch in loader)
 
 
 def timer(library: Any, model: torch.nn.Module, data: Dataset, is_tiny: bool) -> Callable[[], float]:
@@ -86,8 +86,8 @@ def report(name: str, is_tiny: bool, rounds: int) -> None:
             library = kind(accelerator=device, devices=1, precision="bf16-mixed", **switches)
         timers[way] = timer(library, build(is_tiny), data, is_tiny)
     samples = in_turns(timers, rounds)
-    for way, each in samples.items():
-        row(name, way, f"{1000 * statistics.median(each):.1f}", ratio(each, samples["torch"]))
+    for way, times in samples.items():
+        row(name, way, f"{1000 * statistics.median(times):.1f}", ratio(times, samples["torch"]))
 
 
 def main() -> None:

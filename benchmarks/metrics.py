@@ -57,8 +57,8 @@ class Benchmark(Lite, release="2"):
             count(alone, rank)
         assert len(ours) == 20
         assert_close([ours.compute(), theirs.compute()], [alone.compute()] * 2)
-        rounds = [[measured(each.compute) for each in (theirs, ours, alone)] for _ in range(ROUNDS)]
-        slow, fast, formulas = (statistics.median(each for each, _ in column) for column in zip(*rounds, strict=True))
+        rounds = [[measured(metric.compute) for metric in (theirs, ours, alone)] for _ in range(ROUNDS)]
+        slow, fast, formulas = (statistics.median(value for value, _ in column) for column in zip(*rounds, strict=True))
         self.print(
             f"| {self.world_size} | {rounds[0][0][1]} | {rounds[0][1][1]} | {slow:.1f} | {fast:.1f} | {formulas:.1f} "
             f"| {slow / fast:.1f}x | {(slow - formulas) / (fast - formulas):.1f}x |"

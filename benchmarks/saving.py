@@ -35,7 +35,7 @@ def main() -> None:
         "Accelerate's `save`, no sync": partial(Accelerator(cpu=True).save, state),
     }
     samples = in_turns({name: partial(one_save, save) for name, save in ways.items()}, ROUNDS)
-    seconds = {name: [each for each, _ in found] for name, found in samples.items()}
+    seconds = {name: [value for value, _ in found] for name, found in samples.items()}
     heading("Save of 1 GiB", "Seconds", "Ratio", "Extra memory", "Target")
     for name, found in samples.items():
         time, extra = ratio(seconds[name], seconds[BASELINE]), max(grown for _, grown in found) / SIZE

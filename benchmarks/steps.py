@@ -55,11 +55,11 @@ def seconds_a_step(train: Callable[[int], float], losses: list[float]) -> float:
 def compare(case: Case, release: str, rounds: int) -> Result:
     peers = {"torch": plain_torch, "torch again": plain_torch, "Fabric": fabric, "Accelerate": accelerate}
     loops = {"Lite": training(case, lite(release))}
-    loops |= {name: training(case, each, set_to_none=SETS_TO_NONE[release]) for name, each in peers.items()}
+    loops |= {name: training(case, peer, set_to_none=SETS_TO_NONE[release]) for name, peer in peers.items()}
     losses = {name: [] for name in loops}
     samples = in_turns({name: partial(seconds_a_step, loops[name], losses[name]) for name in loops}, rounds)
     assert all(loss == losses["torch"] for loss in losses.values()), "the loops do not train alike"
-    ratios = {name: ratio(each, samples["torch"]) for name, each in samples.items()}
+    ratios = {name: ratio(times, samples["torch"]) for name, times in samples.items()}
     again = ratios["torch again"]
     noise = abs(again.median - 1) + 1.82 * (again.high - again.low) / math.sqrt(rounds)
     return Result(1e6 * statistics.median(samples["torch"]), ratios, noise)

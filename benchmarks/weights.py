@@ -64,12 +64,12 @@ print(time.perf_counter() - start, file=report)
 
 def shapes_for(config: LlamaConfig) -> dict[str, torch.Size]:
     with torch.device("meta"):
-        return {key: each.shape for key, each in LlamaForCausalLM(config).state_dict().items()}
+        return {key: tensor.shape for key, tensor in LlamaForCausalLM(config).state_dict().items()}
 
 
 def config_for(gibibytes: float) -> LlamaConfig:
     configs = (LlamaConfig(**WIDTH, num_hidden_layers=count) for count in (0, 1))
-    ends, with_a_layer = (sum(2 * each.numel() for each in shapes_for(config).values()) for config in configs)
+    ends, with_a_layer = (sum(2 * shape.numel() for shape in shapes_for(config).values()) for config in configs)
     layers = max(1, round((gibibytes * 2**30 - ends) / (with_a_layer - ends)))
     return LlamaConfig(**WIDTH, num_hidden_layers=layers, dtype="bfloat16")
 
@@ -77,7 +77,7 @@ def config_for(gibibytes: float) -> LlamaConfig:
 def in_shards(shapes: dict[str, torch.Size]) -> Iterator[dict[str, torch.Size]]:
     shard = {}
     for key, shape in shapes.items():
-        if 2 * sum(each.numel() for each in (shape, *shard.values())) > SHARD_BYTES:
+        if 2 * sum(size.numel() for size in (shape, *shard.values())) > SHARD_BYTES:
             yield shard
             shard = {}
         shard[key] = shape
@@ -143,8 +143,8 @@ def report(gibibytes: float, root: Path) -> None:
     for name, way in list(WAYS.items()) * ROUNDS:
         samples[name].append(measured(way, source, root / "destination"))
     copy = statistics.median(seconds for seconds, _ in next(iter(samples.values())))
-    for name, each in samples.items():
-        times, peaks = zip(*each, strict=True)
+    for name, runs in samples.items():
+        times, peaks = zip(*runs, strict=True)
         median, peak = statistics.median(times), max(peaks)
         print(
             f"| {sum(sizes) / 2**30:.1f} GiB | {name} | {median:.2f} ({min(times):.2f} to {max(times):.2f}) "

@@ -2,7 +2,14 @@
 
 project = "fabric-compat"
 root_doc = "docs/index"
-include_patterns = ["README.md", "docs/**", "tests/conformance/README.md", "tests/bridge_cases/README.md"]
+include_patterns = [
+    "README.md",
+    "CONTRIBUTING.md",
+    "CHANGELOG.md",
+    "docs/**",
+    "tests/conformance/README.md",
+    "tests/bridge_cases/README.md",
+]
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 default_role = "code"
 myst_heading_anchors = 3

@@ -7,6 +7,7 @@ from fabric_compat.diagnostics.notes import ADVICE, MESSAGES
 from fabric_compat.translate.flags import OLD_PRECISIONS, OLD_STRATEGIES, REFUSED_STRATEGIES
 from fabric_compat.translate.registry import PRECISION_REGISTRY, STRATEGY_REGISTRY
 from fabric_compat.translate.strategies import IGNORED_ARGUMENTS
+from fabric_compat.utils import patches
 from support import ROOT
 
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -61,7 +62,14 @@ def bridges():
     return "".join(heading + table(["Code", "Old", "Use"], listed) for heading, listed in rows.items()) + "\n"
 
 
+def list_patches():
+    named = [(name, patch) for name, patch in vars(patches).items() if isinstance(patch, patches.Patch)]
+    rows = [(patch.when, patch.target, patch.reason, patch.undone, f"`{name}`") for name, patch in named]
+    return table(["When", "What changes", "Why", "Undone", "Name"], rows)
+
+
 PARTS = {
+    "patches": list_patches,
     "names": names,
     "strategies": lambda: classes(STRATEGY_REGISTRY),
     "precisions": lambda: classes(PRECISION_REGISTRY),

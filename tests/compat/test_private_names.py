@@ -1,38 +1,118 @@
-"""The private names of Lightning and torch that we use. A release that moves one fails here, by name.
+"""The private names of other libraries that we use. A release that drops one fails here, by name.
 
-DeepSpeed's and torch-xla's are pinned by the tests that train through them.
+Private names are imported only in `internals`. Those used as attributes, overrides or strings are listed below.
+torch-xla's and transformers' are pinned by the tests that train through them, and the bridges' by their recordings.
 """
 
 import ast
+import re
 from datetime import timedelta
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 from lightning.fabric.strategies import DDPStrategy, SingleDeviceStrategy
 
-from fabric_compat.internals import private as _private
 from fabric_compat.internals import torch as internals
+from fabric_compat.internals.fabric import InnerFabric
+from fabric_compat.internals.fabric_launchers import start_method
+from fabric_compat.internals.fabric_strategies import get_collective_timeout, set_default_backend
+from fabric_compat.internals.torch_autograd import call_after_backward, is_in_backward
+from fabric_compat.internals.torch_distributed import count_collectives
+from fabric_compat.internals.torch_optim import hand_over_unscaled
 from fabric_compat.translate.spec import STRATEGY_ATTRIBUTES
 from support import ROOT
 
 SOURCE = ROOT / "src" / "fabric_compat"
+LIBRARIES = ("torch", "lightning", "pytorch_lightning", "deepspeed")
+# By the folder or file of the library that has to mention them.
+NAMES = {
+    "lightning/fabric": """
+        _backward_sync_control _checkpoint_io _config_initialized _configure_launcher _dataloader _ddp_kwargs
+        _deepspeed_engine _desired_dtype _fabric _fabric_module_initialized _fabric_optimizers _format_config
+        _forward_methods _forward_module _fsdp_kwargs _in_fabric_backward _init_deepspeed_distributed _launched
+        _launcher _load_config _loader _num_iter_calls _original_module _precision _redirection_through_forward
+        _set_deepspeed_activation_checkpointing _setup_distributed _start_method _strategy _sync_module_states
+    """,
+    "torch/nn/modules/module.py": """
+        _buffers _load_from_state_dict _metadata _modules _non_persistent_buffers_set _parameters _save_to_state_dict
+    """,
+    "torch/utils/data/dataloader.py": """
+        _BaseDataLoaderIter _get_iterator _reset _try_put_index _worker_queue_idx_cycle
+    """,
+    "torch/distributed/fsdp": "_flat_param _fsdp_flattened",
+    "torch/optim/lr_scheduler.py": "_opt_called",
+    "torch/amp/grad_scaler.py": "_unscale_grads_",
+    "torch/_C/__init__.pyi": "_base _version",
+    "torchmetrics": """
+        _cache _computed _copy_state_dict _defaults _equal_metric_states _is_synced _num_vals_seen _reductions
+        _sync_dist _to_sync _update_count _wrap_compute _wrap_update
+    """,
+    "deepspeed/runtime": """
+        _backward_epilogue _backward_prologue _ds_z3_gathered_param_context_depth _epilogue_ran_this_backward
+        _hp_mapping _offload_accumulated_param_ids _offload_partition_only_param_ids _offload_unpublished_param_ids
+        _release_preflattened_grad_buffers _running_engine_backward _support_torch_style_backward
+    """,
+}
+# Those of the standard library, of torch-xla, and torch's own private packages.
+NOT_LISTED = {"_current_frames", "_exit", "_getframe", "_reconstructor", "_xoptions", "_C", "_nn", "_XLAC"}
+NOT_LISTED |= {"_xla_runtime_is_initialized"}
 
 
-def private_imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith(("torch", "lightning", "pytorch_lightning")):
-            names = [f"{node.module}.{name.name}" for name in node.names]
-            yield from (name for name in names if "._" in name)
+@cache
+def parse_source():
+    """Return the nodes of each file, by its path."""
+    trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in SOURCE.rglob("*.py")}
+    return {path.relative_to(SOURCE).as_posix(): list(ast.walk(tree)) for path, tree in trees.items()}
 
 
-def test_two_files_import_them_all():
-    importers = [path.relative_to(SOURCE).as_posix() for path in SOURCE.rglob("*.py") if any(private_imports(path))]
-    assert sorted(importers) == ["internals/private.py", "internals/torch.py"]
+def imports_private_name(node):
+    if not (isinstance(node, ast.ImportFrom) and node.module.startswith(LIBRARIES)):
+        return False
+    return any("._" in f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_only_internals_imports_private_names():
+    importers = [path for path, nodes in parse_source().items() if any(map(imports_private_name, nodes))]
+    assert {path.partition("/")[0] for path in importers} == {"internals"}, importers
+
+
+@pytest.mark.parametrize(
+    "place", [pytest.param(place, marks=[pytest.mark.deepspeed] * ("deepspeed" in place)) for place in NAMES]
+)
+def test_the_library_has_the_listed_names(place):
+    path = Path(find_spec(place.partition("/")[0]).origin).parents[1] / place
+    files = path.rglob("*.py") if path.is_dir() else [path]
+    words = {word for file in files for word in re.findall(r"\b_\w+", file.read_text(encoding="utf-8"))}
+    assert set(NAMES[place].split()) - words == set()
+
+
+def test_the_list_has_every_private_attribute_that_we_read_and_never_define():
+    read, defined = set(), set()
+    for path, nodes in parse_source().items():
+        for node in nodes:
+            if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+                defined.add(node.name)
+            elif isinstance(node, (ast.Attribute, ast.Name)) and isinstance(node.ctx, ast.Store):
+                defined.add(node.attr if isinstance(node, ast.Attribute) else node.id)
+            elif isinstance(node, ast.keyword):  # As in `vars(layer).update(_mesh_split=split)`.
+                defined.add(node.arg)
+            elif isinstance(node, ast.Attribute) and not path.startswith(("internals/", "bridges/")):
+                read.add(node.attr)
+    listed = {name for names in NAMES.values() for name in names.split()}
+    assert {name for name in read - defined if re.match(r"_[^_]", name)} - listed - NOT_LISTED == set()
+
+
+def test_the_list_has_no_name_that_we_no_longer_use():
+    source = "".join(path.read_text(encoding="utf-8") for path in SOURCE.rglob("*.py"))
+    assert {name for names in NAMES.values() for name in names.split()} - set(re.findall(r"\w+", source)) == set()
 
 
 def test_fabric_keeps_its_state_where_we_look():
     callback = object()
-    fabric = _private.InnerFabric(accelerator="cpu", devices=2, strategy="ddp", callbacks=[callback])
+    fabric = InnerFabric(accelerator="cpu", devices=2, strategy="ddp", callbacks=[callback])
     assert fabric.connector.strategy is fabric.strategy
     assert fabric.callbacks == [callback]
     fabric.count_model()
@@ -47,23 +127,23 @@ def test_fabric_keeps_its_state_where_we_look():
 
 @pytest.mark.parametrize(("name", "method"), [("auto", None), ("ddp", "popen"), ("ddp_fork", "fork")])
 def test_the_start_method(name, method):
-    assert _private.start_method(_private.InnerFabric(accelerator="cpu", devices=1, strategy=name).strategy) == method
+    assert start_method(InnerFabric(accelerator="cpu", devices=1, strategy=name).strategy) == method
 
 
 def test_strategies_keep_their_arguments_where_we_look():
     strategy = DDPStrategy(timeout=timedelta(seconds=5))
     assert set(STRATEGY_ATTRIBUTES.values()) <= {*vars(strategy), *vars(SingleDeviceStrategy())}
-    assert _private.get_collective_timeout(strategy) == timedelta(seconds=5)
-    assert _private.set_default_backend(strategy, "mpi")
+    assert get_collective_timeout(strategy) == timedelta(seconds=5)
+    assert set_default_backend(strategy, "mpi")
     assert strategy.process_group_backend == "mpi"
 
 
 def test_collectives_are_counted(tmp_path):
     torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
     try:
-        before = _private.count_collectives()
+        before = count_collectives()
         torch.distributed.barrier()
-        assert _private.count_collectives() == before + 1
+        assert count_collectives() == before + 1
     finally:
         torch.distributed.destroy_process_group()
 
@@ -73,7 +153,7 @@ def test_a_scaler_notes_what_it_has_unscaled():
     first, second = (torch.optim.SGD([weight]) for _ in range(2))
     scaler.scale(weight.sum()).backward()
     scaler.unscale_(first)
-    assert _private.hand_over_unscaled(scaler, first, second)
+    assert hand_over_unscaled(scaler, first, second)
     with pytest.raises(RuntimeError, match="already been called"):
         scaler.unscale_(second)
 
@@ -89,7 +169,7 @@ def test_the_tensor_factories():
 
 def test_a_hook_knows_that_it_is_in_a_backward_pass_and_can_wait_for_its_end():
     seen, weight = [], torch.ones(1, requires_grad=True)
-    weight.register_hook(lambda _: _private.after_backward(lambda: seen.append(weight.grad.item())))
-    weight.register_hook(lambda _: seen.append(_private.is_in_backward()))
+    weight.register_hook(lambda _: call_after_backward(lambda: seen.append(weight.grad.item())))
+    weight.register_hook(lambda _: seen.append(is_in_backward()))
     (3 * weight).sum().backward()
-    assert (seen, _private.is_in_backward()) == ([True, 3], False)
+    assert (seen, is_in_backward()) == ([True, 3], False)

@@ -91,7 +91,7 @@ def under_run_of_1_9(tmp_path_factory):
     return run("--lightning", "1.9", PROGRAMS / "read_samples.py", SAMPLES, cwd=tmp_path_factory.mktemp("1.9")).result
 
 
-@pytest.mark.parametrize("sample", [each for each in [*WRAPPERS, *OUR_WRAPPERS] if "ddp" not in each])
+@pytest.mark.parametrize("sample", [name for name in [*WRAPPERS, *OUR_WRAPPERS] if "ddp" not in name])
 def test_under_run_torch_load_opens_a_whole_wrapper(under_run, under_run_of_1_9, sample):
     found = (under_run_of_1_9 if sample.startswith("1.9") else under_run)[sample]
     assert found["torch.load"] == pytest.approx(0, abs=tolerance(sample))

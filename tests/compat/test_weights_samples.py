@@ -18,7 +18,7 @@ def test_the_samples_of_format_1_still_open(tmp_path):
     again = shutil.copytree(SAMPLE / "converted", tmp_path / "again")
     found = tensors_in(convert(source, again, str(SAMPLE / "rules.toml"), FUSE))
     assert_same(found, tensors_in(SAMPLE / "converted"))
-    assert {key: each[:, 0].tolist() for key, each in found.items()} == {
+    assert {key: tensor[:, 0].tolist() for key, tensor in found.items()} == {
         "embedding.weight": [0, 4, 8],
         "head.weight": [0, 4, 8],
         "blocks.0.attention.qkv.weight": [16, 20, 32, 48, 24, 28, 36, 52],

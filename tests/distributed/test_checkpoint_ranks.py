@@ -173,7 +173,7 @@ def own_values_elsewhere(lite, folder):
     with warnings.catch_warnings(record=True) as caught:
         template = {"rank": 9, "loss": torch.tensor(9), "total": torchmetrics.SumMetric(), "large": None}
         Checkpoint(folder, {"data": loader}).restore(template)
-    return " ".join(str(each.message) for each in caught)
+    return " ".join(str(warning.message) for warning in caught)
 
 
 @pytest.mark.parametrize("count", OTHER_COUNTS)
@@ -189,8 +189,8 @@ def large_tensors(lite):
     state = {"equal": torch.ones(10**5), "uneven": [torch.ones(10**5 + lite.global_rank)]}
     Checkpoint("large").save({**state, "one rank's": torch.ones(10**5) if lite.global_rank else None})
     sizes = [
-        int(each.sum())
-        for each in Checkpoint("large").restore({"equal": None, "uneven": [], "one rank's": None})["uneven"]
+        int(tensor.sum())
+        for tensor in Checkpoint("large").restore({"equal": None, "uneven": [], "one rank's": None})["uneven"]
     ]
     return [*sizes, next(Path("large").rglob(f"rank-{lite.global_rank}.bin")).stat().st_size // 400_000]
 
@@ -302,7 +302,7 @@ def uninterrupted(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "seed", [each if each < 1 else pytest.param(each, marks=pytest.mark.full) for each in range(50)]
+    "seed", [seed if seed < 1 else pytest.param(seed, marks=pytest.mark.full) for seed in range(50)]
 )
 def test_a_killed_job_ends_with_the_same_weights(tmp_path, uninterrupted, seed):
     victim = int(seed % 3 == 1)

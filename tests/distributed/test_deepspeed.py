@@ -187,7 +187,7 @@ def optimizer_of_layers(lite):
     net = net_with(START)
     with warnings.catch_warnings(record=True) as caught:
         lite.setup(net, torch.optim.Adafactor(net.parameters()))
-    return " ".join(str(each.message) for each in caught)
+    return " ".join(str(warning.message) for warning in caught)
 
 
 @pytest.mark.parametrize(

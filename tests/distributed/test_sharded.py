@@ -52,7 +52,7 @@ class CountingSGD(torch.optim.SGD):
 
     def step(self):
         self.state["k"] = self.state.get("k", 0) + 1
-        for weight in (each for group in self.param_groups for each in group["params"]):
+        for weight in (param for group in self.param_groups for param in group["params"]):
             weight.data.sub_(weight.grad, alpha=0.01 / self.state["k"])
 
 

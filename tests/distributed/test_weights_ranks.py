@@ -31,7 +31,7 @@ TOKENS = torch.arange(10).view(2, 5)
 
 def distance(state, expected):
     assert state.keys() == expected.keys()
-    return max(float((each - expected[key]).abs().max()) for key, each in state.items())
+    return max(float((tensor - expected[key]).abs().max()) for key, tensor in state.items())
 
 
 def step(model, optimizer, backward):
@@ -115,11 +115,13 @@ def measured(model):
     with mock.patch.object(SliceReader, "_read", read), mock.patch.object(torch.nn.Module, "state_dict", None):
         assert load_hf_weights(model, reference().source) == ([], [])
     named = getattr(model, "module", model).named_parameters(remove_duplicate=False)
-    whole = {key: each.full_tensor() if isinstance(each, DTensor) else each for key, each in named}
+    whole = {key: param.full_tensor() if isinstance(param, DTensor) else param for key, param in named}
     return {
-        "distance": distance({key: each.detach() for key, each in whole.items()}, reference().loaded),
+        "distance": distance({key: tensor.detach() for key, tensor in whole.items()}, reference().loaded),
         "read": sum(sizes),
-        "held": sum((param.to_local() if isinstance(param, DTensor) else param).numel() for param in model.parameters()),
+        "held": sum(
+            (param.to_local() if isinstance(param, DTensor) else param).numel() for param in model.parameters()
+        ),
         "whole": sum(param.numel() for param in model.parameters()),
     }
 
@@ -198,7 +200,7 @@ def error_of(action):
 
 def misfit(lite):
     model, _ = set_up(lite, {**TIED, "intermediate_size": 8})
-    before = {key: each.clone() for key, each in model.state_dict().items()}
+    before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
     message = error_of(lambda: load_hf_weights(model, reference().source))
     assert distance(model.state_dict(), before) == 0
     return message

@@ -5,6 +5,7 @@ command must be in that command's output. `sh` and `text` blocks are not run.
 """
 
 import ast
+import doctest
 import inspect
 import os
 import re
@@ -18,7 +19,7 @@ import pytest
 from reference import up_to_date
 from support import ROOT, execute, write
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -59,7 +60,9 @@ def test_generated_tables_are_up_to_date(page):
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         headings = re.findall(r"^#+ (.*)", (page.parent / name if name else page).read_text("utf-8"), re.MULTILINE)
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+        ]
 
 
 def source_texts():
@@ -86,3 +89,23 @@ def test_the_architecture_guide_quotes_the_source():
 def test_the_api_reference_has_a_docstring_for_each_name(package):
     module = import_module(package)
     assert [name for name in module.__all__ if not inspect.getdoc(getattr(module, name))] == []
+
+
+@pytest.mark.parametrize(
+    "path",
+    [path for path in sorted(ROOT.glob("src/**/*.py")) if ">>> " in path.read_text(encoding="utf-8")],
+    ids=lambda path: "/".join(path.parts[-2:]),
+)
+def test_the_examples_in_docstrings_give_what_they_show(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__")
+    failed, attempted = doctest.testmod(import_module(name))
+    assert (failed, attempted > 0) == (0, True)
+
+
+def test_the_files_that_the_architecture_guide_names_exist():
+    named = re.findall(r"`([a-z_/]+/[\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    assert len(named) > 20
+    assert [
+        name for name in named if not any((root / name).exists() for root in (ROOT, ROOT / "src/fabric_compat"))
+    ] == []

@@ -29,7 +29,7 @@ def uninterrupted():
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(SOURCE, num_hidden_layers=LAYERS, dtype=torch.float32)
-    before = {name: each.clone() for name, each in model.state_dict().items()}
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     windows = torch.tensor(Tokenizer.from_pretrained(SOURCE).encode(TEXT.read_text()).ids).unfold(0, 33, 33)
     training = windows[7:][: (len(windows) - 7) // 8 * 8]
     loader = DataLoader(training, 8, sampler=DistributedSampler(training, 1, 0))
@@ -45,7 +45,7 @@ def uninterrupted():
     return before, model.state_dict(), loss_of(model, windows[:7]).exp().item()
 
 
-@pytest.mark.parametrize("mesh", ["2x2", *(pytest.param(each, marks=pytest.mark.full) for each in ("1x3", "1x1"))])
+@pytest.mark.parametrize("mesh", ["2x2", *(pytest.param(mesh, marks=pytest.mark.full) for mesh in ("1x3", "1x1"))])
 def test_a_killed_run_ends_as_one_uninterrupted_process(tmp_path, uninterrupted, mesh):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -88,7 +88,9 @@ def test_the_rest_have_a_finding_at_the_responsible_line(tmp_path, case):
     found = re.findall(r"\.py:(\d+):\d+ (FC\d+)", result.stdout)
     code, responsible = BY_HAND[case]
     assert result.exit_code == 1
-    assert any(each == code and responsible in text.splitlines()[int(line) - 1] for line, each in found), result.output
+    assert any(found == code and responsible in text.splitlines()[int(line) - 1] for line, found in found), (
+        result.output
+    )
     assert f"# TODO({code})" in text
 
 

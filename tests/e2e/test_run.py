@@ -140,6 +140,20 @@ def test_an_existing_sitecustomize_runs_as_before(project, source):
     assert before == after.partition("\n")[2] == expected.stderr
 
 
+def test_a_child_that_cannot_import_our_package_stops_instead_of_running_without_it(project):
+    write(project / "broken" / "fabric_compat" / "__init__.py", "import not_installed")
+    source = """
+        import os, subprocess, sys
+        path = os.environ["PYTHONPATH"] + os.pathsep + "broken"
+        child = subprocess.run([sys.executable, "-c", "print('it ran')"], env={**os.environ, "PYTHONPATH": path})
+        sys.exit(child.returncode)
+    """
+    finished = run(write(project / "train.py", source), cwd=project, env={"PYTHONPATH": None})
+    assert (finished.code, finished.stdout) == (1, "")
+    assert "No module named 'not_installed'" in finished.stderr
+    assert "fabric-compat: could not start" in finished.stderr
+
+
 def test_a_child_with_another_interpreter_is_left_alone(project):
     venv.create(project / "other", symlinks=True)
     child = [str(project / "other" / "bin" / "python"), "-c", f"import sys; print(sys.path); {HAS_OLD_PATHS}"]

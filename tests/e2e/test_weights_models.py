@@ -144,7 +144,8 @@ def test_smollm2_in_litgpt(tmp_path, smol):
 def test_every_family_in_litgpt(tmp_path):
     sources = [saved(family, tmp_path / family) for family in FAMILIES]
     jobs = [
-        (convert(source, f"{source}-litgpt", "litgpt"), FOR_LITGPT | FAMILIES[source.name][1], TOKENS) for source in sources
+        (convert(source, f"{source}-litgpt", "litgpt"), FOR_LITGPT | FAMILIES[source.name][1], TOKENS)
+        for source in sources
     ]
     for source, logits in zip(sources, in_litgpt(tmp_path, jobs), strict=True):
         assert_same_logits(logits, pretrained(source), TOKENS, 1e-4)

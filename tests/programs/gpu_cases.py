@@ -23,7 +23,7 @@ def clipped_training(lite):
             scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
 
-    weights = {name: each.cpu() for name, each in train(lite, model, optimizer, before_step=clip).items()}
+    weights = {name: tensor.cpu() for name, tensor in train(lite, model, optimizer, before_step=clip).items()}
     backend = torch.distributed.get_backend() if torch.distributed.is_initialized() else None
     facts = {"device": str(lite.device), "dtypes": sorted(dtypes), "scale": scaler and scaler.get_scale()}
     return weights, {**facts, "backend": backend}

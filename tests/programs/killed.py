@@ -62,7 +62,9 @@ class Program(Lite, release="2"):
                     ckpt.save(state, blocking=state["step"] % 2 == 0)
             scheduler.step()
         ckpt.wait()
-        digest = hashlib.sha256(b"".join(each.numpy().tobytes() for each in model.state_dict().values())).hexdigest()
+        digest = hashlib.sha256(
+            b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
+        ).hexdigest()
         counts = self.all_gather(next(events)).tolist()
         self.print("RESULT", json.dumps({"weights": digest, "events": counts, "resumed at": first}))
 

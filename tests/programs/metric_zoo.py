@@ -143,7 +143,7 @@ def alike():
 
 
 def thresholds():
-    return tm.MetricCollection({f"over {each}": cls.BinaryAccuracy(each / 100) for each in (45, 50, 55, 60)})
+    return tm.MetricCollection({f"over {percent}": cls.BinaryAccuracy(percent / 100) for percent in (45, 50, 55, 60)})
 
 
 COMPOUND = {

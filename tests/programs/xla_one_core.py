@@ -91,7 +91,10 @@ def resumed(lite):
 
 
 def batches(lite):
-    return [str(dataloader.device) for dataloader in lite.setup_dataloaders(torch.utils.data.DataLoader(range(4), batch_size=2))]
+    return [
+        str(dataloader.device)
+        for dataloader in lite.setup_dataloaders(torch.utils.data.DataLoader(range(4), batch_size=2))
+    ]
 
 
 strategies, plugins = pl.strategies, pl.plugins

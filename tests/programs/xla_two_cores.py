@@ -53,7 +53,7 @@ class Program(LightningLite):
             "world size": self.world_size,
             "device": str(self.device),
             "samples": [batch.tolist() for batch in loader],
-            "weights": {name: each.cpu() for name, each in trained_weights(self, START).items()},
+            "weights": {name: tensor.cpu() for name, tensor in trained_weights(self, START).items()},
             "own weight": self.setup(torch.nn.PReLU(init=rank)).weight.item(),
             "gathered number": self.all_gather(torch.tensor(rank)).tolist(),
             "gathered row": self.all_gather(torch.tensor([rank, 7])).tolist(),
@@ -67,6 +67,6 @@ class Program(LightningLite):
 if __name__ == "__main__":
     result = Program(tpu_cores=2).run(lambda lite: lite.global_rank)  # No pickle takes a lambda.
     # Only now, because autograd does not survive a fork.
-    for each in result["ranks"]:
-        each["error"] = distance(each.pop("weights"), trained_weights())
+    for found in result["ranks"]:
+        found["error"] = distance(found.pop("weights"), trained_weights())
     print("RESULT", json.dumps({**result, "launches": launches, "saved by": torch.load("saved.pt")["rank"].item()}))

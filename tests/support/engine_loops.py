@@ -120,7 +120,7 @@ def two_models(lite):
     net = net_with(CRITIC_START, **CRITIC_SIZES)
     critic, critic_optimizer = lite.setup(net, adam(net))
     for step in range(STEPS):
-        x, y = (each.to(lite.device) for each in batch(step, lite.global_rank, lite.world_size))
+        x, y = (tensor.to(lite.device) for tensor in batch(step, lite.global_rank, lite.world_size))
         critic_optimizer.zero_grad()
         lite.backward((critic(y) - 1).square().mean(), model=critic)
         critic_optimizer.step()
@@ -144,7 +144,7 @@ def optimizer_state(lite):
     model, optimizer = set_up(lite)
     train(lite, model, optimizer)
     state = optimizer.state_dict()["state"]
-    return {f"{index}.{key}": value / 10 for index, each in state.items() for key, value in each.items()}
+    return {f"{index}.{key}": value / 10 for index, values in state.items() for key, value in values.items()}
 
 
 def saved_halfway(lite):

@@ -12,7 +12,7 @@ FusedLlama = runpy.run_path(str(ROOT / "examples" / "fused_llama.py"))["FusedLla
 
 FUSE = {"qkv_concat": True}
 INDEX, RECORD = "model.safetensors.index.json", "fabric-compat-weights.json"
-Q, K, V = (f"model.layers.0.self_attn.{each}_proj.weight" for each in "qkv")
+Q, K, V = (f"model.layers.0.self_attn.{part}_proj.weight" for part in "qkv")
 QKV = "model.layers.0.attention.w_qkv.weight"
 EMBEDDING = "model.tok_embeddings.embedding_weight"
 CONFIG = {
@@ -60,7 +60,9 @@ def write_folder(folder, tensors=None, config=CONFIG, shards=3):
     names = ["model.safetensors"] if shards == 1 else [shard_name(at + 1, shards) for at in range(shards)]
     homes = {key: names[at % shards] for at, key in enumerate(tensors)}
     for name in names:
-        save_file({key: each for key, each in tensors.items() if homes[key] == name}, folder / name, {"format": "pt"})
+        save_file(
+            {key: tensor for key, tensor in tensors.items() if homes[key] == name}, folder / name, {"format": "pt"}
+        )
     if shards > 1:
         size = sum(tensor.nbytes for tensor in tensors.values())
         write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": homes})
@@ -78,7 +80,7 @@ def read_json(path):
 
 
 def tensors_in(folder):
-    return {key: each for path in sorted(folder.glob("*.safetensors")) for key, each in load_file(path).items()}
+    return {key: tensor for path in sorted(folder.glob("*.safetensors")) for key, tensor in load_file(path).items()}
 
 
 def contents(folder):

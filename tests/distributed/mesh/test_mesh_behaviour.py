@@ -75,7 +75,9 @@ def test_an_overflow_in_one_shard_makes_all_ranks_skip_the_step(ranks):
 
 
 def local_bytes(tensors):
-    return sum((tensor.to_local() if isinstance(tensor, DTensor) else tensor).untyped_storage().nbytes() for tensor in tensors)
+    return sum(
+        (tensor.to_local() if isinstance(tensor, DTensor) else tensor).untyped_storage().nbytes() for tensor in tensors
+    )
 
 
 def shares(mesh, data_axis=None):

@@ -32,7 +32,7 @@ def saves(mesh, kind, root):
     state["model"].load_state_dict(build(kind).state_dict())
     train(lite, *state.values(), kind, steps=range(2))
     folder = Checkpoint(root / kind, {}).save(state)
-    lite.save({name: each.state_dict() for name, each in state.items()}, root / f"{kind}.pt")
+    lite.save({name: part.state_dict() for name, part in state.items()}, root / f"{kind}.pt")
     lite.barrier()
     return folder
 
@@ -47,7 +47,7 @@ def resumes(mesh, kind, source, root):
         else:
             for name, saved in lite.load(root / f"{kind}.pt").items():
                 state[name].load_state_dict(saved)
-    is_exact = not any("data shard(s)" in str(each.message) for each in caught)
+    is_exact = not any("data shard(s)" in str(warning.message) for warning in caught)
     assert lite.broadcast(is_exact) == (source == "file" or shard_of(lite)[1] == 2)
     train(lite, *state.values(), kind, steps=range(2, STEPS))
     train(PLAIN, plain := build(kind), adam(plain), kind)

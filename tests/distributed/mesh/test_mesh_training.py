@@ -184,7 +184,9 @@ def loop_with(name):
                     loss = loss_of(model, x[half::halves], y[half::halves])
                     loss = loss + model.head.bias.square().sum() if name == "weight_in_loss" else loss
                     if name == "penalty":
-                        loss = loss + sum(param.square().sum() + param.abs().mean() for param in model.parameters()) / 10
+                        loss = (
+                            loss + sum(param.square().sum() + param.abs().mean() for param in model.parameters()) / 10
+                        )
                     loss.backward() if name == "plain_backward" else lite.backward(loss)
             if name == "clip_by_value":
                 nn.utils.clip_grad_value_(model.parameters(), 0.05)
@@ -234,8 +236,17 @@ def statistics(mesh):
             total += weight.abs().sum() + 1
         found = [total.item(), torch.nn.utils.get_total_norm(weights).item()]
         for weight in weights:
-            found += [float(f"{weight.mean():.9f}"), float(weight.norm() * -2), weight.max().item(), weight.min().item()]
-            found += [(weight > 0).sum().item(), bool((weight < weight.max()).all()), bool((weight == weight.min()).any())]
+            found += [
+                float(f"{weight.mean():.9f}"),
+                float(weight.norm() * -2),
+                weight.max().item(),
+                weight.min().item(),
+            ]
+            found += [
+                (weight > 0).sum().item(),
+                bool((weight < weight.max()).all()),
+                bool((weight == weight.min()).any()),
+            ]
             found += [(weight.norm(dim=0) + 1).sum().item()]
         return torch.tensor(found)
 

@@ -31,8 +31,8 @@ class Output:
 def test_gathered_structures(lite):
     data = samples(7)
     (batch,) = [
-        lite.gather_for_metrics({"pair": (each["id"], each["p"].numpy()), "out": Output(each["scores"], each["said"])})
-        for each in loader_of(lite, data, 4)
+        lite.gather_for_metrics({"pair": (rows["id"], rows["p"].numpy()), "out": Output(rows["scores"], rows["said"])})
+        for rows in loader_of(lite, data, 4)
     ]
     whole = default_collate(data)
     assert_close(batch["pair"], (whole["id"], whole["p"].numpy()))
@@ -44,15 +44,15 @@ def test_gathered_structures(lite):
 @on_ranks(*EVERYWHERE)
 def test_gathered_objects(lite):
     for batch in loader_of(lite, range(7), 4):
-        ragged = lite.gather_for_metrics([torch.ones(each) for each in batch], use_gather_object=True)
-        records = lite.gather_for_metrics([{"id": each} for each in batch.tolist()])
-    assert [len(each) for each in ragged] == list(range(7))
-    assert records == [{"id": each} for each in range(7)]
+        ragged = lite.gather_for_metrics([torch.ones(length) for length in batch], use_gather_object=True)
+        records = lite.gather_for_metrics([{"id": index} for index in batch.tolist()])
+    assert [len(tensor) for tensor in ragged] == list(range(7))
+    assert records == [{"id": index} for index in range(7)]
 
 
 @on_ranks(*EVERYWHERE)
 def test_gathered_strings(lite):
-    pairs = [(f"q{each}", f"a{each}") for each in range(7)]
+    pairs = [(f"q{index}", f"a{index}") for index in range(7)]
     found = []
     for batch in loader_of(lite, pairs, 2):
         with refused("list of samples or of columns"):
@@ -80,7 +80,7 @@ def test_kept_outputs(lite):
 @on_ranks(*EVERYWHERE)
 def test_gathered_uneven(lite):
     index, count = part_of(lite)
-    rows = [torch.full((each, 2), each) for each in range(count)]
+    rows = [torch.full((index, 2), index) for index in range(count)]
     assert_close(lite.gather_for_metrics(rows[index]), torch.cat(rows))
     assert_close(lite.gather_for_metrics({"a": rows[index]} if index else None), {"a": torch.cat(rows)})
     assert_close(lite.gather_for_metrics(torch.tensor(index)), torch.arange(count))

@@ -157,8 +157,8 @@ def test_validation_inside_training(lite):
     inner = loader_of(lite, range(5), 2)
     for batch in loader_of(lite, range(7), 2):
         val.reset()
-        for each in inner:
-            val.update(each)
+        for val_batch in inner:
+            val.update(val_batch)
         train.update(batch)
         assert_each_once(val.compute(), 5)
     assert_each_once(train.compute(), 7)

@@ -51,8 +51,8 @@ def test_every_reduction(lite):
     (index, count), zero = part_of(lite), torch.zeros(2)
     reductions = {name: name for name in ("sum", "mean", "min", "max", "cat")}
     reductions |= {"none": None, "own": lambda stacked: stacked.prod(0)}
-    metric = States(**{name: (zero, each) for name, each in reductions.items()})
-    rows = torch.tensor([[each + 1.0, -each - 2.0] for each in range(count)])
+    metric = States(**{name: (zero, reduction) for name, reduction in reductions.items()})
+    rows = torch.tensor([[rank + 1.0, -rank - 2.0] for rank in range(count)])
     metric.update(**dict.fromkeys(reductions, rows[index]))
     expected = {"sum": rows.sum(0), "mean": rows.mean(0), "min": rows.amin(0), "max": rows.amax(0)}
     assert_close(metric.compute(), expected | {"cat": rows.flatten(), "none": rows, "own": rows.prod(0)})
@@ -83,7 +83,7 @@ def test_non_contiguous_state(lite):
 @on_ranks(*EVERYWHERE)
 def test_every_dtype(lite):
     dtypes = (torch.bool, torch.int16, torch.int64, torch.bfloat16, torch.float64, torch.complex64)
-    values = {f"state{number}": torch.arange(3).to(each) for number, each in enumerate(dtypes)}
+    values = {f"state{number}": torch.arange(3).to(dtype) for number, dtype in enumerate(dtypes)}
     metric = States(**{name: ([], "cat") for name in values})
     if part_of(lite)[0] == 1:  # The others have only an empty list.
         metric.update(**values)
@@ -95,7 +95,7 @@ def test_uneven_tensors(lite):
     index, count = part_of(lite)
     metric = States(rows=(torch.zeros(0), "cat"))
     metric.update(rows=torch.full((index * 2, 3), index))
-    assert_close(metric.compute()["rows"], torch.cat([torch.full((each * 2, 3), each) for each in range(count)]))
+    assert_close(metric.compute()["rows"], torch.cat([torch.full((rank * 2, 3), rank) for rank in range(count)]))
 
 
 @on_ranks(*EVERYWHERE)
@@ -106,9 +106,9 @@ def test_forward_is_the_batch_value(lite):
     everyone = torch.arange(count).repeat_interleave(2)
     for _ in range(2):
         assert_close((local(pair), quiet(pair), synced(pair)), (pair, None, everyone))
-    for each in (local, quiet, synced):
-        assert_close(each.compute(), everyone.repeat(2))
-        assert len(each.ids) == 2
+    for metric in (local, quiet, synced):
+        assert_close(metric.compute(), everyone.repeat(2))
+        assert len(metric.ids) == 2
 
 
 @on_ranks(*EVERYWHERE)

@@ -95,7 +95,7 @@ def test_a_metric_that_torchmetrics_combines_wrongly_is_refused(lite):
     """When its own sync is right on three ranks, the refusal can go."""
     index, count = part_of(lite)
     rows = torch.arange(1.0, 1 + 6 * count).view(count, 2, 3)
-    stock, alone = (tm.NormalizedRootMeanSquaredError("mean", 3, sync_on_compute=each) for each in (True, False))
+    stock, alone = (tm.NormalizedRootMeanSquaredError("mean", 3, sync_on_compute=syncs) for syncs in (True, False))
     alone.update(rows.flatten(0, 1) + 1, rows.flatten(0, 1))
     if count == 2:
         lite.setup_metrics(stock).update(rows[index] + 1, rows[index])

@@ -120,7 +120,7 @@ def stepped(state):
 
 
 def contents(state):
-    whole = {name: getattr(each, "state_dict", lambda each=each: each)() for name, each in state.items()}
+    whole = {name: getattr(part, "state_dict", lambda part=part: part)() for name, part in state.items()}
     return repr(whole)
 
 
@@ -184,7 +184,7 @@ def test_an_idle_weight_keeps_moving_where_zero_grad_leaves_zeros(tmp_path):
         state["optimizer"].zero_grad(set_to_none=False)
         state["model"][used].sum().backward()
         state["optimizer"].step()
-        return [each.item() for each in state["model"]]
+        return [weight.item() for weight in state["model"]]
 
     step(first := start(), 0)
     Checkpoint(tmp_path).save(first)
@@ -222,7 +222,9 @@ def test_metrics_inside_a_module_and_wrapped_ones_keep_their_counts(tmp_path):
         return nn.ModuleDict({"extremes": wrapped, "running": torchmetrics.aggregation.RunningMean(2)})
 
     def results(model, *values):
-        return [[(each.update(torch.tensor(value)), each.compute())[1] for each in model.values()] for value in values]
+        return [
+            [(metric.update(torch.tensor(value)), metric.compute())[1] for metric in model.values()] for value in values
+        ]
 
     results(first := model(), 9.0, 1.0, 2.0)
     Checkpoint(tmp_path).save({"model": first})
@@ -272,7 +274,7 @@ def test_plain_values_come_back_equal(tmp_path_factory, value):
 @pytest.mark.parametrize(
     "value",
     [
-        *(torch.ones(2, 3).to(each).T for each in (torch.bfloat16, torch.bool, torch.complex64, torch.float8_e5m2)),
+        *(torch.ones(2, 3).to(dtype).T for dtype in (torch.bfloat16, torch.bool, torch.complex64, torch.float8_e5m2)),
         *(torch.tensor(3), torch.zeros(0, 2), torch.arange(9)[2::3], torch.ones(1).expand(3), torch.eye(2).to_sparse()),
         *(
             np.arange(6.0).reshape(2, 3).T,
@@ -313,13 +315,13 @@ def test_a_bad_option_is_named(tmp_path, option):
 
 def test_rotation_deletes_only_what_we_wrote(tmp_path):
     ckpt = saved(tmp_path, 1, max_to_keep=2)
-    foreign = [tmp_path / each for each in ("ckpt-1/notes.txt", "ckpt-9/model.pt", "ckpt-old/a", "ckpt-7", "other-1/a")]
+    foreign = [tmp_path / name for name in ("ckpt-1/notes.txt", "ckpt-9/model.pt", "ckpt-old/a", "ckpt-7", "other-1/a")]
     for path in foreign:
         path.parent.mkdir(exist_ok=True), path.touch()
     for step in (2, 3, 4):
         ckpt.save(State(step))
     assert numbers(tmp_path) == [3, 4]
-    assert all(each.exists() for each in foreign)
+    assert all(path.exists() for path in foreign)
     assert len(list(tmp_path.rglob("rank-*"))) == 4
 
 
@@ -350,29 +352,29 @@ def test_the_best_is_kept_across_a_restart(tmp_path, mode, best):
 
 
 def hosts(base, count=2, **options):
-    return [MultihostCheckpoint(base, host_id=each, **options) for each in range(count)]
+    return [MultihostCheckpoint(base, host_id=host, **options) for host in range(count)]
 
 
 def test_hosts_resume_from_what_all_have_committed(tmp_path):
     first, second = hosts(base := tmp_path / "run", max_to_keep=2)
     assert first.get_latest_checkpoint_to_restore_from() is None
-    for each in (first, second):
-        each.restore_or_initialize(State(1))
+    for host in (first, second):
+        host.restore_or_initialize(State(1))
     for step in range(2, 7):
         first.save(State(step))
         if step == 2:
             second.save(State(step))
     (tmp_path / "run-old").mkdir()
-    for index, each in enumerate(hosts(base)):
-        assert each.get_latest_checkpoint_to_restore_from() == f"{base}-{index}/ckpt-2"
-        assert each.restore_or_initialize(State(0)) == State(2)
+    for index, host in enumerate(hosts(base)):
+        assert host.get_latest_checkpoint_to_restore_from() == f"{base}-{index}/ckpt-2"
+        assert host.restore_or_initialize(State(0)) == State(2)
     assert numbers(f"{base}-0") == [2, 5, 6]
 
 
 def test_hosts_never_mix_two_timelines(tmp_path):
     def restart():
         both = hosts(tmp_path / "run", max_to_keep=2)
-        assert [each.restore_or_initialize(State(0)) for each in both] == [State(0)] * 2
+        assert [checkpoint.restore_or_initialize(State(0)) for checkpoint in both] == [State(0)] * 2
         return both
 
     for turn in range(3):  # Each time one host gets ahead, and is killed before the other saves.
@@ -380,15 +382,15 @@ def test_hosts_never_mix_two_timelines(tmp_path):
         for step in range(1, 5):
             ahead.save(State(10 * turn + step))
     both = restart()
-    for each in both:
-        each.save(State(99))
+    for checkpoint in both:
+        checkpoint.save(State(99))
     assert [host.restore(State(0)) for host in hosts(tmp_path / "run")] == [State(99)] * 2
 
 
 def test_a_host_that_has_lost_its_folder_stops_them_all(tmp_path):
     both = hosts(base := tmp_path / "run", num_hosts=2)
-    for step, each in ((step, each) for step in (1, 2) for each in both):
-        each.save(State(step))
+    for step, part in ((step, host) for step in (1, 2) for host in both):
+        part.save(State(step))
     shutil.rmtree(f"{base}-1")
     for host in hosts(base):
         assert host.get_latest_checkpoint_to_restore_from() is None

@@ -31,7 +31,9 @@ def test_what_is_not_a_plain_tensor_moves_on_the_current_stream(cuda):
     (batch,) = prefetching(DataLoader([given], None, collate_fn=lambda sample: sample))
     first, (second,) = batch["twice"]
     assert first is not second
-    assert [each.made_on for each in (first, second, batch["pair"].x, batch["learnt"])] == ["side"] * 2 + ["main"] * 2
+    assert [tensor.made_on for tensor in (first, second, batch["pair"].x, batch["learnt"])] == ["side"] * 2 + [
+        "main"
+    ] * 2
     assert (batch["name"], batch["pair"].name) == ("b", "a")
 
 

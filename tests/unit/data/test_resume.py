@@ -38,7 +38,7 @@ class OwnStream(Sampler):
 
 class Doubling(DataLoader):
     def __iter__(self):
-        return (2 * each for each in super().__iter__())
+        return (2 * index for index in super().__iter__())
 
 
 def with_epochs():
@@ -91,7 +91,7 @@ def zipped(loader, other):
 
 
 def with_a_pass_inside(loader, other):
-    return (batch + sum(each.sum() for each in loader) for batch in loader)
+    return (batch + sum(batch.sum() for batch in loader) for batch in loader)
 
 
 @pytest.mark.parametrize("use", [zipped, with_a_pass_inside])
@@ -145,9 +145,9 @@ def test_records_have_a_limit_that_is_reported(tmp_path, monkeypatch):
 def test_other_loaders_and_copies_stay_plain(tmp_path):
     registered, other = shuffled(), shuffled()
     Checkpoint(tmp_path, {"data": registered})
-    for each in (other, copy.copy(registered), pickle.loads(pickle.dumps(registered))):
-        assert type(each) is DataLoader
-        assert type(iter(each)).__module__ == "torch.utils.data.dataloader"
+    for unregistered in (other, copy.copy(registered), pickle.loads(pickle.dumps(registered))):
+        assert type(unregistered) is DataLoader
+        assert type(iter(unregistered)).__module__ == "torch.utils.data.dataloader"
 
 
 def test_loaders_without_a_position_are_refused(tmp_path):

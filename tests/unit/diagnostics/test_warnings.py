@@ -29,7 +29,7 @@ def shown():
         warnings.simplefilter("always")
 
         def take():
-            ours = [each for each in caught if each.category is LiteDeprecationWarning]
+            ours = [warning for warning in caught if warning.category is LiteDeprecationWarning]
             caught.clear()
             return ours
 
@@ -37,7 +37,7 @@ def shown():
 
 
 def codes(caught):
-    return [str(each.message)[:5] for each in caught]
+    return [str(warning.message)[:5] for warning in caught]
 
 
 def with_optimizer(lite):
@@ -95,7 +95,7 @@ CONSTRUCTOR_CAUSES = [
 
 
 @pytest.mark.parametrize(
-    ("arguments", "expected"), CONSTRUCTOR_CAUSES, ids=["+".join(each) for _, each in CONSTRUCTOR_CAUSES]
+    ("arguments", "expected"), CONSTRUCTOR_CAUSES, ids=["+".join(causes) for _, causes in CONSTRUCTOR_CAUSES]
 )
 def test_each_cause_warns_once_with_its_code_and_the_users_values(shown, arguments, expected):
     Program(**arguments)
@@ -105,7 +105,9 @@ def test_each_cause_warns_once_with_its_code_and_the_users_values(shown, argumen
     for warning, (old, new) in zip(caught, expected.values(), strict=True):
         assert re.fullmatch(rf"FC\d\d\d `{re.escape(old)}`.*{re.escape(new)}.*\.", str(warning.message))
         assert (warning.filename, warning.lineno) == (__file__, line)
-    assert [str(each.message) for each in caught] == [str(note) for note in translate(**arguments).notes if note.warns]
+    assert [str(warning.message) for warning in caught] == [
+        str(note) for note in translate(**arguments).notes if note.warns
+    ]
 
 
 def test_the_advice_for_hardware_that_is_not_here():
@@ -166,7 +168,7 @@ def test_a_subclass_with_its_own_constructor_is_pointed_at_its_call(shown):
             super().__init__(gpus=0)
 
     Own()
-    assert [each.lineno for each in shown()] == [Own.__init__.__code__.co_firstlineno + 1]
+    assert [warning.lineno for warning in shown()] == [Own.__init__.__code__.co_firstlineno + 1]
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -205,7 +207,7 @@ def test_the_translating_functions_warn_only_of_what_is_lost(shown):
     translate_strategy(legacy.DDPPlugin())
     assert shown() == []
     translate_strategy(legacy.DDPPlugin(sync_batchnorm=True))
-    assert [(codes([each]), each.filename) for each in shown()] == [(["FC204"], __file__)]
+    assert [(codes([warning]), warning.filename) for warning in shown()] == [(["FC204"], __file__)]
 
 
 @pytest.mark.parametrize("variable", ["RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"])

@@ -271,4 +271,4 @@ def test_the_parts_of_a_dataset_are_equally_long_and_leave_nothing_out(length, c
     data = range(length) if kind == "dataset" else DataLoader(range(length), None, shuffle=kind == "shuffled")
     parts = [list(shard_data(data, index, count)) for index in range(count)]
     assert {len(part) for part in parts} == {-(-length // count)}
-    assert {each for part in parts for each in part} == set(range(length))
+    assert {sample for part in parts for sample in part} == set(range(length))

@@ -295,7 +295,7 @@ def test_the_private_parts(release):
 
 
 def test_the_spelling_of_precision():
-    assert [on_cpu(each)._precision.precision for each in ("1.6", "1.8", "1.9", "2")] == [32, 32, "32", "32-true"]
+    assert [on_cpu(release)._precision.precision for release in ("1.6", "1.8", "1.9", "2")] == [32, 32, "32", "32-true"]
 
 
 def test_the_precision_plugin_can_be_copied_and_changed():

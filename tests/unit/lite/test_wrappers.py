@@ -308,9 +308,9 @@ def test_a_loader_on_one_process_gives_what_it_gave_before(release):
     lite, plain = on_cpu(release), DataLoader(range(7), 3, shuffle=True, drop_last=True)
     loader, stream = lite.setup_dataloaders(plain, DataLoader(Stream()))
     passes = []
-    for each in (loader, plain):
+    for source in (loader, plain):
         torch.manual_seed(0)
-        passes.append([*each, *each])
+        passes.append([*source, *source])
     assert_close(*passes)
     assert (len(loader), loader.batch_size, loader.dataset, order(stream)) == (2, 3, plain.dataset, [0, 1, 2, 3])
     assert (loader._dataloader is plain) == (release == "2")
@@ -319,7 +319,9 @@ def test_a_loader_on_one_process_gives_what_it_gave_before(release):
 def test_the_two_names_of_the_sampler_switch():
     lite = on_cpu("1.7", strategy="ddp", devices=2)
     for name in ("replace_sampler", "use_distributed_sampler"):
-        assert [len(lite.setup_dataloaders(DataLoader(range(4)), **{name: each})) for each in (True, False)] == [2, 4]
+        assert [
+            len(lite.setup_dataloaders(DataLoader(range(4)), **{name: replaces})) for replaces in (True, False)
+        ] == [2, 4]
     with pytest.raises(TypeError, match="only one"):
         lite.setup_dataloaders(DataLoader(range(4)), replace_sampler=True, use_distributed_sampler=False)
 

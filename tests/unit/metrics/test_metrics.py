@@ -169,7 +169,7 @@ def test_an_update_does_not_go_through_the_earlier_ones(lite):
 
 
 def test_a_gather_in_one_process_has_the_form_of_one_in_several(lite):
-    batch = {name: each for name, each in default_collate(samples(3)).items() if name in ("id", "scores")}
+    batch = {name: column for name, column in default_collate(samples(3)).items() if name in ("id", "scores")}
     assert_close(lite.gather_for_metrics(batch), batch)
     assert_close(lite.gather_for_metrics(torch.tensor(3)), torch.tensor([3]))
     assert lite.gather_for_metrics(["a", "b"]) == ["a", "b"]
@@ -213,7 +213,7 @@ def test_the_rows_that_are_kept_are_the_dataset(seed):
     kept, padded_steps = [], set()
     for index in range(count):
         loader = DataLoader(data, size, sampler=DistributedSampler(data, count, index, seed=seed))
-        batches = [(each, find_padding(loader).batch(step)) for step, each in enumerate(loader, 1)]
+        batches = [(batch, find_padding(loader).batch(step)) for step, batch in enumerate(loader, 1)]
         kept += [int(rows[row]) for rows, batch in batches for row in batch.kept]
         padded_steps.add(tuple(batch.is_padded for _, batch in batches))
     assert sorted(kept) == list(data)

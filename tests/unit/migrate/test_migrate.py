@@ -294,7 +294,7 @@ def chosen(accelerator, devices):
         return [0] if accelerator == "cpu" else [0, 1, 2, 3]
     text = str(devices).strip("[]")
     return (
-        [int(each) for each in text.split(",") if each]
+        [int(index) for index in text.split(",") if index]
         if "," in text or isinstance(devices, list)
         else list(range(int(text)))
     )
@@ -344,7 +344,7 @@ def test_the_flags_helper_agrees_with_the_translation(release, flags):
     assert found["strategy"] == ("ddp_spawn" if spawns else expected.strategy)
     # Fabric itself reads 64, and turns 16 into bf16 on the CPU.
     assert (found["precision"], expected.precision) in [
-        *((each, each) for each in (None, "16-mixed", "bf16-mixed", "bf16-true")),
+        *((precision, precision) for precision in (None, "16-mixed", "bf16-mixed", "bf16-true")),
         (64, "64-true"),
         *itertools.repeat(("16-mixed", "bf16-mixed"), expected.accelerator == "cpu"),
     ]

@@ -115,7 +115,7 @@ def test_half_a_migration_is_refused(project, path, options, message):
     before = {path: path.read_text() for path in project.glob("*.py")}
     result = command("migrate", "--write", "--lightning", "1.8", *options, project / path)
     assert (result.exit_code, message in result.stderr) == (2, True), result.output
-    assert {each: each.read_text() for each in before} == before
+    assert {file: file.read_text() for file in before} == before
 
 
 @pytest.mark.parametrize(("path", "options"), [(".", ["--ignore", "FC524"]), ("alone.py", [])])

@@ -37,8 +37,8 @@ def test_an_example_is_true(tmp_path, release, target, codes, example):
     migrated = script.read_text()
 
     assert [*filter(None, as_shown(migrated))] == [*filter(None, side(example, "+"))]
-    assert sorted({each["code"] for each in found}) == codes.split(", ")
-    assert result.exit_code == ("  !" in example) == (not all(each["fixable"] for each in found))
+    assert sorted({finding["code"] for finding in found}) == codes.split(", ")
+    assert result.exit_code == ("  !" in example) == (not all(finding["fixable"] for finding in found))
     assert command("migrate", "--write", *options).exit_code == result.exit_code
     assert script.read_text() == migrated
 

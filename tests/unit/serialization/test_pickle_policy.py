@@ -245,7 +245,7 @@ def test_a_class_that_the_program_no_longer_defines_is_named(lite, path, monkeyp
 def test_torchs_own_allow_list_counts(lite, path):
     lite.save([Vocabulary(), Settings(0.1)], path)
     with torch.serialization.safe_globals([Vocabulary]):
-        assert [type(each) for each in lite.load(path)] == [Vocabulary, Settings]
+        assert [type(value) for value in lite.load(path)] == [Vocabulary, Settings]
 
 
 def test_weights_only_admits_tensors_and_containers_and_no_more(lite, path, monkeypatch):

@@ -94,7 +94,7 @@ def test_the_data_is_synced_before_it_takes_the_targets_name(lite, path, monkeyp
 def test_content_that_cannot_be_pickled_leaves_the_previous_file(lite, path):
     lite.save("old", path)
     with pytest.raises(TypeError, match="generator"):
-        lite.save([torch.ones(3), (each for each in ())], path)
+        lite.save([torch.ones(3), (item for item in ())], path)
     assert (lite.load(path), list(path.parent.iterdir())) == ("old", [path])
 
 
@@ -127,7 +127,7 @@ def test_a_url_is_written_replaced_and_read(lite, bucket, name):
 def test_a_failed_save_leaves_the_previous_file_at_a_url(lite, bucket):
     lite.save("old", f"{bucket}/last.pt")
     with pytest.raises(TypeError, match="generator"):
-        lite.save((each for each in ()), f"{bucket}/last.pt")
+        lite.save((item for item in ()), f"{bucket}/last.pt")
     assert lite.load(f"{bucket}/last.pt") == "old"
     assert len(fsspec.filesystem("memory").find(bucket)) == 1
 

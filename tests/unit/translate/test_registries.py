@@ -24,7 +24,7 @@ def hook(state, bucket):
 
 DDP_CLASSES = [
     legacy.DDPPlugin,
-    *(part(each, "strategies").DDPStrategy for each in ("pytorch_lightning", "lightning.pytorch")),
+    *(part(package, "strategies").DDPStrategy for package in ("pytorch_lightning", "lightning.pytorch")),
 ]
 
 

@@ -167,7 +167,7 @@ def test_tpu_cores_count_from_zero_now(cores, devices):
 
 
 def test_a_tpu_index_in_devices_counted_from_one_too():
-    assert [translate("tpu", devices=[3], release=each).arguments.devices for each in ("1.8", "2")] == [[2], [3]]
+    assert [translate("tpu", devices=[3], release=release).arguments.devices for release in ("1.8", "2")] == [[2], [3]]
 
 
 def test_gpus_win_over_tpu_cores():

@@ -12,7 +12,9 @@ pytestmark = pytest.mark.slow
 
 def test_fingerprints_tell_order_and_estimate_distance():
     weights = torch.randn(1000, generator=torch.Generator().manual_seed(0))
-    same, shuffled, near = (fingerprint({"a": [each]}) for each in (weights.clone(), weights.flip(0), weights * 1.0001))
+    same, shuffled, near = (
+        fingerprint({"a": [variant]}) for variant in (weights.clone(), weights.flip(0), weights * 1.0001)
+    )
     old = fingerprint({"a": [weights]})
     assert distance(old, same) == 0
     assert distance(old, shuffled) > 1e-2

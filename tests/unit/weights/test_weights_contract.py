@@ -86,7 +86,7 @@ def test_each_shard_gives_a_file_of_its_name_with_renamed_keys(src, dst, shards)
     convert(str(src), str(dst), "mindformers", SimpleNamespace(**HEADS, qkv_concat=False))
     assert sorted(path.name for path in dst.glob("*.safetensors")) == sorted(e.name for e in src.glob("*.safetensors"))
     for path in src.glob("*.safetensors"):
-        assert_same(load_file(dst / path.name), {NAMES[key]: each for key, each in load_file(path).items()})
+        assert_same(load_file(dst / path.name), {NAMES[key]: tensor for key, tensor in load_file(path).items()})
     if shards == 1:
         assert not (dst / "param_name_map.json").exists()
     else:
@@ -108,7 +108,7 @@ def test_q_k_and_v_of_three_shards_are_fused_into_the_shard_of_q(src, dst, confi
 
 
 def test_biases_follow_and_the_same_flag_interleaves_the_mlp(src, dst):
-    tensors = {key.replace("weight", "bias"): each[:, 0].clone() for key, each in numbered_qkv().items()}
+    tensors = {key.replace("weight", "bias"): tensor[:, 0].clone() for key, tensor in numbered_qkv().items()}
     tensors |= {
         "model.layers.0.mlp.gate_proj.weight": rows([1, 2, 3]),
         "model.layers.0.mlp.up_proj.weight": rows([7, 8, 9]),
@@ -207,7 +207,7 @@ def test_only_whole_segments_match_and_unknown_keys_pass_with_a_warning(src, dst
     tensors = {key: rows([at]) for at, key in enumerate(["model.norm_out.weight", "my_output.weight", "score.weight"])}
     with pytest.warns(UserWarning, match="do not know model.norm_out.weight, my_output.weight, score.weight") as caught:
         convert(write_folder(src, {**tensors, Q: rows([9])}, None, 1), dst, "mindformers")
-    assert [each.filename for each in caught] == [__file__]
+    assert [warning.filename for warning in caught] == [__file__]
     assert_same(tensors_in(dst), {**tensors, "model.layers.0.attention.wq.weight": rows([9])})
 
 
@@ -230,13 +230,13 @@ def test_only_whole_segments_match_and_unknown_keys_pass_with_a_warning(src, dst
 def test_every_dtype_passes_unchanged(src, dst, name):
     dtype = getattr(torch, name)
     raw = {
-        key: torch.randint(2 if name == "bool" else 256, (len(each), 8 * dtype.itemsize), dtype=torch.uint8)
-        for key, each in numbered_qkv().items()
+        key: torch.randint(2 if name == "bool" else 256, (len(tensor), 8 * dtype.itemsize), dtype=torch.uint8)
+        for key, tensor in numbered_qkv().items()
     }
-    write_folder(src, {key: each.view(dtype) for key, each in raw.items()}, None)
+    write_folder(src, {key: tensor.view(dtype) for key, tensor in raw.items()}, None)
     found = tensors_in(convert(src, dst, "mindformers", {**HEADS, **FUSE}))[QKV]
     assert found.dtype == dtype
-    assert torch.equal(found.view(torch.uint8), torch.cat(list(raw.values()))[[FLAT.index(each) for each in GROUPED]])
+    assert torch.equal(found.view(torch.uint8), torch.cat(list(raw.values()))[[FLAT.index(name) for name in GROUPED]])
     assert without_record(export_hf_safetensors(dst, dst.with_name("back"))) == contents(src)
 
 

@@ -25,7 +25,7 @@ TIED = {**CONFIG, "tie_word_embeddings": True}
 
 
 def doubled(tensors):
-    return {key: 2 * each for key, each in tensors.items()}
+    return {key: 2 * tensor for key, tensor in tensors.items()}
 
 
 @pytest.fixture
@@ -46,10 +46,10 @@ def saved(content, path):
 FORMS = {
     "mapping": lambda state, root: state,
     "parameters": lambda state, root: {
-        key: torch.nn.Parameter(each.t().contiguous().t()) for key, each in state.items()
+        key: torch.nn.Parameter(tensor.t().contiguous().t()) for key, tensor in state.items()
     },
-    "numpy": lambda state, root: {key: each.numpy() for key, each in state.items()},
-    "old wrapper": lambda state, root: {f"_module.module._orig_mod.{key}": each for key, each in state.items()},
+    "numpy": lambda state, root: {key: tensor.numpy() for key, tensor in state.items()},
+    "old wrapper": lambda state, root: {f"_module.module._orig_mod.{key}": tensor for key, tensor in state.items()},
     "safetensors": lambda state, root: saved(state, root / "tuned.safetensors"),
     "file": lambda state, root: str(saved(state, root / "tuned.pt")),
     "checkpoint": lambda state, root: saved(
@@ -86,7 +86,7 @@ def test_the_rules_run_backwards_without_a_record(tmp_path, out, rules):
 def test_config_json_follows_a_new_dtype(tmp_path, out):
     source = write_folder(tmp_path / "src", llama_weights(dtype=torch.bfloat16), {**CONFIG, "dtype": "bfloat16"})
     converted = convert(source, tmp_path / "converted", "litgpt")
-    export(converted, out, weights={key: each.float() for key, each in tensors_in(converted).items()})
+    export(converted, out, weights={key: tensor.float() for key, tensor in tensors_in(converted).items()})
     assert read_json(out / "config.json") == CONFIG
     assert read_json(out / INDEX)["metadata"]["total_size"] == 2 * read_json(source / INDEX)["metadata"]["total_size"]
 
@@ -104,7 +104,7 @@ def test_a_head_stays_tied_unless_training_has_parted_it(tmp_path, out):
 
 
 def test_fewer_layers_more_tokens_and_a_new_head(converted, out):
-    state = {key: each for key, each in tensors_in(converted).items() if ".layers.1." not in key}
+    state = {key: tensor for key, tensor in tensors_in(converted).items() if ".layers.1." not in key}
     state |= {EMBEDDING: torch.ones(13, 12), "lm_head.weight": torch.zeros(13, 12), "score.weight": torch.ones(2)}
     with pytest.warns(UserWarning, match="did not have: score.weight"):
         export(converted, out, weights=state, config_changes=(changes := {"num_hidden_layers": 1, "vocab_size": 13}))

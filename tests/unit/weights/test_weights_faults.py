@@ -40,7 +40,7 @@ def configured(**changes):
 
 def holding(changes):
     def damage(src):
-        tensors = {key: each for key, each in {**llama_weights(), **changes}.items() if each is not None}
+        tensors = {key: tensor for key, tensor in {**llama_weights(), **changes}.items() if tensor is not None}
         for path in src.glob("model*"):
             path.unlink()
         save_file(tensors, src / "model.safetensors")

@@ -63,12 +63,14 @@ def test_loading_gives_what_converting_gives(src, converted, way):
 
 def test_without_rules_weights_and_buffers_load_as_they_are_in_the_models_dtype(tmp_path):
     model, state = nn.BatchNorm1d(3).double(), nn.BatchNorm1d(3).bfloat16().state_dict()
-    state = {key: each + 3 for key, each in state.items()}
+    state = {key: tensor + 3 for key, tensor in state.items()}
     model.register_buffer("cache", torch.ones(1), persistent=False)
     source = write_folder(tmp_path / "src", {**state, "a.rotary_emb.inv_freq": torch.ones(1)}, None, 1)
     assert load_hf_weights(model, source) == ([], [])
     assert model.weight.dtype == torch.float64
-    assert {key: each.tolist() for key, each in model.state_dict().items()} == {k: v.tolist() for k, v in state.items()}
+    assert {key: tensor.tolist() for key, tensor in model.state_dict().items()} == {
+        k: v.tolist() for k, v in state.items()
+    }
     with pytest.raises(ValueError, match="config has no effect"):
         load_hf_weights(model, source, config=FUSE)
 
@@ -92,7 +94,7 @@ def test_missing_and_unexpected_keys_are_reported(src, converted):
 
 
 def test_a_model_of_the_first_layers_loads_strictly(src, converted):
-    expected = {key: each for key, each in tensors_in(converted).items() if ".layers.1." not in key}
+    expected = {key: tensor for key, tensor in tensors_in(converted).items() if ".layers.1." not in key}
     for folder in (src, converted):
         model = FusedLlama.from_folder(folder, num_hidden_layers=1)
         assert load_hf_weights(model, folder, num_hidden_layers=1) == ([], [])
@@ -100,7 +102,7 @@ def test_a_model_of_the_first_layers_loads_strictly(src, converted):
 
 
 def with_flat_order():
-    model, parts = FusedLlama(CONFIG), [f"self_attn.{each}_proj" for each in "qkv"]
+    model, parts = FusedLlama(CONFIG), [f"self_attn.{part}_proj" for part in "qkv"]
     model.weight_rules = WeightRules(fuse=[{"parts": parts, "into": "attention.w_qkv", "order": "flat"}])
     return model
 
