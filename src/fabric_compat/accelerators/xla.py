@@ -93,18 +93,18 @@ class XLAPrecision(AdoptsInstances, plugins.XLAPrecision):
     def convert_module(self, module: Module) -> Module:
         return module if self.precision == "32-true" else module.to(self._desired_dtype)
 
-    def convert_input(self, data: Any) -> Any:
+    def convert_input(self, data: object) -> object:
         return _cast(data, self._desired_dtype)
 
-    def convert_output(self, data: Any) -> Any:
+    def convert_output(self, data: object) -> object:
         return _cast(data, torch.get_default_dtype())
 
 
-def _cast(data: Any, dtype: torch.dtype) -> Any:
+def _cast(data: object, dtype: torch.dtype) -> object:
     return apply_to_collection(data, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
-def copy_xla_tensors_to_cpu(content: Any) -> Any:
+def copy_xla_tensors_to_cpu(content: object) -> object:
     """Return a deep copy of `content` with its tensors on the CPU, or `content` itself if it has no XLA tensors."""
     tensors: dict[int, Tensor] = {}
 

@@ -84,12 +84,12 @@ def _to_cpu(value: object) -> object:
     return "cpu" if type(value) is int or (isinstance(value, torch.device) and value.type == "cuda") else value
 
 
-def _redirect_argument(owner: Any, name: str, old: str, position: int | None = None, keyword: str = "device") -> Any:
+def _redirect_argument(owner: Any, name: str, old: str, position: int | None = None, keyword: str = "device") -> object:
     """Replace a function by one that changes its device argument, and return the replacement."""
     today = getattr(owner, name)
 
     @wraps(today)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         if position is not None and len(args) > position:
             if (device := _to_cpu(args[position])) is not args[position]:
                 _warn(old)
@@ -136,7 +136,7 @@ def _redirect_autocast() -> None:
 
     @wraps(today)
     def initialise(
-        self: object, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kwargs: Any
+        self: object, device_type: str, dtype: object = None, enabled: bool = True, *args: object, **kwargs: object
     ) -> None:
         # torch itself opens one block for each kind of device, as when it recomputes activations.
         if _to_cpu(device_type) is not device_type and not is_library(_find_autocast_user(sys._getframe(1))):
@@ -157,7 +157,7 @@ def _find_autocast_user(frame: FrameType) -> FrameType:
 def _register_deserializer() -> None:
     """Make `torch.load` leave on the CPU what was saved on a GPU or is mapped to one."""
 
-    def restore(storage: Any, location: str) -> Any:
+    def restore(storage: object, location: str) -> Any:
         if not (_replaced and location.startswith("cuda")):
             return None
         _warn("torch.load(...) to CUDA", "`map_location=self.device`")

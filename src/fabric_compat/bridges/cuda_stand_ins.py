@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
-from typing import Any
 
 import torch
 
@@ -17,7 +16,7 @@ from fabric_compat.bridges.callers import is_library
 from fabric_compat.bridges.reporting import warn_once
 
 
-def _returning(value: object) -> Callable[..., Any]:
+def _returning(value: object) -> Callable[..., object]:
     return lambda *args, **kwargs: value
 
 
@@ -88,7 +87,7 @@ _STAND_INS: dict[str, object] = {
 class CudaOnCpu(ModuleType):
     """The class that `torch.cuda` is given. It hands out the stand-ins to everyone but torch and its like."""
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         value = super().__getattribute__(name)
         if name not in _STAND_INS or is_library(frame := sys._getframe(1)):
             return value

@@ -22,7 +22,7 @@ _APPLIED = "_fabric_compat_bridges"
 _PASSING_ON = ("fabric_compat.", "lightning.fabric.wrappers", "hydra.", "jsonargparse.")
 
 
-def replace_function(owner: Any, name: str, bridge: Bridge) -> None:
+def replace_function(owner: object, name: str, bridge: Bridge) -> None:
     """Replace a function or a method by one that hands its old calls to the bridge."""
     member = vars(owner).get(name)
     is_inherited = member is None and isinstance(owner, type) and hasattr(owner, name)
@@ -55,14 +55,14 @@ class _NumpyFunction:
     NumPy passes its own function to `__array_function__`, where array libraries look it up in tables of `numpy.NAME`.
     """
 
-    def __init__(self, today: Any, replacement: Callable[..., Any]) -> None:
+    def __init__(self, today: object, replacement: Callable[..., object]) -> None:
         update_wrapper(self, replacement)
         self._today, self._replacement = today, replacement
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._replacement(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._today, name)
 
     def __eq__(self, other: object) -> bool:
@@ -75,7 +75,7 @@ class _NumpyFunction:
         return str(self.__name__)
 
 
-def _call_inherited(cls: Any, name: str, is_static: bool) -> Callable[..., Any]:
+def _call_inherited(cls: Any, name: str, is_static: bool) -> Callable[..., object]:
     """Return a function that calls the method which comes after `cls`, as if `cls` still did not define it."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -90,12 +90,12 @@ def _call_inherited(cls: Any, name: str, is_static: bool) -> Callable[..., Any]:
     return wraps(getattr(inherited, "__func__", inherited), updated=())(call)
 
 
-def _wrap(today: Callable[..., Any], bridge: Bridge) -> Callable[..., Any]:
+def _wrap(today: Callable[..., Any], bridge: Bridge) -> Callable[..., object]:
     when, kind = bridge.when, bridge.kind
     passing_on = (*_PASSING_ON, *bridge.through)
 
     @wraps(today)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         if (when is not None and not when(args, kwargs)) or not are_bridges_on():
             return today(*args, **kwargs)
         frame = sys._getframe(1)

@@ -28,7 +28,7 @@ def extend_getattr(module: ModuleType) -> None:
 
     The names stay out of the module's dictionary, where every library would see them.
     """
-    cls: Any = type(module)
+    cls: object = type(module)
     today = getattr(cls, "__getattr__", None)
     if today is None:
         if not isinstance(own := vars(module).get("__getattr__"), _ModuleGetattr):
@@ -43,7 +43,7 @@ class _ModuleGetattr(partial[Any]):
     """The `__getattr__` of a module that has bridges."""
 
 
-def _build_getattr(module: ModuleType, today: Callable[[str], Any] | None) -> _ModuleGetattr:
+def _build_getattr(module: ModuleType, today: Callable[[str], object] | None) -> _ModuleGetattr:
     """Return a function that looks a name up among the bridges, and then asks the module's own `__getattr__`.
 
     Python itself takes the second step, from `__getattribute__` to `__getattr__`. A frame of ours in between would make
@@ -55,7 +55,7 @@ def _build_getattr(module: ModuleType, today: Callable[[str], Any] | None) -> _M
     vars(empty)["__dir__"] = partial(dir, module)
 
     class Lookup:
-        def __getattribute__(self, name: str) -> Any:
+        def __getattribute__(self, name: str) -> object:
             bridge = _find_name(module.__name__, name)
             if not (bridge and are_bridges_on() and may_read(sys._getframe(1), name) and is_removed(name)):
                 raise AttributeError(name)
@@ -75,7 +75,7 @@ def _find_name(module: str, name: str) -> Bridge | None:
     return None
 
 
-def _provides(module_getattr: Callable[[str], Any], name: str) -> bool:
+def _provides(module_getattr: Callable[[str], object], name: str) -> bool:
     """Return whether the installed version of the library still has a name, which it makes on demand."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # NumPy warns before it refuses some of its old names.
@@ -113,7 +113,7 @@ def _hide_removed_members(cls: Any) -> None:
     """Keep a tokenizer's `__getattr__`, which searches its classes, from returning a member that was just refused."""
     today = cls.__getattr__
 
-    def __getattr__(self: object, name: str) -> Any:
+    def __getattr__(self: object, name: str) -> object:
         if isinstance(vars(cls).get(name), _RemovedMember):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return today(self, name)
@@ -145,7 +145,7 @@ class _RemovedModuleLoader:
         contents = _build_value(self.bridge)
         source = SimpleNamespace(**contents) if isinstance(contents, Mapping) else contents
 
-        def __getattr__(name: str) -> Any:
+        def __getattr__(name: str) -> object:
             if name == "__all__":
                 return getattr(source, name, None) or [key for key in dir(source) if not key.startswith("_")]
             if name.startswith("__") or not (hasattr(source, name) and may_read(sys._getframe(1), name)):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import Any
 
 from fabric_compat.bridges.table import Predicate
 
@@ -15,7 +14,7 @@ def limit_to_version(library: str, first: tuple[int, int], when: Predicate) -> P
     `check` imports no library, so it reports the call whichever version is installed.
     """
 
-    def is_refused(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def is_refused(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
         if not when(args, kwargs):
             return False
         version = getattr(sys.modules.get(library), "__version__", None)
@@ -24,7 +23,7 @@ def limit_to_version(library: str, first: tuple[int, int], when: Predicate) -> P
     return is_refused
 
 
-def never(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def never(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     """Return false. A function whose bridge has this predicate is not replaced, and so loses no speed."""
     return False
 

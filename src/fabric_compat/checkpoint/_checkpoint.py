@@ -150,7 +150,7 @@ class Checkpoint:
         if self._background is not None:
             self._background.wait()
 
-    def save_if_preempted(self, state: Any) -> bool:
+    def save_if_preempted(self, state: object) -> bool:
         """Save if any rank has received SIGTERM or SIGUSR1, and return whether it has. Call this on every rank at
         each step.
 
@@ -218,13 +218,13 @@ class Checkpoint:
     def _continue_from(self, number: int, head: Head) -> None:
         self._current, self._head = number, head
 
-    def _build_trees(self, states: Mapping[str, Any]) -> dict[str, Branch]:
+    def _build_trees(self, states: Mapping[str, object]) -> dict[str, Branch]:
         places = {"state": "state", "side": "side_state"}
         trees = {name: build_tree(state, places[name], is_side=name == "side") for name, state in states.items()}
         return {**trees, "metrics": find_module_metrics(trees)}
 
     def _restore(
-        self, states: dict[str, Any], checkpoint: PathLike | None, coordinator: Coordinator, *, resumes: bool = True
+        self, states: dict[str, object], checkpoint: PathLike | None, coordinator: Coordinator, *, resumes: bool = True
     ) -> Any:
         trees = coordinator.run_on_all(
             lambda: self._build_trees({**states, "side": self._side_state} if resumes else states)
@@ -254,7 +254,7 @@ class Checkpoint:
             else other
         )
 
-    def _save(self, state: Any, coordinator: Coordinator, metric: SupportsFloat | None, *, blocking: bool) -> str:
+    def _save(self, state: object, coordinator: Coordinator, metric: SupportsFloat | None, *, blocking: bool) -> str:
         trees = coordinator.run_on_all(lambda: self._build_trees({"state": state, "side": self._side_state}))
         full_snapshot, score = coordinator.run_on_all(
             lambda: (take_snapshot(trees), None if metric is None else float(metric))
@@ -352,7 +352,7 @@ def _drop_tensors_of_rank_zero(snapshot: Snapshot, coordinator: Coordinator) -> 
     return snapshot.without({key for key, value in own.items() if coordinator.rank and first.get(key) == value})
 
 
-def _make_retention(max_to_keep: int | None, keep_best: int, mode: Any) -> Retention:
+def _make_retention(max_to_keep: int | None, keep_best: int, mode: object) -> Retention:
     if max_to_keep is not None and (not isinstance(max_to_keep, int) or max_to_keep < 1):
         raise ValueError(f"max_to_keep={max_to_keep!r} must be 1 or more, or None to keep all.")
     if not isinstance(keep_best, int) or keep_best < 0:
@@ -369,7 +369,7 @@ def _parse_path(checkpoint: PathLike) -> CheckpointInfo:
         raise FileNotFoundError(f"Checkpoint {os.fspath(checkpoint)} does not exist") from None
 
 
-def _open_parent_directory(info: CheckpointInfo, options: Mapping[str, Any]) -> CheckpointDirectory:
+def _open_parent_directory(info: CheckpointInfo, options: Mapping[str, object]) -> CheckpointDirectory:
     directory, name = posixpath.split(info.prefix)
     return CheckpointDirectory(directory or ".", name, options)
 

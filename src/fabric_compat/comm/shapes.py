@@ -31,6 +31,6 @@ def check_equal_shapes(data: Any, peers: Peers) -> None:
             )
 
 
-def _describe_shape(value: Any) -> str:
+def _describe_shape(value: object) -> str:
     tensor = convert_to_tensors(value, torch.device("cpu")) if not isinstance(value, Tensor) else value
     return f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}"

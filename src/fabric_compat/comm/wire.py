@@ -6,7 +6,6 @@ import io
 import math
 import pickle
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,7 +58,7 @@ def pack(value: object, device: torch.device) -> Tensor:
     return torch.cat([part for block in blocks for part in (block, block.new_zeros(-len(block) % _ALIGNMENT))])
 
 
-def unpack(buffer: Tensor, device: torch.device) -> Any:
+def unpack(buffer: Tensor, device: torch.device) -> object:
     """Reverse `pack`. Tensors that were on the CPU return to the CPU, and all others are put on `device`."""
     end = _ALIGNMENT + int.from_bytes(_to_bytes(buffer[:_ALIGNMENT]), "little")
     shapes, pickled = pickle.loads(_to_bytes(buffer[_ALIGNMENT:end]))

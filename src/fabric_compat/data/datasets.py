@@ -49,7 +49,7 @@ class IterableDatasetShard(IterableDataset[Any]):
             yield one_round[self.index % len(one_round)]
 
 
-def shard_data(data: Any, index: int, count: int) -> Any:
+def shard_data(data: object, index: int, count: int) -> object:
     """Return shard `index` of `count` of a `DataLoader` or a dataset."""
     if count == 1 or isinstance(data, (DatasetShard, IterableDatasetShard)):
         return data
@@ -65,7 +65,7 @@ def shard_data(data: Any, index: int, count: int) -> Any:
     )
 
 
-def _shard_loader(loader: DataLoader[Any], index: int, count: int) -> DataLoader[Any]:
+def _shard_loader(loader: DataLoader[object], index: int, count: int) -> DataLoader[object]:
     result, batches = copy.copy(loader), loader.batch_sampler
     if isinstance(loader.dataset, (IterableDataset, DatasetShard)):
         vars(result).update(dataset=shard_data(loader.dataset, index, count), _iterator=None)

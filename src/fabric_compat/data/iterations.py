@@ -108,7 +108,7 @@ class LoaderIteration:
 
 
 _live: list[LoaderIteration] = []
-_ended: weakref.WeakKeyDictionary[Any, LoaderIteration] = weakref.WeakKeyDictionary()
+_ended: weakref.WeakKeyDictionary[object, LoaderIteration] = weakref.WeakKeyDictionary()
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor
 _LEFT_ALONE = frozenset({int, float, bool, str, type(None)})
 
 
-def map_plain(on_tensor: Callable[[Tensor], Any], on_other: Callable[[Any], Any], value: Any) -> Any:
+def map_plain(on_tensor: Callable[[Tensor], object], on_other: Callable[[object], object], value: Any) -> object:
     """Map over plain lists, tuples and dicts. Any other object goes to `on_other`, since it may have its own `to`."""
     kind = type(value)
     if kind is Tensor:
@@ -35,5 +35,5 @@ def make_tensor_mover(device: torch.device) -> Callable[[Tensor], Tensor]:
     return lambda tensor: tensor.to(device, non_blocking=non_blocking)
 
 
-def make_object_mover(device: torch.device) -> Callable[[Any], Any]:
+def make_object_mover(device: torch.device) -> Callable[[object], object]:
     return lambda value: move_data_to_device(value, device)

@@ -105,7 +105,7 @@ class _Recorded:
 
     last_step = None
 
-    def __init__(self, source: Any, length: int, find_repeats: Callable[[], list[int]], is_batched: bool) -> None:
+    def __init__(self, source: object, length: int, find_repeats: Callable[[], list[int]], is_batched: bool) -> None:
         source.__class__ = _make_recording_class(source.__class__)
         self._record = vars(source)[_RECORD] = list[Any]()
         self._source, self._find_repeats, self._is_batched = source, find_repeats, is_batched
@@ -143,8 +143,8 @@ class _Recorded:
 
 
 @cache
-def _make_recording_class(cls: Any) -> Any:
-    def iterate(self: Any) -> Iterator[Any]:
+def _make_recording_class(cls: Any) -> object:
+    def iterate(self: Any) -> Iterator[object]:
         record = vars(self).get(_RECORD, [])
         record.clear()
         return _record_indices(cls.__iter__(self), record)
@@ -159,13 +159,13 @@ def _make_recording_class(cls: Any) -> Any:
     return make_subclass(cls.__name__, (cls,), module=__name__, reduce=reduce, members={"__iter__": iterate})
 
 
-def _record_indices(batches: Iterator[Any], record: list[Any]) -> Iterator[Any]:
+def _record_indices(batches: Iterator[object], record: list[object]) -> Iterator[object]:
     for indices in batches:
         record.append(indices.copy() if isinstance(indices, list) else indices)
         yield indices
 
 
-def find_padding(loader: Any) -> Layout:
+def find_padding(loader: object) -> Layout:
     """Return where the padding lies in the iteration over `loader` that is about to begin."""
     loader = loader if isinstance(loader, DataLoader) else getattr(loader, "_loader", None)  # torch-xla's wrapper
     if not isinstance(loader, DataLoader):
@@ -188,14 +188,14 @@ def find_padding(loader: Any) -> Layout:
     return _Unknown() if sampler is None else _find_in_sampler(loader, source, sampler)
 
 
-def _find_in_stream(loader: DataLoader[Any], stream: IterableDatasetShard) -> Layout:
+def _find_in_stream(loader: DataLoader[object], stream: IterableDatasetShard) -> Layout:
     if loader.num_workers:
         return _Unknown("a stream from `distribute_dataset` may pad, which is seen only with `num_workers=0`", 0)
     stream.items_read = 0
     return _Streamed(stream, loader.batch_size)
 
 
-def _find_in_sampler(loader: DataLoader[Any], source: Any, sampler: Any) -> Layout:
+def _find_in_sampler(loader: DataLoader[object], source: object, sampler: Any) -> Layout:
     if getattr(type(sampler), "__iter__", None) is not DistributedSampler.__iter__ and not _is_sampler_wrapper(sampler):
         if not _may_pad(sampler):
             return _Unknown()
@@ -209,7 +209,7 @@ def _find_in_sampler(loader: DataLoader[Any], source: Any, sampler: Any) -> Layo
     return _choose_layout(loader, source, shard, is_direct, lambda: _find_repeated_indices(sampler, shard.real))
 
 
-def _find_in_dataset(loader: Any, source: Any) -> Layout:
+def _find_in_dataset(loader: Any, source: object) -> Layout:
     length, dataset = len(loader.dataset), loader.dataset
     shard = _Shard(length, length - dataset.padded_samples, length - 1 if dataset.any_padded else length)
     inner = _find_ordering_sampler(loader, source)
@@ -237,7 +237,7 @@ def _choose_layout(
     return _Unknown(f"its loader pads, and takes its indices from a {type(source).__name__}", shard.length)
 
 
-def _find_ordering_sampler(loader: DataLoader[Any], source: Any) -> Any:
+def _find_ordering_sampler(loader: DataLoader[object], source: Any) -> Any:
     """Return the sampler whose order the batches keep, or `None` if that is unknown."""
     return source.sampler if _is_plain_batch_sampler(source) else source if loader.batch_sampler is None else None
 
@@ -270,7 +270,7 @@ def _is_sampler_wrapper(sampler: object) -> bool:
     return name.endswith("fabric.utilities.distributed.DistributedSamplerWrapper.__iter__")
 
 
-def _find_distributed_sampler(source: object, depth: int = _DEPTH) -> Any:
+def _find_distributed_sampler(source: object, depth: int = _DEPTH) -> object:
     """Find a distributed sampler in `source`. Programs often copy torch's class, so its attributes are enough."""
     fields = getattr(source, "__dict__", {})
     if isinstance(source, DistributedSampler) or ("num_replicas" in fields and "total_size" in fields):
@@ -282,7 +282,7 @@ def _find_distributed_sampler(source: object, depth: int = _DEPTH) -> Any:
     return next((sampler for sampler in inner if sampler is not None), None)
 
 
-def _list_datasets(dataset: object, depth: int = _DEPTH) -> Iterator[Any]:
+def _list_datasets(dataset: object, depth: int = _DEPTH) -> Iterator[object]:
     """Yield the dataset, and those inside it if it is a `Subset`, a `ConcatDataset` or the like."""
     yield dataset
     held = getattr(dataset, "__dict__", {}) if depth else {}

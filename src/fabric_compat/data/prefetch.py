@@ -20,7 +20,7 @@ from fabric_compat.data.moving import make_object_mover, make_tensor_mover, map_
 from fabric_compat.internals.torch_data import _MultiProcessingDataLoaderIter, peek_next_result, replace_result_queue
 
 
-def prefetch_batches(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
+def prefetch_batches(batches: Iterator[object], device: torch.device) -> Iterator[Any]:
     copier = _Copier(device)
     for batch in batches:
         moved = copier.take(batch)
@@ -40,7 +40,7 @@ class _Copier:
         self._started = {}
         map_plain(self._start_one, lambda other: other, batch)
 
-    def take(self, batch: Any) -> Any:
+    def take(self, batch: object) -> Any:
         """Return the batch on the device, ready for use in the current stream."""
         current = get_current_stream(self._device)
 
@@ -93,7 +93,7 @@ class _PeekableQueue:
         return dict(item for item in self._taken if not isinstance(item, Exception))
 
 
-def _peek_next_batch(iterator: Any) -> Any:
+def _peek_next_batch(iterator: object) -> Any:
     """Return the next batch if a worker has finished it, or else `None`, because waiting would delay the step."""
     if not isinstance(iterator, _MultiProcessingDataLoaderIter):
         return None

@@ -28,7 +28,7 @@ def find_sampler_to_shard(loader: DataLoader[Any], release: Release) -> Any:
     return loader.sampler
 
 
-def build_distributed_sampler(loader: DataLoader[Any], release: Release, **kwargs: Any) -> DistributedSampler[Any]:
+def build_distributed_sampler(loader: DataLoader[object], release: Release, **kwargs: Any) -> DistributedSampler[Any]:
     sampler = find_sampler_to_shard(loader, release)
     is_stock = isinstance(sampler, (RandomSampler, SequentialSampler))
     kwargs.setdefault("shuffle", release.shuffles_unshuffled_loaders or isinstance(sampler, RandomSampler))
@@ -56,7 +56,7 @@ class EpochWatch:
         return type(self.sampler).set_epoch(self.sampler, *args, **kwargs)
 
 
-def find_epoch_samplers(loader: Any, release: Release) -> list[Any]:
+def find_epoch_samplers(loader: object, release: Release) -> list[Any]:
     """Return the samplers whose epoch this release sets to the number of finished iterations."""
     candidates = [] if release.set_epoch == "manual" else [getattr(loader, "sampler", None)]
     if release.set_epoch in ("until called", "overwritten throughout"):

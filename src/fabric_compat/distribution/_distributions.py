@@ -130,7 +130,7 @@ class Distribution(MakesStrategy):
     def _get_rules(self) -> dict[str, TensorLayout]:
         return {}
 
-    def distribute_dataset(self, dataset: Any) -> Any:
+    def distribute_dataset(self, dataset: object) -> Any:
         """Return this process's shard of a `DataLoader` or a dataset. The batch size stays that of one data shard.
 
         Raises:
@@ -145,7 +145,7 @@ class Distribution(MakesStrategy):
             dataset, list_data_shards(self)[self.process_id], get_axis_sizes(self.device_mesh)[self.batch_dim_name]
         )
 
-    def as_strategy(self, **options: Any) -> Strategy:
+    def as_strategy(self, **options: object) -> Strategy:
         """Return a strategy for plain Fabric or `Lite`.
 
         Args:
@@ -209,7 +209,7 @@ class DataParallel(Distribution):
             self._device_mesh = DeviceMesh((self.num_processes,), ["batch"])
         return self._device_mesh
 
-    def as_strategy(self, **options: Any) -> Strategy:
+    def as_strategy(self, **options: object) -> Strategy:
         """Return a `DDPStrategy` with these options."""
         from fabric_compat.distribution.dtensor.strategy import ReplicatedStrategy
 

@@ -35,7 +35,7 @@ class LayoutMap(MutableMapping[str, Any]):
 
     @classmethod
     def from_tp_plan(
-        cls, model: Any, device_mesh: DeviceMesh, *, model_axis: str = "model", data_axis: str | None = None
+        cls, model: object, device_mesh: DeviceMesh, *, model_axis: str = "model", data_axis: str | None = None
     ) -> LayoutMap:
         """Make the rules from a transformers model's `tp_plan`.
 

@@ -35,7 +35,7 @@ class DeviceMesh:
         8
     """
 
-    def __init__(self, shape: Sequence[int], axis_names: Sequence[str], devices: Any = None) -> None:
+    def __init__(self, shape: Sequence[int], axis_names: Sequence[str], devices: object = None) -> None:
         given = f"Got shape={shape!r} and axis_names={axis_names!r}."
         if isinstance(axis_names, str) or isinstance(shape, Integral):
             raise TypeError(f'Shape and axis_names are sequences, as in `DeviceMesh((4,), ["data"])`. {given}')

@@ -15,7 +15,7 @@ class InnerFabric(Fabric):
         return self._connector
 
     @property
-    def callbacks(self) -> list[Any]:
+    def callbacks(self) -> list[object]:
         return self._callbacks
 
     @property

@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 
-def update_standalone_properties(root: torch.nn.Module, **properties: Any) -> None:
+def update_standalone_properties(root: torch.nn.Module, **properties: object) -> None:
     """Set `device` or `dtype` on the modules from `pytorch_lightning`, whose base class `lightning` does not know."""
     if (mixins := sys.modules.get("lightning_fabric.utilities.device_dtype_mixin")) is not None:
         mixins._update_properties(root, **properties)

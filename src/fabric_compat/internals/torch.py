@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch._weights_only_unpickler import _get_allowed_globals, _get_user_allowed_globals
 from torch.jit._builtins import _register_builtin
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 from torch.utils._device import _device_constructors
 
 
-def get_weights_only_globals() -> dict[str, Any]:
+def get_weights_only_globals() -> dict[str, object]:
     """Return the classes and functions that `torch.load(weights_only=True)` admits, by their pickled names."""
     return {**_get_allowed_globals(), **_get_user_allowed_globals()}  # type: ignore[no-untyped-call]
 
@@ -25,6 +23,6 @@ def script_as_builtin(function: object, name: str) -> None:
     _register_builtin(function, f"aten::{name}")
 
 
-def allow_on_lazy_parameters(method: Any) -> None:
+def allow_on_lazy_parameters(method: object) -> None:
     """Let the parameters of a lazy module accept a replaced method of `Tensor`. They know methods by identity."""
     UninitializedTensorMixin._allowed_methods.append(method)

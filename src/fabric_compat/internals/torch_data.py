@@ -19,7 +19,7 @@ def replace_result_queue(iterator: _MultiProcessingDataLoaderIter, wrapper_class
     return iterator._data_queue
 
 
-def peek_next_result(iterator: _MultiProcessingDataLoaderIter, unread: dict[int, Any]) -> Any:
+def peek_next_result(iterator: _MultiProcessingDataLoaderIter, unread: dict[int, object]) -> object:
     """Return the next batch in order, from the iterator's buffer of early results or else from `unread`."""
     _, *early = iterator._task_info.get(iterator._rcvd_idx, (None,))
     return early[0] if early else unread.get(iterator._rcvd_idx)

@@ -16,10 +16,10 @@ def initialize_fsdp_root(root: Any) -> None:
     root._get_fsdp_state()._lazy_init()
 
 
-def intercept_sharded(dtensor_class: Any, name: str, interceptor: Callable[..., Any]) -> None:
+def intercept_sharded(dtensor_class: Any, name: str, interceptor: Callable[..., object]) -> None:
     """Route an ATen operator on DTensors to `interceptor(name, operator, ...)`, which may call the operator."""
 
-    def handle(operator: Any, args: Any, kwargs: Any) -> Any:
+    def handle(operator: object, args: Any, kwargs: Any) -> object:
         del handlers[operator]
         try:
             return interceptor(name, operator, *args, **kwargs)

@@ -20,7 +20,7 @@ def add_missing_hook_tables(optimizer: object) -> None:
                 vars(optimizer)[name] = OrderedDict()
 
 
-def hand_over_unscaled(scaler: Any, source: object, target: object) -> bool:
+def hand_over_unscaled(scaler: object, source: object, target: object) -> bool:
     """If `scaler.unscale_(source)` was called, make it count for `target`. Return whether it was."""
     states = getattr(scaler, "_per_optimizer_states", {})
     if id(source) not in states:
@@ -29,7 +29,7 @@ def hand_over_unscaled(scaler: Any, source: object, target: object) -> bool:
     return True
 
 
-def intercept_clipping(clipping_function: Any, interceptor: Callable[..., Any]) -> None:
+def intercept_clipping(clipping_function: Any, interceptor: Callable[..., object]) -> None:
     """Route one of torch's clipping functions to `interceptor(original, ...)`, even where it was imported by name."""
     (cell,) = clipping_function.__closure__
     patches.GRADIENT_CLIPPING.set_attribute(cell, "cell_contents", partial(interceptor, cell.cell_contents))

@@ -16,10 +16,10 @@ class _FromSuccessor:
     def __set_name__(self, owner: Any, name: str) -> None:
         self._class_name, self._name = owner._successor, name
 
-    def __get__(self, instance: object, owner: type) -> Any:
+    def __get__(self, instance: object, owner: type) -> object:
         return self._call
 
-    def _call(self, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, *args: object, **kwargs: object) -> Any:
         successor = find_class_to_build("accelerators", self._class_name)
         return getattr(successor, self._name)(*args, **kwargs)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from fabric_compat.utils.suggest import suggest_choice
 
@@ -62,7 +62,7 @@ class RemovedClass(metaclass=RemovedClassType):
     _renamed: ClassVar[Mapping[str, str]] = {}
     _takes_any_keyword: ClassVar[bool] = False
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         name = type(self).__name__
         known = {parameter for signature in self._signatures for parameter in signature}
         given = self._bind(args)
@@ -87,7 +87,7 @@ class RemovedClass(metaclass=RemovedClassType):
             f"{type(self).__name__}{tuple(args)!r} fits no release's order of arguments. Pass them by keyword."
         )
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if any(name in signature for signature in self._signatures):
             return None
         raise AttributeError(

@@ -56,7 +56,7 @@ class Casts:
 
     input_dtype: torch.dtype | None
     convert_inputs: Convert | None
-    context: Callable[[], AbstractContextManager[Any]] | None
+    context: Callable[[], AbstractContextManager[object]] | None
     convert_output: Convert | None
     restores_default_dtype: bool
     guards_backward: bool

@@ -46,7 +46,7 @@ def spawns(state: LiteState) -> bool:
     return start_method(state.strategy) not in (None, "popen")
 
 
-def launch(state: LiteState, function: Callable[[], Any], reachable: object = None) -> Any:
+def launch(state: LiteState, function: Callable[[], object], reachable: object = None) -> object:
     """Call `function` on every rank and return what it returns on the first rank of this machine."""
     if state.running:
         return function()
@@ -116,7 +116,7 @@ def work_outside_run(state: LiteState) -> None:
         leave_zeros()
 
 
-def _call_as_run(state: LiteState, function: Callable[[], Any]) -> Any:
+def _call_as_run(state: LiteState, function: Callable[[], object]) -> object:
     with ExitStack() as stack:
         if state.release.run_is_in_sharded_context:
             stack.enter_context(getattr(state.strategy, "module_sharded_context", nullcontext)())
@@ -185,7 +185,7 @@ class _SpawnedCall:
         stop_heartbeat()
 
 
-def _spawn(state: LiteState, function: Callable[[], Any], reachable: object) -> Any:
+def _spawn(state: LiteState, function: Callable[[], object], reachable: object) -> object:
     shares = start_method(state.strategy) == "spawn" and state.strategy.root_device.type == "cpu"
     if shares and state.release.shared_weights_under_spawn and (model := find_trainable_module(reachable)) is not None:
         warn(Note("FC404", f"{type(model).__name__}(...)", "`return model.state_dict()` from `run`"))

@@ -101,7 +101,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
     # The import path under which an old program found this class.
     _old_path: ClassVar[str | None] = None
 
-    def __init_subclass__(cls, release: str | None = None, **kwargs: Any) -> None:
+    def __init_subclass__(cls, release: str | None = None, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if release is not None:
             cls.__release = release_named(release, f"class {cls.__name__}").name
@@ -160,7 +160,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         Calling it starts the processes, runs it in each, and returns rank 0's value.
         """
 
-    def launch(self, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+    def launch(self, function: Callable[..., Any] | None = None, *args: object, **kwargs: object) -> Any:
         """Start the processes without `run`.
 
         Args:
@@ -218,7 +218,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         model: Module | None = None,
         *optimizers: Optimizer,
         move_to_device: bool = True,
-        scheduler: Any = None,
+        scheduler: object = None,
         module: Module | None = None,
     ) -> Any:
         """Prepare a model and its optimizers for the device, the precision and the strategy.
@@ -255,7 +255,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
 
     def setup_dataloaders(
         self,
-        *dataloaders: DataLoader[Any],
+        *dataloaders: DataLoader[object],
         replace_sampler: bool | None = None,
         move_to_device: bool = True,
         use_distributed_sampler: bool | None = None,
@@ -305,7 +305,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         set_up_metrics(self.__held, metrics)
         return metrics[0] if len(metrics) == 1 else list(metrics)
 
-    def backward(self, tensor: Tensor, *args: Any, model: Any = None, **kwargs: Any) -> None:
+    def backward(self, tensor: Tensor, *args: object, model: Any = None, **kwargs: object) -> None:
         """Run the backward pass. Use this instead of `tensor.backward()`.
 
         Args:
@@ -398,7 +398,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         start_if_never_launched(self.__held)
         return self.__held.fabric.broadcast(obj, src)
 
-    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+    def all_gather(self, data: Any, group: object = None, sync_grads: bool = False) -> Any:
         """Stack each tensor or number in `data` over the processes. On a single device no axis is added."""
         if isinstance(self.__held.strategy, XLAStrategy) and self.__held.release.concatenated_gathers_on_tpu:
             warn(Note("FC407", "all_gather(tensor)", "`all_gather(tensor).flatten(0, 1)` if the tensor has an axis"))
@@ -406,7 +406,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         check_gather(self.__held, data, group)
         return self.__held.fabric.all_gather(data, group, sync_grads)
 
-    def gather_for_metrics(self, data: Any, use_gather_object: bool = False) -> Any:
+    def gather_for_metrics(self, data: object, use_gather_object: bool = False) -> Any:
         """Gather the current batch's results from all data shards, without the samples that were repeated as padding.
 
         Args:
@@ -422,7 +422,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         """
         return gather_samples(self.__held, data, use_gather_object)
 
-    def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def all_reduce(self, data: Any, group: object = None, reduce_op: Any = "mean") -> Any:
         """Reduce each tensor or number in `data` over the processes, in place, and return the result.
 
         The mean of integers is returned as floats, except under release `"2"`, where Fabric truncates it.
@@ -483,7 +483,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         """Call the method of that name on each callback that has one."""
         self.__held.fabric.call(hook_name, *args, **kwargs)
 
-    def log(self, name: str, value: Any, step: int | None = None) -> None:
+    def log(self, name: str, value: object, step: int | None = None) -> None:
         """Send one number to each logger."""
         self.log_dict({name: value}, step=step)
 
@@ -518,11 +518,11 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
     _accelerator = accelerator
 
     @overridable_property
-    def _precision_plugin(self) -> Any:
+    def _precision_plugin(self) -> object:
         return self.__held.precision_view
 
     @overridable_property
-    def _connector(self) -> Any:
+    def _connector(self) -> object:
         return self.__held.fabric.connector
 
     @overridable_property
@@ -532,20 +532,20 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
     _precision = _precision_plugin
     _accelerator_connector = _connector
 
-    def _requires_distributed_sampler(self, dataloader: DataLoader[Any]) -> bool:
+    def _requires_distributed_sampler(self, dataloader: DataLoader[object]) -> bool:
         return needs_distributed_sampler(self.__held, dataloader)
 
-    def _get_distributed_sampler(self, dataloader: DataLoader[Any], **kwargs: Any) -> DistributedSampler[Any]:
+    def _get_distributed_sampler(self, dataloader: DataLoader[object], **kwargs: object) -> DistributedSampler[object]:
         return build_distributed_sampler(dataloader, self.__held.release, **kwargs)
 
 
-def _run(lite: Lite, /, *args: Any, **kwargs: Any) -> Any:
+def _run(lite: Lite, /, *args: object, **kwargs: object) -> object:
     """Launch the processes. This replaces `run` on the instance, so that `super().run()` inside it is a plain call."""
     state = vars(lite)["_Lite__held"]
     check_parts_not_replaced(lite)
     return launch(state, partial(_call_users_run, lite, args, kwargs), (lite, args, kwargs))
 
 
-def _call_users_run(lite: Lite, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_users_run(lite: Lite, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     # Looked up in the process that runs it, because a decorated method may not survive pickling.
     return inspect.getattr_static(type(lite), "run").__get__(lite, type(lite))(*args, **kwargs)

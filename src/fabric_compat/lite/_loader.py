@@ -45,7 +45,7 @@ class _LiteDataLoader(_FabricDataLoader):
         # Record the time now: `zip` creates all its iterators before the first batch, unlike nested loops.
         return self._yield_batches(next_tick())
 
-    def _yield_batches(self, created: int) -> Iterator[Any]:
+    def _yield_batches(self, created: int) -> Iterator[object]:
         for sampler in self._epoch_samplers:
             advance_epoch(sampler, self._num_iter_calls)
         self._num_iter_calls += 1
@@ -62,7 +62,7 @@ class _LiteDataLoader(_FabricDataLoader):
                     yield current.record_batch(map_plain(on_tensor, on_other, batch))
 
 
-def prepare_loader(loader: DataLoader[Any], sampler: Any, release: Release, rank: int) -> DataLoader[Any]:
+def prepare_loader(loader: DataLoader[Any], sampler: object, release: Release, rank: int) -> DataLoader[Any]:
     """Return the loader to iterate. `sampler` is the distributed one, or `None` to keep the loader's own."""
     if sampler is not None:
         loader = _rebuild_with_sampler(loader, sampler, release)
@@ -74,7 +74,7 @@ def prepare_loader(loader: DataLoader[Any], sampler: Any, release: Release, rank
     return loader
 
 
-def _copy_loader(loader: DataLoader[Any], release: Release) -> DataLoader[Any]:
+def _copy_loader(loader: DataLoader[object], release: Release) -> DataLoader[object]:
     if isinstance(loader.dataset, IterableDataset):
         return copy.copy(loader)
     if has_own_plain_batch_sampler(loader) and not release.drops_plain_batch_sampler:
@@ -86,7 +86,7 @@ def _copy_loader(loader: DataLoader[Any], release: Release) -> DataLoader[Any]:
         return copy.copy(loader)
 
 
-def _rebuild_with_sampler(loader: DataLoader[Any], sampler: Any, release: Release) -> DataLoader[Any]:
+def _rebuild_with_sampler(loader: DataLoader[object], sampler: Any, release: Release) -> DataLoader[object]:
     batches: Any = loader.batch_sampler
     is_plain = has_own_plain_batch_sampler(loader)
     if is_plain and not release.drops_plain_batch_sampler:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
 
 from lightning_utilities.core.inheritance import get_all_subclasses
 from torch.utils.data import DataLoader
@@ -24,7 +23,7 @@ def _store_arguments_of(init: Callable[..., None]) -> Callable[..., None]:
     positional = [parameter.name for parameter in names if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
 
     @wraps(init)
-    def store_and_init(self: object, /, *args: Any, **kwargs: Any) -> None:
+    def store_and_init(self: object, /, *args: object, **kwargs: object) -> None:
         # Straight into the dictionary, or Lightning would repeat each assignment on the loader that it rebuilds.
         vars(self).update(zip(positional, args, strict=False), **kwargs)
         init(self, *args, **kwargs)

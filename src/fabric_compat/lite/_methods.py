@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
 
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook
 
 
-def guard_method(method: Callable[..., Any], name: str, model: Module) -> Callable[..., Any]:
+def guard_method(method: Callable[..., object], name: str, model: Module) -> Callable[..., object]:
     """Wrap a method so that it raises if it ran a layer of `model`.
 
     One global hook keeps the cost independent of size.
     """
 
     @wraps(method)
-    def watched(*args: Any, **kwargs: Any) -> Any:
+    def watched(*args: object, **kwargs: object) -> object:
         called: set[int] = set()
         # The hook is removed here and not by `Patch.temporarily`, because several threads may be in such methods.
         with register_module_forward_hook(lambda module, *_: called.add(id(module))):  # patches.METHOD_GUARD

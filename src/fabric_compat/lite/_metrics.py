@@ -24,14 +24,14 @@ def set_up_metrics(state: LiteState, metrics: tuple[Any, ...]) -> None:
         attach_metrics(metrics, state.strategy, state.strategy.root_device)
 
 
-def gather_samples(state: LiteState, data: Any, as_objects: bool) -> Any:
+def gather_samples(state: LiteState, data: object, as_objects: bool) -> Any:
     from fabric_compat.metrics.gathering import gather_without_padding
 
     state.fabric.require_launched()
     return gather_without_padding(data, find_peers(state.strategy), state.strategy.root_device, as_objects)
 
 
-def check_gather(state: LiteState, data: Any, group: Any) -> None:
+def check_gather(state: LiteState, data: object, group: Any) -> None:
     from fabric_compat.comm.shapes import check_equal_shapes
 
     # Unlike a metric, `all_gather` spans all processes of a mesh.

@@ -169,7 +169,7 @@ class _LiteModule(_FabricModule):
             return Module.state_dict(self, *args, **kwargs)
         return self._lite_weights_owner().state_dict(*args, **kwargs)
 
-    def _lite_load_any_layout(self, state_dict: Mapping[str, Any], strict: bool, **kwargs: Any) -> Any:
+    def _lite_load_any_layout(self, state_dict: Mapping[str, object], strict: bool, **kwargs: Any) -> Any:
         plain = remove_prefix(state_dict, find_prefix(state_dict, self._original_module))
         return self._lite_weights_owner().load_state_dict(plain, strict=strict, **kwargs)
 
@@ -189,7 +189,9 @@ class _LiteModule(_FabricModule):
             return Module.load_state_dict(self, state_dict, strict=strict, **kwargs)
         return model.load_state_dict(state_dict, strict=strict, **kwargs)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, object], prefix: str, *args: object, **kwargs: object
+    ) -> None:
         """Adjust the keys when a parent module loads us: torch saves through `state_dict`, but loads child by child."""
         release, model = self._lite.release, self._original_module
         if not release.state_dict_prefix:
@@ -244,7 +246,7 @@ class SavedDDP(ParallelWrapper):
     it.
     """
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         among_ranks = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         if among_ranks and self.training and torch.is_grad_enabled():
             raise RuntimeError(

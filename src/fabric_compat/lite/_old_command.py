@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType, FunctionType, ModuleType
-from typing import Any
 
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
@@ -114,7 +113,7 @@ def _script_never_launches() -> bool:
     return not any(_may_call("".join(linecache.getlines(path)), ("launch",)) for path in imported)
 
 
-def _list_imported_files(names: dict[str, Any]) -> Iterator[str]:
+def _list_imported_files(names: dict[str, object]) -> Iterator[str]:
     """Yield the files of the program's own modules that these globals hold, or hold a function or class of."""
     for value in list(names.values()):
         is_defined = issubclass(type(value), (type, FunctionType))

@@ -30,7 +30,7 @@ class PrecisionView:
     def __class__(self) -> type:
         return type(self._real)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return self._instead[name] if name in self._instead else getattr(self._real, name)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -43,7 +43,7 @@ class PrecisionView:
     def __repr__(self) -> str:
         return repr(self._real)
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return _view, (self._real, self._instead)
 
 

@@ -68,7 +68,7 @@ class _LiteOptimizer(_FabricOptimizer):
     def step(self, function: Callable[..., Any]) -> None:
         self._lite.step = function
 
-    def _lite_step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+    def _lite_step(self, closure: Callable[[], object] | None = None, **kwargs: object) -> object:
         setup = self._lite
         if setup.scaler is not None:
             output = self._lite_scaled_step(closure, kwargs)
@@ -83,7 +83,7 @@ class _LiteOptimizer(_FabricOptimizer):
                 hook(strategy=setup.strategy, optimizer=setup.optimizer)
         return output if setup.release.step_returns_closure_value else None
 
-    def _lite_scaled_step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
+    def _lite_scaled_step(self, closure: Callable[[], object] | None, kwargs: dict[str, object]) -> object:
         setup = self._lite
         # A GradScaler takes no closure, so it runs first, as it did until 1.7.
         loss = None if closure is None else closure()

@@ -18,7 +18,7 @@ def _is_mean(reduce_op: object) -> bool:
     return isinstance(reduce_op, str) and reduce_op.lower() in ("mean", "avg")
 
 
-def reduce_leaving_sum(strategy: Any, *args: Any, **kwargs: Any) -> Any:
+def reduce_leaving_sum(strategy: object, *args: object, **kwargs: object) -> Any:
     """Reduce with the stock method. A mean is returned as a new tensor, and the argument is left holding the sum."""
     stock = partial(find_stock_class(type(strategy)).all_reduce, strategy)
     # One device, `dp` and XLA have no process group, and Fabric still reduces for them as 1.x did.
@@ -27,13 +27,13 @@ def reduce_leaving_sum(strategy: Any, *args: Any, **kwargs: Any) -> Any:
     return _divide_sum(stock, *args, **kwargs)
 
 
-def _divide_sum(stock: Callable[..., Any], tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+def _divide_sum(stock: Callable[..., Any], tensor: object, group: Any = None, reduce_op: object = "mean") -> object:
     if not (isinstance(tensor, Tensor) and _is_mean(reduce_op)):
         return stock(tensor, group, reduce_op)
     return stock(tensor, group, "sum") / dist.get_world_size(group)
 
 
-def reduce_in_place(reduce: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+def reduce_in_place(reduce: Callable[..., object], tensor: Tensor, *args: object, **kwargs: object) -> object:
     """Write the result of `reduce` into the tensor, as Fabric does. The mean of integers is returned as floats."""
     result = reduce(tensor, *args, **kwargs)
     if result is tensor or not (dist.is_initialized() and isinstance(result, Tensor) and result.shape == tensor.shape):
@@ -42,7 +42,7 @@ def reduce_in_place(reduce: Callable[..., Any], tensor: Any, *args: Any, **kwarg
     return tensor if tensor.dtype == result.dtype else result
 
 
-def all_reduce(strategy: Any, data: Any, group: Any, reduce_op: Any) -> Any:
+def all_reduce(strategy: Any, data: object, group: object, reduce_op: object) -> Any:
     """Reduce each tensor or number in `data` in place."""
     reduce = partial(reduce_in_place, strategy.all_reduce, group=group or dist.group.WORLD, reduce_op=reduce_op)
     return apply_to_collection(convert_to_tensors(data, device=strategy.root_device), Tensor, reduce)

@@ -48,14 +48,14 @@ class LiteHooks(Protocol):
 
     def to_device(self, obj: Module) -> Module: ...
 
-    def _requires_distributed_sampler(self, dataloader: DataLoader[Any]) -> bool: ...
+    def _requires_distributed_sampler(self, dataloader: DataLoader[object]) -> bool: ...
 
-    def _get_distributed_sampler(self, dataloader: DataLoader[Any], **kwargs: int) -> DistributedSampler[Any]: ...
+    def _get_distributed_sampler(self, dataloader: DataLoader[object], **kwargs: int) -> DistributedSampler[object]: ...
 
 
 def set_up_model(
-    lite: LiteHooks, state: LiteState, model: Any, optimizers: Sequence[Optimizer], scheduler: Any, move: bool
-) -> list[Any]:
+    lite: LiteHooks, state: LiteState, model: Any, optimizers: Sequence[Optimizer], scheduler: object, move: bool
+) -> list[object]:
     """Return the wrapped model, the wrapped optimizers and the scheduler, if there is one."""
     with convert_errors(state.release):
         _check_model(model)
@@ -86,13 +86,13 @@ def set_up_model(
     return [wrapper, *wrapped, *([] if scheduler is None else [scheduler])]
 
 
-def set_up_optimizers(state: LiteState, optimizers: Sequence[Optimizer]) -> list[Any]:
+def set_up_optimizers(state: LiteState, optimizers: Sequence[Optimizer]) -> list[object]:
     with convert_errors(state.release):
         state.fabric.require_separate_optimizer_setup(optimizers)
     return _wrap_optimizers(state, [state.strategy.setup_optimizer(optimizer) for optimizer in optimizers])
 
 
-def _wrap_optimizers(state: LiteState, optimizers: Sequence[Optimizer]) -> list[Any]:
+def _wrap_optimizers(state: LiteState, optimizers: Sequence[Optimizer]) -> list[object]:
     return [wrap_optimizer(optimizer, state.strategy, state.release, state.hook_callbacks) for optimizer in optimizers]
 
 
@@ -124,7 +124,7 @@ def _require_ranks(state: LiteState) -> None:
     start_here(state, reseed=False)
 
 
-def _notify_model(lite: LiteHooks, state: LiteState, wrapper: _LiteModule, optimizers: list[Any]) -> None:
+def _notify_model(lite: LiteHooks, state: LiteState, wrapper: _LiteModule, optimizers: list[object]) -> None:
     """Attach the `Lite` to a `LightningModule` and call `on_after_setup`, in the releases that did."""
     model = wrapper._original_module
     is_lightning_module = hasattr(model, "_fabric") and hasattr(model, "_fabric_optimizers")
@@ -176,7 +176,7 @@ def _check_loader(loader: object) -> None:
         )
 
 
-def needs_distributed_sampler(state: LiteState, loader: DataLoader[Any]) -> bool:
+def needs_distributed_sampler(state: LiteState, loader: DataLoader[object]) -> bool:
     return (
         getattr(state.strategy, "distributed_sampler_kwargs", None) is not None
         and not isinstance(find_sampler_to_shard(loader, state.release), DistributedSampler)
@@ -184,7 +184,7 @@ def needs_distributed_sampler(state: LiteState, loader: DataLoader[Any]) -> bool
     )
 
 
-def _choose_sampler(lite: LiteHooks, state: LiteState, loader: DataLoader[Any]) -> Any:
+def _choose_sampler(lite: LiteHooks, state: LiteState, loader: DataLoader[object]) -> object:
     if not lite._requires_distributed_sampler(loader):
         return None
     shard = dict(state.strategy.distributed_sampler_kwargs)  # type: ignore[attr-defined]

@@ -45,7 +45,7 @@ class LiteState:
     release: Release
     overrides: Overrides
     old_path: str | None
-    precision_view: Any
+    precision_view: object
     started: bool = False
     running: bool = False
     # Whether the script was written for `lightning run model`, and so leaves it to us to start the ranks.
@@ -67,12 +67,12 @@ class LiteState:
         return launches_itself and not (self.started or self.never_launches or self.release.ranks_known_before_run)
 
     @property
-    def hook_callbacks(self) -> list[Any]:
+    def hook_callbacks(self) -> list[object]:
         return self.fabric.callbacks if self.release.calls_fabric_hooks else []
 
 
 def build_state(
-    legacy: LegacyArguments, release: Release, old_path: str | None, callbacks: Any, loggers: Any
+    legacy: LegacyArguments, release: Release, old_path: str | None, callbacks: Any, loggers: object
 ) -> tuple[LiteState, list[Note]]:
     """Translate the arguments and build the Fabric. Return the state, and notes to show once the rank is known."""
     join_parent()
@@ -121,7 +121,7 @@ def _reset_cudnn_flags() -> None:
     torch.use_deterministic_algorithms(False)
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, (list, tuple)) else [value]

@@ -26,7 +26,7 @@ class _BelowOverrides:
 
     _lite_methods: dict[str, Callable[..., Any]]
 
-    def _lite_call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _lite_call(self, name: str, /, *args: object, **kwargs: object) -> object:
         return (self._lite_methods.get(name) or getattr(super(), name))(*args, **kwargs)
 
     all_reduce = partialmethod(_lite_call, "all_reduce")
@@ -62,7 +62,7 @@ def add_old_methods(strategy: Any, release: Release) -> None:
         )
 
 
-def _choose_methods(strategy: Any, release: Release) -> dict[str, Callable[..., Any]]:
+def _choose_methods(strategy: Any, release: Release) -> dict[str, Callable[..., object]]:
     methods: dict[str, Callable[..., Any]] = {
         "save_checkpoint": partial(checkpoint_io.save_for_strategy, strategy),
         "load_checkpoint": partial(checkpoint_io.load_for_strategy, strategy),
@@ -94,7 +94,7 @@ def _has_old_setup_override(strategy: Any) -> bool:
 
 
 def set_up_with_strategy(
-    strategy: Any, release: Release, module: Module, optimizers: list[Optimizer], scheduler: Any
+    strategy: Any, release: Release, module: Module, optimizers: list[Optimizer], scheduler: object
 ) -> tuple[Any, list[Optimizer], Any]:
     """Have the strategy set up a model and its optimizers. An override from 1.x knows nothing of a scheduler."""
     if _has_old_setup_override(strategy) and release.has_old_strategy_methods:
@@ -108,7 +108,7 @@ def set_up_with_strategy(
 
 
 def _setup_module_and_optimizers(
-    strategy: Any, module: Module, optimizers: list[Optimizer], *args: Any, **kwargs: Any
+    strategy: Any, module: Module, optimizers: list[Optimizer], *args: object, **kwargs: object
 ) -> Any:
     """Return a pair, as 1.x did, to a caller that passes no scheduler and is not an override with today's signature."""
     stock = find_stock_class(type(strategy)).setup_module_and_optimizers
@@ -117,11 +117,11 @@ def _setup_module_and_optimizers(
     return stock(strategy, module, optimizers)[:2] if optimizers else (strategy.setup_module(module), [])
 
 
-def _call_all_reduce(strategy: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_all_reduce(strategy: Any, *args: object, **kwargs: object) -> object:
     return strategy.all_reduce(*args, **kwargs)
 
 
-def _remove_checkpoint(strategy: Any, filepath: Any) -> None:
+def _remove_checkpoint(strategy: Any, filepath: object) -> None:
     if strategy.is_global_zero:
         strategy.checkpoint_io.remove_checkpoint(filepath)
 

@@ -34,14 +34,14 @@ class overridable_property(Generic[T]):
     def __get__(self, instance: None, owner: type) -> overridable_property[T]: ...
     @overload
     def __get__(self, instance: object, owner: type) -> T: ...
-    def __get__(self, instance: object, owner: type) -> Any:
+    def __get__(self, instance: object, owner: type) -> object:
         return self if instance is None else self.getter(instance)
 
 
 class on_class_or_instance(Generic[P, T]):
     """A method that can also be called on the class. It used to be static, but now needs to know the release."""
 
-    def __init__(self, function: Callable[Concatenate[Any, P], T]) -> None:
+    def __init__(self, function: Callable[Concatenate[object, P], T]) -> None:
         self.function = function
         self.__doc__ = function.__doc__
 

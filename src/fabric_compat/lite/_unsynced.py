@@ -31,13 +31,13 @@ class UnsyncedGradientCheck:
         self._calls: Counter[str] = Counter()
         self._reported: set[str] = set()
 
-    def watch(self, name: str, method: MethodType) -> Callable[..., Any]:
+    def watch(self, name: str, method: MethodType) -> Callable[..., object]:
         """Return the method, wrapped if it is still being watched."""
         if torch.compiler.is_compiling() or self._calls[name] >= WATCHED_CALLS or hasattr(Module, name):
             return method
 
         @wraps(method.__func__)
-        def watched(_: object, /, *args: Any, **kwargs: Any) -> Any:
+        def watched(_: object, /, *args: object, **kwargs: object) -> object:
             return self._call(name, method, args, kwargs) if self._is_due(name) else method(*args, **kwargs)
 
         return MethodType(watched, method.__self__)
@@ -48,10 +48,10 @@ class UnsyncedGradientCheck:
         # Inside `no_backward_sync`, the program has asked for local gradients.
         return self._ddp.require_backward_grad_sync and self._ddp.process_group.size() > 1
 
-    def _call(self, name: str, method: MethodType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, name: str, method: MethodType, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         self._calls[name] += 1
         weights: list[Any] = [weight for weight in self._ddp.parameters() if weight.requires_grad]
-        inputs: set[Any] = set()
+        inputs: set[object] = set()
         map_plain(lambda tensor: inputs.add(tensor.grad_fn), lambda other: None, (args, kwargs))
         # The method may run the backward pass itself.
         handles = [weight.register_post_accumulate_grad_hook(partial(self._await_sync, name)) for weight in weights]
@@ -85,10 +85,10 @@ class UnsyncedGradientCheck:
             warn(Note("FC306", old, f"`model(...)`, or `model.mark_forward_method({name!r})` after `setup`"))
 
 
-def _find_weight(output: Tensor, weights: Iterable[Tensor], inputs: set[Any]) -> Tensor | None:
+def _find_weight(output: Tensor, weights: Iterable[Tensor], inputs: set[object]) -> Tensor | None:
     """Return one of the weights that the graph uses between the nodes `inputs` and `output`."""
     ids = set(map(id, weights))
-    seen: set[Any] = {None, *inputs}
+    seen: set[object] = {None, *inputs}
     nodes: list[Any] = [output.grad_fn]
     while nodes:
         if (node := nodes.pop()) not in seen:

@@ -31,17 +31,17 @@ class _ExchangedStates(threading.local):
 _exchanged = _ExchangedStates()
 
 
-def holds_states(metric: Any) -> bool:
+def holds_states(metric: object) -> bool:
     """Return whether the metric has states to sync. Those of a wrapper are in the metrics inside it."""
     return isinstance(metric, Metric) and not isinstance(metric, WrapperMetric) and bool(metric._reductions)
 
 
-def compute_over_ranks(root: Any, compute: Callable[[], Any]) -> Any:
+def compute_over_ranks(root: Any, compute: Callable[[], object]) -> Any:
     if id(root) in _exchanged.shares:
         return compute()
     if isinstance(root, Metric) and not holds_states(root):
         root._computed = None  # Only the metrics inside can find out whether another rank has had an update.
-    by_peers: dict[Peers, list[Any]] = {}
+    by_peers: dict[Peers, list[object]] = {}
     for member in {id(member): member for member in _list_computed(root)}.values():
         if id(member) not in _exchanged.shares and (peers := member._peers_for_compute()) is not None:
             by_peers.setdefault(peers, []).append(member)
@@ -50,7 +50,7 @@ def compute_over_ranks(root: Any, compute: Callable[[], Any]) -> Any:
         return compute()
 
 
-def sync_states(metric: Any, peers: Peers) -> dict[str, Any]:
+def sync_states(metric: Any, peers: Peers) -> dict[str, object]:
     shares = _exchanged.shares.get(id(metric)) or dict(_exchange([metric], peers, may_cache=False))[id(metric)]
     assert shares is not None
     # Detection metrics keep one element for each image.
@@ -59,12 +59,12 @@ def sync_states(metric: Any, peers: Peers) -> dict[str, Any]:
     return merge_states(shares, rules)
 
 
-def has_own_sync(metric: Any) -> bool:
+def has_own_sync(metric: object) -> bool:
     return not _is_stock(metric, "_sync_dist")
 
 
 @cache
-def _find_defining_module(cls: Any, method: str) -> str:
+def _find_defining_module(cls: type, method: str) -> str:
     """Return the module of the class whose method would run without ours."""
     homes = (base.__module__ for base in cls.__mro__ if method in vars(base))
     return str(next(home for home in homes if not home.startswith("fabric_compat.")))

@@ -26,7 +26,7 @@ class Link:
     def __deepcopy__(self, memo: object) -> Link:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Pickle without the strategy. Another process uses its own data axis."""
         return Link, (None, self.is_alone)
 

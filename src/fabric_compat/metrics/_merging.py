@@ -49,19 +49,19 @@ class MergeRules:
     is_stock: bool
 
 
-def pack_state(value: Any, reduction: Reduction) -> Any:
+def pack_state(value: object, reduction: Reduction) -> object:
     if reduction not in _CATS or not isinstance(value, list) or not all(isinstance(item, Tensor) for item in value):
         return value
     return PackedList(concatenate(value) if value else None, [len(item) if item.ndim else 1 for item in value])
 
 
-def is_default(value: Any, default: Any) -> bool:
+def is_default(value: object, default: object) -> bool:
     if isinstance(value, Tensor) and isinstance(default, Tensor):
         return value.shape == default.shape and bool((value == default.to(value.device)).all())
     return isinstance(value, list) and not value
 
 
-def merge_states(shares: Sequence[RankStates], rules: MergeRules) -> dict[str, Any]:
+def merge_states(shares: Sequence[RankStates], rules: MergeRules) -> dict[str, object]:
     if odd := {name for share in shares for name in share.states.keys() ^ shares[0].states.keys()}:
         raise RuntimeError(f"Only some ranks have the state `{min(odd)}` of {rules.name}. Add it on all of them.")
     order, states = _find_sample_order(shares, rules), {}
@@ -137,7 +137,7 @@ def _merge_lists(lists: list[Any], reduction: Reduction, rules: MergeRules, orde
     return reduction(_stack(elements, None) if reduction in _ELEMENTWISE else elements)
 
 
-def _as_list(value: list[Any] | PackedList) -> list[Any]:
+def _as_list(value: list[object] | PackedList) -> list[object]:
     if not isinstance(value, PackedList):
         return value
     return [] if value.rows is None else list(value.rows.split_with_sizes(value.lengths))

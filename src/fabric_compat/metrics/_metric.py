@@ -47,7 +47,7 @@ class Metric(Synced):
         dist_sync_on_step: bool = False,
         process_group: Any = None,
         dist_sync_fn: Callable[..., Any] | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         if not isinstance(compute_on_step, bool):
             raise ValueError(f"`compute_on_step` must be True or False, not {compute_on_step!r}.")
@@ -58,7 +58,7 @@ class Metric(Synced):
         start_heartbeat()
 
     @torch.jit.unused
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         """Add a batch, and return the value of that batch alone, or `None` with `compute_on_step=False`."""
         if self.compute_on_step:
             return super().forward(*args, **kwargs)
@@ -71,7 +71,7 @@ class Metric(Synced):
         vars(self).update({name: [] for name, default in self._defaults.items() if isinstance(default, list)})
         super().reset()
 
-    def _has_other_ranks(self, peers: Peers, dist_sync_fn: Callable[..., Any] | None) -> bool:
+    def _has_other_ranks(self, peers: Peers, dist_sync_fn: Callable[..., object] | None) -> bool:
         # A function of the program's own may need no process group, as Horovod's does not.
         is_by_hand = dist_sync_fn is not None and not torch.distributed.is_initialized()
         return is_by_hand or super()._has_other_ranks(peers, dist_sync_fn)

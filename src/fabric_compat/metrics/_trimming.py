@@ -15,7 +15,7 @@ ARRAYS = (Tensor, np.ndarray)
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def trim_arguments(args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch) -> Arguments:
+def trim_arguments(args: Sequence[object], kwargs: Mapping[str, object], batch: Batch) -> Arguments:
     """Return the arguments without repeated samples. Ranks without any check too, so that all raise in one step."""
     if all(_is_switch(argument) for argument in (*args, *kwargs.values())):
         raise UnknownPadding("the batch is padded, and no argument has a row for each of its samples")
@@ -25,7 +25,7 @@ def trim_arguments(args: Sequence[Any], kwargs: Mapping[str, Any], batch: Batch)
     )
 
 
-def drop_repeated_rows(value: Any, batch: Batch, place: str) -> Any:
+def drop_repeated_rows(value: Any, batch: Batch, place: str) -> object:
     """Return a tensor, an array or a sequence of samples without the repeated ones."""
     if _length(value) != batch.size:
         raise UnknownPadding(f"the batch of {batch.size} is padded, and {place} {_describe(value)}")
@@ -36,7 +36,7 @@ def drop_repeated_rows(value: Any, batch: Batch, place: str) -> Any:
     )
 
 
-def _trim(value: Any, batch: Batch, place: str) -> Any:
+def _trim(value: Any, batch: Batch, place: str) -> object:
     if _is_switch(value):
         return value
     if isinstance(value, Mapping):

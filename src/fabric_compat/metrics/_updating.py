@@ -23,7 +23,7 @@ class _UpdateState(threading.local):
 update_state = _UpdateState()
 
 
-def call_without_padding(root: Any, method: Callable[..., Any], arguments: Arguments, *, has_value: bool) -> Any:
+def call_without_padding(root: Any, method: Callable[..., object], arguments: Arguments, *, has_value: bool) -> object:
     args, kwargs = arguments
     if update_state.is_updating:
         return method(*args, **kwargs)
@@ -56,7 +56,7 @@ def _updating() -> Iterator[None]:
         update_state.is_updating = update_state.is_on_padding = False
 
 
-def _reject_update(root: Any, metrics: list[Any], error: UnknownPadding) -> UnknownPadding:
+def _reject_update(root: object, metrics: list[Any], error: UnknownPadding) -> UnknownPadding:
     message = (
         f"{type(root).__name__} cannot leave out the samples that the sampler repeated, because {error}. "
         "Update it inside the loop over one loader, with one row for each sample. Or collect such rows with "
@@ -67,7 +67,7 @@ def _reject_update(root: Any, metrics: list[Any], error: UnknownPadding) -> Unkn
     return UnknownPadding(message)
 
 
-def _compute_and_forget(metrics: list[Any], forward: Callable[..., Any], arguments: Arguments) -> Any:
+def _compute_and_forget(metrics: list[Any], forward: Callable[..., object], arguments: Arguments) -> object:
     """Return the value of a batch of padding, and restore the states.
 
     The program expects a value, and with `dist_sync_on_step` the other ranks wait for this one.

@@ -21,10 +21,10 @@ Batches = Sequence[Batch | None]
 _ADVICE = "Gather inside the loop over one loader, with one row for each sample, and flatten or average afterwards."
 
 
-def gather_without_padding(data: Any, peers: Peers, device: torch.device, as_objects: bool) -> Any:
+def gather_without_padding(data: object, peers: Peers, device: torch.device, as_objects: bool) -> object:
     """Gather `data`. Every rank receives all data before checking it, so that all return or raise alike."""
 
-    def offer() -> tuple[Any, Batch | None]:
+    def offer() -> tuple[object, Batch | None]:
         if as_objects and not isinstance(data, (list, tuple, *ARRAYS)):
             raise TypeError(f"`use_gather_object=True` takes a list with one item a sample, not {type(data).__name__}.")
         try:
@@ -47,7 +47,7 @@ def gather_without_padding(data: Any, peers: Peers, device: torch.device, as_obj
         raise UnknownPadding(f"`gather_for_metrics` cannot leave out the padding: {error}. {_ADVICE}") from None
 
 
-def _merge(parts: Sequence[Any], batches: Batches, place: str) -> Any:
+def _merge(parts: Sequence[object], batches: Batches, place: str) -> object:
     # `None` and `[]` are what a rank without samples may pass.
     given = [(part, batch) for part, batch in zip(parts, batches, strict=True) if not _is_nothing(part)]
     if not given:
@@ -91,7 +91,7 @@ def _describe_kind(part: object) -> str:
     return "a tensor" if isinstance(part, Tensor) else "an array" if isinstance(part, np.ndarray) else "objects"
 
 
-def _get_fields(part: Any) -> dict[Any, Any] | None:
+def _get_fields(part: object) -> dict[object, object] | None:
     """Return the fields of a structure, or `None` for a list of samples. The answer never depends on a length."""
     if isinstance(part, Mapping):
         return dict(part)
@@ -104,7 +104,7 @@ def _get_fields(part: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _concatenate_samples(parts: Sequence[Any], batches: Batches, place: str) -> Any:
+def _concatenate_samples(parts: Sequence[object], batches: Batches, place: str) -> Any:
     rows = [_get_rows(part, batch, place) for part, batch in zip(parts, batches, strict=True)]
     is_round_robin = all(
         batch is not None and batch.is_round_robin and len(row) == len(batch.kept)
@@ -126,7 +126,7 @@ def _concatenate_samples(parts: Sequence[Any], batches: Batches, place: str) -> 
     return samples if order is None else [samples[index] for index in order.tolist()]
 
 
-def _get_rows(part: Any, batch: Batch | None, place: str) -> Any:
+def _get_rows(part: object, batch: Batch | None, place: str) -> Any:
     if batch is not None and batch.is_padded and batch.size is not None:
         return drop_repeated_rows(part, batch, place)
     if isinstance(part, ARRAYS):

@@ -33,10 +33,10 @@ class Synced(Linked, Metric):
         return _wrap_over_ranks(self, super()._wrap_compute(compute))
 
     @torch.jit.unused
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return call_without_padding(self, super().forward, (args, kwargs), has_value=True)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         _unshare(self)
 
@@ -49,7 +49,7 @@ class Synced(Linked, Metric):
     def sync(
         self,
         dist_sync_fn: Function | None = None,
-        process_group: Any = None,
+        process_group: object = None,
         should_sync: bool = True,
         distributed_available: Function | None = None,
     ) -> None:
@@ -66,7 +66,7 @@ class Synced(Linked, Metric):
         self._cache, self._is_synced = own, True
         return None
 
-    def _sync_dist(self, dist_sync_fn: Function | None = gather_all_tensors, process_group: Any = None) -> None:
+    def _sync_dist(self, dist_sync_fn: Function | None = gather_all_tensors, process_group: object = None) -> None:
         """Replace each state in `_reductions` by its reduction over the ranks."""
         peers = self._peers(process_group)
         gather = self.dist_sync_fn if dist_sync_fn in (None, gather_all_tensors) else dist_sync_fn
@@ -78,7 +78,7 @@ class Synced(Linked, Metric):
             for name, value in sync_states(self, peers).items():
                 setattr(self, name, value)
 
-    def _peers(self, group: Any = None) -> Peers:
+    def _peers(self, group: object = None) -> Peers:
         return (self._link or Link()).peers(self.process_group if group is None else group)
 
     def _has_other_ranks(self, peers: Peers, dist_sync_fn: Function | None) -> bool:
@@ -102,7 +102,7 @@ class SyncedCollection(MetricCollection):
         call_without_padding(self, super().update, (args, kwargs), has_value=False)
 
     @torch.jit.unused
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return call_without_padding(self, super().forward, (args, kwargs), has_value=True)
 
     def compute(self) -> Any:
@@ -119,7 +119,7 @@ class SyncedCollection(MetricCollection):
 
 
 @cache
-def _has_own_sync_below(cls: Any) -> bool:
+def _has_own_sync_below(cls: type) -> bool:
     """Whether a class that was set up brings a `_sync_dist` of the program's own."""
     owner = next(base for base in cls.__mro__[cls.__mro__.index(Synced) + 1 :] if "_sync_dist" in vars(base))
     return not owner.__module__.startswith("torchmetrics.")
@@ -127,7 +127,7 @@ def _has_own_sync_below(cls: Any) -> bool:
 
 def _wrap_without_padding(metric: Metric, update: Function) -> Function:
     @wraps(update)
-    def update_without_padding(*args: Any, **kwargs: Any) -> Any:
+    def update_without_padding(*args: object, **kwargs: object) -> object:
         start_heartbeat()
         return call_without_padding(metric, update, (args, kwargs), has_value=False)
 
@@ -136,7 +136,7 @@ def _wrap_without_padding(metric: Metric, update: Function) -> Function:
 
 def _wrap_over_ranks(metric: Metric, compute: Function) -> Function:
     @wraps(compute)
-    def compute_on_all_ranks(*args: Any, **kwargs: Any) -> Any:
+    def compute_on_all_ranks(*args: object, **kwargs: object) -> object:
         return compute_over_ranks(metric, partial(compute, *args, **kwargs))
 
     return compute_on_all_ranks

@@ -35,7 +35,7 @@ def _get_package(frame: FrameType) -> str:
 
 
 class _OldModule(ModuleType):
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         value = super().__getattribute__(name)
         if (name != "__all__" and name not in REBINDINGS) or _get_package(frame := sys._getframe(1)) in _INSIDERS:
             return value

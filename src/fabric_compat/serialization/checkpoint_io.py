@@ -23,12 +23,12 @@ _is_saving = ContextVar("is_saving", default=False)
 
 
 class _SafeCheckpointIO:
-    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: object = None) -> None:
         if storage_options is not None:
             raise TypeError(f"storage_options={storage_options!r} needs a `CheckpointIO` of your own that reads them.")
         save_file(checkpoint, path)
 
-    def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> Any:
+    def load_checkpoint(self, path: Any, map_location: object = "cpu", weights_only: bool | None = None) -> Any:
         return load_file(path, map_location, weights_only=bool(weights_only), trusted=weights_only is False)
 
 
@@ -58,7 +58,7 @@ def _has_own(strategy: Strategy, name: str) -> bool:
     return vars(strategy).get(name, ours) is not ours or is_overridden(type(strategy), name)
 
 
-def save(strategy: Any, release: Release, content: object, filepath: Any) -> None:
+def save(strategy: Any, release: Release, content: object, filepath: object) -> None:
     """Call the program's `save_checkpoint` on every rank if its strategy has one, and otherwise write the file."""
     if not _is_path(filepath):
         swapped = " Fabric's order is the other way round." if _is_path(content) else ""
@@ -86,7 +86,7 @@ def save_for_strategy(strategy: Strategy, *args: Any, **kwargs: Any) -> None:
 
 
 def _write_path_first(
-    strategy: Strategy, path: Any, state: Any, storage_options: Any = None, filter: Any = None
+    strategy: Strategy, path: Any, state: object, storage_options: object = None, filter: object = None
 ) -> None:
     if filter:
         find_stock_class(type(strategy)).save_checkpoint(strategy, path, state, storage_options, filter)
@@ -94,7 +94,7 @@ def _write_path_first(
         _write(strategy, state, path, storage_options)
 
 
-def _write(strategy: Strategy, checkpoint: object, filepath: Any, storage_options: Any = None) -> None:
+def _write(strategy: Strategy, checkpoint: object, filepath: Any, storage_options: object = None) -> None:
     if strategy.is_global_zero:
         checkpoint = (
             copy_xla_tensors_to_cpu(checkpoint) if isinstance(strategy.accelerator, XLAAccelerator) else checkpoint
@@ -103,7 +103,7 @@ def _write(strategy: Strategy, checkpoint: object, filepath: Any, storage_option
         _use_safe_io(strategy.checkpoint_io).save_checkpoint(checkpoint, filepath, **options)
 
 
-def load(strategy: Any, filepath: Any, *, weights_only: bool | None, trusted: bool) -> Any:
+def load(strategy: Any, filepath: object, *, weights_only: bool | None, trusted: bool) -> Any:
     """Call the program's `load_checkpoint` if its strategy has one, and otherwise read the file."""
     if weights_only and trusted:
         raise ValueError("weights_only=True and trusted=True contradict each other. Pass one of them.")
@@ -116,12 +116,12 @@ def load(strategy: Any, filepath: Any, *, weights_only: bool | None, trusted: bo
 
 def load_for_strategy(
     strategy: Strategy,
-    path: Any = None,
-    state: Any = None,
+    path: object = None,
+    state: object = None,
     strict: bool = True,
     weights_only: bool | None = None,
     *,
-    checkpoint_path: Any = None,
+    checkpoint_path: object = None,
 ) -> Any:
     """Stand in for the strategy's stock `load_checkpoint`. Without a `state` to fill, it reads as `load` does."""
     path = path if checkpoint_path is None else checkpoint_path

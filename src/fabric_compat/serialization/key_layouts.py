@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
 
 from torch.nn import Module
 
@@ -14,7 +13,7 @@ from fabric_compat.internals.fabric_wrappers import _FabricModule
 _WRAPPER_PREFIXES = tuple(f"{child}." for child in WRAPPER_CHILDREN)
 
 
-def find_prefix(state: Mapping[str, Any], model: Module) -> str:
+def find_prefix(state: Mapping[str, object], model: Module) -> str:
     """Return the prefix under which most keys name a tensor of `model`, which may have a child named `module`."""
     keys = [key for key in state if isinstance(key, str)]
     if not any(key.startswith(_WRAPPER_PREFIXES) for key in keys):
@@ -35,7 +34,7 @@ def _has_tensor(module: Module, key: str) -> bool:
     return child is not None and _has_tensor(child, rest)
 
 
-def remove_prefix(state: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
+def remove_prefix(state: Mapping[str, object], prefix: str) -> Mapping[str, object]:
     """Return the model's own keys. A key that belongs to no layout is kept, for `strict` to report."""
     if not prefix:
         return state

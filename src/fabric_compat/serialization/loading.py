@@ -36,8 +36,8 @@ _DAMAGE = (pickle.UnpicklingError, RuntimeError, EOFError, struct.error, Unicode
 
 
 def load_file(
-    source: str | os.PathLike[str], map_location: Any = "cpu", *, weights_only: bool = False, trusted: bool = False
-) -> Any:
+    source: str | os.PathLike[str], map_location: object = "cpu", *, weights_only: bool = False, trusted: bool = False
+) -> object:
     name = os.fspath(source)
     path = to_local_path(source)
     if path is not None:
@@ -52,7 +52,7 @@ def load_file(
         return _load(path, name, map_location, weights_only, trusted)
 
 
-def _load(path: Path, name: str, map_location: Any, weights_only: bool, trusted: bool) -> Any:
+def _load(path: Path, name: str, map_location: object, weights_only: bool, trusted: bool) -> object:
     if not path.exists():
         raise FileNotFoundError(f"There is no checkpoint at {name}.")
     with path.open("rb") as file:
@@ -60,8 +60,8 @@ def _load(path: Path, name: str, map_location: Any, weights_only: bool, trusted:
 
 
 def load_stream(
-    file: IO[bytes], name: str, map_location: Any, *, weights_only: bool = False, trusted: bool = False
-) -> Any:
+    file: IO[bytes], name: str, map_location: object, *, weights_only: bool = False, trusted: bool = False
+) -> object:
     start = file.read(64)
     if not start.startswith((_ZIP_START, *_OLDEST_STARTS)):
         raise _make_corruption_error(file, name, "it does not start like a file from torch.save")
@@ -81,7 +81,7 @@ def load_stream(
         raise
 
 
-def _unpickle(file: IO[bytes], map_location: Any, weights_only: bool, trusted: bool) -> Any:
+def _unpickle(file: IO[bytes], map_location: Any, weights_only: bool, trusted: bool) -> object:
     if weights_only or not trusted:
         file.seek(0)
         try:

@@ -23,7 +23,7 @@ class RefusedGlobal(pickle.UnpicklingError):
 class PlainUnpickler(pickle.Unpickler):
     """Admits the names that torch's weights-only loader admits, but reads every pickle protocol."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         dotted = ".".join(rename_python_2(module, name))
         if (found := get_weights_only_globals().get(dotted)) is None:
             raise RefusedGlobal(f"it names {dotted}, and a bare `torch.load` admits only tensors and plain data.")

@@ -24,7 +24,7 @@ _CLASSES: tuple[Any, ...] = (
 
 
 def plain_data() -> dict[str, Any]:
-    names: dict[str, Any] = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in _CLASSES}
+    names: dict[str, object] = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in _CLASSES}
     for cls in (pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath):
         names[f"pathlib.{cls.__name__}"] = names[f"{cls.__module__}.{cls.__name__}"] = cls
     names |= {"numpy.recarray": np.recarray, "numpy.ma.core.MaskedArray": np.ma.MaskedArray}

@@ -30,7 +30,7 @@ ACTIVATIONS = (
     *("log_softmax", "mish", "relu", "relu6", "relu_", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign"),
     "tanh",
 )
-_TORCH_FUNCTIONS: Any = vars(torch._C)["_VariableFunctionsClass"]
+_TORCH_FUNCTIONS: object = vars(torch._C)["_VariableFunctionsClass"]
 # The functions that every torchmetrics metric holds.
 _METRIC_FUNCTIONS = {
     "torchmetrics.metric.jit_distributed_available",
@@ -113,7 +113,7 @@ def _checked_getattr(owner: object, name: str) -> object:
 class TrustingUnpickler(pickle.Unpickler):
     """An unpickler that admits anything, and finds the classes of old releases in their new places."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if f"{module}.{name}" in PICKLE_STAND_INS:
             return resolve(PICKLE_STAND_INS[f"{module}.{name}"])
         if module in MOVED_MODULES:
@@ -122,7 +122,7 @@ class TrustingUnpickler(pickle.Unpickler):
         found = None if target is None else resolve(target)
         return found if isinstance(found, type) else self.find_current(module, name)
 
-    def find_current(self, module: str, name: str) -> Any:
+    def find_current(self, module: str, name: str) -> object:
         return super().find_class(module, name)
 
 
@@ -131,7 +131,7 @@ class RestrictedUnpickler(TrustingUnpickler):
         super().__init__(*args, **kwargs)
         self.listed = _list_admitted_globals()
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         module, name = rename_python_2(module, name)
         dotted = f"{module}.{name}"
         if dotted in self.listed:
@@ -144,7 +144,7 @@ class RestrictedUnpickler(TrustingUnpickler):
     def admits(self, value: object) -> bool:
         return _is_admitted_class(value)
 
-    def find_current(self, module: str, name: str) -> Any:
+    def find_current(self, module: str, name: str) -> object:
         # Importing a module runs its code, so only Lightning's precision classes and our old metrics are imported on
         # demand.
         is_precision = module.startswith(

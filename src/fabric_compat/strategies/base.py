@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -49,7 +48,7 @@ class ShardedStrategy:
     # Called when the program clips sharded gradients with torch's own functions.
     on_clipping_by_hand: Callable[[], None] = staticmethod(lambda: None)
 
-    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, object]) -> None:
         optimizer.load_state_dict(state)
 
     def zero_gradients(self, owner: Optimizer | Module) -> bool:

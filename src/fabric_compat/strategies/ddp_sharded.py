@@ -37,9 +37,9 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         plain.param_groups, self.state = self.param_groups, self.optim.state
         self._plain = plain
         forbid_direct_use(plain, unless=lambda called: called is not plain)
-        self._consolidated: dict[Any, Any] | None = None
+        self._consolidated: dict[object, object] | None = None
 
-    def step(self, closure: Any = None, **kwargs: Any) -> Any:
+    def step(self, closure: Any = None, **kwargs: object) -> Any:
         self._consolidated = None
         vars(self._plain)["_opt_called"] = True  # Otherwise its scheduler warns that it was never stepped.
         return super().step(closure, **kwargs)
@@ -47,7 +47,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
     def _index_parameters(self) -> dict[torch.Tensor, int]:
         return {param: index for index, param in enumerate(list_parameters(self))}
 
-    def _gather_state(self) -> dict[Any, Any]:
+    def _gather_state(self) -> dict[object, object]:
         require_all_ranks(OPTIMIZER_STATE)
         indices = self._index_parameters()
         own = {indices.get(key, key): move_data_to_device(state, "cpu") for key, state in self.optim.state.items()}
@@ -58,7 +58,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         """Gather the state. Call this on all ranks; until the next step, any rank may then call `state_dict` alone."""
         self._consolidated = self._gather_state()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         state = self._gather_state() if self._consolidated is None else self._consolidated
         return {"state": state, "param_groups": Optimizer.state_dict(self)["param_groups"]}
 

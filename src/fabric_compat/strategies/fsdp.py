@@ -66,7 +66,7 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
             **self._fsdp_kwargs,
         }
 
-    def module_sharded_context(self) -> AbstractContextManager[Any]:
+    def module_sharded_context(self) -> AbstractContextManager[object]:
         return _enable_wrap_once(self._get_wrap_options())
 
     def setup_module(self, module: Module) -> Module:
@@ -108,7 +108,7 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
         require_all_ranks(OPTIMIZER_STATE)
         return gather_optimizer_state(self._find_model(optimizer), optimizer)
 
-    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, object]) -> None:
         require_all_ranks("`optimizer.load_state_dict()`")
         model = self._find_model(optimizer)
         optimizer.load_state_dict(shard_optimizer_state(model, optimizer, state))
@@ -138,7 +138,7 @@ _is_wrapping = False
 
 
 @contextmanager
-def _enable_wrap_once(options: dict[str, Any]) -> Iterator[None]:
+def _enable_wrap_once(options: dict[str, object]) -> Iterator[None]:
     """Enter torch's `enable_wrap`, unless `run` already has. torch does not allow it to nest."""
     global _is_wrapping
     if _is_wrapping:

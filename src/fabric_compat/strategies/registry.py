@@ -24,7 +24,7 @@ def find_class_to_build(package: str, name: str) -> Any:
     return getattr(import_module(module), name)
 
 
-def upgrade_instance(value: Any) -> Any:
+def upgrade_instance(value: object) -> Any:
     """Return a view of the program's object that has our class between its subclass, if any, and Fabric's."""
     own: type = type(value)
     stock: Any = next((base for base in own.__mro__ if is_fabric_class(base) and base.__name__ in _HOMES), None)

@@ -28,7 +28,7 @@ from fabric_compat.strategies.parameters import (
 from fabric_compat.utils import patches
 
 
-def _clip_replacements(name: str, weights: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+def _clip_replacements(name: str, weights: list[Tensor], *args: object, **kwargs: object) -> Any:
     return getattr(torch.nn.utils, name)([resolve_parameter(weight) for weight in weights], *args, **kwargs)
 
 
@@ -110,11 +110,11 @@ class XLAStrategy(_KeepsParameters, strategies.XLAStrategy):
         finally:
             _inherited.pop()
 
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+    def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Tensor:
         """Stack the tensors of all ranks, as other strategies do. XLA alone would concatenate them."""
         return super().all_gather(tensor.unsqueeze(0), group, sync_grads) if self._launched else tensor
 
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
+    def broadcast(self, obj: object, src: int = 0) -> Any:
         """Broadcast any picklable object. Fabric's version needs an object of the same size on every rank."""
         if not self._launched:
             return obj

@@ -19,7 +19,7 @@ from fabric_compat.utils.lightning_copies import convert_standalone
 _PARTS = ("accelerator", "precision", "cluster_environment", "checkpoint_io")
 
 
-def build_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+def build_keywords(given: Mapping[str, Any]) -> dict[str, object]:
     """Return the keywords of `Fabric`. A name whose Fabric class has a known fault is replaced by our subclass."""
     hardware, strategy = get_hardware(given.get("accelerator")), given.get("strategy")
     if hardware == "tpu":

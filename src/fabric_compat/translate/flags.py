@@ -120,7 +120,7 @@ def _parse_device_numbers(value: Any) -> Devices:
     return operator.index(value)
 
 
-def parse_tpu_cores(flag: str, value: Any) -> Devices:
+def parse_tpu_cores(flag: str, value: object) -> Devices:
     """Read an old choice of TPU cores, whose indices ran from 1, as Fabric's `devices`."""
     cores = parse_devices(flag, value)
     if not isinstance(cores, list):

@@ -34,14 +34,14 @@ def precision_to_spec(old: object) -> ObjectSpec:
 
 
 @translates(legacy.PrecisionPlugin, f"{_TRAINER}.precision.Precision", to="Precision")
-def full(old: Any) -> ObjectSpec:
+def full(old: object) -> ObjectSpec:
     """`Precision()`"""
     _require_width(old, "32-true")
     return ObjectSpec("plugins", "Precision")
 
 
 @translates(legacy.DoublePrecisionPlugin, f"{_TRAINER}.double.DoublePrecision", to="DoublePrecision")
-def double(old: Any) -> ObjectSpec:
+def double(old: object) -> ObjectSpec:
     """`DoublePrecision()`"""
     _require_width(old, "64-true")
     return ObjectSpec("plugins", "DoublePrecision")
@@ -103,6 +103,6 @@ def tpu(old: Any) -> ObjectSpec:
 
 
 @translates(legacy.ApexMixedPrecisionPlugin)
-def apex(old: Any) -> ObjectSpec:
+def apex(old: object) -> ObjectSpec:
     """refused"""
     raise TypeError(f'{type(old).__name__} needs Apex, which Fabric does not support. Pass precision="16-mixed".')

@@ -35,7 +35,7 @@ class FabricArguments:
     precision: str | None = None
     plugins: tuple[object, ...] = ()
 
-    def _given(self) -> dict[str, Any]:
+    def _given(self) -> dict[str, object]:
         return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) != field.default}
 
     def build(self) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def is_strategy(value: object) -> bool:
     )
 
 
-def strategy_to_spec(old: Any) -> ObjectSpec:
+def strategy_to_spec(old: object) -> ObjectSpec:
     old = old.as_strategy() if isinstance(old, MakesStrategy) else old
     translator = STRATEGY_REGISTRY.find(old)
     new = old if translator is None else translator(old)
@@ -133,19 +133,19 @@ def _make_ddp_spec(old: object, default_start: str, keywords: Mapping[str, objec
 
 
 @translates(legacy.DDPStrategy, f"{_TRAINER}.ddp.DDPStrategy", to="DDPStrategy")
-def ddp(old: Any) -> ObjectSpec:
+def ddp(old: object) -> ObjectSpec:
     """`DDPStrategy(...)`"""
     return _make_ddp_spec(old, "popen", _read_ddp_keywords(old))
 
 
 @translates(legacy.DDPSpawnStrategy, to="DDPStrategy")
-def ddp_spawn(old: Any) -> ObjectSpec:
+def ddp_spawn(old: object) -> ObjectSpec:
     """`DDPStrategy(start_method="spawn", ...)`"""
     return _make_ddp_spec(old, "spawn", _read_ddp_keywords(old))
 
 
 @translates(legacy.DDPShardedStrategy, legacy.DDPSpawnShardedStrategy, to="DDPStrategy")
-def sharded(old: Any) -> ObjectSpec:
+def sharded(old: object) -> ObjectSpec:
     """`DDPStrategy(...)` with a `ZeroRedundancyOptimizer`"""
     kept = {name: value for name, value in _read_ddp_keywords(old).items() if name in _SHARDED_KEYWORDS}
     spec = _make_ddp_spec(old, "spawn" if isinstance(old, legacy.DDPSpawnShardedStrategy) else "popen", kept)
@@ -157,13 +157,13 @@ def as_sharded(ddp: ObjectSpec, old: str) -> ObjectSpec:
 
 
 @translates(legacy.DataParallelStrategy, to="DataParallelStrategy")
-def data_parallel(old: Any) -> ObjectSpec:
+def data_parallel(old: object) -> ObjectSpec:
     """`DataParallelStrategy(...)`"""
     return _make_spec(old, "DataParallelStrategy", ["parallel_devices"])
 
 
 @translates(legacy.SingleDeviceStrategy, f"{_TRAINER}.single_device.SingleDeviceStrategy", to="SingleDeviceStrategy")
-def single_device(old: Any) -> ObjectSpec:
+def single_device(old: object) -> ObjectSpec:
     """`SingleDeviceStrategy(...)`"""
     given = (read_argument(old, "device"), read_argument(old, "root_device"), "cpu")
     return _make_spec(old, "SingleDeviceStrategy", device=next(value for value in given if value is not None))
@@ -183,7 +183,7 @@ def single_xla(old: Any) -> ObjectSpec:
 
 
 @translates(legacy.TPUSpawnStrategy, f"{_TRAINER}.xla.XLAStrategy", to="XLAStrategy")
-def tpu_spawn(old: Any) -> ObjectSpec:
+def tpu_spawn(old: object) -> ObjectSpec:
     """`XLAStrategy(...)`"""
     # The old class left each core with the weights it had built.
     synced = read_argument(old, "sync_module_states") or False
@@ -192,7 +192,7 @@ def tpu_spawn(old: Any) -> ObjectSpec:
 
 
 @translates(legacy.DeepSpeedStrategy, f"{_TRAINER}.deepspeed.DeepSpeedStrategy", to="DeepSpeedStrategy")
-def deepspeed(old: Any) -> ObjectSpec:
+def deepspeed(old: object) -> ObjectSpec:
     """`DeepSpeedStrategy(...)`"""
     options = {name: read_argument(old, name) for name in (*DEEPSPEED_OPTIONS, "exclude_frozen_parameters")}
     if options["logging_batch_size_per_gpu"] == "auto":
@@ -210,7 +210,7 @@ def deepspeed(old: Any) -> ObjectSpec:
     f"{_TRAINER}.fsdp.FSDPStrategy",
     f"{_TRAINER}.model_parallel.ModelParallelStrategy",
 )
-def trainer_only(old: Any) -> ObjectSpec:
+def trainer_only(old: object) -> ObjectSpec:
     """refused"""
     error = TypeError(
         f"{type(old).__name__} is a Trainer feature with no translation. Use a class from "

@@ -51,7 +51,7 @@ def make_subclass(
     bases: tuple[type, ...],
     *,
     module: str,
-    reduce: Callable[[Any], Reduction] | None,
+    reduce: Callable[[object], Reduction] | None,
     members: Mapping[str, object] | None = None,
 ) -> type[Any]:
     """Make a class at run time. Callers cache the result, so that equal requests share one class.

@@ -59,7 +59,7 @@ def _sketch(torch: Any, flat: Any) -> tuple[float, float]:
     return projection, math.sqrt(squares)
 
 
-def _leaves(data: Any, depth: int) -> Iterator[Any]:
+def _leaves(data: object, depth: int) -> Iterator[object]:
     if isinstance(data, (sys.modules["torch"].Tensor, str, bytes, int, float)) or data is None:
         yield data
     elif hasattr(data, "tobytes"):
@@ -69,7 +69,7 @@ def _leaves(data: Any, depth: int) -> Iterator[Any]:
             yield from _leaves(part, depth + 1)
 
 
-def _parts(data: Any) -> list[Any]:
+def _parts(data: object) -> list[object]:
     if isinstance(data, Mapping):
         return list(data.items())
     if isinstance(data, (list, tuple)):

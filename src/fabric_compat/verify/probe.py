@@ -65,7 +65,7 @@ def _observe_calls(owner: Any, name: str, observe: Callable[..., None]) -> None:
     original = getattr(owner, name)
 
     @wraps(original)
-    def observed(*args: Any, **kwargs: Any) -> Any:
+    def observed(*args: object, **kwargs: object) -> Any:
         result = original(*args, **kwargs)
         observe(result, *args)
         return result

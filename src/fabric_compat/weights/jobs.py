@@ -6,7 +6,6 @@ import json
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 from fabric_compat.weights._rules import WeightRules
 from fabric_compat.weights._schemes import resolve_rules
@@ -33,7 +32,7 @@ def plan_conversion_job(source: object, model: object, config: object) -> Conver
 
 
 def plan_export_job(
-    source: object, weights: object, model: object, changes: Mapping[str, Any] | None
+    source: object, weights: object, model: object, changes: Mapping[str, object] | None
 ) -> ConversionPlan:
     rules = None if model is None else resolve_rules(model)
     try:

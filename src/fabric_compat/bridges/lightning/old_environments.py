@@ -22,12 +22,12 @@ def honour_old_methods(cls: Any) -> None:
             cls.detect = staticmethod(lambda: False)
 
 
-def offer_old_methods(stock: Any) -> None:
+def offer_old_methods(stock: object) -> None:
     """Give one of Lightning's own classes the old methods, for a subclass's calls to `super().master_port()`."""
     for old, new in _RENAMED.items():
         patches.OLD_SUBCLASSES.set_attribute(stock, old, vars(stock)[new].fget)
 
 
-def accept_old_subclasses(base: Any) -> None:
+def accept_old_subclasses(base: object) -> None:
     """Let subclasses of `base` be written the old way."""
     complete_subclasses(base, honour_old_methods)

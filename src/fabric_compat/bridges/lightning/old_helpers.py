@@ -23,13 +23,13 @@ def atomic_save(checkpoint: object, filepath: str | os.PathLike[str]) -> None:
     save_file(checkpoint, filepath)
 
 
-def load(path_or_url: str | os.PathLike[str] | IO[bytes], map_location: Any = None) -> Any:
+def load(path_or_url: str | os.PathLike[str] | IO[bytes], map_location: object = None) -> Any:
     if isinstance(path_or_url, (str, os.PathLike)):
         return load_file(path_or_url, map_location)
     return load_stream(io.BytesIO(path_or_url.read()), "The stream", map_location)
 
 
-def flatten_dict(source: dict[Any, Any], result: dict[Any, Any] | None = None) -> dict[Any, Any]:
+def flatten_dict(source: dict[object, object], result: dict[object, object] | None = None) -> dict[object, object]:
     """Collect the leaves under their own keys, without the path that today's helper of this name puts in front."""
     result = {} if result is None else result
     for key, value in source.items():
@@ -77,7 +77,7 @@ class LoggerCollection(Logger):
         return self._join("version")
 
     @property
-    def experiment(self) -> list[Any]:
+    def experiment(self) -> list[object]:
         return [getattr(logger, "experiment", None) for logger in self.loggers]
 
     log_metrics = agg_and_log_metrics = _forward_to_all("log_metrics")

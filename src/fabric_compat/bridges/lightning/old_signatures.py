@@ -60,7 +60,7 @@ def _respell_precision(precision: object) -> object:
     return OLD_PRECISIONS.get(str(precision), precision)
 
 
-def _init_mixed(stock: Init, self: object, precision: object, *args: Any, **kwargs: Any) -> None:
+def _init_mixed(stock: Init, self: object, precision: object, *args: object, **kwargs: object) -> None:
     stock(self, _respell_precision(precision), *args, **kwargs)
 
 
@@ -71,7 +71,7 @@ def _init_deepspeed(
     vars(self).update(amp_type=amp_type, amp_level=amp_level)
 
 
-def _init_fsdp_precision(stock: Init, self: object, precision: object, *args: Any, **kwargs: Any) -> None:
+def _init_fsdp_precision(stock: Init, self: object, precision: object, *args: object, **kwargs: object) -> None:
     device = kwargs.pop("device", None)
     if args and isinstance(args[0], str):
         device, args = args[0], args[1:]
@@ -79,7 +79,7 @@ def _init_fsdp_precision(stock: Init, self: object, precision: object, *args: An
     vars(self)["device"] = device
 
 
-def _init_fsdp_strategy(stock: Init, self: object, *args: Any, **kwargs: Any) -> None:
+def _init_fsdp_strategy(stock: Init, self: object, *args: object, **kwargs: object) -> None:
     if choose_release().release.has_old_fabric and len(args) <= len(_FSDP_ORDER_OF_1_9):
         args, kwargs = (), dict(**dict(zip(_FSDP_ORDER_OF_1_9, args, strict=False)), **kwargs)
     checkpoint_io = kwargs.pop("checkpoint_io", None)
@@ -87,16 +87,16 @@ def _init_fsdp_strategy(stock: Init, self: object, *args: Any, **kwargs: Any) ->
     vars(self)["_checkpoint_io"] = checkpoint_io
 
 
-def _init_accelerator(stock: Init, self: object, *args: Any, **kwargs: Any) -> None:
+def _init_accelerator(stock: Init, self: object, *args: object, **kwargs: object) -> None:
     given = vars(legacy.Accelerator(*args, **kwargs))
     stock(self)
     vars(self).update({name: given[name] for name in ACCELERATOR_PARTS if name in given})
 
 
-def _count_as_instances(cls: Any, removed_class: type | None = None) -> None:
+def _count_as_instances(cls: type, removed_class: type | None = None) -> None:
     """Keep `isinstance` true for the removed classes, and for the Fabric object that a Lite holds in their place."""
 
-    def subclass_hook(asked: type, candidate: type) -> Any:
+    def subclass_hook(asked: type, candidate: type) -> object:
         bases = candidate.__mro__
         is_held = any(
             base.__name__ == cls.__name__ and base.__module__.startswith("lightning.fabric.") for base in bases
@@ -106,10 +106,10 @@ def _count_as_instances(cls: Any, removed_class: type | None = None) -> None:
     patches.OLD_SIGNATURES.set_attribute(cls, "__subclasshook__", classmethod(subclass_hook))
 
 
-def _count_namesakes_as_instances(base: Any, removed_class: type | None = None) -> None:
+def _count_namesakes_as_instances(base: object, removed_class: type | None = None) -> None:
     """Keep `isinstance` true for `base` and its stock subclasses, given their namesakes from `lightning.fabric`."""
 
-    def subclass_hook(asked: type, candidate: type) -> Any:
+    def subclass_hook(asked: type, candidate: type) -> object:
         held = {cls.__name__ for cls in candidate.__mro__ if cls.__module__.startswith("lightning.fabric.")}
         is_namesake = is_stock(asked) and not is_combined(asked) and asked.__name__.removesuffix("Plugin") in held
         return True if is_namesake or (asked is base and removed_class in candidate.__mro__) else NotImplemented
@@ -117,7 +117,7 @@ def _count_namesakes_as_instances(base: Any, removed_class: type | None = None) 
     patches.OLD_SIGNATURES.set_attribute(base, "__subclasshook__", classmethod(subclass_hook))
 
 
-def _standalone_precision(cls: Any) -> None:
+def _standalone_precision(cls: type) -> None:
     """Replace the class, before any derives from it, by a subclass whose `ABCMeta` can answer `isinstance`."""
     if not cls.__subclasses__():
         abstract = ABCMeta(cls.__name__, (cls,), {"__module__": cls.__module__, "__doc__": cls.__doc__})
@@ -125,7 +125,7 @@ def _standalone_precision(cls: Any) -> None:
         patches.OLD_SIGNATURES.set_attribute(sys.modules[cls.__module__], cls.__name__, abstract)
 
 
-def _trainer_accelerator(cls: Any) -> None:
+def _trainer_accelerator(cls: type) -> None:
     _replace_init(_init_accelerator)(cls)
     _count_namesakes_as_instances(cls, legacy.Accelerator)
 

@@ -9,7 +9,7 @@ from fabric_compat.utils import patches
 from fabric_compat.utils.overriding import is_overridden, is_stock
 
 
-def complete_subclasses(base: Any, complete: Callable[[Any], None]) -> None:
+def complete_subclasses(base: Any, complete: Callable[[object], None]) -> None:
     """Have `complete` called with each subclass of `base` that the program defines from now on."""
 
     def init_subclass(cls: type, /, **kwargs: object) -> None:
@@ -35,7 +35,7 @@ def complete_accelerator(cls: Any) -> None:
         cls.teardown = lambda self: None
 
 
-def _set_up_device(self: Any, device: object) -> None:
+def _set_up_device(self: object, device: object) -> None:
     if hasattr(self, "setup_environment"):
         self.setup_environment(device)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from functools import wraps
 from types import ModuleType
-from typing import Any
 
 from fabric_compat.bridges.reporting import warn_once
 from fabric_compat.config.releases import choose_release
@@ -19,7 +18,7 @@ def warn_when_trainer_is_built(module: ModuleType) -> None:
     today = module.Trainer.__init__
 
     @wraps(today)
-    def initialise(self: object, *args: Any, **kwargs: Any) -> None:
+    def initialise(self: object, *args: object, **kwargs: object) -> None:
         release = choose_release().release
         if release.has_old_trainer:
             use = f"Lightning {release.name} itself for its numbers, or `fabric-compat check` to list what to port"

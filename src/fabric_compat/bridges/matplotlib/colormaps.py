@@ -7,7 +7,7 @@ from typing import Any
 from fabric_compat.bridges.table import bridge_alias, bridge_name
 
 
-def get_cmap(name: Any = None, lut: int | None = None) -> Any:
+def get_cmap(name: Any = None, lut: int | None = None) -> object:
     import matplotlib
 
     colormap = matplotlib.colormaps.get_cmap(name)
@@ -26,7 +26,7 @@ for _module in ("cm", "pyplot"):
     bridge_name(f"matplotlib.{_module}:register_cmap", use="`matplotlib.colormaps.register`")(lambda: register_cmap)
 
 
-def unregister_cmap(name: str) -> Any:
+def unregister_cmap(name: str) -> object:
     import matplotlib
 
     colormap = matplotlib.colormaps.get(name)

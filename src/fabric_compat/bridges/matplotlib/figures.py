@@ -26,7 +26,7 @@ def set_window_title(canvas: Any, title: str) -> None:
         canvas.manager.set_window_title(title)
 
 
-def get_window_title(canvas: Any) -> Any:
+def get_window_title(canvas: Any) -> object:
     return None if canvas.manager is None else canvas.manager.get_window_title()
 
 
@@ -51,7 +51,7 @@ _bridge_attribute("matplotlib.legend:Legend.legendHandles", "legend_handles")
 bridge_alias("matplotlib.cbook:mplDeprecation", "matplotlib:MatplotlibDeprecationWarning")
 
 
-def _has_keywords(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_keywords(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     return bool(kwargs)
 
 
@@ -61,7 +61,7 @@ def _has_keywords(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     use="`figure.add_subplot(projection=...)`",
     when=_has_keywords,
 )
-def get_or_add_axes(today: Callable[..., Any], figure: Any, **kwargs: Any) -> Any:
+def get_or_add_axes(today: Callable[..., object], figure: Any, **kwargs: object) -> object:
     """Return the current axes. The keywords describe the axes to add if the figure has none yet."""
     return today(figure) if figure.axes else figure.add_subplot(**kwargs)
 
@@ -69,7 +69,7 @@ def get_or_add_axes(today: Callable[..., Any], figure: Any, **kwargs: Any) -> An
 @bridge_call(
     "matplotlib.pyplot:gca", old="pyplot.gca(projection=...)", use="`pyplot.axes(projection=...)`", when=_has_keywords
 )
-def get_or_add_current_axes(today: Callable[..., Any], **kwargs: Any) -> Any:
+def get_or_add_current_axes(today: Callable[..., object], **kwargs: object) -> object:
     from matplotlib import pyplot
 
     return today() if pyplot.gcf().axes else pyplot.gcf().add_subplot(**kwargs)
@@ -82,18 +82,18 @@ def get_or_add_current_axes(today: Callable[..., Any], **kwargs: Any) -> Any:
     # matplotlib itself always passes a position after the figure.
     when=lambda args, kwargs: len(args) <= 2 and kwargs.get("auto_add_to_figure", True) is True,
 )
-def add_to_figure(today: Callable[..., None], axes: Any, *args: Any, **kwargs: Any) -> None:
+def add_to_figure(today: Callable[..., None], axes: Any, *args: object, **kwargs: object) -> None:
     kwargs.pop("auto_add_to_figure", None)
     today(axes, *args, **kwargs)
     axes.figure.add_axes(axes)
 
 
 @bridge_call("matplotlib.axes._base:_AxesBase.grid", old="grid(b=...)", use="`visible=...`", when=has_keyword("b"))
-def rename_grid_switch(today: Callable[..., None], axes: Any, *, b: bool | None, **kwargs: Any) -> None:
+def rename_grid_switch(today: Callable[..., None], axes: object, *, b: bool | None, **kwargs: object) -> None:
     today(axes, **{**kwargs, "visible": b})
 
 
-def _has_no_axes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_no_axes(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     mappable = args[1] if len(args) > 1 else kwargs.get("mappable")
     places = (*args[2:4], kwargs.get("cax"), kwargs.get("ax"), getattr(mappable, "axes", None))
     return all(place is None for place in places)
@@ -107,6 +107,12 @@ def _has_no_axes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     checked=False,
 )
 def place_beside_current_axes(
-    today: Callable[..., Any], figure: Any, mappable: Any, cax: None = None, ax: None = None, *args: Any, **kwargs: Any
-) -> Any:
+    today: Callable[..., object],
+    figure: Any,
+    mappable: object,
+    cax: None = None,
+    ax: None = None,
+    *args: object,
+    **kwargs: object,
+) -> object:
     return today(figure, mappable, None, figure.gca(), *args, **kwargs)

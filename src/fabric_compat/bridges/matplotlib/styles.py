@@ -14,7 +14,7 @@ _VARIANTS = (
 _RENAMED = {f"seaborn{variant}": f"seaborn-v0_8{variant}" for variant in _VARIANTS}
 
 
-def _list_styles(style: Any) -> list[Any]:
+def _list_styles(style: object) -> list[Any]:
     return list(style) if isinstance(style, (list, tuple)) else [style]
 
 
@@ -22,11 +22,11 @@ def _is_renamed(style: Any) -> bool:
     return isinstance(style, str) and style in _RENAMED
 
 
-def _has_old_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_old_name(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     return any(map(_is_renamed, _list_styles(args[0] if args else kwargs.get("style"))))
 
 
-def rename_styles(today: Callable[..., Any], style: Any, *args: Any, **kwargs: Any) -> Any:
+def rename_styles(today: Callable[..., object], style: object, *args: object, **kwargs: object) -> Any:
     from matplotlib.style import library
 
     # A user may have installed a style of their own under the old name.

@@ -9,7 +9,7 @@ from fabric_compat.bridges.table import bridge_call, has_keyword
 from fabric_compat.bridges.versions import limit_to_version
 
 
-def rename_interpolation(today: Callable[..., Any], *args: Any, interpolation: str, **kwargs: Any) -> Any:
+def rename_interpolation(today: Callable[..., object], *args: object, interpolation: str, **kwargs: object) -> object:
     return today(*args, method=interpolation, **kwargs)
 
 
@@ -34,12 +34,12 @@ _has_named_array = limit_to_version("numpy", (2, 1), has_keyword("a"))
         "newshape" in kwargs and (_has_removed_newshape(args, kwargs) or _has_named_array(args, kwargs))
     ),
 )
-def pass_shape_by_position(today: Callable[..., Any], a: Any, newshape: Any, order: str = "C") -> Any:
+def pass_shape_by_position(today: Callable[..., object], a: object, newshape: object, order: str = "C") -> object:
     return today(a, newshape, order)
 
 
 @bridge_call("numpy:histogram", old="numpy.histogram(normed=...)", use="`density=...`", when=has_keyword("normed"))
-def normalize_histogram(today: Callable[..., Any], *args: Any, normed: bool | None, **kwargs: Any) -> Any:
+def normalize_histogram(today: Callable[..., Any], *args: object, normed: bool | None, **kwargs: object) -> object:
     counts, edges = today(*args, **kwargs)
     if normed and kwargs.get("density") is None:
         # This is the density only if the bins are equally wide.
@@ -47,7 +47,7 @@ def normalize_histogram(today: Callable[..., Any], *args: Any, normed: bool | No
     return counts, edges
 
 
-def rename_normed(today: Callable[..., Any], *args: Any, normed: bool | None, **kwargs: Any) -> Any:
+def rename_normed(today: Callable[..., object], *args: object, normed: bool | None, **kwargs: object) -> object:
     return today(*args, **kwargs) if normed is None else today(*args, density=normed, **kwargs)
 
 
@@ -65,17 +65,19 @@ for _name in ("histogram2d", "histogramdd"):
         "numpy", (2, 3), lambda args, kwargs: (args[3] if len(args) > 3 else kwargs.get("sep", "")) == ""
     ),
 )
-def read_binary(today: Callable[..., Any], string: Any, dtype: Any = float, count: int = -1, sep: str = "") -> Any:
+def read_binary(
+    today: Callable[..., object], string: Any, dtype: Any = float, count: int = -1, sep: str = ""
+) -> object:
     import numpy
 
     return numpy.frombuffer(string.encode() if isinstance(string, str) else string, dtype, count).copy()
 
 
-def _has_iterator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_iterator(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     return bool(args) and not hasattr(args[0], "__getitem__") and isinstance(args[0], Iterable)
 
 
-def stack_as_list(today: Callable[..., Any], arrays: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+def stack_as_list(today: Callable[..., object], arrays: Iterable[object], *args: object, **kwargs: object) -> object:
     return today(list(arrays), *args, **kwargs)
 
 

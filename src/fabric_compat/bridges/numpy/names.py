@@ -56,27 +56,27 @@ bridge_name("numpy:math", use="`import math`")(lambda: math)
 bridge_name("numpy:warnings", use="`import warnings`")(lambda: warnings)
 
 
-def asscalar(a: Any) -> Any:
+def asscalar(a: Any) -> object:
     return a.item()
 
 
-def asfarray(a: Any, dtype: Any = float) -> Any:
+def asfarray(a: object, dtype: Any = float) -> object:
     import numpy
 
     return numpy.asarray(a, dtype if numpy.issubdtype(dtype, numpy.inexact) else float)
 
 
-def alen(a: Any) -> int:
+def alen(a: object) -> int:
     return len(a) if hasattr(a, "__len__") and getattr(a, "ndim", None) != 0 else 1
 
 
-def in1d(ar1: Any, ar2: Any, assume_unique: bool = False, invert: bool = False) -> Any:
+def in1d(ar1: Any, ar2: Any, assume_unique: bool = False, invert: bool = False) -> object:
     import numpy
 
     return numpy.isin(ar1, ar2, assume_unique, invert).ravel()
 
 
-def msort(a: Any) -> Any:
+def msort(a: Any) -> object:
     import numpy
 
     return numpy.sort(a, axis=0)
@@ -106,11 +106,11 @@ def list_scalar_types() -> dict[str, list[type]]:
 
 
 @bridge_name("numpy:cast", use="`numpy.asarray(a).astype(dtype)`")
-def build_casts() -> Any:
+def build_casts() -> object:
     import numpy
 
     class Casts:
-        def __getitem__(self, dtype: Any) -> Any:
+        def __getitem__(self, dtype: Any) -> object:
             return lambda a: numpy.asarray(a).astype(dtype)
 
     return Casts()

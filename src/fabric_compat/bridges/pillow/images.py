@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from fabric_compat.bridges.table import bridge_alias, bridge_call, bridge_name
 from fabric_compat.bridges.versions import limit_to_version
@@ -21,7 +20,7 @@ def is_image(t: object) -> bool:
 bridge_name("PIL.Image:isImageType", use="`isinstance(image, Image.Image)`")(lambda: is_image)
 
 
-def _has_other_bytes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_other_bytes(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     """Return whether the call asks for an 8-bit image from an array of `int8` or `bool`."""
     mode = args[1] if len(args) == 2 else kwargs.get("mode")
     if not (args and isinstance(mode, str) and mode in ("L", "P", "LA", "RGB", "RGBA")):
@@ -36,7 +35,7 @@ def _has_other_bytes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     when=limit_to_version("PIL", (13, 0), _has_other_bytes),
     checked=False,
 )
-def view_as_unsigned(today: Callable[..., Any], obj: Any, mode: str) -> Any:
+def view_as_unsigned(today: Callable[..., object], obj: object, mode: str) -> object:
     import numpy
 
     return today(numpy.asarray(obj).view(numpy.uint8), mode)

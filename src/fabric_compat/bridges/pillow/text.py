@@ -13,7 +13,12 @@ Size = tuple[int, int]
 
 
 def getsize(
-    font: Any, text: Any, direction: Any = None, features: Any = None, language: Any = None, stroke_width: int = 0
+    font: Any,
+    text: object,
+    direction: object = None,
+    features: Any = None,
+    language: object = None,
+    stroke_width: int = 0,
 ) -> Size:
     """Return the size of one line. The height includes the gap above the letters."""
     from PIL import Image, ImageFont
@@ -27,17 +32,17 @@ def getsize(
     return right - left + stroke, bottom + stroke
 
 
-def getoffset(font: Any, text: Any) -> Size:
+def getoffset(font: Any, text: object) -> Size:
     left, top, _, _ = font.getbbox(text)
     return left, top
 
 
 def getsize_multiline(
     font: Any,
-    text: Any,
-    direction: Any = None,
+    text: object,
+    direction: object = None,
     spacing: int = 4,
-    features: Any = None,
+    features: object = None,
     language: Any = None,
     stroke_width: int = 0,
 ) -> Size:
@@ -49,12 +54,12 @@ def getsize_multiline(
 
 
 def multiline_textsize(
-    draw: Any, text: Any, font: Any = None, spacing: int = 4, direction: Any = None, *args: Any, **kwargs: Any
+    draw: Any, text: object, font: object = None, spacing: int = 4, direction: object = None, *args: Any, **kwargs: Any
 ) -> Size:
     return getsize_multiline(font or draw.getfont(), text, direction, spacing, *args, **kwargs)
 
 
-def textsize(draw: Any, text: Any, font: Any = None, spacing: int = 4, *args: Any, **kwargs: Any) -> Size:
+def textsize(draw: Any, text: object, font: object = None, spacing: int = 4, *args: Any, **kwargs: Any) -> Size:
     if len(_split_lines(text)) > 1:
         return multiline_textsize(draw, text, font, spacing, *args, **kwargs)
     return getsize(font or draw.getfont(), text, *args, **kwargs)

@@ -7,17 +7,17 @@ import sys
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class ArgSpec(NamedTuple):
     args: list[str]
     varargs: str | None
     keywords: str | None
-    defaults: tuple[Any, ...] | None
+    defaults: tuple[object, ...] | None
 
 
-def getargspec(func: Any) -> ArgSpec:
+def getargspec(func: object) -> ArgSpec:
     spec = inspect.getfullargspec(func)
     if spec.kwonlyargs or spec.annotations:
         raise ValueError(f"{func!r} has keyword-only parameters or annotations. Use `inspect.getfullargspec`.")

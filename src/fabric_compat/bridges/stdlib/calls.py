@@ -16,7 +16,7 @@ from fabric_compat.bridges.versions import limit_to_python
 # `check` reports none of these calls, because it knows neither the types of arguments nor whose method is called.
 
 
-def _has_set(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_set(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     population = args[1] if len(args) > 1 else kwargs.get("population")
     return type(population) is not list and isinstance(population, Set) and not isinstance(population, Sequence)
 
@@ -28,7 +28,9 @@ def _has_set(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     when=limit_to_python((3, 11), _has_set),
     checked=False,
 )
-def sample_from_set(today: Callable[..., Any], self: Any, population: Set[Any], *args: Any, **kwargs: Any) -> Any:
+def sample_from_set(
+    today: Callable[..., object], self: object, population: Set[object], *args: object, **kwargs: object
+) -> object:
     return today(self, tuple(population), *args, **kwargs)
 
 
@@ -39,7 +41,7 @@ def sample_from_set(today: Callable[..., Any], self: Any, population: Set[Any], 
     when=limit_to_python((3, 11), lambda args, kwargs: len(args) == 3 or "random" in kwargs),
     checked=False,
 )
-def shuffle_with_function(today: Callable[..., None], self: Any, x: Any, random: Callable[[], float] | None) -> None:
+def shuffle_with_function(today: Callable[..., None], self: object, x: Any, random: Callable[[], float] | None) -> None:
     if random is None:
         today(self, x)
         return
@@ -48,7 +50,7 @@ def shuffle_with_function(today: Callable[..., None], self: Any, x: Any, random:
         x[last], x[chosen] = x[chosen], x[last]
 
 
-def _has_other_seed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_other_seed(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     seed = args[1] if len(args) > 1 else kwargs.get("a")
     return seed is not None and not isinstance(seed, (int, float, str, bytes, bytearray))
 
@@ -60,11 +62,11 @@ def _has_other_seed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     when=limit_to_python((3, 11), _has_other_seed),
     checked=False,
 )
-def seed_with_hash(today: Callable[..., None], self: Any, a: object, version: int = 2) -> None:
+def seed_with_hash(today: Callable[..., None], self: object, a: object, version: int = 2) -> None:
     today(self, hash(a) % 2**sys.hash_info.width, version)
 
 
-def _has_float(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_float(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     if len(args) == 3 and type(args[1]) is type(args[2]) is int and not kwargs:  # This is the usual `randint`.
         return False
     return any(bound is not None and not hasattr(bound, "__index__") for bound in (*args[1:], *kwargs.values()))
@@ -78,7 +80,9 @@ def _has_float(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     when=limit_to_python((3, 12), _has_float),
     checked=False,
 )
-def convert_whole_floats(today: Callable[..., Any], self: Any, start: Any, stop: Any = None, step: Any = 1) -> Any:
+def convert_whole_floats(
+    today: Callable[..., object], self: object, start: Any, stop: Any = None, step: Any = 1
+) -> object:
     for bound in (start, stop, step):
         if bound is not None and int(bound) != bound:
             raise ValueError(f"`randint` or `randrange` got a bound that is not whole ({bound!r}). Round it first.")
@@ -93,11 +97,11 @@ def convert_whole_floats(today: Callable[..., Any], self: Any, start: Any, stop:
     when=has_keyword("encoding"),
     checked=False,
 )
-def drop_encoding(today: Callable[..., None], self: Any, *, encoding: object, **kwargs: Any) -> None:
+def drop_encoding(today: Callable[..., None], self: object, *, encoding: object, **kwargs: object) -> None:
     today(self, **kwargs)
 
 
-def _has_unhashable_default(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_unhashable_default(args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
     """Return whether a field has a default that only Python 3.11 and later refuse, such as another dataclass."""
     if len(args) < 3 or not isinstance(args[0], type):
         return False
@@ -115,7 +119,7 @@ def _has_unhashable_default(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
     when=limit_to_python((3, 11), _has_unhashable_default),
     checked=False,
 )
-def allow_unhashable_default(today: Callable[..., Any], cls: type, name: str, *args: Any) -> Any:
+def allow_unhashable_default(today: Callable[..., object], cls: type, name: str, *args: object) -> object:
     """Hide the default while the field is checked. `dataclass` then puts the default back on the class."""
     declared = vars(cls)[name]
     field: Any = declared if isinstance(declared, dataclasses.Field) else dataclasses.field(default=declared)

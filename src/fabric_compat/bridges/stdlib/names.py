@@ -25,18 +25,18 @@ bridge_alias("threading:Thread.isAlive", "threading:Thread.is_alive")
 
 
 @bridge_name("time:clock", use="`time.process_time`, or `time.perf_counter` on Windows")
-def choose_clock() -> Any:
+def choose_clock() -> object:
     return import_target("time:perf_counter" if sys.platform == "win32" else "time:process_time")
 
 
-def readfp(parser: Any, fp: Any, filename: str | None = None) -> None:
+def readfp(parser: Any, fp: object, filename: str | None = None) -> None:
     parser.read_file(fp, source=filename)
 
 
 bridge_name("configparser:RawConfigParser.readfp", use="`read_file`")(lambda: readfp)
 
 
-def gcd(a: Any, b: Any) -> Any:
+def gcd(a: object, b: Any) -> object:
     """Return the greatest common divisor. Unlike `math.gcd`, this takes any numbers and keeps the sign of `b`."""
     while b:
         a, b = b, a % b
@@ -50,11 +50,11 @@ bridge_name("inspect:getargspec", use="`inspect.getfullargspec`")(
 
 
 @bridge_module("imp", use="`importlib`")
-def build_imp() -> dict[str, Any]:
+def build_imp() -> dict[str, object]:
     load_source = import_target(f"{__package__}._functions:load_source")
     return {"load_source": load_source, "new_module": ModuleType, "reload": import_target("importlib:reload")}
 
 
 @bridge_module("pipes", use="`shlex.quote`")
-def build_pipes() -> dict[str, Any]:
+def build_pipes() -> dict[str, object]:
     return {"quote": import_target("shlex:quote")}

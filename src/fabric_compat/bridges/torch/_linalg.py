@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,13 +57,13 @@ def lstsq(input: Tensor, A: Tensor) -> LeastSquares:
     return LeastSquares(torch.cat([solution, residuals]), factors)
 
 
-def matrix_rank(input: Tensor, tol: float | None = None, symmetric: bool = False) -> Any:
+def matrix_rank(input: Tensor, tol: float | None = None, symmetric: bool = False) -> object:
     return torch.linalg.matrix_rank(input, atol=tol, hermitian=symmetric)
 
 
-def qr(input: Tensor, some: bool = True, *, out: Any = None) -> Any:
+def qr(input: Tensor, some: bool = True, *, out: object = None) -> object:
     return torch.linalg.qr(input, "reduced" if some else "complete", out=out)
 
 
-def cholesky(input: Tensor, upper: bool = False, *, out: Any = None) -> Any:
+def cholesky(input: Tensor, upper: bool = False, *, out: object = None) -> object:
     return torch.linalg.cholesky(input, upper=upper, out=out)

@@ -14,11 +14,11 @@ from fabric_compat.bridges.table import bridge_call, bridge_name
     use="`super().__init__()`",
     when=lambda args, kwargs: len(args) + len(kwargs) == 2 and kwargs.keys() <= {"data_source"},
 )
-def drop_data_source(today: Callable[..., None], self: object, data_source: Any) -> None:
+def drop_data_source(today: Callable[..., None], self: object, data_source: object) -> None:
     today(self)
 
 
-def _prefetches_without_workers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _prefetches_without_workers(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     workers = args[6] if len(args) > 6 else kwargs.get("num_workers", 0)
     return kwargs.get("prefetch_factor") == 2 and workers == 0
 
@@ -29,7 +29,7 @@ def _prefetches_without_workers(args: tuple[Any, ...], kwargs: dict[str, Any]) -
     use="`prefetch_factor=None` when there are no workers",
     when=_prefetches_without_workers,
 )
-def drop_prefetch_factor(today: Callable[..., None], *args: Any, prefetch_factor: int, **kwargs: Any) -> None:
+def drop_prefetch_factor(today: Callable[..., None], *args: object, prefetch_factor: int, **kwargs: object) -> None:
     today(*args, **kwargs)
 
 
@@ -38,7 +38,7 @@ def build_next() -> Callable[[Any], Any]:
     return lambda iterator: next(iterator)
 
 
-def _overrides_only_getitem(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _overrides_only_getitem(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     """Return whether a loader would take batches from a subclass of `Subset` without calling its `__getitem__`."""
     for cls in type(args[0]).__mro__ if args else ():
         if "__getitems__" in vars(cls):
@@ -48,7 +48,7 @@ def _overrides_only_getitem(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
     return False
 
 
-def _get_items_one_by_one(dataset: Any, indices: list[int]) -> list[Any]:
+def _get_items_one_by_one(dataset: Any, indices: list[int]) -> list[object]:
     return [dataset[index] for index in indices]
 
 
@@ -61,12 +61,12 @@ _SUBSET: dict[str, Any] = {
 
 
 @bridge_call("torch.utils.data.dataset:Subset.__init__", **_SUBSET)
-def add_getitems(today: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def add_getitems(today: Callable[..., None], self: Any, *args: object, **kwargs: object) -> None:
     type(self).__getitems__ = _get_items_one_by_one
     today(self, *args, **kwargs)
 
 
 @bridge_call("torch.utils.data.dataset:Subset.__getitems__", **_SUBSET)
-def call_getitem(today: Callable[..., Any], self: Any, indices: list[int]) -> list[Any]:
+def call_getitem(today: Callable[..., object], self: object, indices: list[int]) -> list[Any]:
     """Serve a subset that never ran `Subset.__init__` in this process, such as one that a spawned worker unpickled."""
     return _get_items_one_by_one(self, indices)

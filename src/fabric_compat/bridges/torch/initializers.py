@@ -23,14 +23,14 @@ def samples_by_rejection() -> bool:
     through=("torchvision.models.",),
 )
 def invert_truncated_normal(
-    today: Callable[..., Any],
+    today: Callable[..., object],
     tensor: Any,
     mean: float = 0.0,
     std: float = 1.0,
     a: float = -2.0,
     b: float = 2.0,
-    generator: Any = None,
-) -> Any:
+    generator: object = None,
+) -> object:
     """Draw one uniform number for each element, and map it through the inverse of the distribution function."""
     import torch
 

@@ -10,7 +10,7 @@ from typing import Any
 from fabric_compat.bridges.table import bridge_call
 
 
-def _refuses(hint: str, keyword: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _refuses(hint: str, keyword: str, args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
     """Return whether a stack that uses torch's own `forward` is given a layer that does not accept the hint."""
     forward = getattr(args[1] if len(args) > 1 else kwargs.get(keyword), "forward", None)
     if not inspect.ismethod(forward) or not type(args[0]).forward.__module__.startswith("torch."):
@@ -19,7 +19,9 @@ def _refuses(hint: str, keyword: str, args: tuple[Any, ...], kwargs: dict[str, A
     return hint not in parameters and all(value.kind is not value.VAR_KEYWORD for value in parameters.values())
 
 
-def run_encoder(self: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None) -> Any:
+def run_encoder(
+    self: Any, src: object, mask: object = None, src_key_padding_mask: object = None, is_causal: object = None
+) -> object:
     """Run the layers with the masks as they were given. `is_causal` is only a hint about `mask`."""
     for layer in self.layers:
         src = layer(src, src_mask=mask, src_key_padding_mask=src_key_padding_mask)
@@ -28,15 +30,15 @@ def run_encoder(self: Any, src: Any, mask: Any = None, src_key_padding_mask: Any
 
 def run_decoder(
     self: Any,
-    tgt: Any,
-    memory: Any,
-    tgt_mask: Any = None,
-    memory_mask: Any = None,
-    tgt_key_padding_mask: Any = None,
-    memory_key_padding_mask: Any = None,
-    tgt_is_causal: Any = None,
-    memory_is_causal: Any = False,
-) -> Any:
+    tgt: object,
+    memory: object,
+    tgt_mask: object = None,
+    memory_mask: object = None,
+    tgt_key_padding_mask: object = None,
+    memory_key_padding_mask: object = None,
+    tgt_is_causal: object = None,
+    memory_is_causal: object = False,
+) -> object:
     """Run the layers with the masks as they were given. The last two arguments are only hints about the masks."""
     padding = {"tgt_key_padding_mask": tgt_key_padding_mask, "memory_key_padding_mask": memory_key_padding_mask}
     for layer in self.layers:
@@ -44,7 +46,9 @@ def run_decoder(
     return tgt if self.norm is None else self.norm(tgt)
 
 
-def replace_forward(run: Callable[..., Any], today: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def replace_forward(
+    run: Callable[..., object], today: Callable[..., None], self: Any, *args: object, **kwargs: object
+) -> None:
     today(self, *args, **kwargs)
     self.forward = partial(run, self)  # Unlike a bound method, this can be pickled.
 

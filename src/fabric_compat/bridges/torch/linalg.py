@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from fabric_compat.bridges.table import bridge_call
 
@@ -22,7 +21,7 @@ _METHODS = ("symeig", "eig", "solve", "lstsq")
 _REMOVED_LATE = ("qr", "cholesky")
 
 
-def call_old_function(name: str, today: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def call_old_function(name: str, today: Callable[..., object], *args: object, **kwargs: object) -> object:
     from fabric_compat.bridges.torch import _linalg
 
     return getattr(_linalg, name)(*args, **kwargs)

@@ -50,7 +50,7 @@ def allow_plain_data() -> None:
     today = torch.load
 
     @wraps(today)
-    def load(f: Any, map_location: Any = None, pickle_module: Any = None, **options: Any) -> Any:
+    def load(f: Any, map_location: Any = None, pickle_module: object = None, **options: Any) -> Any:
         if pickle_module is not None or options.get("weights_only") is not None:
             return today(f, map_location, pickle_module, **options)
         start = f.tell() if hasattr(f, "seekable") and f.seekable() else None

@@ -9,12 +9,12 @@ from typing import Any
 from fabric_compat.bridges.table import bridge_call
 
 
-def _has_byte_mask(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_byte_mask(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     mask = args[1] if len(args) > 1 else kwargs.get("mask")
     return getattr(mask, "dtype", None) is sys.modules["torch"].uint8
 
 
-def convert_mask(today: Callable[..., Any], self: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
+def convert_mask(today: Callable[..., object], self: object, mask: Any, *args: object, **kwargs: object) -> object:
     return today(self, mask.bool(), *args, **kwargs)
 
 

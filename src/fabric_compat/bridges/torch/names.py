@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from fabric_compat.bridges.table import bridge_alias, bridge_module, bridge_name
 
@@ -18,7 +17,7 @@ bridge_alias("torch.testing:randn_like", "torch:randn_like")
 
 
 @bridge_module("torch._six", use="`math.inf`, `math.nan`, `str`, `int` and `collections.abc`")
-def build_six() -> dict[str, Any]:
+def build_six() -> dict[str, object]:
     import collections.abc
     import math
     import queue
@@ -36,7 +35,7 @@ def build_six() -> dict[str, Any]:
 
 
 @bridge_name("torch.optim:_multi_tensor", use="the optimizers of `torch.optim` with `foreach=True`")
-def import_multi_tensor() -> Any:
+def import_multi_tensor() -> object:
     from importlib import import_module
 
     return import_module("torch.optim._multi_tensor")
@@ -46,19 +45,19 @@ def import_multi_tensor() -> Any:
 @bridge_name("torch.utils.data.dataset:T_co", use='`typing.TypeVar("T_co", covariant=True)`')
 @bridge_name("torch.utils.data.distributed:T_co", use='`typing.TypeVar("T_co", covariant=True)`')
 @bridge_name("torch.utils.data.sampler:T_co", use='`typing.TypeVar("T_co", covariant=True)`')
-def build_type_variable() -> Any:
+def build_type_variable() -> object:
     from typing import TypeVar
 
     return TypeVar("T_co", covariant=True)
 
 
 @bridge_name("torch.autograd.gradcheck:zero_gradients", use="`tensor.grad = None`")
-def build_zero_gradients() -> Callable[[Any], None]:
+def build_zero_gradients() -> Callable[[object], None]:
     from collections.abc import Iterable
 
     import torch
 
-    def zero_gradients(x: Any) -> None:
+    def zero_gradients(x: object) -> None:
         if isinstance(x, torch.Tensor):
             if x.grad is not None:
                 x.grad.detach_().zero_()

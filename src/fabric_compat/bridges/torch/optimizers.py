@@ -17,11 +17,11 @@ _HOOKS = [
 ]
 
 
-def _lacks(attribute: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _lacks(attribute: str, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     return bool(args) and not hasattr(args[0], attribute)
 
 
-def _skips_base_constructor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _skips_base_constructor(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     """Return whether some constructor of an optimizer calls no other. One that is being unpickled is still empty."""
     if not args or hasattr(type(args[0]), "__getattr__") or hasattr(type(args[0]), _HOOKS[0]):
         return False
@@ -34,7 +34,7 @@ def _skips_base_constructor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
     return False
 
 
-def add_missing_attributes(today: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def add_missing_attributes(today: Callable[..., object], self: object, *args: object, **kwargs: object) -> object:
     """Give the optimizer's class the empty attributes that `Optimizer.__init__` would have set on each instance.
 
     They go on the class because torch now wraps the class's `step`, which reads the hooks of every other instance too.
@@ -63,7 +63,7 @@ for _method, _when in _NEEDS_ATTRIBUTES.items():
     )(add_missing_attributes)
 
 
-def _has_whole_beta(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_whole_beta(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     betas = args[3] if len(args) > 3 else kwargs.get("betas")
     return isinstance(betas, Sequence) and any(type(beta) is int for beta in betas)
 
@@ -86,7 +86,7 @@ bridge_difference(
 )
 
 
-def _copies_buffers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _copies_buffers(args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
     return bool(args) and not getattr(args[0], "use_buffers", True) and any(True for _ in args[0].module.buffers())
 
 
@@ -97,7 +97,7 @@ def _copies_buffers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     when=_copies_buffers,
     checked=False,
 )
-def keep_buffers(today: Callable[..., None], self: Any, model: Any) -> None:
+def keep_buffers(today: Callable[..., None], self: Any, model: object) -> None:
     """Leave the average's buffers as they are. Today's torch overwrites them with those of the model."""
     before = [buffer.detach().clone() for buffer in self.module.buffers()]
     today(self, model)

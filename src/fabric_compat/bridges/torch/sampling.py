@@ -36,8 +36,8 @@ def _drops_from_permuted_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -
     through=("torch.nn.", "torchvision."),
 )
 def draw_mask_by_index(
-    today: Callable[..., Any], input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> Any:
+    today: Callable[..., object], input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> object:
     """Draw the mask in the order of the indices. Today's torch draws it in the order of the input's memory."""
     import torch
 
@@ -45,7 +45,7 @@ def draw_mask_by_index(
     return input.mul_(mask) if inplace else input * mask
 
 
-def _draws_one_sample(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _draws_one_sample(args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
     shape = args[1] if len(args) > 1 else kwargs.get("sample_shape", ())
     torch = sys.modules["torch"]
     if not args or torch.compiler.is_compiling() or not isinstance(shape, (tuple, list)):
@@ -64,7 +64,7 @@ def _draws_one_sample(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     checked=False,
     through=("torch.distributions.",),
 )
-def invert_categorical(today: Callable[..., Any], self: Any, sample_shape: Any = ()) -> Any:
+def invert_categorical(today: Callable[..., object], self: Any, sample_shape: Any = ()) -> object:
     """Draw one uniform number for each distribution. Today's torch draws one for each category."""
     import torch
 

@@ -37,7 +37,7 @@ _VERBOSE: dict[str, Any] = {
 _TOOK_VERBOSE = "_took_verbose"
 
 
-def _passes_verbose(position: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _passes_verbose(position: int, args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
     return len(args) == position + 1 or "verbose" in kwargs
 
 
@@ -55,7 +55,7 @@ for _name, _position in _VERBOSE_POSITIONS.items():
     _add(partial(keep_verbose, _position))
 
 
-def _is_verbose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _is_verbose(args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
     return bool(args and getattr(args[0], _TOOK_VERBOSE, False) and args[0].verbose)
 
 
@@ -63,7 +63,7 @@ def _format_epoch(epoch: float) -> str:
     return f"{epoch:.2f}" if isinstance(epoch, float) else f"{int(epoch):05d}"
 
 
-def _print_rate(scheduler: Any, is_verbose: bool, group: int, lr: float, epoch: float | None = None) -> None:
+def _print_rate(scheduler: object, is_verbose: bool, group: int, lr: float, epoch: float | None = None) -> None:
     if is_verbose:
         start = "Adjusting" if epoch is None else f"Epoch {_format_epoch(epoch)}: adjusting"
         print(f"{start} learning rate of group {group} to {lr:.4e}.")
@@ -106,7 +106,7 @@ def get_print_lr() -> Callable[..., None]:
 
 
 @bridge_name(f"{_MODULE}:ReduceLROnPlateau.is_better", use="a comparison with `scheduler.best`", checked=False)
-def build_is_better() -> Callable[..., Any]:
+def build_is_better() -> Callable[..., object]:
     return lambda self, a, best: self._is_better(a, best)
 
 
@@ -119,7 +119,7 @@ def build_is_better() -> Callable[..., Any]:
     through=("",),
     quiet=True,
 )
-def restore_base_class(today: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def restore_base_class(today: Callable[..., None], *args: object, **kwargs: object) -> None:
     """Derive torch's schedulers from `_LRScheduler` again, which is an empty subclass beside them today.
 
     A loop that steps only instances of it would otherwise skip every scheduler without an error.
@@ -131,11 +131,11 @@ def restore_base_class(today: Callable[..., None], *args: Any, **kwargs: Any) ->
     today(*args, **kwargs)
 
 
-def _is_resuming(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _is_resuming(args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
     return bool(args and getattr(args[0], "_is_initial", False) and args[0].last_epoch > 0)
 
 
-def step_when_resuming(today: Callable[..., Any], self: Any) -> Any:
+def step_when_resuming(today: Callable[..., object], self: Any) -> object:
     """Let the constructor's own step change the optimizer's rate, as it did when `last_epoch` was given."""
     self._is_initial = False
     return today(self)
@@ -152,7 +152,7 @@ for _name in ("CosineAnnealingLR", "ExponentialLR", "LinearLR", "MultiplicativeL
     )(step_when_resuming)
 
 
-def _starts_with_milestone_zero(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _starts_with_milestone_zero(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     milestones = args[3] if len(args) > 3 else kwargs.get("milestones")
     return isinstance(milestones, (list, tuple)) and 0 in milestones
 

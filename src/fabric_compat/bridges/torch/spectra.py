@@ -8,7 +8,7 @@ from typing import Any
 from fabric_compat.bridges.table import bridge_call
 
 
-def _omits_return_complex(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _omits_return_complex(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     if len(args) > 9 or kwargs.get("return_complex") is not None:
         return False
     return not any(getattr(getattr(value, "dtype", None), "is_complex", False) for value in (*args, *kwargs.values()))
@@ -20,13 +20,13 @@ def _omits_return_complex(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool
     use="`torch.view_as_real(torch.stft(..., return_complex=True))`",
     when=_omits_return_complex,
 )
-def return_real_spectrum(today: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def return_real_spectrum(today: Callable[..., Any], *args: object, **kwargs: object) -> object:
     import torch
 
     return torch.view_as_real(today(*args, **{**kwargs, "return_complex": True}))
 
 
-def _takes_real_spectrum(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _takes_real_spectrum(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     spectrum = args[0] if args else kwargs.get("input")
     return getattr(getattr(spectrum, "dtype", None), "is_floating_point", False) is True
 
@@ -38,7 +38,7 @@ def _takes_real_spectrum(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     when=_takes_real_spectrum,
     checked=False,
 )
-def accept_real_spectrum(today: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
+def accept_real_spectrum(today: Callable[..., object], input: Any, *args: object, **kwargs: object) -> object:
     import torch
 
     return today(torch.complex(*input.unbind(-1)), *args, **kwargs)

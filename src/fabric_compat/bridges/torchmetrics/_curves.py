@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,7 +90,7 @@ def trace_precision_recall(scores: Tensor, is_positive: Tensor, sample_weights: 
 
 def compute_curves(
     trace: Callable[..., Curve], preds: Tensor, target: Tensor, pos_label: int | None, sample_weights: Weights = None
-) -> Any:
+) -> object:
     """Return the curve of flattened samples. With several classes, each of its three parts is a list."""
     if trace is trace_precision_recall:
         preds = _drop_only_column(preds)
@@ -107,7 +106,7 @@ def integrate_precision(precision: Tensor, recall: Tensor) -> Tensor:
     return -(recall.diff() * precision[:-1]).sum()
 
 
-def compute_average_precision(preds: Tensor, target: Tensor, pos_label: int | None, average: str | None) -> Any:
+def compute_average_precision(preds: Tensor, target: Tensor, pos_label: int | None, average: str | None) -> object:
     """Return the average precision of flattened samples. An average leaves out classes without a positive sample."""
     if average == "micro":
         check_batch(preds.ndim == target.ndim, preds, target, 'Multi-class input has no "micro" average. Pass another.')

@@ -93,7 +93,7 @@ def fbeta_score(preds: Tensor, target: Tensor, beta: float = 1.0, *args: Any, **
     return _build_scorer(preds, target, *args, **kwargs).compute_fbeta(beta)
 
 
-def f1_score(preds: Tensor, target: Tensor, beta: object = 1.0, *args: Any, **kwargs: Any) -> Tensor:
+def f1_score(preds: Tensor, target: Tensor, beta: object = 1.0, *args: object, **kwargs: object) -> Tensor:
     """Return the F1 score. The old function had `beta` as its third argument too, where it had no effect."""
     return fbeta_score(preds, target, 1.0, *args, **kwargs)
 
@@ -201,14 +201,14 @@ def jaccard_index(preds: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> T
     return _compute_jaccard(preds, target, *args, **kwargs)
 
 
-def _define_curve(trace: Callable[..., _curves.Curve]) -> Callable[..., Any]:
+def _define_curve(trace: Callable[..., _curves.Curve]) -> Callable[..., object]:
     def compute_curve(
         preds: Tensor,
         target: Tensor,
         num_classes: int | None = None,
         pos_label: int | None = None,
         sample_weights: Weights = None,
-    ) -> Any:
+    ) -> object:
         preds, target = _curves.flatten_samples(preds, target, num_classes)
         return _curves.compute_curves(trace, preds, target, pos_label, sample_weights)
 
@@ -225,7 +225,7 @@ def average_precision(
     num_classes: int | None = None,
     pos_label: int | None = None,
     average: str | None = "macro",
-) -> Any:
+) -> object:
     return _curves.compute_average_precision(*_curves.flatten_samples(preds, target, num_classes), pos_label, average)
 
 

@@ -21,10 +21,10 @@ class OldMetric(OldBase):
     full_state_update: bool | None = False
     _kind: InputKind | None = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
         return object.__new__(cls)  # Today's `__new__` asks for the task.
 
-    def __init__(self, *args: Any, task: None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: object, task: None = None, **kwargs: object) -> None:
         if task is not None:
             raise TypeError(f"{type(self).__name__} has the arguments of torchmetrics 0.10. Remove `task={task!r}`.")
         super().__init__(*args, **kwargs)

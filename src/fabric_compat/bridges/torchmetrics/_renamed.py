@@ -5,8 +5,6 @@ They are subclasses and not aliases, because a `MetricCollection` names each res
 
 from __future__ import annotations
 
-from typing import Any
-
 from torchmetrics import Metric, audio, regression, text
 from torchmetrics.image import fid, inception, kid, lpip
 
@@ -42,11 +40,11 @@ class LPIPS(lpip.LearnedPerceptualImagePatchSimilarity):
 class _WithoutStepValue(Metric):
     """One batch is too little for these metrics, so they had `compute_on_step=False` as their default."""
 
-    def __init__(self, *args: Any, compute_on_step: bool = False, **kwargs: Any) -> None:
+    def __init__(self, *args: object, compute_on_step: bool = False, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.compute_on_step = compute_on_step
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         return (super().forward if self.compute_on_step else self.update)(*args, **kwargs)
 
 

@@ -46,12 +46,12 @@ class _CurveMetric(StoringMetric):
 
 
 class ROC(_CurveMetric, today.ROC):
-    def compute(self) -> Any:
+    def compute(self) -> object:
         return _curves.compute_curves(_curves.trace_roc, *self._read_stored(), self.pos_label)
 
 
 class PrecisionRecallCurve(_CurveMetric, today.PrecisionRecallCurve):
-    def compute(self) -> Any:
+    def compute(self) -> object:
         return _curves.compute_curves(_curves.trace_precision_recall, *self._read_stored(), self.pos_label)
 
 
@@ -68,7 +68,7 @@ class AveragePrecision(_CurveMetric, today.AveragePrecision):
         check_choice("average", average, _curves.AVERAGES)
         self.average = average
 
-    def compute(self) -> Any:
+    def compute(self) -> object:
         return _curves.compute_average_precision(*self._read_stored(), self.pos_label, self.average)
 
 
@@ -149,14 +149,14 @@ class BinnedPrecisionRecallCurve(OldMetric):
         precision = (self.TPs + epsilon) / (self.TPs + self.FPs + epsilon)
         return pad(precision, (0, 1), value=1), pad(self.TPs / (self.TPs + self.FNs + epsilon), (0, 1))
 
-    def compute(self) -> Any:
+    def compute(self) -> object:
         precision, recall = self._compute_rows()
         parts = (list(precision), list(recall), [self.thresholds] * self.num_classes)
         return parts if self.num_classes > 1 else tuple(part[0] for part in parts)
 
 
 class BinnedAveragePrecision(BinnedPrecisionRecallCurve):
-    def compute(self) -> Any:
+    def compute(self) -> object:
         areas = list(map(_curves.integrate_precision, *self._compute_rows()))
         return areas if self.num_classes > 1 else areas[0]
 

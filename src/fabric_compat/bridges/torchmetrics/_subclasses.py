@@ -46,7 +46,7 @@ class _PickledBases(torch.nn.Module):
 class OldBase(Metric):
     """The base of every old metric that `choose_class` can put below a subclass."""
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         bases = {cls: _NEW_BASES[cls] for cls in type(self).__mro__ if cls in _NEW_BASES}
         state = super().__getstate__() | {"_pickle_format": PICKLE_FORMAT}
         return state | ({"_pickled_bases": _PickledBases(bases)} if bases else {})

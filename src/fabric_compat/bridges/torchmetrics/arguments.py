@@ -17,7 +17,7 @@ _ONLY_UPDATES = "_only_updates_on_step"
     use="keywords for the other arguments, and leave `compute_on_step` out",
     when=lambda args, kwargs: len(args) > 1 or "compute_on_step" in kwargs,
 )
-def accept_compute_on_step(today: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any) -> None:
+def accept_compute_on_step(today: Callable[..., None], self: Any, /, *args: object, **kwargs: object) -> None:
     if len(args) > len(_OLD_POSITIONS):
         raise TypeError(f"{type(self).__name__} got too many positional arguments: {args!r}. Pass them by keyword.")
     options = dict(**dict(zip(_OLD_POSITIONS, args, strict=False)), **kwargs)
@@ -35,7 +35,7 @@ def accept_compute_on_step(today: Callable[..., None], self: Any, /, *args: Any,
     when=lambda args, kwargs: bool(args) and getattr(args[0], "__dict__", {}).get(_ONLY_UPDATES, False),
     checked=False,
 )
-def update_without_value(today: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> None:
+def update_without_value(today: Callable[..., object], self: Any, /, *args: object, **kwargs: object) -> None:
     self.update(*args, **kwargs)
 
 
@@ -45,7 +45,9 @@ def update_without_value(today: Callable[..., Any], self: Any, /, *args: Any, **
     use="the call without `num_outputs`, which is now inferred",
     when=has_keyword("num_outputs"),
 )
-def drop_num_outputs(today: Callable[..., None], self: Any, /, *args: Any, num_outputs: int, **kwargs: Any) -> None:
+def drop_num_outputs(
+    today: Callable[..., None], self: object, /, *args: object, num_outputs: int, **kwargs: object
+) -> None:
     today(self, *args, **kwargs)
 
 
@@ -55,16 +57,16 @@ def drop_num_outputs(today: Callable[..., None], self: Any, /, *args: Any, num_o
     use="`maximize=True`",
     when=lambda args, kwargs: len(args) < 3 and "maximize" not in kwargs,
 )
-def maximize_by_default(today: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any) -> None:
+def maximize_by_default(today: Callable[..., None], self: object, /, *args: object, **kwargs: object) -> None:
     today(self, *args, maximize=True, **kwargs)
 
 
-def rename_k(today: Callable[..., Any], /, *args: Any, k: int | None, **kwargs: Any) -> Any:
+def rename_k(today: Callable[..., object], /, *args: object, k: int | None, **kwargs: object) -> object:
     return today(*args, top_k=k, **kwargs)
 
 
-def _has_score_below_zero(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    preds: Any = args[0] if args else kwargs.get("preds")
+def _has_score_below_zero(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+    preds: object = args[0] if args else kwargs.get("preds")
     return hasattr(preds, "le") and bool(preds.le(0).any())
 
 

@@ -33,7 +33,7 @@ _METRICS = (
 )
 
 
-def _lacks_task(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _lacks_task(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     """Return whether the arguments from the place of `task` on are old ones. A misspelled task keeps today's error."""
     if kwargs.get("task") is not None:
         return False
@@ -41,11 +41,11 @@ def _lacks_task(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return first in _AVERAGES if isinstance(first, str) else first is None or hasattr(first, "__float__")
 
 
-def _is_old_function_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _is_old_function_call(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     return _lacks_task(args[2:], kwargs)
 
 
-def _is_old_class_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _is_old_class_call(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     if args and isinstance(args[0], type) and not args[0].__module__.startswith("torchmetrics."):
         # A subclass has arguments of its own, so anything but a real task is an old call.
         tasks = (kwargs.get("task"), *args[1:2])
@@ -62,7 +62,7 @@ def _bridge_class(module: str, name: str, our_module: str) -> None:
         use=f"`{name}(task=...)`, and give `average` explicitly where it has one",
         when=_is_old_class_call,
     )
-    def create_old_metric(today: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    def create_old_metric(today: Callable[..., object], cls: type, /, *args: object, **kwargs: object) -> Any:
         from fabric_compat.bridges.torchmetrics._subclasses import choose_class
 
         old = import_target(f"{__package__}.{our_module}:{name}")
@@ -76,7 +76,7 @@ def _bridge_function(module: str, name: str) -> None:
         use=f"`{name}(preds, target, task=...)`, and give `average` explicitly where it has one",
         when=_is_old_function_call,
     )
-    def call_old_function(today: Callable[..., Any], /, *args: Any, task: None = None, **kwargs: Any) -> Any:
+    def call_old_function(today: Callable[..., object], /, *args: object, task: None = None, **kwargs: object) -> Any:
         return import_target(f"{__package__}._functions:{name}")(*args, **kwargs)
 
 

@@ -18,13 +18,13 @@ def _lacks_range(position: int) -> Predicate:
     return lambda args, kwargs: (args[position] if len(args) > position else kwargs.get("data_range")) is None
 
 
-def _has_no_clamping_range(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _has_no_clamping_range(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     """Return whether SSIM's `data_range` is an old one. Only today's can be a pair of bounds."""
     return not isinstance(kwargs.get("data_range"), tuple)
 
 
 def _initialize_as_old(name: str) -> Callable[..., None]:
-    def initialize(today: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any) -> None:
+    def initialize(today: Callable[..., None], self: Any, /, *args: object, **kwargs: object) -> None:
         from fabric_compat.bridges.torchmetrics._subclasses import choose_class
 
         old = import_target(f"{__package__}._images:{name}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 from importlib import import_module
-from typing import Any
 
 from fabric_compat.bridges.table import bridge_alias, bridge_module, bridge_name, import_target
 
@@ -83,15 +82,15 @@ _REMOVED_MODULES = {
 }
 
 
-def _import_ours(target: str) -> Any:
+def _import_ours(target: str) -> object:
     return import_target(f"{__package__}.{target}")
 
 
-def _build_module(module: str, name: str) -> dict[str, Any]:
+def _build_module(module: str, name: str) -> dict[str, object]:
     return {name: _import_ours(f"{module}:{name}")}
 
 
-def _import_successor(module: str) -> Any:
+def _import_successor(module: str) -> object:
     return import_module(f"torchmetrics.{module}")
 
 

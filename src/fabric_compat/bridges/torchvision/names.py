@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from functools import partial
 from importlib import import_module
-from typing import Any
 
 from fabric_compat.bridges.table import bridge_alias, bridge_module, bridge_name, import_target
 
@@ -23,22 +22,22 @@ for _name in ("Conv2d", "ConvTranspose2d", "BatchNorm2d"):
 
 
 @bridge_module("torchvision.transforms.functional_tensor", use="`torchvision.transforms.functional`")
-def build_functional_tensor() -> dict[str, Any]:
+def build_functional_tensor() -> dict[str, object]:
     module = import_module("torchvision.transforms._functional_tensor")
 
-    def resize(img: Any, size: list[int], interpolation: str = "bilinear", antialias: bool | None = None) -> Any:
+    def resize(img: object, size: list[int], interpolation: str = "bilinear", antialias: bool | None = None) -> object:
         return module.resize(img, size, interpolation, bool(antialias))
 
     return {**vars(module), "resize": resize}
 
 
 @bridge_module("torchvision.transforms.functional_pil", use="`torchvision.transforms.functional`")
-def import_functional_pil() -> Any:
+def import_functional_pil() -> object:
     return import_module("torchvision.transforms._functional_pil")
 
 
 @bridge_module("torchvision.models.utils", use="`torch.hub.load_state_dict_from_url`")
-def build_model_utilities() -> dict[str, Any]:
+def build_model_utilities() -> dict[str, object]:
     return {"load_state_dict_from_url": import_target("torch.hub:load_state_dict_from_url")}
 
 

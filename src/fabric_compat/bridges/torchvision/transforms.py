@@ -12,7 +12,7 @@ _CLASSES, _FUNCTIONS = "torchvision.transforms.transforms", "torchvision.transfo
 _NEW_KEYWORDS = {"resample": "interpolation", "fillcolor": "fill", "range": "value_range"}
 
 
-def rename_keyword(old: str, today: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def rename_keyword(old: str, today: Callable[..., object], *args: object, **kwargs: object) -> object:
     value = kwargs.pop(old)
     return today(*args, **(kwargs if value is None else {**kwargs, _NEW_KEYWORDS[old]: value}))
 
@@ -34,11 +34,11 @@ for _target, _keywords in {
         )(partial(rename_keyword, _old))
 
 
-def _omits_antialias(position: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _omits_antialias(position: int, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     return len(args) <= position and "antialias" not in kwargs
 
 
-def pass_old_antialias(today: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def pass_old_antialias(today: Callable[..., object], *args: object, **kwargs: object) -> Any:
     """Pass the old default, under which Pillow images are antialiased and tensors are not."""
     return today(*args, **kwargs, antialias=None)
 
@@ -55,7 +55,7 @@ for _target, _position in {
     bridge_result(_target, when=_when, checked=False, quiet=True, **_ANTIALIAS)(pass_old_antialias)
 
 
-def _interpolates_with_old_default(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _interpolates_with_old_default(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     return kwargs.get("antialias", True) is None and kwargs.get("interpolation") in ("bilinear", "bicubic")
 
 
@@ -66,7 +66,7 @@ def _interpolates_with_old_default(args: tuple[Any, ...], kwargs: dict[str, Any]
     through=("",),
     **_ANTIALIAS,
 )
-def resize_tensor(today: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def resize_tensor(today: Callable[..., object], *args: object, **kwargs: object) -> object:
     return today(*args, **kwargs)
 
 
@@ -82,7 +82,7 @@ def divides_by_width() -> bool:
         return bool(get_params([1.0, 1.0], [0.0, 0.0], [1, 100])[..., 0].abs().max() < 0.02)
 
 
-def _displaces_differently(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _displaces_differently(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     size = args[2] if len(args) > 2 else kwargs.get("size")
     return isinstance(size, (list, tuple)) and len(size) == 2 and size[0] != size[1] and divides_by_width()
 
@@ -95,7 +95,7 @@ def _displaces_differently(args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
     checked=False,
     through=("torch.", "torchvision."),
 )
-def swap_displacement_scales(today: Callable[..., Any], alpha: Any, sigma: Any, size: Any) -> Any:
+def swap_displacement_scales(today: Callable[..., object], alpha: Any, sigma: object, size: Any) -> object:
     """Divide the horizontal displacement by the height and the vertical one by the width, as torchvision 0.14 did."""
     height, width = size
     return today([alpha[0] * width / height, alpha[1] * height / width], sigma, size)

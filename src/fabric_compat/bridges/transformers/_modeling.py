@@ -65,8 +65,8 @@ def torch_int_div(tensor1: Tensor, tensor2: Tensor | int) -> Tensor:
 
 
 def top_k_top_p_filtering(
-    logits: Any, top_k: int = 0, top_p: float = 1.0, filter_value: float = -math.inf, min_tokens_to_keep: int = 1
-) -> Any:
+    logits: object, top_k: int = 0, top_p: float = 1.0, filter_value: float = -math.inf, min_tokens_to_keep: int = 1
+) -> object:
     transformers = import_module("transformers")
     if top_k > 0:
         logits = transformers.TopKLogitsWarper(top_k, filter_value, min_tokens_to_keep)(None, logits)

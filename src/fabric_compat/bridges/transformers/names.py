@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
 
 from fabric_compat.bridges.table import bridge_alias, bridge_module, bridge_name, import_target
 
@@ -71,7 +70,7 @@ def _bridge_moved_module(old: str, new: str, **removed: str) -> None:
     """Bridge a module that has moved. `removed` has the targets of the names that it has lost since."""
 
     @bridge_module(f"transformers.{old}", use=f"`transformers.{new}`")
-    def read_contents() -> dict[str, Any]:
+    def read_contents() -> dict[str, object]:
         restored = {name: import_target(target) for name, target in removed.items()}
         return {**restored, **vars(import_module(f"transformers.{new}"))}
 

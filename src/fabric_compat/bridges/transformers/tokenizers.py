@@ -19,7 +19,7 @@ _OPTIONS = (
 
 def _translate_options(
     *, pad_to_max_length: bool = False, truncation_strategy: str | None = None, **options: Any
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Replace the two old keywords, which today's tokenizers ignore without a word, by `padding` and `truncation`."""
     has_length, has_padding = options.get("max_length") is not None, options.get("padding", False) is not False
     if options.get("truncation") is None:
@@ -30,7 +30,7 @@ def _translate_options(
     return options
 
 
-def apply_old_options(today: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def apply_old_options(today: Callable[..., object], *args: Any, **kwargs: Any) -> object:
     return today(*args, **_translate_options(**kwargs))
 
 
@@ -43,11 +43,11 @@ for _method, _spelling in (("__call__", "tokenizer"), ("encode", "tokenizer.enco
     )(apply_old_options)
 
 
-def _name_options(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _name_options(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, object]:
     return _translate_options(**dict(zip(_OPTIONS[: len(args)], args, strict=True)), **kwargs)
 
 
-def encode_plus(tokenizer: Any, text: Any, text_pair: Any = None, *args: Any, **kwargs: Any) -> Any:
+def encode_plus(tokenizer: Any, text: object, text_pair: object = None, *args: object, **kwargs: object) -> object:
     options = _name_options(args, kwargs)
     if not (isinstance(text, str) or options.get("is_split_into_words")):
         # Today's tokenizers would take the tokens for a batch of texts.
@@ -58,7 +58,7 @@ def encode_plus(tokenizer: Any, text: Any, text_pair: Any = None, *args: Any, **
     return tokenizer(text, text_pair, **options)
 
 
-def batch_encode_plus(tokenizer: Any, batch_text_or_text_pairs: Any, *args: Any, **kwargs: Any) -> Any:
+def batch_encode_plus(tokenizer: Any, batch_text_or_text_pairs: Any, *args: object, **kwargs: object) -> object:
     return tokenizer(list(batch_text_or_text_pairs), **_name_options(args, kwargs))
 
 

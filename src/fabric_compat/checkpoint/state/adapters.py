@@ -65,7 +65,7 @@ class SchedulerAdapter(StateAdapter):
 
 
 class GeneratorAdapter(StateAdapter):
-    def get_saved_state(self) -> Any:
+    def get_saved_state(self) -> object:
         return get_state(self.target)
 
     def load(self, state: Any) -> None:
@@ -90,7 +90,7 @@ class MetricAdapter(StateAdapter):
             if has_base_named(type(module), "torchmetrics", "Metric")
         }
 
-    def get_saved_state(self) -> Any:
+    def get_saved_state(self) -> object:
         return {name: _get_counts(metric) for name, metric in self.metrics().items()}
 
     def plan_restore(self, data: Any, plan: RestorePlan) -> None:
@@ -115,7 +115,7 @@ class MetricAdapter(StateAdapter):
                 setattr(metric, field, apply_to_collection(value, Tensor, Tensor.to, metric.device))
 
 
-def _get_counts(metric: Any) -> dict[str, Any]:
+def _get_counts(metric: Any) -> dict[str, object]:
     """Return a metric's states, and the plain attributes in which wrappers such as `MinMaxMetric` keep some."""
     attributes = {**dict(metric.named_buffers(recurse=False)), **vars(metric)}
     tensors = [name for name, value in attributes.items() if isinstance(value, Tensor) and not name.startswith("_")]

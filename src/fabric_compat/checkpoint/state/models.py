@@ -31,7 +31,7 @@ class ModuleAdapter(StateAdapter):
         super().__init__(_unwrap(target, place), place)
         self.is_fsdp = is_fsdp(self.target)
 
-    def _call(self, function: Callable[[], Any]) -> Any:
+    def _call(self, function: Callable[[], object]) -> Any:
         if not self.is_fsdp:
             return function()
         with use_full_state(self.target):
@@ -166,6 +166,6 @@ def _list_param_ids(state: dict[str, Any]) -> list[Any]:
     return [index for group in state["param_groups"] for index in group["params"]]
 
 
-def _rename_params(state: dict[str, Any], names: dict[Any, Any]) -> dict[str, Any]:
+def _rename_params(state: dict[str, Any], names: dict[object, object]) -> dict[str, Any]:
     groups = [{**group, "params": [names[index] for index in group["params"]]} for group in state["param_groups"]]
     return {"state": {names.get(key, key): value for key, value in state["state"].items()}, "param_groups": groups}

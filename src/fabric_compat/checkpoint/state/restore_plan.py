@@ -22,11 +22,11 @@ class RestorePlan:
         # What cannot be restored.
         self.reports: list[str] = []
 
-    def read_outline(self, data: Any) -> Any:
+    def read_outline(self, data: object) -> Any:
         """Return the saved value with a `TensorRef` in place of each tensor, so that no tensor is read."""
         return decode(data, lambda stored: stored)
 
-    def read_full(self, data: Any, templates: Mapping[str, Any] = {}) -> Any:
+    def read_full(self, data: object, templates: Mapping[str, object] = {}) -> Any:
         """Return the saved value with its tensors. A tensor with an entry in `templates` is sharded like that entry."""
         return decode(data, lambda stored: self._payload.value(stored, templates.get(stored.key)))
 
@@ -62,7 +62,7 @@ def check_fields(saved: object, expected: Collection[Any], place: str) -> None:
         raise ValueError(f"Missing field {_format_keys(missing)}: {place} has it, but it was not saved.")
 
 
-def _format_keys(keys: Sequence[Any]) -> str:
+def _format_keys(keys: Sequence[object]) -> str:
     return ", ".join(map(repr, keys[:3])) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
 
 

@@ -19,7 +19,7 @@ _NOTHING = Branch({}, "", {})
 
 def restore_checkpoint(
     folder: CheckpointDirectory, number: int, trees: Mapping[str, Branch], coordinator: Coordinator
-) -> Any:
+) -> object:
     """Return the main state, filled if `trees` has it and as plain values otherwise. Side state is rewound in place."""
     plan, state = coordinator.run_on_all(lambda: _plan_restore(folder, number, trees, coordinator))
     try:

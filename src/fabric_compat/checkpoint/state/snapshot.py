@@ -62,7 +62,7 @@ class Leaf:
 Node = Branch | Leaf | StateAdapter
 
 
-def build_tree(state: Any, place: str, *, is_side: bool = False) -> Branch:
+def build_tree(state: object, place: str, *, is_side: bool = False) -> Branch:
     if not (isinstance(state, Mapping) or is_dataclass_instance(state)):
         raise TypeError(f"Cannot serialize {place}, a {type(state).__name__}. Put it in a dict or a dataclass.")
     children = {
@@ -79,7 +79,7 @@ def build_tree(state: Any, place: str, *, is_side: bool = False) -> Branch:
     return Branch(state, place, children)
 
 
-def _make_adapter(value: Any, place: str) -> StateAdapter | None:
+def _make_adapter(value: object, place: str) -> StateAdapter | None:
     if has_base_named(type(value), "torchmetrics", "Metric") or has_base_named(
         type(value), "torchmetrics", "MetricCollection"
     ):
@@ -94,7 +94,7 @@ def _make_adapter(value: Any, place: str) -> StateAdapter | None:
     return StateAdapter(value, place) if is_stateful else None
 
 
-def _build_node(value: Any, place: str, is_side: bool, depth: int) -> Node:
+def _build_node(value: object, place: str, is_side: bool, depth: int) -> Node:
     if is_loader(value):
         if not is_side:
             raise TypeError(f"Cannot serialize {place}, a loader. Register it: `Checkpoint(folder, {{name: loader}})`.")
@@ -136,7 +136,7 @@ def _list_adapters(node: Node) -> Iterator[StateAdapter]:
         yield node
 
 
-def _call_on_adapters(trees: Mapping[str, Branch], function: Callable[[StateAdapter], Any]) -> dict[str, Any]:
+def _call_on_adapters(trees: Mapping[str, Branch], function: Callable[[StateAdapter], object]) -> dict[str, object]:
     """Call `function` on every adapter, even after an error, because other ranks may be waiting in a later one."""
     adapters = [adapter for tree in trees.values() for adapter in _list_adapters(tree)]
     results, errors = {}, []
@@ -161,7 +161,7 @@ def take_snapshot(trees: Mapping[str, Branch]) -> Snapshot:
     states = _call_on_adapters(trees, lambda adapter: adapter.get_saved_state())
     pieces: list[Piece] = []
 
-    def encode(node: Node, is_per_rank: bool) -> Any:
+    def encode(node: Node, is_per_rank: bool) -> object:
         def keep(key: str, tensor: Tensor) -> None:
             if is_sharded(tensor):
                 pieces.extend(Piece(key, piece, offsets) for offsets, piece in list_own_pieces(key, tensor))
@@ -186,7 +186,7 @@ def take_snapshot(trees: Mapping[str, Branch]) -> Snapshot:
     return Snapshot(tree, tuple(pieces))
 
 
-def read_fields(data: Any, plan: RestorePlan) -> Any:
+def read_fields(data: object, plan: RestorePlan) -> Any:
     """Return one level of a saved container, with the deeper levels still encoded."""
     if isinstance(data, list):
         return dict(enumerate(data))
@@ -196,7 +196,7 @@ def read_fields(data: Any, plan: RestorePlan) -> Any:
     return {plan.read_outline(key): value for key, value in pairs}
 
 
-def fill_state(node: Node, data: Any, plan: RestorePlan, claimed: set[int], *, is_side: bool = False) -> Any:
+def fill_state(node: Node, data: object, plan: RestorePlan, claimed: set[int], *, is_side: bool = False) -> Any:
     """Plan the node's restore, and return the value that stands in its place once `plan` has made its changes."""
     if isinstance(node, StateAdapter):
         node.plan_restore(data, plan)
@@ -221,7 +221,7 @@ def fill_state(node: Node, data: Any, plan: RestorePlan, claimed: set[int], *, i
     return result
 
 
-def _fill_leaf(leaf: Leaf, data: Any, plan: RestorePlan, claimed: set[int], is_side: bool) -> Any:
+def _fill_leaf(leaf: Leaf, data: object, plan: RestorePlan, claimed: set[int], is_side: bool) -> Any:
     target = leaf.target
     if not isinstance(target, (Tensor, np.ndarray)):
         value = plan.read_full(data)
@@ -257,7 +257,7 @@ def _is_writable(target: Any) -> bool:
     return target.layout is torch.strided and not (target.is_meta or target.is_inference() or 0 in target.stride())
 
 
-def _overwrite(target: Any, value: Any) -> None:
+def _overwrite(target: Any, value: object) -> None:
     if isinstance(target, Tensor):
         target.detach().copy_(torch.as_tensor(value))
     else:

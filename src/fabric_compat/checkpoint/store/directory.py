@@ -9,7 +9,7 @@ import secrets
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from fabric_compat.checkpoint._paths import CheckpointInfo
 from fabric_compat.checkpoint.store.storage import Storage
@@ -58,7 +58,7 @@ class Commit:
         return json.dumps({**fields, "crc": _compute_crc(fields)}, indent=1).encode()
 
 
-def _compute_crc(fields: Mapping[str, Any]) -> int:
+def _compute_crc(fields: Mapping[str, object]) -> int:
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
 
 
@@ -85,7 +85,7 @@ class Retention:
 
 
 class CheckpointDirectory:
-    def __init__(self, directory: str, name: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, directory: str, name: str, options: Mapping[str, object]) -> None:
         self.directory, self.name, self.storage = directory, name, Storage(directory, options)
 
     def path(self, number: int) -> str:

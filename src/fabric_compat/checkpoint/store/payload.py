@@ -84,7 +84,7 @@ def _split_into_blocks(tensor: Tensor) -> Iterator[memoryview]:
 
 
 def write_payload(folder: CheckpointDirectory, number: int, token: str, rank: int, snapshot: Snapshot) -> Receipt:
-    entries: list[dict[str, Any]] = []
+    entries: list[dict[str, object]] = []
     size = 0
 
     def data(helper: ThreadPoolExecutor) -> Iterator[memoryview]:
@@ -121,7 +121,7 @@ class Payload(ExitStack):
     def __init__(self, folder: CheckpointDirectory, number: int, commit: Commit, rank: int) -> None:
         super().__init__()
         self._folder, self._number, self._commit, self._rank = folder, number, commit, rank
-        self._entries: dict[int, dict[str, list[dict[str, Any]]]] = {}
+        self._entries: dict[int, dict[str, list[dict[str, object]]]] = {}
         self._files: dict[int, IO[bytes]] = {}
         self.tree: dict[str, Any] = self._read_index(rank)
 

@@ -6,7 +6,7 @@ import os
 import posixpath
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -17,7 +17,7 @@ from fabric_compat.utils.atomic import publish_file, sync_folder
 class Storage:
     """Paths are relative to one folder."""
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, object]) -> None:
         self._files, self._root = fsspec.core.url_to_fs(url, **options)
         self._is_local = isinstance(self._files, LocalFileSystem)
 

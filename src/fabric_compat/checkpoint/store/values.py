@@ -66,10 +66,10 @@ def _make_unsupported_error(value: object, place: str) -> TypeError:
     )
 
 
-def encode_value(value: Any, place: str, keep: Keep, depth: int = 0) -> Any:
+def encode_value(value: object, place: str, keep: Keep, depth: int = 0) -> Any:
     """Return `value` as JSON data. Each tensor is passed to `keep`, with its place as the key."""
 
-    def inner(item: Any, key: object) -> Any:
+    def inner(item: object, key: object) -> Any:
         return encode_value(item, f"{place}[{key!r}]", keep, depth + 1)
 
     if depth > MAX_DEPTH:
@@ -102,14 +102,14 @@ def encode_value(value: Any, place: str, keep: Keep, depth: int = 0) -> Any:
     raise _make_unsupported_error(value, place)
 
 
-def _encode_key(key: Any, place: str) -> Any:
+def _encode_key(key: object, place: str) -> Any:
     def reject_tensor(*_: object) -> None:
         raise _make_unsupported_error(key, f"a key of {place}")
 
     return encode_value(key.item() if isinstance(key, np.generic) else key, f"a key of {place}", reject_tensor)
 
 
-def _encode_tensor(value: Any, place: str, keep: Keep) -> dict[str, Any]:
+def _encode_tensor(value: Any, place: str, keep: Keep) -> dict[str, object]:
     if isinstance(value, Tensor):
         if value.is_quantized or value.is_meta or value.is_nested or torch.nn.parameter.is_lazy(value):
             raise TypeError(f"Cannot serialize {place}: it is quantized, nested or has no values yet.")
@@ -131,7 +131,7 @@ def _encode_tensor(value: Any, place: str, keep: Keep) -> dict[str, Any]:
     }
 
 
-def decode(data: Any, fetch: Callable[[TensorRef], Any]) -> Any:
+def decode(data: object, fetch: Callable[[TensorRef], object]) -> Any:
     if isinstance(data, list):
         return [decode(item, fetch) for item in data]
     if not isinstance(data, dict):
@@ -154,7 +154,7 @@ def decode(data: Any, fetch: Callable[[TensorRef], Any]) -> Any:
     return collections.deque(value, data["limit"]) if tag == "deque" else _SEQUENCES[tag](value)
 
 
-def restore_kind(tensor: Tensor, kind: str) -> Any:
+def restore_kind(tensor: Tensor, kind: str) -> object:
     if kind in ("array", "scalar"):
         return tensor.numpy() if kind == "array" else tensor.numpy()[()]
     return tensor.to_sparse() if kind == "sparse" else tensor

@@ -201,7 +201,7 @@ class LoaderTracker:
             self.wrapper._num_iter_calls = state["passes"]
 
 
-def restart_iteration(state: dict[str, Any]) -> dict[str, Any]:
+def restart_iteration(state: dict[str, object]) -> dict[str, Any]:
     """Return the state of a loader that restarts the interrupted iteration."""
     return {**state, "position": None, "generators": {}, "seeding": None, "workers": {}}
 
@@ -288,7 +288,7 @@ class _TrackedIterator(IteratorWrapper):
             why = "its sampler gave other indices than before" if earlier.has_all_records else _TOO_MANY_DRAWS
             warn_user(f"A loader does not continue exactly, because {why}.", RuntimeWarning)
 
-    def _make_iterator(self, rest: Iterator[Any] | None = None, skipped: int = 0) -> Any:
+    def _make_iterator(self, rest: Iterator[object] | None = None, skipped: int = 0) -> Any:
         tracker, draws = self._tracker, self.draws
         self._checksum_at_start = draws.position.checksum
         if tracker.persistent is not None:

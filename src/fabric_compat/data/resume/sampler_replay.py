@@ -26,7 +26,7 @@ class Position:
     batches: int = 0
     draws: int = 0
     # For each draw, the states of the generators that it used and that other code had advanced since the previous draw.
-    records: dict[int, dict[str, Any]] = field(default_factory=dict)
+    records: dict[int, dict[str, object]] = field(default_factory=dict)
     has_all_records: bool = True
     # The checksum of the indices drawn so far, which shows whether a replay gave the same ones.
     checksum: int = 0
@@ -35,8 +35,8 @@ class Position:
 class SamplerReplay:
     def __init__(self, generators: Mapping[str, Any], position: Position) -> None:
         self.generators, self.position = generators, position
-        self._after_last_draw: dict[str, Any] = {}
-        self._records_to_replay: Mapping[int, Mapping[str, Any]] = {}
+        self._after_last_draw: dict[str, object] = {}
+        self._records_to_replay: Mapping[int, Mapping[str, object]] = {}
 
     def draw(self, function: Callable[[], T]) -> T:
         """Call `function`, and record the generator states that are needed to repeat the call."""
@@ -55,14 +55,14 @@ class SamplerReplay:
     def start_over(self) -> None:
         self.position.draws, self.position.records, self._after_last_draw = 0, {}, {}
 
-    def indices(self, sampler: Any) -> Iterator[Any]:
+    def indices(self, sampler: Any) -> Iterator[object]:
         """Return an iterator over the sampler whose draws are recorded.
 
         Like `iter(sampler)`, this draws immediately.
         """
         return self._yield_indices(self.draw(lambda: iter(sampler)))
 
-    def _yield_indices(self, iterator: Iterator[Any]) -> Iterator[Any]:
+    def _yield_indices(self, iterator: Iterator[object]) -> Iterator[object]:
         while (index := self.draw(lambda: next(iterator, END))) is not END:
             self.position.checksum = zlib.crc32(repr(index).encode(errors="replace"), self.position.checksum)
             yield index

@@ -16,7 +16,7 @@ from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_states, set_states
 
 @dataclass(frozen=True)
 class CollateWithRngState:
-    collate: Callable[[Any], Any]
+    collate: Callable[[object], object]
 
     def __call__(self, samples: Any) -> list[Any]:
         batch, worker = self.collate(samples), get_worker_info()

@@ -18,7 +18,7 @@ from fabric_compat.distribution.dtensor.groups import Axis, get_shard_dims, to_l
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def sum_gradients_of_full_inputs(inputs: Tensor, axis: Axis, path: str, done: set[int]) -> None:
-    def starts_region(node: Any) -> bool:
+    def starts_region(node: object) -> bool:
         return getattr(node, "splits_over", None) is axis
 
     nodes = list(_walk([inputs.grad_fn], starts_region))
@@ -39,7 +39,7 @@ def sum_gradients_of_full_inputs(inputs: Tensor, axis: Axis, path: str, done: se
             weight.register_hook(partial(_sum_over_ranks, axis))  # type: ignore[no-untyped-call]
 
 
-def _walk(first: Iterable[Any], stops: Callable[[Any], bool]) -> Iterator[Any]:
+def _walk(first: Iterable[Any], stops: Callable[[object], bool]) -> Iterator[object]:
     waiting, seen = list(first), set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -49,7 +49,7 @@ def _walk(first: Iterable[Any], stops: Callable[[Any], bool]) -> Iterator[Any]:
                 waiting.extend(earlier for earlier, _ in node.next_functions)
 
 
-def _leaves(nodes: Iterable[Any]) -> Iterator[Tensor]:
+def _leaves(nodes: Iterable[object]) -> Iterator[Tensor]:
     return (node.variable for node in nodes if hasattr(node, "variable"))
 
 

@@ -59,7 +59,7 @@ class MeshGroups:
 
 # The groups of each job are reused. Each has threads and sockets, which would pile up in a sweep that makes a mesh per
 # trial.
-_GROUPS: WeakKeyDictionary[Any, dict[object, Any]] = WeakKeyDictionary()
+_GROUPS: WeakKeyDictionary[object, dict[object, object]] = WeakKeyDictionary()
 
 
 def _create_group(lines: Sequence[Sequence[int]], timeout: timedelta) -> Any:
@@ -135,7 +135,7 @@ def is_uneven(value: object) -> bool:
     return any(isinstance(placement, Shard) and value.shape[placement.dim] % count for count, placement in pairs)
 
 
-def gather_full(value: Any) -> Any:
+def gather_full(value: object) -> Any:
     """Return the full, detached tensor of a DTensor. Any other value is returned as it is."""
     return cast(DTensor, value.detach()).full_tensor() if isinstance(value, DTensor) else value
 

@@ -53,7 +53,7 @@ def initialise(module: nn.Module, ancestors: Sequence[nn.Module]) -> None:
             init_weights()
 
 
-def _takes_a_module(function: Callable[..., Any]) -> bool:
+def _takes_a_module(function: Callable[..., object]) -> bool:
     return bool(inspect.signature(function).parameters)
 
 
@@ -63,7 +63,7 @@ class _OnFullTensors(TorchFunctionMode):
     A module may initialize its children's weights, which are already sharded by then.
     """
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         target = args[0] if args else kwargs.get("tensor")
         writes = (name.endswith("_") and not name.endswith("__") and name != "requires_grad_") or name == "__setitem__"

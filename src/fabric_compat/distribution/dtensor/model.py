@@ -45,7 +45,7 @@ class MeshModel(ParallelWrapper):
         super().__init__()
         self.module, self._hooks = module, hooks
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         return self.module(*args, **kwargs)
 
     @contextmanager
@@ -142,7 +142,7 @@ class ForwardHooks:
         for root in self.placed.roots:
             root.reshard()
 
-    def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _before(self, module: nn.Module, args: object, kwargs: object) -> None:
         if self.forward_state.depth == 0 and self.forward_state.watch is None:
             self._begin(module, (args, kwargs))
 

@@ -80,7 +80,7 @@ def rebind(optimizer: Optimizer) -> None:
     hook_optimizer_state(optimizer)
 
 
-def _move_to_device_of(weight: Tensor, value: Any, name: str) -> Any:
+def _move_to_device_of(weight: Tensor, value: object, name: str) -> object:
     return value.to(weight.device) if isinstance(value, Tensor) and name != "step" else value
 
 
@@ -125,7 +125,7 @@ def _clip_by_value(weights: Sequence[Tensor], clip_value: float, foreach: bool |
 class MeshScaler(torch.amp.GradScaler):
     """An overflow in one rank's shard makes all ranks skip the step."""
 
-    def _unscale_grads_(self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
+    def _unscale_grads_(self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
         with torch.no_grad():
             gradients = _list_gradients(list_parameters(optimizer))
             parts = [to_local(gradient) for gradient in gradients]

@@ -52,7 +52,7 @@ class _Slot:
 @dataclass(frozen=True)
 class PlacedModel:
     # The modules to which FSDP was applied, and those of them that lie in no other.
-    units: tuple[Any, ...]
+    units: tuple[object, ...]
     roots: tuple[Any, ...]
     # What was on the meta device and has no initialiser.
     unset: tuple[str, ...]

@@ -59,7 +59,7 @@ def assume_all_ranks() -> Iterator[None]:
         _open_steps -= 1
 
 
-def _reduce(name: str, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _reduce(name: str, operator: Callable[..., object], *args: object, **kwargs: object) -> object:
     inputs = [
         argument for argument in (args[0] if isinstance(args[0], list) else args) if isinstance(argument, DTensor)
     ]
@@ -82,13 +82,13 @@ def _reduce(name: str, operator: Callable[..., Any], *args: Any, **kwargs: Any) 
 
 
 @torch.no_grad()
-def _apply_to_full_tensor(operator: Callable[..., Any], mesh: Any, args: Any, kwargs: Any) -> Any:
+def _apply_to_full_tensor(operator: Callable[..., Any], mesh: Any, args: Any, kwargs: Any) -> object:
     result = operator(*map(gather_full, args), **kwargs)
     return DTensor.from_local(result, mesh, [Replicate()] * mesh.ndim) if getattr(result, "ndim", 0) else result
 
 
 @torch.no_grad()
-def _combine_partials(result: Any) -> Any:
+def _combine_partials(result: object) -> object:
     if not isinstance(result, DTensor):
         return result
     if result.ndim == 0:

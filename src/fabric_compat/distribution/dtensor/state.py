@@ -36,11 +36,11 @@ class _GatherWeights:
                 state[key] = _gather_to_cpu(state[key]) if tied is None or isinstance(tied, DTensor) else tied
 
 
-def _gather_to_cpu(value: Any) -> Any:
+def _gather_to_cpu(value: object) -> Any:
     return gather_full(value).cpu() if isinstance(value, DTensor) else value
 
 
-def _shard_if_full(value: Any, weight: Tensor | None) -> Any:
+def _shard_if_full(value: Any, weight: Tensor | None) -> object:
     is_full = isinstance(value, Tensor) and not isinstance(value, DTensor)
     return (
         shard_like(value, weight) if is_full and isinstance(weight, DTensor) and value.shape == weight.shape else value
@@ -48,7 +48,7 @@ def _shard_if_full(value: Any, weight: Tensor | None) -> Any:
 
 
 def _shard_loaded_weights(
-    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object
+    module: nn.Module, state: dict[str, object], prefix: str, metadata: dict[str, object], *_: object
 ) -> None:
     if metadata.get("assign_to_params_buffers"):
         raise ValueError("assign=True would replace weights that are on a mesh. Leave it out, or load before `setup`.")
@@ -66,18 +66,18 @@ def hook_model_state(model: nn.Module) -> None:
             module.register_state_dict_post_hook(gather)  # type: ignore[no-untyped-call]
 
 
-def shard_optimizer_state(values: dict[str, Any], weight: Tensor | None) -> dict[str, Any]:
+def shard_optimizer_state(values: dict[str, object], weight: Tensor | None) -> dict[str, Any]:
     return {name: _replicate_factor(_shard_if_full(value, weight), weight) for name, value in values.items()}
 
 
-def _replicate_factor(value: Any, weight: Tensor | None) -> Any:
+def _replicate_factor(value: object, weight: Tensor | None) -> object:
     """Make Adafactor's row and column factors replicated DTensors, because it updates them in place with DTensors."""
     if type(value) is not Tensor or not isinstance(weight, DTensor) or value.ndim != weight.ndim:
         return value
     return shard_tensor(value, weight.device_mesh, [Replicate()] * weight.device_mesh.ndim, weight.device)
 
 
-def _gather_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+def _gather_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, object]:
     is_sharded = any(isinstance(param, DTensor) for param in list_parameters(optimizer))
     if is_keeping_shards() or not is_sharded:
         return saved
@@ -89,7 +89,7 @@ def _gather_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict
     return {**saved, "state": state}
 
 
-def _shard_saved_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+def _shard_saved_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, object]:
     indices, weights = (
         [param for group in groups for param in group["params"]]
         for groups in (saved["param_groups"], optimizer.param_groups)

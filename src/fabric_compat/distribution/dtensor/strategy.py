@@ -60,7 +60,7 @@ class ReplicatedStrategy(_DistributionStrategy):
 
 
 class _SyncControl(_BackwardSyncControl):
-    def no_backward_sync(self, module: Any, enabled: bool) -> AbstractContextManager[Any]:
+    def no_backward_sync(self, module: Any, enabled: bool) -> AbstractContextManager[object]:
         return module.no_sync() if enabled else nullcontext()
 
 
@@ -107,7 +107,7 @@ class MeshStrategy(ShardedStrategy, _DistributionStrategy):
         set_mesh_data_axis(self.data_axis)
         start_heartbeat()
 
-    def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
+    def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[object]:
         if not empty_init:
             return super().module_init_context(empty_init)
         stack = ExitStack()
@@ -130,7 +130,7 @@ class MeshStrategy(ShardedStrategy, _DistributionStrategy):
         if isinstance(optimizer, torch.optim.LBFGS) and any(model.is_sharded for model in self._models):
             raise TypeError("LBFGS joins all weights into one vector, which shards cannot be. Use `DataParallel`.")
         rebind(optimizer)
-        scaler: Any = getattr(self.precision, "scaler", None)
+        scaler: object = getattr(self.precision, "scaler", None)
         if isinstance(scaler, torch.amp.GradScaler) and not isinstance(scaler, MeshScaler):
             own: type = type(scaler)
             scaler.__class__ = MeshScaler if own is torch.amp.GradScaler else combine_classes(MeshScaler, own)
@@ -140,13 +140,13 @@ class MeshStrategy(ShardedStrategy, _DistributionStrategy):
         with assume_all_ranks():
             super().backward(tensor, module, *args, **kwargs)
 
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+    def optimizer_step(self, optimizer: Any, **kwargs: object) -> object:
         for model in self._models:
             model.reshard()
         with assume_all_ranks():
             return super().optimizer_step(optimizer, **kwargs)
 
-    def get_module_state_dict(self, module: Module) -> dict[str, Any]:
+    def get_module_state_dict(self, module: Module) -> dict[str, object]:
         return super().get_module_state_dict(module.module if isinstance(module, MeshModel) else module)
 
     def load_module_state_dict(self, module: Module, state_dict: dict[str, Any], strict: bool = True) -> None:

@@ -21,7 +21,7 @@ from fabric_compat.utils.tree import find_tensors, map_tensors
 
 
 def try_split_outputs(
-    module: nn.Module, arguments: Any, splits: Sequence[LayerSharding], forward_state: ForwardState
+    module: nn.Module, arguments: object, splits: Sequence[LayerSharding], forward_state: ForwardState
 ) -> None:
     """Run `module` with gathered outputs, then with split ones. Each layer has to get the same input both times."""
     expected: list[Tensor] = []
@@ -83,11 +83,11 @@ def _run_module(
         torch.clear_autocast_cache()  # Casts that were made without gradients must not be used for the real pass.
 
 
-def _copy_arguments(arguments: Any) -> Any:
+def _copy_arguments(arguments: object) -> Any:
     """Copy the arguments, because a model may change them, as it does a key-value cache."""
     args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), arguments)
 
-    def try_to_copy(value: Any) -> Any:
+    def try_to_copy(value: object) -> object:
         try:
             return value if isinstance(value, (Tensor, nn.Module)) else copy.deepcopy(value)
         except Exception:

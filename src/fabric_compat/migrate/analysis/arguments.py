@@ -6,7 +6,6 @@ import ast
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any
 
 import libcst as cst
 
@@ -104,7 +103,7 @@ def match_parameters(call: cst.Call, cls: type[RemovedClass], program: Program) 
     return dict(enumerate(min(orders))) | {index: cls._renamed.get(name, name) for index, name in named.items()}
 
 
-def _make_placeholder(node: cst.BaseExpression, program: Program) -> Any:
+def _make_placeholder(node: cst.BaseExpression, program: Program) -> object:
     """Return a value of the argument's type, by which the signatures are told apart."""
     if isinstance(node, cst.BinaryOperation):
         return _make_placeholder(node.left, program)
@@ -149,5 +148,5 @@ def _evaluate_argument(name: str, node: cst.BaseExpression, program: Program) ->
     return Opaque(program.source_of(node).code(node))
 
 
-def constant(value: Value) -> Any:
+def constant(value: Value) -> object:
     return ast.literal_eval(value.code) if isinstance(value, Constant) else NOT_LITERAL

@@ -26,7 +26,7 @@ from fabric_compat.translate.spec import ObjectSpec
 from fabric_compat.translate.steps import translate_arguments
 
 # A value of each kind that matters, for a flag that is only known at run time.
-_SAMPLES: dict[str, list[Any]] = {
+_SAMPLES: dict[str, list[object]] = {
     "accelerator": ["cpu", "gpu"],
     "strategy": [None, "ddp", "ddp_spawn"],
     "devices": [1, 2],
@@ -153,11 +153,11 @@ class Facts:
             self._list_jobs(options | {name: self._list_options(name, given[name]) for name in FLAGS if name in given})
         )
 
-    def _list_samples(self, name: str) -> list[Any]:
+    def _list_samples(self, name: str) -> list[object]:
         named = [new for old, new in _ENGINES.items() if self.mentions(rf"(?i)[\"']\w*{old}(?!_cores)")]
         return [*_SAMPLES.get(name, [None]), *(named if name == "strategy" else ())]
 
-    def _list_options(self, name: str, node: cst.BaseExpression) -> list[Any]:
+    def _list_options(self, name: str, node: cst.BaseExpression) -> list[object]:
         if name != "plugins" and (value := literal(node)) is not NOT_LITERAL:
             return [value]
         values = self.flattened(node) if name == "plugins" else self.program.values(node)
@@ -167,7 +167,7 @@ class Facts:
             return known or [None]
         return known if options and len(known) == len(options) else known + self._list_samples(name)
 
-    def _to_argument(self, value: Value) -> Any:
+    def _to_argument(self, value: Value) -> object:
         path = value.path if isinstance(value, CallResult) else ""
         if isinstance(value, Instance):
             path = next(iter(self.program.classes.outside_bases(value.cls)), "")

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import libcst as cst
 
-NOT_LITERAL: Any = type("NotLiteral", (), {})()
+NOT_LITERAL: object = type("NotLiteral", (), {})()
 _PLAIN = cst.Module([])
 _TIGHT = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 _SPACED = cst.Comma(whitespace_after=cst.SimpleWhitespace(" "))
 _LITERALS = (cst.BaseNumber, cst.BaseString, cst.Name, cst.UnaryOperation, cst.List, cst.Tuple)
 
 
-def literal(node: cst.CSTNode) -> Any:
+def literal(node: cst.CSTNode) -> object:
     """The value of a constant, or of a list of them. Anything else is `NOT_LITERAL`."""
     try:
         return ast.literal_eval(f"({_PLAIN.code_for_node(node)})") if isinstance(node, _LITERALS) else NOT_LITERAL

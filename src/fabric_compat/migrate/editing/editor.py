@@ -137,7 +137,7 @@ class _ChangeApplier(cst.CSTTransformer):
             return result
         return [statement.with_changes(semicolon=cst.MaybeSentinel.DEFAULT) for statement in result]
 
-    def _rewrite_line(self, original: Any, updated: Any) -> list[Any]:
+    def _rewrite_line(self, original: object, updated: object) -> list[Any]:
         if not isinstance(updated, cst.SimpleStatementLine):
             return [updated]
         small = self._rewrite_small_statements(original, updated)
@@ -149,7 +149,7 @@ class _ChangeApplier(cst.CSTTransformer):
         ]
 
     def _rewrite_block(self, original: Any, updated: Any) -> Any:
-        body: list[Any] = []
+        body: list[object] = []
         orphans: list[cst.EmptyLine] = []  # The comments above a line that was removed.
         for old, new in zip(original.body, updated.body, strict=True):
             lines, before = self._rewrite_line(old, new), self.editor._before.get(old, [])

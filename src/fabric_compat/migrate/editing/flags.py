@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
 
 from fabric_compat.translate.result import FabricArguments
 from fabric_compat.translate.spec import format_source
@@ -25,7 +24,9 @@ class Keywords:
         return bool(self.values) or None in self.names.values()
 
 
-def compute_keyword_changes(places: Mapping[str, int], old: Mapping[str, Any], new: Mapping[str, Any]) -> Keywords:
+def compute_keyword_changes(
+    places: Mapping[str, int], old: Mapping[str, object], new: Mapping[str, object]
+) -> Keywords:
     """`places` has the index of each argument. A flag that is not in `new` keeps its value."""
     names: dict[int, str | None] = {index: None if name in BECOME_DEVICES else name for name, index in places.items()}
     values = {}

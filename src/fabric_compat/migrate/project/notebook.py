@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 _BOUNDARY = "__next_cell__\n"
 _SOURCE_KEY = re.compile(r'(?<!\\)"source"\s*:\s*')
@@ -75,7 +74,7 @@ class Notebook:
         return text
 
 
-def _code_cells(text: str, listed: list[dict[str, Any]]) -> Iterator[_Cell]:
+def _code_cells(text: str, listed: list[dict[str, object]]) -> Iterator[_Cell]:
     decoder, position, number = json.JSONDecoder(), 0, 0
     for cell in listed:
         while True:  # Metadata and outputs may have a key of the same name.

@@ -131,13 +131,13 @@ def _is_exported_as(bridge: Bridge, path: str) -> bool:
 class _AnyKeywords(dict[str, Any]):
     """The keywords of a call with starred arguments, where each keyword that is not spelled out may be given too."""
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         return NOT_LITERAL
 
     def __contains__(self, name: object) -> bool:
         return True
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: object = None) -> Any:
         return self[name]
 
 

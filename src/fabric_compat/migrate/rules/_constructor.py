@@ -76,7 +76,7 @@ def class_is_handed_on(argument: cst.Arg, context: Context) -> Iterator[Finding]
         yield context.finding(argument.value, "FC504", _EXPLAIN)
 
 
-def _value(name: str, node: cst.BaseExpression, context: Context) -> Any:
+def _value(name: str, node: cst.BaseExpression, context: Context) -> object:
     """A literal, or the inert objects that the expression certainly stands for."""
     if (value := literal(node)) is not NOT_LITERAL or name not in ("accelerator", "strategy", "plugins"):
         return value
@@ -97,7 +97,7 @@ def _value(name: str, node: cst.BaseExpression, context: Context) -> Any:
     return NOT_LITERAL
 
 
-def _try_to_translate(old: Mapping[str, Any], context: Context) -> Translation | None:
+def _try_to_translate(old: Mapping[str, object], context: Context) -> Translation | None:
     """Return the translation of the old flags, or `None` if it depends on values that are known only at run time."""
     unknown = [name for name, value in old.items() if value is NOT_LITERAL]
     if not all(_can_stay_inline(name, old, context) for name in unknown):
@@ -110,7 +110,7 @@ def _try_to_translate(old: Mapping[str, Any], context: Context) -> Translation |
     return None if depends_on_count and translation.arguments.strategy == "auto" else translation
 
 
-def _can_stay_inline(name: str, old: Mapping[str, Any], context: Context) -> bool:
+def _can_stay_inline(name: str, old: Mapping[str, object], context: Context) -> bool:
     may_be_tpu = bool(old.get("tpu_cores")) or old.get("accelerator") in ("tpu", "auto")
     if name == "precision":  # Fabric reads the old values itself.
         return not (may_be_tpu or old.get("plugins"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import libcst as cst
 
@@ -100,7 +99,7 @@ def _flags(call: cst.Call, context: Context) -> Iterator[Finding]:
         yield Finding(call, tuple(notes), rewrite_keywords(call, keywords.names, keywords.values))
 
 
-def _translated(flags: dict[str, Any], keeps_strategy: bool) -> Translation:
+def _translated(flags: dict[str, object], keeps_strategy: bool) -> Translation:
     if "num_processes" in flags:
         flags.setdefault("devices", flags.pop("num_processes"))
     if flags.get("accelerator") in STRATEGIES and flags["accelerator"] != "auto":

@@ -60,7 +60,7 @@ class EngineBinding:
                 'those of plain torch. strategy="ddp_sharded" keeps the layers whole.'
             )
 
-    def _set_groups(self, layout: Layout, groups: list[dict[str, Any]] | None = None) -> None:
+    def _set_groups(self, layout: Layout, groups: list[dict[str, object]] | None = None) -> None:
         self.optimizer.param_groups = [group for group, _ in layout] if groups is None else groups
         for group, members in layout:
             group["params"] = members

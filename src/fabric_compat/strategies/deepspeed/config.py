@@ -15,7 +15,7 @@ MAX_CONFIG_BYTES = 2**20
 _TRAINING_KEYS = ("optimizer", "scheduler")
 
 
-def read_config(source: Any) -> dict[str, Any]:
+def read_config(source: Any) -> dict[str, object]:
     if isinstance(source, Mapping):
         return {key: read_config(value) if isinstance(value, Mapping) else value for key, value in source.items()}
     path = Path(os.fspath(source)).expanduser()
@@ -32,7 +32,7 @@ def read_config(source: Any) -> dict[str, Any]:
     return config
 
 
-def fill_defaults(config: Mapping[str, Any], world_size: int) -> dict[str, Any]:
+def fill_defaults(config: Mapping[str, Any], world_size: int) -> dict[str, object]:
     """Add settings that keep DeepSpeed from clipping or accumulating gradients when the user did not ask for it."""
     result = copy.deepcopy(dict(config))
     result.setdefault("gradient_clipping", 0.0)  # Recent releases clip at 1.0.
@@ -45,7 +45,7 @@ def fill_defaults(config: Mapping[str, Any], world_size: int) -> dict[str, Any]:
     return result
 
 
-def with_cast_buffers(config: Mapping[str, Any]) -> dict[str, Any]:
+def with_cast_buffers(config: Mapping[str, Any]) -> dict[str, object]:
     """Make DeepSpeed cast buffers too, as its old releases did.
 
     Batch norm fails with fp32 buffers and 16-bit weights.
@@ -56,7 +56,7 @@ def with_cast_buffers(config: Mapping[str, Any]) -> dict[str, Any]:
     return {**config, "data_types": {"buffer_dtype": enabled[0], **config.get("data_types", {})}}
 
 
-def for_frozen_model(config: Mapping[str, Any], *, is_stage_3: bool) -> dict[str, Any]:
+def for_frozen_model(config: Mapping[str, object], *, is_stage_3: bool) -> dict[str, object]:
     """Remove the training settings. ZeRO stages 1 and 2 reject a model without trainable parameters."""
     dropped = _TRAINING_KEYS if is_stage_3 else (*_TRAINING_KEYS, "zero_optimization")
     return {key: value for key, value in config.items() if key not in dropped}

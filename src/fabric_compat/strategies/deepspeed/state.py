@@ -28,7 +28,7 @@ _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis
 Layout = Sequence[tuple[dict[str, Any], Sequence[Tensor]]]
 
 
-def _get_scaler(engine: Engine) -> Any:
+def _get_scaler(engine: Engine) -> object:
     zero = engine.optimizer
     return getattr(zero, "loss_scale_config", None) or getattr(zero, "loss_scaler", None)
 
@@ -45,7 +45,7 @@ def _is_per_value(key: str, value: object, size: int) -> bool:
     return True
 
 
-def gather_full_state(engine: Engine, layout: Layout) -> dict[str, Any]:
+def gather_full_state(engine: Engine, layout: Layout) -> dict[str, object]:
     """Return the full state. Every rank must call this, unless the engine is at stage 0."""
     base = engine.basic_optimizer
     weights = [weight for _, members in layout for weight in members]
@@ -83,7 +83,7 @@ def _gather_parameter_state(engine: Engine, weight: Tensor, fragment: Fragment) 
     return result
 
 
-def _get_engine_state(engine: Engine) -> dict[str, Any]:
+def _get_engine_state(engine: Engine) -> dict[str, object]:
     scaler, scheduler = _get_scaler(engine), engine.lr_scheduler
     return {
         "format": STATE_FORMAT,
@@ -124,7 +124,7 @@ def load_full_state(engine: Engine, layout: Layout, saved: Mapping[str, Any]) ->
         _load_engine_state(engine, extra)
 
 
-def _check_shapes(states: Mapping[Tensor, Mapping[str, Any]]) -> None:
+def _check_shapes(states: Mapping[Tensor, Mapping[str, object]]) -> None:
     for weight, state in states.items():
         for key, value in state.items():
             if (

@@ -36,7 +36,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
     owns_gradients = True
     _bindings: tuple[EngineBinding, ...] = ()
 
-    def _load_config(self, config: Any) -> dict[str, Any] | None:
+    def _load_config(self, config: object) -> dict[str, object] | None:
         config = os.environ.get(self.DEEPSPEED_ENV_VAR) if config is None else config
         return None if config is None else read_config(config)
 
@@ -71,7 +71,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
             weights.gather_for_state_dicts()
         start_heartbeat()
 
-    def _create_engine(self, module: Module, optimizer: Optimizer | None, config: Any) -> Any:
+    def _create_engine(self, module: Module, optimizer: Optimizer | None, config: object) -> Any:
         import deepspeed
 
         trained = [weight for weight in module.parameters() if weight.requires_grad]
@@ -96,7 +96,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
             self._deepspeed_engine = engine
         return engine
 
-    def setup_module_and_optimizers(self, module: Module, optimizers: list[Optimizer], scheduler: Any = None) -> Any:
+    def setup_module_and_optimizers(self, module: Module, optimizers: list[Optimizer], scheduler: object = None) -> Any:
         """Create the engine. The program keeps its scheduler and steps it as under any other strategy."""
         if len(optimizers) != 1:
             raise ValueError(f"DeepSpeed takes one optimizer for each model, not {len(optimizers)}.")
@@ -145,7 +145,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
             for engine in others:
                 engine._running_engine_backward = False
 
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+    def optimizer_step(self, optimizer: object, **kwargs: Any) -> object:
         closure = kwargs.pop("closure", None)
         loss = None if closure is None else closure()
         self._get_binding(optimizer).step(**kwargs)
@@ -164,13 +164,13 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
             binding.update_master_weights()
             return gather_full_state(engine, binding.layout)
 
-    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> None:
+    def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, object]) -> None:
         binding = self._get_binding(optimizer)
         with binding.with_engine() as engine:
             load_full_state(engine, binding.layout, state)
         binding.forget_weights()
 
-    def _to_engine_object(self, value: Any) -> Any:
+    def _to_engine_object(self, value: object) -> object:
         """Return DeepSpeed's counterpart of a model or an optimizer that `setup` returned."""
         for binding in self._bindings:
             if getattr(value, "_forward_module", None) is binding.engine:
@@ -180,13 +180,13 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
         return value
 
     @contextmanager
-    def _use_engine_objects(self, state: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def _use_engine_objects(self, state: dict[str, object]) -> Iterator[dict[str, object]]:
         with ExitStack() as stack:
             for binding in self._bindings:
                 stack.enter_context(binding.with_engine())
             yield {key: self._to_engine_object(value) for key, value in state.items()}
 
-    def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(self, path: Any, state: dict[str, object], *args: Any, **kwargs: Any) -> None:
         with self._use_engine_objects(state) as theirs:
             super().save_checkpoint(path, theirs, *args, **kwargs)
 
@@ -200,7 +200,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
 
     def clip_gradients_norm(
         self,
-        module: Any,
+        module: Module,
         optimizer: Optimizer,
         max_norm: float,
         norm_type: float = 2.0,
@@ -208,5 +208,5 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
     ) -> Tensor:
         return gradients.clip_by_norm(self._get_binding(optimizer).weights, max_norm, norm_type, error_if_nonfinite)
 
-    def clip_gradients_value(self, module: Any, optimizer: Optimizer, clip_val: float) -> None:
+    def clip_gradients_value(self, module: Module, optimizer: Optimizer, clip_val: float) -> None:
         gradients.clip_by_value(self._get_binding(optimizer).weights, clip_val)

@@ -69,7 +69,9 @@ def gather_for_state_dicts() -> None:
                 destination[prefix + name] = destination[prefix + name].to("cpu", copy=True)
 
     @wraps(original_load)
-    def load(self: Module, state: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any) -> None:
+    def load(
+        self: Module, state: Any, prefix: str, metadata: object, strict: bool, missing: object, *rest: object
+    ) -> None:
         with loads.gather(self, missing, 0):
             original_load(self, state, prefix, metadata, strict, missing, *rest)
 

@@ -36,7 +36,7 @@ class Folder:
     shards: Mapping[str, Header]
     tensors: Mapping[str, TensorEntry]
     index: Index | None
-    config: Mapping[str, Any] | None
+    config: Mapping[str, object] | None
     companions: tuple[Path, ...]
     warnings: tuple[str, ...]
 

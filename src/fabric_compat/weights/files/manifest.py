@@ -50,7 +50,7 @@ class Manifest:
     tie: tuple[str, str] | None
 
 
-def manifest_to_json(manifest: Manifest | None, files: list[str]) -> dict[str, Any]:
+def manifest_to_json(manifest: Manifest | None, files: list[str]) -> dict[str, object]:
     table = {"format": FORMAT, "kind": CONVERSION if manifest else EXPORT, "files": sorted(files)}
     if manifest is None:
         return table
@@ -72,7 +72,7 @@ def manifest_to_json(manifest: Manifest | None, files: list[str]) -> dict[str, A
     }
 
 
-def _origin_to_json(origin: Origin) -> dict[str, Any]:
+def _origin_to_json(origin: Origin) -> dict[str, object]:
     parts = [{"key": part.key, "file": part.file, "shape": part.shape} for part in origin.parts]
     return {"dtype": origin.dtype, "parts": parts, "groups": origin.groups}
 

@@ -23,11 +23,11 @@ def check_not_lfs_pointer(path: Path, start: bytes) -> None:
         raise ValueError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}.")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, object]:
     return _parse(path, _read_text(path, MAX_JSON_BYTES), json.loads, "JSON")
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, object]:
     lines = _read_text(path, MAX_TOML_BYTES).splitlines()
     # The parser's time and memory grow with the square of the dots in a key.
     if any(line.count(".") > MAX_DEPTH and not line.lstrip().startswith("#") for line in lines):
@@ -47,7 +47,7 @@ def _read_text(path: Path, limit: int) -> str:
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
-def _parse(path: Path, text: str, parse: Callable[[str], Any], language: str) -> dict[str, Any]:
+def _parse(path: Path, text: str, parse: Callable[[str], object], language: str) -> dict[str, object]:
     too_deep = ValueError(f"{path} is nested more than {MAX_DEPTH} levels deep. Check that it is the right file.")
     if not text.strip():
         raise ValueError(f"{path} is empty. Fill it in, or copy it again.")
@@ -73,7 +73,7 @@ def _parse(path: Path, text: str, parse: Callable[[str], Any], language: str) ->
     return table
 
 
-def normalize_keys(table: Mapping[Any, Any]) -> dict[str, Any]:
+def normalize_keys(table: Mapping[Any, Any]) -> dict[str, object]:
     """Return the table with lower-case keys. Of two keys that differ only in case, the lower-case one counts."""
     loose = {str(name).strip().lower().replace("-", "_"): value for name, value in table.items()}
     return {name: table.get(name, value) for name, value in loose.items()}

@@ -36,7 +36,7 @@ def read_tuned_tensors(weights: object) -> dict[str, TensorEntry]:
     return {key: _make_entry(key, value) for key, value in plain.items()}
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path) -> object:
     if not path.is_file():
         raise ValueError(f"There is no file {path}. Pass what `save` wrote, or the state_dict itself.")
     try:
@@ -52,7 +52,7 @@ def _is_array(value: object) -> bool:
     return isinstance(value, (torch.Tensor, np.ndarray))
 
 
-def _find_state_dict(saved: Mapping[Any, Any]) -> Mapping[Any, Any]:
+def _find_state_dict(saved: Mapping[Any, Any]) -> Mapping[object, object]:
     """Return the mapping itself, or the model's entry in a checkpoint such as `{"model": ..., "optimizer": ...}`."""
     inner = [
         key

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from fabric_compat.weights.files.manifest import Manifest
 from fabric_compat.weights.files.tensors import TensorEntry
@@ -53,7 +52,7 @@ class ConversionPlan:
     source: Path
     shards: tuple[Shard, ...]
     copies: tuple[Path, ...]
-    documents: Mapping[str, Any]
+    documents: Mapping[str, object]
     # None for an export.
     manifest: Manifest | None
     warnings: tuple[str, ...]

@@ -58,13 +58,13 @@ def parse_settings(config: object) -> Settings:
     return _from_table(table, "config")
 
 
-def read_settings(table: Mapping[str, Any] | None, place: str) -> Settings:
+def read_settings(table: Mapping[str, object] | None, place: str) -> Settings:
     outer = normalize_keys(table or {})
     text = outer.get("text_config")
     return _from_table({**outer, **(normalize_keys(text) if isinstance(text, dict) else {})}, place)
 
 
-def _check_for_typos(table: Mapping[str, Any]) -> None:
+def _check_for_typos(table: Mapping[str, object]) -> None:
     """Reject a near miss of a setting that the table lacks. Other keys may be part of a full model config."""
     for ours in ("num_heads", "n_kv_heads", "hidden_size", "qkv_concat"):
         if not any(spelling in table for spelling in _SPELLINGS[ours]) and (
@@ -73,7 +73,7 @@ def _check_for_typos(table: Mapping[str, Any]) -> None:
             raise ValueError(f"config has no setting {near[0]!r}. Did you mean {ours!r}?")
 
 
-def _from_table(table: Mapping[str, Any], place: str) -> Settings:
+def _from_table(table: Mapping[str, object], place: str) -> Settings:
     values: dict[str, Any] = {}
     for ours, spellings in _SPELLINGS.items():
         if name := next((spelling for spelling in spellings if table.get(spelling) is not None), None):

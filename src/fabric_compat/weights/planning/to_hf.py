@@ -115,7 +115,7 @@ def _plan_outputs(tensor: TensorEntry, origin: Origin) -> list[TensorSource]:
 
 
 def _choose_config_dtype(
-    origins: Mapping[str, Origin], tensors: Mapping[str, TensorEntry], manifest: Manifest, config: Mapping[str, Any]
+    origins: Mapping[str, Origin], tensors: Mapping[str, TensorEntry], manifest: Manifest, config: Mapping[str, object]
 ) -> dict[str, str]:
     """Return the dtype for `config.json`. transformers loads in that dtype, which must not round the weights."""
     changed = {
@@ -137,7 +137,7 @@ def _plan_shards(outputs: Mapping[str, TensorSource], homes: Mapping[str, str], 
     return (Shard(name, tuple(sources), manifest.metadata.get(name)) for name, sources in sorted(own.items()))
 
 
-def _plan_index(manifest: Manifest, shards: tuple[Shard, ...]) -> Iterator[tuple[str, Any]]:
+def _plan_index(manifest: Manifest, shards: tuple[Shard, ...]) -> Iterator[tuple[str, object]]:
     if manifest.index is None:
         return
     outputs = [output for shard in shards for output in shard.outputs]
