@@ -59,7 +59,7 @@ class _NumpyFunction:
         update_wrapper(self, replacement)
         self._today, self._replacement = today, replacement
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._replacement(*args, **kwargs)
 
     def __getattr__(self, name: str) -> object:

@@ -15,9 +15,11 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any, Literal, TypeVar
 
+from fabric_compat.utils.types import Args, Kwargs
+
 F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["name", "module", "call", "result", "difference"]
-Predicate = Callable[[tuple[Any, ...], dict[str, Any]], bool]
+Predicate = Callable[[Args, Kwargs], bool]
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from fabric_compat.comm.coordinator import Coordinator, make_coordinator
 from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.diagnostics.warning import warn_user
 from fabric_compat.launch.preemption import Preemption
+from fabric_compat.utils.types import StateDict
 
 S = TypeVar("S")
 PathLike = str | os.PathLike[str]
@@ -75,14 +76,14 @@ class Checkpoint:
     def __init__(
         self,
         base_directory: PathLike,
-        side_state: Mapping[str, Any] | None = None,
+        side_state: Mapping[str, object] | None = None,
         *,
         max_to_keep: int | None = 5,
         checkpoint_name: str = "ckpt",
         keep_best: int = 0,
         best_mode: Literal["min", "max"] = "min",
         preemptible: bool = False,
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, object] | None = None,
     ) -> None:
         if not re.fullmatch(r"[^/\\\0]+", checkpoint_name):
             raise ValueError(f"checkpoint_name={checkpoint_name!r} must be the name of a file, without a folder.")
@@ -188,7 +189,7 @@ class Checkpoint:
         """
         return self._restore({"state": state}, checkpoint, self._make_coordinator("restore"))  # type: ignore[no-any-return]
 
-    def restore_dict(self, checkpoint: PathLike | None = None) -> dict[str, Any]:
+    def restore_dict(self, checkpoint: PathLike | None = None) -> StateDict:
         """Restore as `restore` does, but without a template. Each object is returned as its `state_dict`."""
         return self._restore({}, checkpoint, self._make_coordinator("restore_dict"))  # type: ignore[no-any-return]
 
@@ -387,8 +388,8 @@ def _restore_newest_intact(
 
 
 def load_state_dict(
-    base_directory: PathLike, *, checkpoint_name: str = "ckpt", storage_options: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
+    base_directory: PathLike, *, checkpoint_name: str = "ckpt", storage_options: Mapping[str, object] | None = None
+) -> StateDict:
     """Read the main state of a checkpoint as plain values, in one process.
 
     Args:

@@ -34,7 +34,7 @@ class MultihostCheckpoint(Checkpoint):
     def __init__(
         self,
         multihost_base_directory: PathLike,
-        side_state: Mapping[str, Any] | None = None,
+        side_state: Mapping[str, object] | None = None,
         *,
         host_id: int | None = None,
         num_hosts: int | None = None,

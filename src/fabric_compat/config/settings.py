@@ -6,9 +6,9 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Any
 
 from fabric_compat.utils import patches
+from fabric_compat.utils.types import Kwargs
 
 RELEASE_VARIABLE = "FABRIC_COMPAT_LIGHTNING"
 OVERRIDES_VARIABLE = "FABRIC_COMPAT_OVERRIDES"
@@ -46,7 +46,7 @@ class Overrides:
     num_nodes: int | None = None
     precision: int | str | None = None
 
-    def given(self) -> dict[str, Any]:
+    def given(self) -> Kwargs:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 

@@ -12,6 +12,7 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
@@ -22,7 +23,7 @@ from torch.utils.data import (
 from fabric_compat.data.samplers import check_num_replicas
 
 
-class DatasetShard(Subset[Any]):
+class DatasetShard(Subset[object]):
     """Every `count`-th sample, padded with repeats as `DistributedSampler` does so that all shards are equally long."""
 
     def __init__(self, dataset: Any, index: int, count: int) -> None:
@@ -31,13 +32,13 @@ class DatasetShard(Subset[Any]):
         self.any_padded = len(dataset) % count != 0
 
 
-class IterableDatasetShard(IterableDataset[Any]):
+class IterableDatasetShard(IterableDataset[object]):
     """Every `count`-th item of a stream.
 
     Each shard reads the full stream, and the last items are repeated as padding.
     """
 
-    def __init__(self, dataset: Any, index: int, count: int) -> None:
+    def __init__(self, dataset: Dataset[object], index: int, count: int) -> None:
         self.dataset, self.index, self.count = dataset, index, count
         # How many items of the full stream this iteration has read. Metrics use it to find the padding.
         self.items_read = 0
@@ -76,7 +77,7 @@ def _shard_loader(loader: DataLoader[object], index: int, count: int) -> DataLoa
     if isinstance(own_sampler, DistributedSampler):
         check_num_replicas(own_sampler, index, count)
         return loader
-    sampler: DistributedSampler[Any]
+    sampler: DistributedSampler[int]
     if type(own_sampler) is SequentialSampler or (
         type(own_sampler) is RandomSampler and len(own_sampler) == len(own_sampler.data_source)
     ):

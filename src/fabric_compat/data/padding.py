@@ -143,8 +143,8 @@ class _Recorded:
 
 
 @cache
-def _make_recording_class(cls: Any) -> object:
-    def iterate(self: Any) -> Iterator[object]:
+def _make_recording_class(cls: Any) -> type:
+    def iterate(self: object) -> Iterator[object]:
         record = vars(self).get(_RECORD, [])
         record.clear()
         return _record_indices(cls.__iter__(self), record)
@@ -218,7 +218,7 @@ def _find_in_dataset(loader: Any, source: object) -> Layout:
 
 
 def _choose_layout(
-    loader: Any, source: Any, shard: _Shard, is_direct: bool, repeats: Callable[[], list[int]]
+    loader: DataLoader[object], source: Any, shard: _Shard, is_direct: bool, repeats: Callable[[], list[int]]
 ) -> Layout:
     if loader.num_workers and not loader.in_order:
         return _Unknown("its loader pads, and has `in_order=False`", shard.length) if shard.any_padded else _Unknown()
@@ -237,7 +237,7 @@ def _choose_layout(
     return _Unknown(f"its loader pads, and takes its indices from a {type(source).__name__}", shard.length)
 
 
-def _find_ordering_sampler(loader: DataLoader[object], source: Any) -> Any:
+def _find_ordering_sampler(loader: DataLoader[object], source: Any) -> object:
     """Return the sampler whose order the batches keep, or `None` if that is unknown."""
     return source.sampler if _is_plain_batch_sampler(source) else source if loader.batch_sampler is None else None
 

@@ -18,17 +18,19 @@ class OldSamplerWrapper(DistributedSamplerWrapper):
         self.epoch = epoch
 
 
-def has_own_plain_batch_sampler(loader: DataLoader[Any]) -> bool:
+def has_own_plain_batch_sampler(loader: DataLoader[object]) -> bool:
     return type(loader.batch_sampler) is BatchSampler and loader.batch_size is None
 
 
-def find_sampler_to_shard(loader: DataLoader[Any], release: Release) -> Any:
+def find_sampler_to_shard(loader: DataLoader[object], release: Release) -> Any:
     if has_own_plain_batch_sampler(loader) and not release.drops_plain_batch_sampler:
         return loader.batch_sampler.sampler  # type: ignore[union-attr]
     return loader.sampler
 
 
-def build_distributed_sampler(loader: DataLoader[object], release: Release, **kwargs: Any) -> DistributedSampler[Any]:
+def build_distributed_sampler(
+    loader: DataLoader[object], release: Release, **kwargs: Any
+) -> DistributedSampler[object]:
     sampler = find_sampler_to_shard(loader, release)
     is_stock = isinstance(sampler, (RandomSampler, SequentialSampler))
     kwargs.setdefault("shuffle", release.shuffles_unshuffled_loaders or isinstance(sampler, RandomSampler))
@@ -51,12 +53,12 @@ class EpochWatch:
         self.sampler = sampler
         self.called = getattr(sampler, "epoch", 0) not in (0, None)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         self.called = True
         return type(self.sampler).set_epoch(self.sampler, *args, **kwargs)
 
 
-def find_epoch_samplers(loader: object, release: Release) -> list[Any]:
+def find_epoch_samplers(loader: object, release: Release) -> list[object]:
     """Return the samplers whose epoch this release sets to the number of finished iterations."""
     candidates = [] if release.set_epoch == "manual" else [getattr(loader, "sampler", None)]
     if release.set_epoch in ("until called", "overwritten throughout"):
@@ -79,7 +81,7 @@ def advance_epoch(sampler: Any, number: int) -> None:
         type(sampler).set_epoch(sampler, number)
 
 
-def check_num_replicas(sampler: DistributedSampler[Any], index: int, count: int) -> None:
+def check_num_replicas(sampler: DistributedSampler[object], index: int, count: int) -> None:
     if sampler.num_replicas not in (1, count):
         raise ValueError(
             f"The loader's {type(sampler).__name__} splits the data {sampler.num_replicas} ways, but the mesh has "

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fabric_compat.utils import patches
+from fabric_compat.utils.types import Args, Kwargs
 
 
 def initialize_fsdp_root(root: Any) -> None:
@@ -19,7 +20,7 @@ def initialize_fsdp_root(root: Any) -> None:
 def intercept_sharded(dtensor_class: Any, name: str, interceptor: Callable[..., object]) -> None:
     """Route an ATen operator on DTensors to `interceptor(name, operator, ...)`, which may call the operator."""
 
-    def handle(operator: object, args: Any, kwargs: Any) -> object:
+    def handle(operator: object, args: Args, kwargs: Kwargs) -> object:
         del handlers[operator]
         try:
             return interceptor(name, operator, *args, **kwargs)

@@ -360,16 +360,16 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         with self.__held.fabric.no_backward_sync(module, enabled):
             yield
 
-    def sharded_model(self) -> AbstractContextManager[Any]:
+    def sharded_model(self) -> AbstractContextManager[object]:
         """Shard the layers that are created in the block, if the strategy shards."""
         strategy = self.__held.strategy
         return strategy.module_sharded_context() if isinstance(strategy, _Sharded) else nullcontext()
 
-    def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
+    def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[object]:
         """Create the block's layers directly on the device and at the chosen precision."""
         return self.__held.fabric.init_module(empty_init)
 
-    def init_tensor(self) -> AbstractContextManager[Any]:
+    def init_tensor(self) -> AbstractContextManager[object]:
         """Create the block's tensors directly on the device and at the chosen precision."""
         return self.__held.fabric.init_tensor()
 
@@ -487,7 +487,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         """Send one number to each logger."""
         self.log_dict({name: value}, step=step)
 
-    def log_dict(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+    def log_dict(self, metrics: Mapping[str, object], step: int | None = None) -> None:
         """Send several numbers to each logger."""
         self.__held.fabric.log_dict(metrics, step)
 

@@ -32,7 +32,7 @@ class _LiteDataLoader(_FabricDataLoader):
 
     def __init__(
         self,
-        dataloader: DataLoader[Any],
+        dataloader: DataLoader[object],
         device: torch.device | None = None,
         epoch_samplers: Sequence[Any] = (),
         *,
@@ -62,7 +62,7 @@ class _LiteDataLoader(_FabricDataLoader):
                     yield current.record_batch(map_plain(on_tensor, on_other, batch))
 
 
-def prepare_loader(loader: DataLoader[Any], sampler: object, release: Release, rank: int) -> DataLoader[Any]:
+def prepare_loader(loader: DataLoader[object], sampler: object, release: Release, rank: int) -> DataLoader[object]:
     """Return the loader to iterate. `sampler` is the distributed one, or `None` to keep the loader's own."""
     if sampler is not None:
         loader = _rebuild_with_sampler(loader, sampler, release)

@@ -33,6 +33,7 @@ from fabric_compat.serialization.key_layouts import find_prefix, remove_prefix
 from fabric_compat.strategies.base import CANNOT_COPY, ShardedStrategy
 from fabric_compat.translate.flags import parse_precision
 from fabric_compat.utils.tree import map_tensors
+from fabric_compat.utils.types import StateDict
 
 PICKLE_FORMAT = 1
 _OTHER_LAYOUTS = "the release that wrote the file, or `--lightning default`, which reads every layout"
@@ -202,14 +203,14 @@ class _LiteModule(_FabricModule):
                     state_dict.update({f"{prefix}{path}.{key}": value for key, value in plain.items()})
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> StateDict:
         setup = self._lite
         if setup.sharding is not None and not setup.sharding.copies_models:
             raise TypeError(CANNOT_COPY)
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state: StateDict = super().__getstate__()  # type: ignore[no-untyped-call]
         return state | {"_lite": {"format": PICKLE_FORMAT, "release": setup.release.name, "precision": setup.precision}}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: StateDict) -> None:
         state = dict(state)
         saved = state.pop("_lite", None) or _infer_old_setup(state)
         if saved["format"] > PICKLE_FORMAT:
@@ -221,7 +222,7 @@ class _LiteModule(_FabricModule):
         self._lite_configure(release_named(saved["release"]), saved["precision"], original)
 
 
-def _infer_old_setup(state: dict[str, Any]) -> dict[str, Any]:
+def _infer_old_setup(state: StateDict) -> StateDict:
     """Work out the release and the precision of a wrapper that Lightning itself pickled."""
     if "_precision_plugin" in state:
         release, plugin = "1.6" if "_module" in state["_modules"] else "1.7", state.pop("_precision_plugin")

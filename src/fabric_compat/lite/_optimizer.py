@@ -22,6 +22,7 @@ from fabric_compat.internals.torch_optim import add_missing_hook_tables, hand_ov
 from fabric_compat.lite._shortcuts import adds_nothing, passive_precision
 from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.utils.classes import Reduction, make_subclass, reduce_as
+from fabric_compat.utils.types import StateDict
 
 
 @dataclass(slots=True)
@@ -108,13 +109,13 @@ class _LiteOptimizer(_FabricOptimizer):
             with leaving_zeros():
                 setup.optimizer.zero_grad()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         setup = self._lite
         if setup.release.consolidates_optimizer_state or setup.sharding is not None:
             return setup.strategy.get_optimizer_state(setup.optimizer)
         return setup.optimizer.state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         if self._lite.release.lost_optimizer_state:
             warn(Note("FC403", "optimizer.load_state_dict(...)", "a resumed run now continues where it stopped"))
         if self._lite.sharding is None:

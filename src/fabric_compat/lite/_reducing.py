@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from lightning.fabric.utilities.apply_func import convert_to_tensors
@@ -12,6 +12,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from fabric_compat.utils.overriding import find_stock_class
+
+if TYPE_CHECKING:
+    from lightning.fabric.strategies import Strategy
 
 
 def _is_mean(reduce_op: object) -> bool:
@@ -42,7 +45,7 @@ def reduce_in_place(reduce: Callable[..., object], tensor: Tensor, *args: object
     return tensor if tensor.dtype == result.dtype else result
 
 
-def all_reduce(strategy: Any, data: object, group: object, reduce_op: object) -> Any:
+def all_reduce(strategy: Strategy, data: object, group: object, reduce_op: object) -> Any:
     """Reduce each tensor or number in `data` in place."""
     reduce = partial(reduce_in_place, strategy.all_reduce, group=group or dist.group.WORLD, reduce_op=reduce_op)
     return apply_to_collection(convert_to_tensors(data, device=strategy.root_device), Tensor, reduce)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from lightning.fabric.accelerators import CUDAAccelerator, XLAAccelerator
 from lightning.fabric.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, Strategy
+from torch.utils.data import DataLoader
 
 from fabric_compat.config.settings import SpeedOptions
 from fabric_compat.diagnostics.warning import warn_on_rank_zero
@@ -35,7 +34,7 @@ def _supports_compile(strategy: Strategy) -> bool:
     return isinstance(strategy, (SingleDeviceStrategy, DDPStrategy)) and not is_engine
 
 
-def can_prefetch(loader: Any, device: torch.device, move: bool) -> bool:
+def can_prefetch(loader: DataLoader[object], device: torch.device, move: bool) -> bool:
     if device.type != "cuda":  # The constructor has already warned.
         return False
     if not move:

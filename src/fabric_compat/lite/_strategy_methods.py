@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial, partialmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.fabric.strategies import DataParallelStrategy, ParallelStrategy
 from torch.nn import Module
@@ -17,6 +17,11 @@ from fabric_compat.lite._reducing import reduce_in_place, reduce_leaving_sum
 from fabric_compat.serialization import checkpoint_io
 from fabric_compat.utils.classes import combine_classes
 from fabric_compat.utils.overriding import find_stock_class, is_overridden
+from fabric_compat.utils.types import StateDict
+
+if TYPE_CHECKING:
+    from lightning.fabric.strategies import Strategy
+
 
 _SETUP = "setup_module_and_optimizers"
 
@@ -62,7 +67,7 @@ def add_old_methods(strategy: Any, release: Release) -> None:
         )
 
 
-def _choose_methods(strategy: Any, release: Release) -> dict[str, Callable[..., object]]:
+def _choose_methods(strategy: Strategy, release: Release) -> dict[str, Callable[..., object]]:
     methods: dict[str, Callable[..., Any]] = {
         "save_checkpoint": partial(checkpoint_io.save_for_strategy, strategy),
         "load_checkpoint": partial(checkpoint_io.load_for_strategy, strategy),
@@ -108,7 +113,7 @@ def set_up_with_strategy(
 
 
 def _setup_module_and_optimizers(
-    strategy: Any, module: Module, optimizers: list[Optimizer], *args: object, **kwargs: object
+    strategy: Strategy, module: Module, optimizers: list[Optimizer], *args: object, **kwargs: object
 ) -> Any:
     """Return a pair, as 1.x did, to a caller that passes no scheduler and is not an override with today's signature."""
     stock = find_stock_class(type(strategy)).setup_module_and_optimizers
@@ -135,7 +140,7 @@ def _load_module_state_dict(strategy: Any, module: Module, *args: Any, **kwargs:
     find_stock_class(type(strategy)).load_module_state_dict(strategy, module, *args, **kwargs)
 
 
-def _load_optimizer_state_dict(optimizers: Optimizer | Iterable[Optimizer], checkpoint: Mapping[str, Any]) -> None:
+def _load_optimizer_state_dict(optimizers: Optimizer | Iterable[Optimizer], checkpoint: StateDict) -> None:
     listed = optimizers if isinstance(optimizers, Iterable) else [optimizers]
     for optimizer, state in zip(listed, checkpoint["optimizer_states"], strict=False):
         optimizer.load_state_dict(state)

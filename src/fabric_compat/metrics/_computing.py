@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn import Module, ModuleDict, ModuleList
@@ -20,6 +20,9 @@ from fabric_compat.comm.peers import Peers
 from fabric_compat.metrics._link import Linked, list_children
 from fabric_compat.metrics._merging import MergeRules, RankStates, is_default, merge_states, pack_state
 from fabric_compat.metrics._updating import update_state
+
+if TYPE_CHECKING:
+    from fabric_compat.metrics._link import LinkedMetric
 
 
 class _ExchangedStates(threading.local):
@@ -36,12 +39,12 @@ def holds_states(metric: object) -> bool:
     return isinstance(metric, Metric) and not isinstance(metric, WrapperMetric) and bool(metric._reductions)
 
 
-def compute_over_ranks(root: Any, compute: Callable[[], object]) -> Any:
+def compute_over_ranks(root: Module, compute: Callable[[], object]) -> Any:
     if id(root) in _exchanged.shares:
         return compute()
     if isinstance(root, Metric) and not holds_states(root):
         root._computed = None  # Only the metrics inside can find out whether another rank has had an update.
-    by_peers: dict[Peers, list[object]] = {}
+    by_peers: dict[Peers, list[LinkedMetric]] = {}
     for member in {id(member): member for member in _list_computed(root)}.values():
         if id(member) not in _exchanged.shares and (peers := member._peers_for_compute()) is not None:
             by_peers.setdefault(peers, []).append(member)
@@ -94,7 +97,9 @@ def _list_computed(module: Module) -> Iterator[Any]:
             yield from _list_computed(member)
 
 
-def _exchange(metrics: Sequence[Any], peers: Peers, *, may_cache: bool) -> list[tuple[int, list[RankStates] | None]]:
+def _exchange(
+    metrics: Sequence[LinkedMetric], peers: Peers, *, may_cache: bool
+) -> list[tuple[int, list[RankStates] | None]]:
     kinds = Counter(type(metric).__name__ for metric in metrics)
     names = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in kinds.items())
     is_cached = may_cache and all(metric._computed is not None and metric._ticket is not None for metric in metrics)
@@ -109,11 +114,11 @@ def _exchange(metrics: Sequence[Any], peers: Peers, *, may_cache: bool) -> list[
     return [(id(metric), [shares[index] for shares in exchange.values]) for index, metric in enumerate(metrics)]
 
 
-def _collect_states(metrics: Sequence[Any]) -> list[RankStates]:
+def _collect_states(metrics: Sequence[LinkedMetric]) -> list[RankStates]:
     # The members of a compute group share their lists, which are then sent once.
-    ready: dict[tuple[int, int], Any] = {}
+    ready: dict[tuple[int, int], object] = {}
 
-    def state(metric: Any, name: str) -> Any:
+    def state(metric: LinkedMetric, name: str) -> Any:
         value = metric._defaults[name] if update_state.is_on_padding else getattr(metric, name)
         if (key := (id(value), id(metric._reductions[name]))) not in ready:
             try:
@@ -135,18 +140,20 @@ def _collect_states(metrics: Sequence[Any]) -> list[RankStates]:
     ]
 
 
-def _is_idle(metric: Any) -> bool:
+def _is_idle(metric: LinkedMetric) -> bool:
     if update_state.is_on_padding or metric.update_called:
         return update_state.is_on_padding
     return all(is_default(getattr(metric, name), metric._defaults.get(name)) for name in metric._reductions)
 
 
-def _get_rows_by_update(metric: Any) -> list[int]:
+def _get_rows_by_update(metric: LinkedMetric) -> list[int]:
     return [] if update_state.is_updating else metric._rows_by_update or []
 
 
 @contextmanager
-def _use_exchanged_states(metrics: Sequence[Any], shares: dict[int, list[RankStates] | None]) -> Iterator[None]:
+def _use_exchanged_states(
+    metrics: Sequence[LinkedMetric], shares: dict[int, list[RankStates] | None]
+) -> Iterator[None]:
     counts, outer = [metric.update_count for metric in metrics], _exchanged.shares
     _exchanged.shares = {**outer, **shares}
     for metric in metrics:

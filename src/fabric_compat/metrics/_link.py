@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch.nn import Module
 from torchmetrics import Metric
@@ -44,8 +44,20 @@ class Linked:
     _refusal: str | None = None
 
 
-def list_metrics(root: Module) -> list[Any]:
-    return [module for module in list_modules(root) if isinstance(module, Metric)]
+if TYPE_CHECKING:
+    from fabric_compat.metrics._merging import Reduction
+
+    class LinkedMetric(Linked, Metric):
+        """The type of a metric that has been set up."""
+
+        _is_element_first: bool
+        _reductions: dict[str, Reduction]  # type: ignore[assignment]
+
+        def _peers_for_compute(self) -> Peers | None: ...
+
+
+def list_metrics(root: Module) -> list[LinkedMetric]:
+    return [cast("LinkedMetric", module) for module in list_modules(root) if isinstance(module, Metric)]
 
 
 def list_modules(root: Module) -> list[Module]:

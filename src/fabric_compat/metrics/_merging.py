@@ -13,6 +13,7 @@ from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mean, dim_zero_min, dim_zero_sum
 
 from fabric_compat.metrics._rows import concatenate, format_shapes, order_by_element, undo_round_robin
+from fabric_compat.utils.types import StateDict
 
 Reduction = Callable[[Any], Any] | None
 _CATS = (dim_zero_cat, torch.cat)
@@ -30,7 +31,7 @@ class PackedList(NamedTuple):
 class RankStates(NamedTuple):
     """What one rank has counted."""
 
-    states: dict[str, Any]
+    states: StateDict
     updates: int
     # Whether its states are still the defaults.
     is_idle: bool
@@ -42,7 +43,7 @@ class RankStates(NamedTuple):
 class MergeRules:
     name: str
     reductions: Mapping[str, Reduction]
-    defaults: Mapping[str, Any]
+    defaults: Mapping[str, object]
     # Lightning's `Metric` gave the ranks' lists element by element, and torchmetrics gives them rank by rank.
     is_element_first: bool
     # torchmetrics' own `compute` methods do not care which rank, or which update, unreduced state is from.
@@ -78,7 +79,7 @@ def merge_states(shares: Sequence[RankStates], rules: MergeRules) -> dict[str, o
 
 def _merge_state(
     name: str, reduction: Reduction, shares: Sequence[RankStates], rules: MergeRules, order: Tensor | None
-) -> Any:
+) -> object:
     values = [share.states[name] for share in shares]
     busy = [share.states[name] for share in shares if not share.is_idle] or values
     if all(isinstance(state, (list, PackedList)) for state in values):
@@ -105,7 +106,7 @@ def _fits(value: object, other: Tensor) -> bool:
     return isinstance(value, Tensor) and (value.ndim, value.shape[1:]) == (other.ndim, other.shape[1:])
 
 
-def _stack(tensors: list[Tensor], default: Any) -> Tensor:
+def _stack(tensors: list[Tensor], default: object) -> Tensor:
     if len({tensor.shape for tensor in tensors}) > 1:
         # A default of one number takes its shape from the first samples.
         tensors = [tensor for tensor in tensors if not is_default(tensor, default)]
@@ -120,7 +121,7 @@ def _stack_or_list(tensors: list[Tensor]) -> Tensor | list[Tensor]:
     return torch.stack(tensors) if len({tensor.shape for tensor in tensors}) == 1 else tensors
 
 
-def _merge_lists(lists: list[Any], reduction: Reduction, rules: MergeRules, order: Tensor | None) -> Any:
+def _merge_lists(lists: list[Any], reduction: Reduction, rules: MergeRules, order: Tensor | None) -> object:
     if all(isinstance(state, PackedList) for state in lists):
         if not (tensors := [state.rows for state in lists if state.rows is not None]):
             return []

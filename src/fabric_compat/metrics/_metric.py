@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 
 from fabric_compat.comm.peers import Peers
 from fabric_compat.comm.rank_monitor import start_heartbeat
@@ -45,7 +46,7 @@ class Metric(Synced):
         self,
         compute_on_step: bool = True,
         dist_sync_on_step: bool = False,
-        process_group: Any = None,
+        process_group: ProcessGroup | None = None,
         dist_sync_fn: Callable[..., Any] | None = None,
         **kwargs: object,
     ) -> None:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from fabric_compat.data.iterations import Batch, UnknownPadding
 from fabric_compat.utils.tree import rebuild_sequence
+from fabric_compat.utils.types import Args, Kwargs
 
 ARRAYS = (Tensor, np.ndarray)
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[Args, Kwargs]
 
 
 def trim_arguments(args: Sequence[object], kwargs: Mapping[str, object], batch: Batch) -> Arguments:

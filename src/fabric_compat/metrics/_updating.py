@@ -5,13 +5,16 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchmetrics.wrappers import Running
 
 from fabric_compat.data.iterations import Batch, UnknownPadding, find_current_batch
 from fabric_compat.metrics._link import list_metrics
 from fabric_compat.metrics._trimming import Arguments, trim_arguments
+
+if TYPE_CHECKING:
+    from fabric_compat.metrics._link import LinkedMetric
 
 
 class _UpdateState(threading.local):
@@ -56,7 +59,7 @@ def _updating() -> Iterator[None]:
         update_state.is_updating = update_state.is_on_padding = False
 
 
-def _reject_update(root: object, metrics: list[Any], error: UnknownPadding) -> UnknownPadding:
+def _reject_update(root: object, metrics: list[LinkedMetric], error: UnknownPadding) -> UnknownPadding:
     message = (
         f"{type(root).__name__} cannot leave out the samples that the sampler repeated, because {error}. "
         "Update it inside the loop over one loader, with one row for each sample. Or collect such rows with "
@@ -67,7 +70,7 @@ def _reject_update(root: object, metrics: list[Any], error: UnknownPadding) -> U
     return UnknownPadding(message)
 
 
-def _compute_and_forget(metrics: list[Any], forward: Callable[..., object], arguments: Arguments) -> object:
+def _compute_and_forget(metrics: list[LinkedMetric], forward: Callable[..., object], arguments: Arguments) -> object:
     """Return the value of a batch of padding, and restore the states.
 
     The program expects a value, and with `dist_sync_on_step` the other ranks wait for this one.
@@ -83,7 +86,7 @@ def _compute_and_forget(metrics: list[Any], forward: Callable[..., object], argu
                 setattr(metric, name, state)
 
 
-def _skip(metrics: list[Any]) -> None:
+def _skip(metrics: list[LinkedMetric]) -> None:
     for metric in metrics:
         metric._computed = None
         if isinstance(metric, Running):  # Its window moves on with those of the other ranks.
@@ -93,11 +96,11 @@ def _skip(metrics: list[Any]) -> None:
             metric._num_vals_seen += 1
 
 
-def _record_rows(metrics: list[Any], batch: Batch | None) -> None:
+def _record_rows(metrics: list[LinkedMetric], batch: Batch | None) -> None:
     is_known = batch is not None and batch.is_round_robin and batch.size is not None
     rows = (batch.size or 0) - len(batch.repeats) if batch is not None and is_known else -1
     for metric in metrics:
         if any(isinstance(default, list) for default in metric._defaults.values()):
-            if vars(metric).get("_rows_by_update") is None:
+            if metric._rows_by_update is None:
                 metric._rows_by_update = []
             metric._rows_by_update.append(rows)

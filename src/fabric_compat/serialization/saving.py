@@ -6,12 +6,15 @@ import errno
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import fsspec
 import torch
 
 from fabric_compat.utils.atomic import replace_file, replace_remote_file
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 
 def to_local_path(target: str | os.PathLike[str]) -> Path | None:
@@ -45,7 +48,7 @@ def _save_local(content: object, path: Path) -> None:
         _stream(content, file)
 
 
-def check_not_folder(files: Any, path: str, url: str) -> None:
+def check_not_folder(files: AbstractFileSystem, path: str, url: str) -> None:
     # Not `isdir`, which is true of every web address.
     with suppress(FileNotFoundError):
         if files.info(path)["type"] == "directory":
@@ -66,7 +69,7 @@ class _Writer:
         self.file = file
         self.error: BaseException | None = None
 
-    def write(self, data: Any) -> int:
+    def write(self, data: bytes) -> int:
         if self.error is None:
             try:
                 self.file.write(data)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,13 +17,14 @@ from fabric_compat.comm.collectives import all_gather_objects
 from fabric_compat.comm.rank_monitor import require_all_ranks, start_heartbeat
 from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardedStrategy, forbid_direct_use
 from fabric_compat.strategies.parameters import check_group_sizes, list_parameters
+from fabric_compat.utils.types import StateDict
 
 
 class ShardedOptimizer(ZeroRedundancyOptimizer):
     """Shards an existing optimizer. The two share their parameter groups, so an existing scheduler still works."""
 
     def __init__(self, plain: Optimizer) -> None:
-        def make_local_optimizer(groups: list[dict[str, Any]], **_: object) -> Optimizer:
+        def make_local_optimizer(groups: list[StateDict], **_: object) -> Optimizer:
             # A copy, because not every optimizer can be constructed again from its `defaults`.
             duplicate = object.__new__(type(plain))
             vars(duplicate).update({name: value for name, value in vars(plain).items() if name != "step"})
@@ -39,7 +41,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         forbid_direct_use(plain, unless=lambda called: called is not plain)
         self._consolidated: dict[object, object] | None = None
 
-    def step(self, closure: Any = None, **kwargs: object) -> Any:
+    def step(self, closure: Callable[[], float] | None = None, **kwargs: object) -> Any:
         self._consolidated = None
         vars(self._plain)["_opt_called"] = True  # Otherwise its scheduler warns that it was never stepped.
         return super().step(closure, **kwargs)
@@ -62,7 +64,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         state = self._gather_state() if self._consolidated is None else self._consolidated
         return {"state": state, "param_groups": Optimizer.state_dict(self)["param_groups"]}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         saved = state_dict["param_groups"]
         check_group_sizes(saved, [len(group["params"]) for group in self.param_groups])
         ids, indices = [index for group in saved for index in group["params"]], self._index_parameters()
@@ -90,7 +92,7 @@ class DDPShardedStrategy(ShardedStrategy, DDPStrategy):
             raise TypeError('LBFGS needs all parameters at once and cannot be sharded. Pass strategy="ddp".')
         return optimizer if isinstance(optimizer, ZeroRedundancyOptimizer) else ShardedOptimizer(optimizer)
 
-    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+    def get_optimizer_state(self, optimizer: Optimizer) -> StateDict:
         return (
             optimizer.state_dict()
             if isinstance(optimizer, ShardedOptimizer)

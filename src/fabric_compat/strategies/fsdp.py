@@ -28,6 +28,7 @@ from fabric_compat.strategies.base import MODEL_LOADING, MODEL_STATE, OPTIMIZER_
 from fabric_compat.strategies.clipping import BY_NORM, clip_by_norm, register_clipping
 from fabric_compat.strategies.fsdp_state import gather_optimizer_state, make_full_state_settings, shard_optimizer_state
 from fabric_compat.strategies.parameters import list_parameters
+from fabric_compat.utils.types import Kwargs, StateDict
 
 
 class _Root(FullyShardedDataParallel):
@@ -57,7 +58,7 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
             vars(self.precision)["forward_context"] = partial(torch.autocast, "cpu", torch.bfloat16)
         start_heartbeat()
 
-    def _get_wrap_options(self) -> dict[str, Any]:
+    def _get_wrap_options(self) -> Kwargs:
         return {
             "cpu_offload": None if self.root_device.type == "cpu" else self.cpu_offload,
             "mixed_precision": self.mixed_precision_config,
@@ -104,7 +105,7 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
                 return model
         raise ValueError("Under FSDP an optimizer's state can be saved only if its parameters are those of one model.")
 
-    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+    def get_optimizer_state(self, optimizer: Optimizer) -> StateDict:
         require_all_ranks(OPTIMIZER_STATE)
         return gather_optimizer_state(self._find_model(optimizer), optimizer)
 

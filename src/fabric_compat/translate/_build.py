@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 from lightning.fabric.strategies import STRATEGY_REGISTRY
@@ -15,11 +14,12 @@ from fabric_compat.translate.strategies import ShardedSpec
 from fabric_compat.utils import patches
 from fabric_compat.utils.extras import check_engine_installed
 from fabric_compat.utils.lightning_copies import convert_standalone
+from fabric_compat.utils.types import Kwargs
 
 _PARTS = ("accelerator", "precision", "cluster_environment", "checkpoint_io")
 
 
-def build_keywords(given: Mapping[str, Any]) -> dict[str, object]:
+def build_keywords(given: Kwargs) -> dict[str, object]:
     """Return the keywords of `Fabric`. A name whose Fabric class has a known fault is replaced by our subclass."""
     hardware, strategy = get_hardware(given.get("accelerator")), given.get("strategy")
     if hardware == "tpu":
@@ -39,7 +39,7 @@ def build_keywords(given: Mapping[str, Any]) -> dict[str, object]:
     return {name: build(value) for name, value in given.items()}
 
 
-def _adapt_to_xla(given: Mapping[str, Any]) -> dict[str, Any]:
+def _adapt_to_xla(given: Kwargs) -> Kwargs:
     keywords = dict(given)
     if isinstance(keywords["accelerator"], str):
         keywords["accelerator"] = ObjectSpec("accelerators", "XLAAccelerator")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fabric_compat import legacy
 from fabric_compat.diagnostics.notes import Note
@@ -10,6 +10,10 @@ from fabric_compat.translate.flags import parse_precision
 from fabric_compat.translate.registry import PRECISION_REGISTRY, read_argument
 from fabric_compat.translate.spec import ObjectSpec, format_keywords, format_source
 from fabric_compat.utils.classes import list_fabric_bases
+
+if TYPE_CHECKING:
+    from fabric_compat.legacy.removed_class import RemovedClass
+
 
 translates = PRECISION_REGISTRY.register
 _TRAINER = "lightning.pytorch.plugins.precision"
@@ -55,7 +59,7 @@ def _require_width(old: Any, name: str) -> None:
 
 
 @translates(legacy.MixedPrecisionPlugin, f"{_TRAINER}.amp.MixedPrecision", to="MixedPrecision")
-def mixed(old: Any) -> ObjectSpec:
+def mixed(old: RemovedClass) -> ObjectSpec:
     """`MixedPrecision(precision, device, scaler)`"""
     arguments = {"precision": parse_precision(old.precision), "device": old.device, "scaler": old.scaler}
     return ObjectSpec("plugins", "MixedPrecision", arguments)
@@ -68,7 +72,7 @@ def half(old: Any) -> ObjectSpec:
 
 
 @translates(legacy.FullyShardedNativeMixedPrecisionPlugin, f"{_TRAINER}.fsdp.FSDPPrecision", to="FSDPPrecision")
-def fully_sharded(old: Any) -> ObjectSpec:
+def fully_sharded(old: RemovedClass) -> ObjectSpec:
     """`FSDPPrecision(precision, scaler)`"""
     device = read_argument(old, "device")
     notes = (
@@ -82,7 +86,7 @@ def fully_sharded(old: Any) -> ObjectSpec:
 
 
 @translates(legacy.DeepSpeedPrecisionPlugin, f"{_TRAINER}.deepspeed.DeepSpeedPrecision", to="DeepSpeedPrecision")
-def deepspeed(old: Any) -> ObjectSpec:
+def deepspeed(old: RemovedClass) -> ObjectSpec:
     """`DeepSpeedPrecision(precision)`"""
     notes = apex_notes(read_argument(old, "amp_type"), read_argument(old, "amp_level"))
     return ObjectSpec("plugins", "DeepSpeedPrecision", {"precision": parse_precision(old.precision)}, notes)
@@ -97,7 +101,7 @@ def apex_notes(amp_type: object, amp_level: object) -> tuple[Note, ...]:
 
 
 @translates(legacy.TPUPrecisionPlugin, f"{_TRAINER}.xla.XLAPrecision", to="XLAPrecision")
-def tpu(old: Any) -> ObjectSpec:
+def tpu(old: RemovedClass) -> ObjectSpec:
     """`XLAPrecision("32-true")` or `XLAPrecision("bf16-true")`"""
     return ObjectSpec("plugins", "XLAPrecision", {"precision": parse_precision(old.precision).replace("mixed", "true")})
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.translate.spec import Devices, ObjectSpec, format_keywords
+from fabric_compat.utils.types import Kwargs
 
 
 class Host(Protocol):
@@ -38,7 +39,7 @@ class FabricArguments:
     def _given(self) -> dict[str, object]:
         return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) != field.default}
 
-    def build(self) -> dict[str, Any]:
+    def build(self) -> Kwargs:
         """Construct the objects and return the keywords for `lightning.fabric.Fabric`."""
         from fabric_compat.translate._build import build_keywords
 

@@ -10,3 +10,6 @@ StateDict = dict[str, Any]
 Json = dict[str, Any]
 # Keyword arguments that are passed on to a function of another library or of the user's program.
 Kwargs = dict[str, Any]
+
+# The positional arguments of such a function.
+Args = tuple[Any, ...]

@@ -8,7 +8,11 @@ import math
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 _CHUNK = 2**22
 _MAX_DEPTH = 20
@@ -49,7 +53,7 @@ def fingerprint(data: object) -> Fingerprint:
     return {"digest": digest.hexdigest(), "sketches": sketches}
 
 
-def _sketch(torch: Any, flat: Any) -> tuple[float, float]:
+def _sketch(torch: Any, flat: Tensor) -> tuple[float, float]:
     projection = squares = 0.0
     for start in range(0, flat.numel(), _CHUNK):
         part = flat[start : start + _CHUNK].double()

@@ -14,12 +14,17 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fabric_compat.config.settings import PROBE_VARIABLE
 from fabric_compat.runner.imports import ThenCall
 from fabric_compat.utils import patches
 from fabric_compat.verify._steps import Step, fingerprint
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+    from torch.utils.data import DataLoader
+
 
 _SEEDED_VARIABLE = "FABRIC_COMPAT_SEEDED"
 
@@ -54,18 +59,18 @@ class _AfterTorch:
         return spec
 
 
-def _attach(torch: Any) -> None:
+def _attach(torch: ModuleType) -> None:
     settings = ProbeSettings(**json.loads(os.environ[PROBE_VARIABLE]))
     _seed(torch, settings.seed)
     _Recorder(torch, settings).attach()
 
 
-def _observe_calls(owner: Any, name: str, observe: Callable[..., None]) -> None:
+def _observe_calls(owner: object, name: str, observe: Callable[..., None]) -> None:
     """Have `observe(result, *arguments)` follow each call of `owner.name`."""
     original = getattr(owner, name)
 
     @wraps(original)
-    def observed(*args: object, **kwargs: object) -> Any:
+    def observed(*args: object, **kwargs: object) -> object:
         result = original(*args, **kwargs)
         observe(result, *args)
         return result
@@ -73,7 +78,7 @@ def _observe_calls(owner: Any, name: str, observe: Callable[..., None]) -> None:
     patches.VERIFY_PROBE.set_attribute(owner, name, observed)
 
 
-def _seed(torch: Any, seed: int) -> None:
+def _seed(torch: ModuleType, seed: int) -> None:
     """Seed each generator that the program does not seed itself.
 
     This happens now and again after the rendezvous, because launchers draw from the generators and copy them
@@ -101,7 +106,7 @@ def _seed(torch: Any, seed: int) -> None:
 
 
 class _Recorder:
-    def __init__(self, torch: Any, settings: ProbeSettings) -> None:
+    def __init__(self, torch: ModuleType, settings: ProbeSettings) -> None:
         self.torch, self.settings = torch, settings
         self.step, self.count = Step(), 0
         # An optimizer may step another inside it.
@@ -118,7 +123,7 @@ class _Recorder:
         patches.VERIFY_PROBE.record(register_optimizer_step_pre_hook(self.before_step).remove)
         patches.VERIFY_PROBE.record(register_optimizer_step_post_hook(self.after_step).remove)
 
-    def on_iteration(self, _: object, loader: Any) -> None:
+    def on_iteration(self, _: object, loader: DataLoader[object]) -> None:
         samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
         epochs = (getattr(sampler, "epoch", None) for sampler in samplers)
         self.step.epochs.append(next((epoch for epoch in epochs if isinstance(epoch, int)), 0))
@@ -139,12 +144,12 @@ class _Recorder:
         ):
             self.step.dtypes = sorted({*self.step.dtypes, str(output.dtype).removeprefix("torch.")})
 
-    def before_step(self, optimizer: Any, *_: object) -> None:
+    def before_step(self, optimizer: Optimizer, *_: object) -> None:
         self.depth += 1
         if self.depth == 1 and self.count == 0:
             self.step.first_weights = fingerprint(_list_weights(optimizer))
 
-    def after_step(self, optimizer: Any, *_: object) -> None:
+    def after_step(self, optimizer: Optimizer, *_: object) -> None:
         self.depth -= 1
         if self.depth > 0:
             return
@@ -167,5 +172,5 @@ class _Recorder:
                 os._exit(1)
 
 
-def _list_weights(optimizer: Any) -> list[Any]:
+def _list_weights(optimizer: Optimizer) -> list[object]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]

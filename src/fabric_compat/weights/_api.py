@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fabric_compat.diagnostics.warning import warn_user
 from fabric_compat.weights import jobs
@@ -58,7 +58,7 @@ def export_hf_safetensors(
     *,
     weights: Mapping[str, Tensor] | PathLike | None = None,
     rules: object = None,
-    config_changes: Mapping[str, Any] | None = None,
+    config_changes: Mapping[str, object] | None = None,
     workers: int | None = None,
 ) -> Path:
     """Turn a converted folder back into one that transformers loads. Call this in one process.

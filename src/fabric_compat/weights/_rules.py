@@ -7,9 +7,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from fabric_compat.utils.suggest import suggest_choice
+from fabric_compat.utils.types import Json
 from fabric_compat.weights.files.text import format_value, normalize_keys, read_toml
 
 VERSION = 1
@@ -60,7 +60,7 @@ class WeightRules:
     def __init__(
         self,
         rename: Mapping[str, str] | None = None,
-        fuse: Sequence[Mapping[str, Any]] = (),
+        fuse: Sequence[Mapping[str, object]] = (),
         *,
         write_tied_head: bool = False,
         name: str = "custom",
@@ -91,7 +91,7 @@ class WeightRules:
             raise ValueError(f"{file}: {error}") from None
 
 
-def parse_rules(table: Mapping[str, Any]) -> WeightRules:
+def parse_rules(table: Json) -> WeightRules:
     given = dict(table)
     version = given.pop("version", None)
     if version is None:
@@ -102,7 +102,7 @@ def parse_rules(table: Mapping[str, Any]) -> WeightRules:
     return WeightRules(**given)
 
 
-def rules_to_json(rules: WeightRules) -> dict[str, Any]:
+def rules_to_json(rules: WeightRules) -> Json:
     return {
         "version": VERSION,
         "rename": dict(rules.rename),

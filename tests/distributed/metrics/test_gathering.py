@@ -67,7 +67,7 @@ def test_kept_outputs(lite):
         loader, metric = loader_of(lite, range(13), size), lite.setup_metrics(tm.SumMetric())
         for use in (metric.update, lite.gather_for_metrics):
             outputs = [2 * batch for batch in loader]
-            with refused("padded pass over a loader that has ended"):
+            with refused("finished loop over a padded loader"):
                 for output in outputs:
                     use(output)
     # What has nothing to do with that pass is counted.

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fabric_compat.bridges.table import bridge_alias, bridge_call, bridge_name, bridge_result, has_keyword
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
 
 
 def tostring_rgb(canvas: Any) -> bytes:
@@ -21,12 +26,12 @@ bridge_name(
 )(lambda: tostring_rgb)
 
 
-def set_window_title(canvas: Any, title: str) -> None:
+def set_window_title(canvas: FigureCanvasAgg, title: str) -> None:
     if canvas.manager is not None:
         canvas.manager.set_window_title(title)
 
 
-def get_window_title(canvas: Any) -> object:
+def get_window_title(canvas: FigureCanvasAgg) -> object:
     return None if canvas.manager is None else canvas.manager.get_window_title()
 
 
@@ -61,7 +66,7 @@ def _has_keywords(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     use="`figure.add_subplot(projection=...)`",
     when=_has_keywords,
 )
-def get_or_add_axes(today: Callable[..., object], figure: Any, **kwargs: object) -> object:
+def get_or_add_axes(today: Callable[..., object], figure: Figure, **kwargs: object) -> object:
     """Return the current axes. The keywords describe the axes to add if the figure has none yet."""
     return today(figure) if figure.axes else figure.add_subplot(**kwargs)
 
@@ -82,7 +87,7 @@ def get_or_add_current_axes(today: Callable[..., object], **kwargs: object) -> o
     # matplotlib itself always passes a position after the figure.
     when=lambda args, kwargs: len(args) <= 2 and kwargs.get("auto_add_to_figure", True) is True,
 )
-def add_to_figure(today: Callable[..., None], axes: Any, *args: object, **kwargs: object) -> None:
+def add_to_figure(today: Callable[..., None], axes: Axes, *args: object, **kwargs: object) -> None:
     kwargs.pop("auto_add_to_figure", None)
     today(axes, *args, **kwargs)
     axes.figure.add_axes(axes)
@@ -108,7 +113,7 @@ def _has_no_axes(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
 )
 def place_beside_current_axes(
     today: Callable[..., object],
-    figure: Any,
+    figure: Figure,
     mappable: object,
     cax: None = None,
     ax: None = None,

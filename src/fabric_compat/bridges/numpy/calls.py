@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fabric_compat.bridges.table import bridge_call, has_keyword
 from fabric_compat.bridges.versions import limit_to_version
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 
 def rename_interpolation(today: Callable[..., object], *args: object, interpolation: str, **kwargs: object) -> object:
@@ -66,7 +69,7 @@ for _name in ("histogram2d", "histogramdd"):
     ),
 )
 def read_binary(
-    today: Callable[..., object], string: Any, dtype: Any = float, count: int = -1, sep: str = ""
+    today: Callable[..., object], string: bytes, dtype: DTypeLike = float, count: int = -1, sep: str = ""
 ) -> object:
     import numpy
 

@@ -5,9 +5,13 @@ from __future__ import annotations
 import math
 import warnings
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fabric_compat.bridges.table import bridge_alias, bridge_module, bridge_name
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
 
 # The old names, by the module that has their successors.
 _RENAMED = {
@@ -60,7 +64,7 @@ def asscalar(a: Any) -> object:
     return a.item()
 
 
-def asfarray(a: object, dtype: Any = float) -> object:
+def asfarray(a: object, dtype: DTypeLike = float) -> object:
     import numpy
 
     return numpy.asarray(a, dtype if numpy.issubdtype(dtype, numpy.inexact) else float)
@@ -70,13 +74,13 @@ def alen(a: object) -> int:
     return len(a) if hasattr(a, "__len__") and getattr(a, "ndim", None) != 0 else 1
 
 
-def in1d(ar1: Any, ar2: Any, assume_unique: bool = False, invert: bool = False) -> object:
+def in1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False, invert: bool = False) -> object:
     import numpy
 
     return numpy.isin(ar1, ar2, assume_unique, invert).ravel()
 
 
-def msort(a: Any) -> object:
+def msort(a: ArrayLike) -> object:
     import numpy
 
     return numpy.sort(a, axis=0)
@@ -110,7 +114,7 @@ def build_casts() -> object:
     import numpy
 
     class Casts:
-        def __getitem__(self, dtype: Any) -> object:
+        def __getitem__(self, dtype: DTypeLike) -> object:
             return lambda a: numpy.asarray(a).astype(dtype)
 
     return Casts()

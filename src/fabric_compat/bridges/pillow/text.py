@@ -16,7 +16,7 @@ def getsize(
     font: Any,
     text: object,
     direction: object = None,
-    features: Any = None,
+    features: object = None,
     language: object = None,
     stroke_width: int = 0,
 ) -> Size:

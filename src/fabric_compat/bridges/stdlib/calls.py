@@ -12,6 +12,7 @@ from typing import Any
 
 from fabric_compat.bridges.table import bridge_call, has_keyword
 from fabric_compat.bridges.versions import limit_to_python
+from fabric_compat.utils.types import Args
 
 # `check` reports none of these calls, because it knows neither the types of arguments nor whose method is called.
 
@@ -41,7 +42,9 @@ def sample_from_set(
     when=limit_to_python((3, 11), lambda args, kwargs: len(args) == 3 or "random" in kwargs),
     checked=False,
 )
-def shuffle_with_function(today: Callable[..., None], self: object, x: Any, random: Callable[[], float] | None) -> None:
+def shuffle_with_function(
+    today: Callable[..., None], self: object, x: list[object], random: Callable[[], float] | None
+) -> None:
     if random is None:
         today(self, x)
         return
@@ -101,7 +104,7 @@ def drop_encoding(today: Callable[..., None], self: object, *, encoding: object,
     today(self, **kwargs)
 
 
-def _has_unhashable_default(args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
+def _has_unhashable_default(args: Args, kwargs: dict[str, object]) -> bool:
     """Return whether a field has a default that only Python 3.11 and later refuse, such as another dataclass."""
     if len(args) < 3 or not isinstance(args[0], type):
         return False

@@ -36,7 +36,7 @@ def readfp(parser: Any, fp: object, filename: str | None = None) -> None:
 bridge_name("configparser:RawConfigParser.readfp", use="`read_file`")(lambda: readfp)
 
 
-def gcd(a: object, b: Any) -> object:
+def gcd(a: object, b: int) -> object:
     """Return the greatest common divisor. Unlike `math.gcd`, this takes any numbers and keeps the sign of `b`."""
     while b:
         a, b = b, a % b

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fabric_compat.bridges.table import bridge_call, bridge_name
+from fabric_compat.utils.types import Kwargs
 
 
 @bridge_call(
@@ -52,7 +53,7 @@ def _get_items_one_by_one(dataset: Any, indices: list[int]) -> list[object]:
     return [dataset[index] for index in indices]
 
 
-_SUBSET: dict[str, Any] = {
+_SUBSET: Kwargs = {
     "old": "Subset.__getitem__ overridden alone",
     "use": "a `__getitems__` that returns `[self[index] for index in indices]`",
     "when": _overrides_only_getitem,
@@ -67,6 +68,6 @@ def add_getitems(today: Callable[..., None], self: Any, *args: object, **kwargs:
 
 
 @bridge_call("torch.utils.data.dataset:Subset.__getitems__", **_SUBSET)
-def call_getitem(today: Callable[..., object], self: object, indices: list[int]) -> list[Any]:
+def call_getitem(today: Callable[..., object], self: object, indices: list[int]) -> list[object]:
     """Serve a subset that never ran `Subset.__init__` in this process, such as one that a spawned worker unpickled."""
     return _get_items_one_by_one(self, indices)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fabric_compat.bridges.table import bridge_call
+from fabric_compat.utils.types import Args
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 
-def _refuses(hint: str, keyword: str, args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
+def _refuses(hint: str, keyword: str, args: Args, kwargs: dict[str, object]) -> bool:
     """Return whether a stack that uses torch's own `forward` is given a layer that does not accept the hint."""
     forward = getattr(args[1] if len(args) > 1 else kwargs.get(keyword), "forward", None)
     if not inspect.ismethod(forward) or not type(args[0]).forward.__module__.startswith("torch."):
@@ -47,7 +51,7 @@ def run_decoder(
 
 
 def replace_forward(
-    run: Callable[..., object], today: Callable[..., None], self: Any, *args: object, **kwargs: object
+    run: Callable[..., object], today: Callable[..., None], self: Module, *args: object, **kwargs: object
 ) -> None:
     today(self, *args, **kwargs)
     self.forward = partial(run, self)  # Unlike a bound method, this can be pickled.

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fabric_compat.bridges.table import bridge_call
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def _has_byte_mask(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
@@ -14,7 +17,7 @@ def _has_byte_mask(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     return getattr(mask, "dtype", None) is sys.modules["torch"].uint8
 
 
-def convert_mask(today: Callable[..., object], self: object, mask: Any, *args: object, **kwargs: object) -> object:
+def convert_mask(today: Callable[..., object], self: object, mask: Tensor, *args: object, **kwargs: object) -> object:
     return today(self, mask.bool(), *args, **kwargs)
 
 

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from fabric_compat.bridges.table import Predicate, bridge_call, bridge_difference, bridge_result
+from fabric_compat.utils.types import Args
 
 _HOOKS = [
     f"_optimizer_{method}_{time}_hooks"
@@ -86,7 +87,7 @@ bridge_difference(
 )
 
 
-def _copies_buffers(args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
+def _copies_buffers(args: Args, kwargs: dict[str, object]) -> bool:
     return bool(args) and not getattr(args[0], "use_buffers", True) and any(True for _ in args[0].module.buffers())
 
 

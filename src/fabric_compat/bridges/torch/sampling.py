@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fabric_compat.bridges.table import bridge_result
+from fabric_compat.utils.types import Args, Kwargs
 
 
 def _is_plain_cpu_tensor(value: Any) -> bool:
@@ -15,7 +16,7 @@ def _is_plain_cpu_tensor(value: Any) -> bool:
     return type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and not value.is_nested
 
 
-def _drops_from_permuted_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _drops_from_permuted_tensor(args: Args, kwargs: Kwargs) -> bool:
     tensor: Any = args[0] if args else kwargs.get("input")
     if not _is_plain_cpu_tensor(tensor) or tensor.is_contiguous():
         return False
@@ -45,7 +46,7 @@ def draw_mask_by_index(
     return input.mul_(mask) if inplace else input * mask
 
 
-def _draws_one_sample(args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
+def _draws_one_sample(args: Args, kwargs: dict[str, object]) -> bool:
     shape = args[1] if len(args) > 1 else kwargs.get("sample_shape", ())
     torch = sys.modules["torch"]
     if not args or torch.compiler.is_compiling() or not isinstance(shape, (tuple, list)):

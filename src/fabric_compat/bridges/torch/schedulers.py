@@ -5,9 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fabric_compat.bridges.table import bridge_call, bridge_difference, bridge_name, bridge_result
+from fabric_compat.utils.types import Args, Kwargs
+
+if TYPE_CHECKING:
+    from torch.optim.lr_scheduler import LRScheduler
+
 
 _MODULE = "torch.optim.lr_scheduler"
 # The position that `verbose` had in each constructor, where `self` is at 0. It always came last.
@@ -29,7 +34,7 @@ _VERBOSE_POSITIONS = {
     "OneCycleLR": 15,
 }
 # All the rows for `verbose` share their words, so that a program is warned once.
-_VERBOSE: dict[str, Any] = {
+_VERBOSE: Kwargs = {
     "old": "lr_scheduler.*(verbose=...)",
     "use": "the call without `verbose`. `scheduler.get_last_lr()` gives the rates",
 }
@@ -37,11 +42,11 @@ _VERBOSE: dict[str, Any] = {
 _TOOK_VERBOSE = "_took_verbose"
 
 
-def _passes_verbose(position: int, args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
+def _passes_verbose(position: int, args: Args, kwargs: dict[str, object]) -> bool:
     return len(args) == position + 1 or "verbose" in kwargs
 
 
-def keep_verbose(position: int, today: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def keep_verbose(position: int, today: Callable[..., None], *args: object, **kwargs: object) -> None:
     if len(args) == position + 1:
         args, verbose = args[:-1], args[-1]
     else:
@@ -55,7 +60,7 @@ for _name, _position in _VERBOSE_POSITIONS.items():
     _add(partial(keep_verbose, _position))
 
 
-def _is_verbose(args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
+def _is_verbose(args: Args, kwargs: dict[str, object]) -> bool:
     return bool(args and getattr(args[0], _TOOK_VERBOSE, False) and args[0].verbose)
 
 
@@ -69,25 +74,25 @@ def _print_rate(scheduler: object, is_verbose: bool, group: int, lr: float, epoc
         print(f"{start} learning rate of group {group} to {lr:.4e}.")
 
 
-def _print_rates(scheduler: Any, epoch: float | None) -> None:
+def _print_rates(scheduler: LRScheduler, epoch: float | None) -> None:
     for index, group in enumerate(scheduler.optimizer.param_groups):
         _print_rate(scheduler, True, index, group["lr"], epoch)
 
 
 @bridge_call(f"{_MODULE}:LRScheduler._update_lr", when=_is_verbose, checked=False, **_VERBOSE)
-def print_update(today: Callable[..., None], self: Any, epoch: int | None = None) -> None:
+def print_update(today: Callable[..., None], self: LRScheduler, epoch: int | None = None) -> None:
     today(self, epoch)
     _print_rates(self, epoch)
 
 
 @bridge_call(f"{_MODULE}:CosineAnnealingWarmRestarts.step", when=_is_verbose, checked=False, **_VERBOSE)
-def print_step(today: Callable[..., None], self: Any, epoch: float | None = None) -> None:
+def print_step(today: Callable[..., None], self: LRScheduler, epoch: float | None = None) -> None:
     today(self, epoch)
     _print_rates(self, self.last_epoch if epoch is None else epoch)
 
 
 @bridge_call(f"{_MODULE}:ReduceLROnPlateau._reduce_lr", when=_is_verbose, checked=False, **_VERBOSE)
-def print_reduction(today: Callable[..., None], self: Any, epoch: float) -> None:
+def print_reduction(today: Callable[..., None], self: LRScheduler, epoch: float) -> None:
     before = [float(group["lr"]) for group in self.optimizer.param_groups]
     today(self, epoch)
     for index, group in enumerate(self.optimizer.param_groups):
@@ -131,11 +136,11 @@ def restore_base_class(today: Callable[..., None], *args: object, **kwargs: obje
     today(*args, **kwargs)
 
 
-def _is_resuming(args: tuple[Any, ...], kwargs: dict[str, object]) -> bool:
+def _is_resuming(args: Args, kwargs: dict[str, object]) -> bool:
     return bool(args and getattr(args[0], "_is_initial", False) and args[0].last_epoch > 0)
 
 
-def step_when_resuming(today: Callable[..., object], self: Any) -> object:
+def step_when_resuming(today: Callable[..., object], self: LRScheduler) -> object:
     """Let the constructor's own step change the optimizer's rate, as it did when `last_epoch` was given."""
     self._is_initial = False
     return today(self)

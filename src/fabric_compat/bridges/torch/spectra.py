@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fabric_compat.bridges.table import bridge_call
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def _omits_return_complex(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
@@ -38,7 +41,7 @@ def _takes_real_spectrum(args: tuple[object, ...], kwargs: dict[str, object]) ->
     when=_takes_real_spectrum,
     checked=False,
 )
-def accept_real_spectrum(today: Callable[..., object], input: Any, *args: object, **kwargs: object) -> object:
+def accept_real_spectrum(today: Callable[..., object], input: Tensor, *args: object, **kwargs: object) -> object:
     import torch
 
     return today(torch.complex(*input.unbind(-1)), *args, **kwargs)

@@ -18,7 +18,7 @@ class _MatrixMetric(OldMetric):
     confmat: Tensor
     _matrix_dtype = torch.long
 
-    def __init__(self, num_classes: int, threshold: float, multilabel: bool, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, num_classes: int, threshold: float, multilabel: bool, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.num_classes, self.threshold, self.multilabel = num_classes, threshold, multilabel
         shape = (num_classes, 2, 2) if multilabel else (num_classes, num_classes)
@@ -37,8 +37,8 @@ class ConfusionMatrix(_MatrixMetric, today.ConfusionMatrix):
         normalize: str | None = None,
         threshold: float = 0.5,
         multilabel: bool = False,
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         super().__init__(num_classes, threshold, multilabel, *args, **kwargs)
         check_choice("normalize", normalize, _confusion.NORMALIZATIONS)
@@ -97,7 +97,7 @@ class IoU(JaccardIndex):
 
 class CohenKappa(_MatrixMetric, today.CohenKappa):
     def __init__(
-        self, num_classes: int, weights: str | None = None, threshold: float = 0.5, *args: Any, **kwargs: Any
+        self, num_classes: int, weights: str | None = None, threshold: float = 0.5, *args: object, **kwargs: object
     ) -> None:
         super().__init__(num_classes, threshold, False, *args, **kwargs)
         check_choice("weights", weights, _confusion.KAPPA_WEIGHTS)
@@ -110,7 +110,7 @@ class CohenKappa(_MatrixMetric, today.CohenKappa):
 class MatthewsCorrCoef(_MatrixMetric, today.MatthewsCorrCoef):
     _matrix_dtype = torch.float32
 
-    def __init__(self, num_classes: int, threshold: float = 0.5, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, num_classes: int, threshold: float = 0.5, *args: object, **kwargs: object) -> None:
         super().__init__(num_classes, threshold, False, *args, **kwargs)
 
     def compute(self) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from fabric_compat.bridges.torchmetrics._inputs import InputKind
@@ -24,7 +25,7 @@ class OldMetric(OldBase):
     def __new__(cls, *args: object, **kwargs: object) -> Any:
         return object.__new__(cls)  # Today's `__new__` asks for the task.
 
-    def __init__(self, *args: object, task: None = None, **kwargs: object) -> None:
+    def __init__(self, *args: object, task: object = None, **kwargs: object) -> None:
         if task is not None:
             raise TypeError(f"{type(self).__name__} has the arguments of torchmetrics 0.10. Remove `task={task!r}`.")
         super().__init__(*args, **kwargs)
@@ -49,7 +50,7 @@ class OldMetric(OldBase):
         super().sync(dist_sync_fn, *args, **kwargs)
 
 
-def _gather_from_idle_ranks_too(tensor: Tensor, group: Any = None) -> list[Tensor]:
+def _gather_from_idle_ranks_too(tensor: Tensor, group: ProcessGroup | None = None) -> list[Tensor]:
     """Gather a state. A rank without a batch offers an empty float vector, which must first match the others."""
     layouts: list[Any] = [None] * torch.distributed.get_world_size(group)
     torch.distributed.all_gather_object(layouts, (tensor.shape[1:], tensor.dtype) if tensor.numel() else None, group)

@@ -3,8 +3,6 @@
 # mypy: disable-error-code="misc, override"
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torchmetrics import classification as today
@@ -20,7 +18,7 @@ class StoringMetric(OldMetric):
 
     _stored = ("preds", "target")
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         for name in self._stored:
             self.add_state(name, [], "cat")
@@ -37,7 +35,9 @@ class StoringMetric(OldMetric):
 class _CurveMetric(StoringMetric):
     higher_is_better: bool | None = None
 
-    def __init__(self, num_classes: int | None = None, pos_label: int | None = None, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, num_classes: int | None = None, pos_label: int | None = None, *args: object, **kwargs: object
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.num_classes, self.pos_label = num_classes, pos_label
 
@@ -61,8 +61,8 @@ class AveragePrecision(_CurveMetric, today.AveragePrecision):
         num_classes: int | None = None,
         pos_label: int | None = None,
         average: str | None = "macro",
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         super().__init__(num_classes, pos_label, *args, **kwargs)
         check_choice("average", average, _curves.AVERAGES)
@@ -81,8 +81,8 @@ class AUROC(_CurveMetric, today.AUROC):
         pos_label: int | None = None,
         average: str | None = "macro",
         max_fpr: float | None = None,
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         super().__init__(num_classes, pos_label, *args, **kwargs)
         check_choice("average", average, ("micro", "macro", "weighted", None))
@@ -102,7 +102,7 @@ class AUC(StoringMetric):
     higher_is_better = None
     _stored = ("x", "y")
 
-    def __init__(self, reorder: bool = False, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, reorder: bool = False, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self.reorder = reorder
 
@@ -122,7 +122,7 @@ class BinnedPrecisionRecallCurve(OldMetric):
     FNs: Tensor
 
     def __init__(
-        self, num_classes: int, thresholds: int | list[float] | Tensor = 100, *args: Any, **kwargs: Any
+        self, num_classes: int, thresholds: int | list[float] | Tensor = 100, *args: object, **kwargs: object
     ) -> None:
         super().__init__(*args, **kwargs)
         self.num_classes = num_classes
@@ -165,7 +165,7 @@ class CalibrationError(StoringMetric, today.CalibrationError):
     higher_is_better = False
     _stored = ("confidences", "accuracies")
 
-    def __init__(self, n_bins: int = 15, norm: str = "l1", *args: Any, **kwargs: Any) -> None:
+    def __init__(self, n_bins: int = 15, norm: str = "l1", *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         _samples.check_calibration_arguments(n_bins, norm)
         self.n_bins, self.norm = n_bins, norm
@@ -183,7 +183,9 @@ class HingeLoss(OldMetric, today.HingeLoss):
     measure: Tensor
     total: Tensor
 
-    def __init__(self, squared: bool = False, multiclass_mode: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, squared: bool = False, multiclass_mode: str | None = None, *args: object, **kwargs: object
+    ) -> None:
         super().__init__(*args, **kwargs)
         check_choice("multiclass_mode", multiclass_mode, _samples.HINGE_MODES)
         self.squared, self.multiclass_mode = squared, multiclass_mode

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torchmetrics import Metric
+
+from fabric_compat.utils.types import StateDict
 
 # The version of a pickled old metric, whose file names the classes of this folder and their attributes.
 PICKLE_FORMAT = 1
@@ -38,7 +38,7 @@ class _PickledBases(torch.nn.Module):
         super().__init__()
         self.bases = bases
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: StateDict) -> None:
         for subclass, bases in state["bases"].items():
             _set_bases(subclass, bases)
 
@@ -51,7 +51,7 @@ class OldBase(Metric):
         state = super().__getstate__() | {"_pickle_format": PICKLE_FORMAT}
         return state | ({"_pickled_bases": _PickledBases(bases)} if bases else {})
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: StateDict) -> None:
         state = {name: value for name, value in state.items() if name != "_pickled_bases"}
         if (version := state.pop("_pickle_format", PICKLE_FORMAT)) > PICKLE_FORMAT:
             raise ValueError(f"This metric was pickled in format {version}. Upgrade fabric-compat to open it.")

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fabric_compat.bridges.table import bridge_call, bridge_difference, bridge_result, has_keyword
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
 
 _OLD_POSITIONS = ("compute_on_step", "dist_sync_on_step", "process_group", "dist_sync_fn")
 _ONLY_UPDATES = "_only_updates_on_step"
@@ -17,7 +21,7 @@ _ONLY_UPDATES = "_only_updates_on_step"
     use="keywords for the other arguments, and leave `compute_on_step` out",
     when=lambda args, kwargs: len(args) > 1 or "compute_on_step" in kwargs,
 )
-def accept_compute_on_step(today: Callable[..., None], self: Any, /, *args: object, **kwargs: object) -> None:
+def accept_compute_on_step(today: Callable[..., None], self: Metric, /, *args: object, **kwargs: object) -> None:
     if len(args) > len(_OLD_POSITIONS):
         raise TypeError(f"{type(self).__name__} got too many positional arguments: {args!r}. Pass them by keyword.")
     options = dict(**dict(zip(_OLD_POSITIONS, args, strict=False)), **kwargs)
@@ -35,7 +39,7 @@ def accept_compute_on_step(today: Callable[..., None], self: Any, /, *args: obje
     when=lambda args, kwargs: bool(args) and getattr(args[0], "__dict__", {}).get(_ONLY_UPDATES, False),
     checked=False,
 )
-def update_without_value(today: Callable[..., object], self: Any, /, *args: object, **kwargs: object) -> None:
+def update_without_value(today: Callable[..., object], self: Metric, /, *args: object, **kwargs: object) -> None:
     self.update(*args, **kwargs)
 
 

@@ -62,7 +62,7 @@ def _bridge_class(module: str, name: str, our_module: str) -> None:
         use=f"`{name}(task=...)`, and give `average` explicitly where it has one",
         when=_is_old_class_call,
     )
-    def create_old_metric(today: Callable[..., object], cls: type, /, *args: object, **kwargs: object) -> Any:
+    def create_old_metric(today: Callable[..., object], cls: type, /, *args: object, **kwargs: object) -> type:
         from fabric_compat.bridges.torchmetrics._subclasses import choose_class
 
         old = import_target(f"{__package__}.{our_module}:{name}")

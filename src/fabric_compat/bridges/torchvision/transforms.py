@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 from fabric_compat.bridges.table import bridge_call, bridge_result, has_keyword, import_target
+from fabric_compat.utils.types import Kwargs
 
 _CLASSES, _FUNCTIONS = "torchvision.transforms.transforms", "torchvision.transforms.functional"
 _NEW_KEYWORDS = {"resample": "interpolation", "fillcolor": "fill", "range": "value_range"}
@@ -38,13 +38,13 @@ def _omits_antialias(position: int, args: tuple[object, ...], kwargs: dict[str, 
     return len(args) <= position and "antialias" not in kwargs
 
 
-def pass_old_antialias(today: Callable[..., object], *args: object, **kwargs: object) -> Any:
+def pass_old_antialias(today: Callable[..., object], *args: object, **kwargs: object) -> object:
     """Pass the old default, under which Pillow images are antialiased and tensors are not."""
     return today(*args, **kwargs, antialias=None)
 
 
 # These four stay quiet, because nothing changes for Pillow images. The warning comes when a tensor is resized.
-_ANTIALIAS: dict[str, Any] = {"old": "resizing a tensor without antialias=", "use": "`antialias=False`"}
+_ANTIALIAS: Kwargs = {"old": "resizing a tensor without antialias=", "use": "`antialias=False`"}
 for _target, _position in {
     f"{_CLASSES}:Resize.__init__": 4,
     f"{_CLASSES}:RandomResizedCrop.__init__": 5,
@@ -95,7 +95,9 @@ def _displaces_differently(args: tuple[object, ...], kwargs: dict[str, object]) 
     checked=False,
     through=("torch.", "torchvision."),
 )
-def swap_displacement_scales(today: Callable[..., object], alpha: Any, sigma: object, size: Any) -> object:
+def swap_displacement_scales(
+    today: Callable[..., object], alpha: list[float], sigma: object, size: list[float]
+) -> object:
     """Divide the horizontal displacement by the height and the vertical one by the width, as torchvision 0.14 did."""
     height, width = size
     return today([alpha[0] * width / height, alpha[1] * height / width], sigma, size)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+
+from fabric_compat.utils.types import StateDict
 
 
 class AdamW(torch.optim.Optimizer):
@@ -18,7 +20,7 @@ class AdamW(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: Any,
+        params: Iterable[torch.Tensor],
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-6,
@@ -44,7 +46,7 @@ class AdamW(torch.optim.Optimizer):
         return loss
 
 
-def _update_weight(weight: torch.Tensor, grad: torch.Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+def _update_weight(weight: torch.Tensor, grad: torch.Tensor, state: StateDict, group: StateDict) -> None:
     if grad.is_sparse:
         raise RuntimeError("AdamW got a sparse gradient. Use `torch.optim.SparseAdam` for that parameter.")
     if not state:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -24,7 +24,11 @@ def invert_attention_mask(model: Any, encoder_attention_mask: Tensor) -> Tensor:
 
 
 def get_extended_attention_mask(
-    model: Any, attention_mask: Tensor, input_shape: Any, device: Any = None, dtype: torch.dtype | None = None
+    model: Any,
+    attention_mask: Tensor,
+    input_shape: Sequence[int],
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Return the additive mask. In a decoder, each query sees the cached keys and the keys up to its own."""
     if attention_mask.dim() == 2 and getattr(model.config, "is_decoder", False):

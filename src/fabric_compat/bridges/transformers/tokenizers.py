@@ -7,6 +7,7 @@ from typing import Any
 
 from fabric_compat.bridges.table import bridge_name, bridge_result, has_keyword
 from fabric_compat.bridges.versions import limit_to_version
+from fabric_compat.utils.types import Args, Kwargs
 
 _TOKENIZER = "transformers.tokenization_utils_base:PreTrainedTokenizerBase"
 # The options that `encode_plus` and `batch_encode_plus` took after the text, in their order.
@@ -43,7 +44,7 @@ for _method, _spelling in (("__call__", "tokenizer"), ("encode", "tokenizer.enco
     )(apply_old_options)
 
 
-def _name_options(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, object]:
+def _name_options(args: Args, kwargs: Kwargs) -> dict[str, object]:
     return _translate_options(**dict(zip(_OPTIONS[: len(args)], args, strict=True)), **kwargs)
 
 

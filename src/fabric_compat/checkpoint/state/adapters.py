@@ -39,12 +39,12 @@ class StateAdapter:
         """Record the object's present state, before a restore."""
         self.before = copy.deepcopy(self.get_saved_state())
 
-    def plan_restore(self, data: Any, plan: RestorePlan) -> None:
+    def plan_restore(self, data: object, plan: RestorePlan) -> None:
         # Only the object can tell whether the state fits, so it is loaded first, and put back if anything fails.
         state = plan.read_full(data)
         plan.add_reversible(lambda: self.load(state), lambda: self.load(self.before))
 
-    def load(self, state: Any) -> None:
+    def load(self, state: object) -> None:
         self.target.load_state_dict(state)
 
 
@@ -54,7 +54,7 @@ class SchedulerAdapter(StateAdapter):
     def get_saved_state(self) -> Any:
         return {**self.target.state_dict(), "class": type(self.target).__name__}
 
-    def plan_restore(self, data: Any, plan: RestorePlan) -> None:
+    def plan_restore(self, data: object, plan: RestorePlan) -> None:
         saved, own = plan.read_outline(data), type(self.target).__name__
         if (was := saved.get("class") if isinstance(saved, dict) else type(saved).__name__) != own:
             raise ValueError(f"{self.place} is of the class {own}, but was saved from {was}.")
@@ -68,10 +68,10 @@ class GeneratorAdapter(StateAdapter):
     def get_saved_state(self) -> object:
         return get_state(self.target)
 
-    def load(self, state: Any) -> None:
+    def load(self, state: object) -> None:
         set_state(self.target, state)
 
-    def plan_restore(self, data: Any, plan: RestorePlan) -> None:
+    def plan_restore(self, data: object, plan: RestorePlan) -> None:
         if plan.has_same_ranks:
             super().plan_restore(data, plan)
         else:
@@ -93,7 +93,7 @@ class MetricAdapter(StateAdapter):
     def get_saved_state(self) -> object:
         return {name: _get_counts(metric) for name, metric in self.metrics().items()}
 
-    def plan_restore(self, data: Any, plan: RestorePlan) -> None:
+    def plan_restore(self, data: object, plan: RestorePlan) -> None:
         check_fields(saved := plan.read_outline(data), self.before, self.place)
         for name, state in saved.items():
             check_fields(state["counts"], self.before[name]["counts"], f"{self.place}[{name!r}]")
@@ -134,7 +134,7 @@ class LoaderAdapter(StateAdapter):
     def inspect(self) -> None:
         pass
 
-    def plan_restore(self, data: Any, plan: RestorePlan) -> None:
+    def plan_restore(self, data: object, plan: RestorePlan) -> None:
         state, layout = plan.read_full(data), self.target.layout()
         if not isinstance(state, dict) or "layout" not in state:
             raise ValueError(f"{self.place} is a loader, but something else was saved under that name.")

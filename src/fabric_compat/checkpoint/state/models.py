@@ -17,6 +17,7 @@ from fabric_compat.internals.unwrap import is_deepspeed_engine, unwrap_for_state
 from fabric_compat.strategies.fsdp_state import gather_optimizer_state, is_fsdp, shard_optimizer_state, use_full_state
 from fabric_compat.strategies.parameters import check_group_sizes, list_parameters
 from fabric_compat.utils.classes import has_base_named
+from fabric_compat.utils.types import StateDict
 
 
 def _unwrap(model: Module, place: str) -> Module:
@@ -27,7 +28,7 @@ def _unwrap(model: Module, place: str) -> Module:
 
 
 class ModuleAdapter(StateAdapter):
-    def __init__(self, target: Any, place: str) -> None:
+    def __init__(self, target: Module, place: str) -> None:
         super().__init__(_unwrap(target, place), place)
         self.is_fsdp = is_fsdp(self.target)
 
@@ -48,7 +49,7 @@ class ModuleAdapter(StateAdapter):
             if type(layer).__module__.startswith("torch.ao.quantization"):
                 self.before.update({key: None for key in self.before if key.startswith(f"{name}.")})
 
-    def plan_restore(self, data: Any, plan: RestorePlan) -> None:
+    def plan_restore(self, data: object, plan: RestorePlan) -> None:
         check_fields(saved := plan.read_outline(data), self.before, self.place)
         for key, expected in self.before.items():
             if expected is not None:
@@ -93,7 +94,7 @@ class OptimizerAdapter(StateAdapter):
         with use_full_state(self.fsdp_root):
             return gather_optimizer_state(self.fsdp_root, self.target)
 
-    def get_saved_state(self) -> Any:
+    def get_saved_state(self) -> StateDict:
         state = self._get_optimizer_state()
         if self.is_flattened:
             state = _rename_params(state, {name: index for index, name in enumerate(_list_param_ids(state))})
@@ -108,7 +109,7 @@ class OptimizerAdapter(StateAdapter):
         groups = self._get_optimizer_state()["param_groups"] if self.is_flattened else self.target.param_groups
         self.sizes, self.names = [len(group["params"]) for group in groups], _list_param_ids({"param_groups": groups})
 
-    def plan_restore(self, data: Any, plan: RestorePlan) -> None:
+    def plan_restore(self, data: object, plan: RestorePlan) -> None:
         saved = plan.read_outline(data)
         if not isinstance(saved, dict) or "with_gradients" not in saved:
             raise ValueError(f"{self.place} is an optimizer, but something else was saved under that name.")
@@ -126,7 +127,7 @@ class OptimizerAdapter(StateAdapter):
         if plan.has_same_ranks and not self.is_flattened and has_own_gradients:
             plan.add_change(lambda: self._zero_gradients(set(with_gradients)))
 
-    def _match_weights(self, saved: dict[str, Any]) -> dict[str, Tensor]:
+    def _match_weights(self, saved: StateDict) -> dict[str, Tensor]:
         """Map each saved value that has its weight's shape to that weight. Factored and flat values are not checked."""
         templates = {}
         for index, weight in zip(_list_param_ids(saved), self.weights, strict=True):
@@ -162,10 +163,10 @@ class OptimizerAdapter(StateAdapter):
 _PER_VALUE = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
-def _list_param_ids(state: dict[str, Any]) -> list[Any]:
+def _list_param_ids(state: StateDict) -> list[Any]:
     return [index for group in state["param_groups"] for index in group["params"]]
 
 
-def _rename_params(state: dict[str, Any], names: dict[object, object]) -> dict[str, Any]:
+def _rename_params(state: StateDict, names: dict[object, object]) -> StateDict:
     groups = [{**group, "params": [names[index] for index in group["params"]]} for group in state["param_groups"]]
     return {"state": {names.get(key, key): value for key, value in state["state"].items()}, "param_groups": groups}

@@ -18,6 +18,7 @@ from torch import Tensor
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Commit, DamagedCheckpointError, Receipt
 from fabric_compat.checkpoint.store.shards import Offsets, fill, is_sharded
 from fabric_compat.checkpoint.store.values import TensorRef, restore_kind
+from fabric_compat.utils.types import Json
 
 _BLOCK_BYTES = 2**25
 
@@ -42,7 +43,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Snapshot:
-    tree: dict[str, Any]
+    tree: Json
     pieces: tuple[Piece, ...]
 
     def signatures(self) -> dict[str, tuple[object, ...]]:
@@ -123,7 +124,7 @@ class Payload(ExitStack):
         self._folder, self._number, self._commit, self._rank = folder, number, commit, rank
         self._entries: dict[int, dict[str, list[dict[str, object]]]] = {}
         self._files: dict[int, IO[bytes]] = {}
-        self.tree: dict[str, Any] = self._read_index(rank)
+        self.tree: Json = self._read_index(rank)
 
     def _make_damage_error(self, what: str) -> DamagedCheckpointError:
         return DamagedCheckpointError(f"{self._folder.path(self._number)} is damaged: {what}")
@@ -141,12 +142,12 @@ class Payload(ExitStack):
             by_key.setdefault(entry["key"], []).append(entry)
         return index["tree"]
 
-    def _get_entries(self, rank: int, key: str) -> list[dict[str, Any]]:
+    def _get_entries(self, rank: int, key: str) -> list[Json]:
         if rank not in self._entries:
             self._read_index(rank)
         return self._entries[rank].get(key, [])
 
-    def _find_pieces(self, stored: TensorRef) -> dict[Offsets, tuple[int, dict[str, Any]]]:
+    def _find_pieces(self, stored: TensorRef) -> dict[Offsets, tuple[int, Json]]:
         """Return this rank's own copy of a tensor, or else rank 0's, or else the shards of all ranks."""
         for rank in (self._rank, 0):
             for entry in self._get_entries(rank, stored.key):
@@ -158,7 +159,7 @@ class Payload(ExitStack):
         shards = ((rank, entry) for rank, entry in found if entry["offsets"] is not None and 0 not in entry["shape"])
         return {tuple(entry["offsets"]): (rank, entry) for rank, entry in shards}
 
-    def _read(self, rank: int, entry: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    def _read(self, rank: int, entry: Json, dtype: torch.dtype) -> Tensor:
         if rank not in self._files:
             self._files[rank] = self.enter_context(self._folder.storage.open(self._path(f"rank-{rank}.bin")))
         file: Any = self._files[rank]

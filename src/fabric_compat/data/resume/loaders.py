@@ -21,6 +21,7 @@ from fabric_compat.diagnostics.warning import warn_user
 from fabric_compat.launch.preemption import block_signals_in_new_workers
 from fabric_compat.utils.classes import Reduction, make_subclass, reduce_as
 from fabric_compat.utils.rng import GENERATOR_TYPES, GLOBAL_GENERATORS, get_state, get_states, set_state, set_states
+from fabric_compat.utils.types import StateDict
 
 _TRACKER = "_checkpoint_tracker"
 
@@ -46,7 +47,7 @@ def attach_tracker(loader: Any, place: str) -> LoaderTracker:
     return tracker
 
 
-class _Tracked(DataLoader[Any], ResumableLoader):
+class _Tracked(DataLoader[object], ResumableLoader):
     def __iter__(self) -> Any:
         tracker = vars(self).get(_TRACKER)
         return _TrackedIterator(tracker) if tracker and tracker.loader is self else super().__iter__()
@@ -115,7 +116,7 @@ class LoaderTracker:
         # Lite's or Fabric's wrapper, which counts the iterations and sets the sampler's epoch from that count.
         self.wrapper: Any = None
         # The restored state, until an iteration starts from it.
-        self.pending: dict[str, Any] | None = None
+        self.pending: StateDict | None = None
         # How many batches a resumed iteration has skipped, until the wrapper has read the number.
         self.resumed_at: int | None = None
         # The iterators that the program still holds, with the most recently used one last.
@@ -134,7 +135,7 @@ class LoaderTracker:
         self._iterators.pop(id(current), None)
         self._iterators[id(current)] = current
 
-    def end_pending_iteration(self, state: dict[str, Any]) -> None:
+    def end_pending_iteration(self, state: StateDict) -> None:
         if self.pending is state:
             self.pending = {**state, "position": None, "passes": state["passes"] + 1}
             self.wrapper._num_iter_calls = state["passes"] + 1
@@ -152,7 +153,7 @@ class LoaderTracker:
             found.append(inner)
         return found
 
-    def find_own_generators(self) -> dict[str, Any]:
+    def find_own_generators(self) -> StateDict:
         holders = enumerate([self.loader, *self._list_samplers()])
         values = (
             (f"{depth}.{name}", attribute)
@@ -172,13 +173,13 @@ class LoaderTracker:
             if None not in (now, epoch) and now != epoch:
                 sampler.epoch = epoch
 
-    def layout(self) -> dict[str, Any]:
+    def layout(self) -> StateDict:
         """Return the settings that must be unchanged for a saved position to be valid."""
         loader = self.loader
         samples = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
         return {"batch_size": loader.batch_size, "num_workers": loader.num_workers, "len(dataset)": samples}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         if self.pending is not None:
             return self.pending
         live = next((iterator for iterator in reversed(list(self._iterators.values())) if not iterator.is_over), None)
@@ -193,7 +194,7 @@ class LoaderTracker:
             "workers": {worker: pickle.loads(state) for worker, state in workers.items()},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.pending, self.persistent = state, None
         set_states(self.find_own_generators(), state["generators"])
         self.set_epochs(state["epochs"])
@@ -201,7 +202,7 @@ class LoaderTracker:
             self.wrapper._num_iter_calls = state["passes"]
 
 
-def restart_iteration(state: dict[str, object]) -> dict[str, Any]:
+def restart_iteration(state: dict[str, object]) -> StateDict:
     """Return the state of a loader that restarts the interrupted iteration."""
     return {**state, "position": None, "generators": {}, "seeding": None, "workers": {}}
 

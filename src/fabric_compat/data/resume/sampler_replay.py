@@ -33,7 +33,7 @@ class Position:
 
 
 class SamplerReplay:
-    def __init__(self, generators: Mapping[str, Any], position: Position) -> None:
+    def __init__(self, generators: Mapping[str, object], position: Position) -> None:
         self.generators, self.position = generators, position
         self._after_last_draw: dict[str, object] = {}
         self._records_to_replay: Mapping[int, Mapping[str, object]] = {}

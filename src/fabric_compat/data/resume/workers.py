@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from fabric_compat.internals.torch_data import _MultiProcessingDataLoaderIter
 from fabric_compat.launch.preemption import exit_only_on_parent_signal
@@ -43,7 +43,7 @@ class RestoreWorkerRng:
 class ShiftedIterator(_MultiProcessingDataLoaderIter):
     """An iterator that assigns its first batch to the worker whose turn it is after `skipped` batches."""
 
-    def __init__(self, loader: Any, skipped: int) -> None:
+    def __init__(self, loader: DataLoader[object], skipped: int) -> None:
         self._shift = skipped % loader.num_workers
         super().__init__(loader)
 

@@ -7,7 +7,7 @@ and reduce are each other's backward pass, and so are scatter and gather.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -17,16 +17,26 @@ from torch.autograd import Function
 from fabric_compat.distribution.dtensor.groups import Axis
 
 
+class _Context(Protocol):
+    """What a forward pass leaves on its autograd node. `full_inputs.py` finds the ends of a region by the first two."""
+
+    splits_over: Axis
+    joins_over: Axis
+    axis: Axis
+    dim: int
+    length: int
+
+
 class CopyToRegion(Function):
     """Passes a full tensor on unchanged, and sums its gradient over the ranks."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, axis: Axis) -> Tensor:
+    def forward(ctx: _Context, tensor: Tensor, axis: Axis) -> Tensor:
         ctx.splits_over = axis
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
         return reduce_from_region(gradient, ctx.splits_over), None
 
 
@@ -34,14 +44,14 @@ class ReduceFromRegion(Function):
     """Sums the partial results of all ranks."""
 
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, axis: Axis) -> Tensor:
+    def forward(ctx: _Context, shard: Tensor, axis: Axis) -> Tensor:
         ctx.joins_over = axis
         total = shard.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=axis.group)
         return total
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
         return copy_to_region(gradient, ctx.joins_over), None
 
 
@@ -49,12 +59,12 @@ class ScatterToRegion(Function):
     """Keeps this rank's slice of a full tensor."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, axis: Axis, dim: int) -> Tensor:
+    def forward(ctx: _Context, tensor: Tensor, axis: Axis, dim: int) -> Tensor:
         ctx.splits_over, ctx.dim, ctx.length = axis, dim, tensor.shape[dim]
         return tensor.narrow(dim, *axis.span(tensor.shape[dim])).contiguous()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None]:
         return gather_from_region(gradient, ctx.splits_over, ctx.dim, ctx.length), None, None
 
 
@@ -62,7 +72,7 @@ class GatherFromRegion(Function):
     """Concatenates the shards of all ranks, which may be uneven."""
 
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
+    def forward(ctx: _Context, shard: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
         ctx.joins_over, ctx.dim = axis, dim
         if missing := math.ceil(length / axis.size) - shard.shape[dim]:
             shape = list(shard.shape)
@@ -76,7 +86,7 @@ class GatherFromRegion(Function):
         return full if full.shape[dim] == length else full.narrow(dim, 0, length).clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return scatter_to_region(gradient, ctx.joins_over, ctx.dim), None, None, None
 
 
@@ -84,12 +94,12 @@ class AverageGradient(Function):
     """Averages the gradient of a weight that was gathered over the data axis, along which the losses differ."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, axis: Axis) -> Tensor:
+    def forward(ctx: _Context, weight: Tensor, axis: Axis) -> Tensor:
         ctx.axis = axis
         return weight.view_as(weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
         return reduce_from_region(gradient, ctx.axis) / ctx.axis.size, None
 
 

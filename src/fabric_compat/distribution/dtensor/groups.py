@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -109,16 +109,20 @@ def to_local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+class _LayoutContext(Protocol):
+    layout: tuple[TorchMesh, Sequence[Placement], torch.Size, tuple[int, ...]]
+
+
 class _UnevenToLocal(torch.autograd.Function):
     """`to_local` for uneven shards. In torch 2.9 their gradient gets wrong strides, and autograd then gathers it."""
 
     @staticmethod
-    def forward(ctx: Any, weight: DTensor) -> Tensor:
+    def forward(ctx: _LayoutContext, weight: DTensor) -> Tensor:
         ctx.layout = weight.device_mesh, weight.placements, weight.shape, weight.stride()
         return (part := weight.to_local()).view_as(part)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> DTensor:
+    def backward(ctx: _LayoutContext, gradient: Tensor) -> DTensor:
         mesh, placements, shape, stride = ctx.layout
         return DTensor.from_local(gradient.contiguous(), mesh, placements, shape=shape, stride=stride)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -45,7 +45,7 @@ class ForwardState:
     def is_computing(self) -> bool:
         return self.depth > 0 or is_in_backward()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError(CANNOT_COPY)
 
 
@@ -167,7 +167,7 @@ class _SplitConv1D(nn.Module):
 
 
 @cache
-def _sharded_class(own: type, kind: str | None) -> Any:
+def _sharded_class(own: type, kind: str | None) -> type:
     """Return the class for a sharded layer.
 
     Our `forward` comes after a subclass's, so its `super()` call reaches ours.

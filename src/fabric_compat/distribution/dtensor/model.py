@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -36,6 +36,7 @@ from fabric_compat.internals.torch_dtensor import initialize_fsdp_root
 from fabric_compat.internals.unwrap import ParallelWrapper
 from fabric_compat.strategies.base import CANNOT_COPY
 from fabric_compat.strategies.parameters import was_replaced
+from fabric_compat.utils.types import Args
 
 
 class MeshModel(ParallelWrapper):
@@ -123,7 +124,7 @@ class ForwardHooks:
                 module.register_forward_pre_hook(self._enter)
                 module.register_forward_hook(self._leave, always_call=True)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError(CANNOT_COPY)
 
     def _find_split_candidates(self, module: nn.Module) -> list[LayerSharding]:
@@ -156,7 +157,7 @@ class ForwardHooks:
             self._end()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _begin(self, module: nn.Module, arguments: Any) -> None:
+    def _begin(self, module: nn.Module, arguments: Args) -> None:
         if is_in_backward():  # Activation checkpointing runs a part again.
             return
         if not self.has_run:

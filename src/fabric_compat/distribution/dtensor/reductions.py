@@ -15,12 +15,14 @@ from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh as TorchMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.experimental import implicit_replication
 
 from fabric_compat.comm.rank_monitor import require_all_ranks
 from fabric_compat.distribution.dtensor.groups import gather_full, is_uneven, shard_like
 from fabric_compat.internals.torch_dtensor import intercept_sharded
+from fabric_compat.utils.types import Args, Kwargs
 
 # torch computes these on each shard.
 _ON_SHARDS = (
@@ -82,7 +84,7 @@ def _reduce(name: str, operator: Callable[..., object], *args: object, **kwargs:
 
 
 @torch.no_grad()
-def _apply_to_full_tensor(operator: Callable[..., Any], mesh: Any, args: Any, kwargs: Any) -> object:
+def _apply_to_full_tensor(operator: Callable[..., Any], mesh: TorchMesh, args: Args, kwargs: Kwargs) -> object:
     result = operator(*map(gather_full, args), **kwargs)
     return DTensor.from_local(result, mesh, [Replicate()] * mesh.ndim) if getattr(result, "ndim", 0) else result
 

@@ -14,6 +14,7 @@ from fabric_compat.comm.rank_monitor import require_all_ranks
 from fabric_compat.distribution.dtensor.groups import gather_full, shard_like, shard_tensor
 from fabric_compat.strategies.base import MODEL_STATE, OPTIMIZER_STATE, is_keeping_shards
 from fabric_compat.strategies.parameters import list_parameters
+from fabric_compat.utils.types import StateDict
 
 
 class _GatherWeights:
@@ -23,7 +24,7 @@ class _GatherWeights:
         self._destination: Callable[[], object] = lambda: None
         self._keys: dict[int, str] = {}
 
-    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+    def __call__(self, module: nn.Module, state: StateDict, prefix: str, metadata: object) -> None:
         if is_keeping_shards():
             return
         if self._destination() is not state:
@@ -66,7 +67,7 @@ def hook_model_state(model: nn.Module) -> None:
             module.register_state_dict_post_hook(gather)  # type: ignore[no-untyped-call]
 
 
-def shard_optimizer_state(values: dict[str, object], weight: Tensor | None) -> dict[str, Any]:
+def shard_optimizer_state(values: dict[str, object], weight: Tensor | None) -> StateDict:
     return {name: _replicate_factor(_shard_if_full(value, weight), weight) for name, value in values.items()}
 
 
@@ -77,7 +78,7 @@ def _replicate_factor(value: object, weight: Tensor | None) -> object:
     return shard_tensor(value, weight.device_mesh, [Replicate()] * weight.device_mesh.ndim, weight.device)
 
 
-def _gather_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, object]:
+def _gather_optimizer_state(optimizer: Optimizer, saved: StateDict) -> dict[str, object]:
     is_sharded = any(isinstance(param, DTensor) for param in list_parameters(optimizer))
     if is_keeping_shards() or not is_sharded:
         return saved
@@ -89,7 +90,7 @@ def _gather_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict
     return {**saved, "state": state}
 
 
-def _shard_saved_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, object]:
+def _shard_saved_state(optimizer: Optimizer, saved: StateDict) -> dict[str, object]:
     indices, weights = (
         [param for group in groups for param in group["params"]]
         for groups in (saved["param_groups"], optimizer.param_groups)

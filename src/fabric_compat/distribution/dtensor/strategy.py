@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 import torch
@@ -27,6 +27,10 @@ from fabric_compat.internals.fabric_strategies import _BackwardSyncControl, get_
 from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.utils.classes import combine_classes
 from fabric_compat.utils.interfaces import NeedsProcessCount
+from fabric_compat.utils.types import StateDict
+
+if TYPE_CHECKING:
+    from lightning.fabric.utilities.types import Optimizable
 
 
 class _DistributionStrategy(NeedsProcessCount, DDPStrategy):
@@ -140,7 +144,7 @@ class MeshStrategy(ShardedStrategy, _DistributionStrategy):
         with assume_all_ranks():
             super().backward(tensor, module, *args, **kwargs)
 
-    def optimizer_step(self, optimizer: Any, **kwargs: object) -> object:
+    def optimizer_step(self, optimizer: Optimizable, **kwargs: object) -> object:
         for model in self._models:
             model.reshard()
         with assume_all_ranks():
@@ -149,5 +153,5 @@ class MeshStrategy(ShardedStrategy, _DistributionStrategy):
     def get_module_state_dict(self, module: Module) -> dict[str, object]:
         return super().get_module_state_dict(module.module if isinstance(module, MeshModel) else module)
 
-    def load_module_state_dict(self, module: Module, state_dict: dict[str, Any], strict: bool = True) -> None:
+    def load_module_state_dict(self, module: Module, state_dict: StateDict, strict: bool = True) -> None:
         super().load_module_state_dict(module.module if isinstance(module, MeshModel) else module, state_dict, strict)

@@ -67,7 +67,7 @@ def _set_stays_split(splits: Sequence[LayerSharding], stays_split: bool) -> None
 
 
 def _run_module(
-    module: nn.Module, arguments: Any, forward_state: ForwardState, watch: Callable[[LayerSharding, Tensor], Tensor]
+    module: nn.Module, arguments: object, forward_state: ForwardState, watch: Callable[[LayerSharding, Tensor], Tensor]
 ) -> list[Tensor]:
     args, kwargs = _copy_arguments(arguments)
     forward_state.watch = watch

@@ -23,6 +23,7 @@ from fabric_compat.migrate.editing.helpers import FLAGS_HELPER, make_flags_helpe
 from fabric_compat.translate.result import FabricArguments, LegacyArguments, Translation
 from fabric_compat.translate.spec import ObjectSpec
 from fabric_compat.translate.steps import translate_arguments
+from fabric_compat.utils.types import Kwargs
 
 # The objects' own rule reports these.
 _OF_OBJECTS = ("FC201", "FC202", "FC203", "FC204")
@@ -121,7 +122,7 @@ def _can_stay_inline(name: str, old: Mapping[str, object], context: Context) -> 
 
 
 def _rewrite_in_place(
-    found: Construction, old: Mapping[str, Any], translation: Translation, context: Context
+    found: Construction, old: Kwargs, translation: Translation, context: Context
 ) -> Iterator[Finding]:
     call, places = found.call, found.positions
     notes = [note for note in translation.notes if _is_about_the_call(note, found, context)]
@@ -165,7 +166,7 @@ def _is_about_the_call(note: Note, found: Construction, context: Context) -> boo
     return note.code not in _OF_OBJECTS and not (note.code == "FC109" and found.is_named_fabric)
 
 
-def _new_values(found: Construction, old: Mapping[str, Any], arguments: FabricArguments) -> dict[str, Any]:
+def _new_values(found: Construction, old: Kwargs, arguments: FabricArguments) -> Kwargs:
     """The flags whose new value can be written as a literal."""
     new = {name: getattr(arguments, name) for name in FLAGS[:5] if old.get(name) is not NOT_LITERAL}
     if "plugins" in old and literal(found.given["plugins"]) is not NOT_LITERAL:

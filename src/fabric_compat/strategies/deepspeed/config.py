@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fabric_compat.utils.files import FileTooLargeError, read_limited
+from fabric_compat.utils.types import Json
 
 MAX_CONFIG_BYTES = 2**20
 _TRAINING_KEYS = ("optimizer", "scheduler")
@@ -32,7 +33,7 @@ def read_config(source: Any) -> dict[str, object]:
     return config
 
 
-def fill_defaults(config: Mapping[str, Any], world_size: int) -> dict[str, object]:
+def fill_defaults(config: Json, world_size: int) -> dict[str, object]:
     """Add settings that keep DeepSpeed from clipping or accumulating gradients when the user did not ask for it."""
     result = copy.deepcopy(dict(config))
     result.setdefault("gradient_clipping", 0.0)  # Recent releases clip at 1.0.
@@ -45,7 +46,7 @@ def fill_defaults(config: Mapping[str, Any], world_size: int) -> dict[str, objec
     return result
 
 
-def with_cast_buffers(config: Mapping[str, Any]) -> dict[str, object]:
+def with_cast_buffers(config: Json) -> dict[str, object]:
     """Make DeepSpeed cast buffers too, as its old releases did.
 
     Batch norm fails with fp32 buffers and 16-bit weights.

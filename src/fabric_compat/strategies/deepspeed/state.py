@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ from torch import Tensor
 from fabric_compat.strategies.deepspeed.engine import Engine
 from fabric_compat.strategies.deepspeed.masters import Fragment, get_full_shape, locate_fragments
 from fabric_compat.strategies.parameters import check_group_sizes
+from fabric_compat.utils.types import StateDict
 
 STATE_FORMAT = 1
 MASTER_KEY = "fp32_weight"
@@ -25,7 +25,7 @@ _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 # The optimizer's groups, each with the parameters that it had before DeepSpeed replaced them by masters.
-Layout = Sequence[tuple[dict[str, Any], Sequence[Tensor]]]
+Layout = Sequence[tuple[StateDict, Sequence[Tensor]]]
 
 
 def _get_scaler(engine: Engine) -> object:
@@ -65,7 +65,7 @@ def gather_full_state(engine: Engine, layout: Layout) -> dict[str, object]:
     return {"state": state, "param_groups": groups}
 
 
-def _gather_parameter_state(engine: Engine, weight: Tensor, fragment: Fragment) -> dict[str, Any]:
+def _gather_parameter_state(engine: Engine, weight: Tensor, fragment: Fragment) -> StateDict:
     values = dict(engine.basic_optimizer.state.get(fragment.master, {}))
     # Skip this before the first step, because optimizers take any entry to mean that their state is initialized.
     if weight.dtype is not fragment.master.dtype and (values or engine.global_steps > engine.skipped_steps):
@@ -95,7 +95,7 @@ def _get_engine_state(engine: Engine) -> dict[str, object]:
     }
 
 
-def load_full_state(engine: Engine, layout: Layout, saved: Mapping[str, Any]) -> None:
+def load_full_state(engine: Engine, layout: Layout, saved: StateDict) -> None:
     """Load this rank's shard of a full state. The ranks do not communicate."""
     groups = saved.get("param_groups", ())
     check_group_sizes(groups, [len(members) for _, members in layout])
@@ -139,7 +139,7 @@ def _check_shapes(states: Mapping[Tensor, Mapping[str, object]]) -> None:
                 )
 
 
-def _load_fragment(values: dict[str, Any], state: Mapping[str, Any], fragment: Fragment, weight: Tensor) -> None:
+def _load_fragment(values: StateDict, state: StateDict, fragment: Fragment, weight: Tensor) -> None:
     for key, value in state.items():
         if key == MASTER_KEY:
             if fragment.master is not weight:
@@ -152,7 +152,7 @@ def _load_fragment(values: dict[str, Any], state: Mapping[str, Any], fragment: F
             values[key] = copy.deepcopy(value)
 
 
-def _load_engine_state(engine: Engine, extra: Mapping[str, Any]) -> None:
+def _load_engine_state(engine: Engine, extra: StateDict) -> None:
     for name in _COUNTERS:
         setattr(engine, name, extra["counters"][name])
     for name, value in extra["scaler"].items() if engine.fp16_enabled() else ():

@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from fabric_compat.strategies.deepspeed.config import fill_defaults, for_frozen_
 from fabric_compat.strategies.deepspeed.engine import Engine
 from fabric_compat.strategies.deepspeed.state import gather_full_state, load_full_state
 from fabric_compat.utils import patches
+from fabric_compat.utils.types import StateDict
 
 
 class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
@@ -156,7 +158,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
             binding.zero_gradients()
         return binding is not None
 
-    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+    def get_optimizer_state(self, optimizer: Optimizer) -> StateDict:
         binding = self._get_binding(optimizer)
         if binding.engine.zero_optimization():
             require_all_ranks(OPTIMIZER_STATE)
@@ -190,7 +192,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
         with self._use_engine_objects(state) as theirs:
             super().save_checkpoint(path, theirs, *args, **kwargs)
 
-    def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def load_checkpoint(self, path: str | Path, state: Any = None, *args: Any, **kwargs: Any) -> StateDict:
         if not isinstance(state, dict):
             return super().load_checkpoint(path, state, *args, **kwargs)
         with self._use_engine_objects(state) as theirs:

@@ -18,6 +18,7 @@ from fabric_compat.comm.rank_monitor import require_all_ranks
 from fabric_compat.strategies.base import MODEL_LOADING, MODEL_STATE
 from fabric_compat.strategies.deepspeed.engine import Engine
 from fabric_compat.utils import patches
+from fabric_compat.utils.types import StateDict
 
 ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
 _GATHERED_BY_CALLER = "_ds_z3_gathered_param_context_depth"
@@ -59,7 +60,7 @@ def gather_for_state_dicts() -> None:
     saves, loads = _LayerGatherer(MODEL_STATE), _LayerGatherer(MODEL_LOADING)
 
     @wraps(original_save)
-    def save(self: Module, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def save(self: Module, destination: StateDict, prefix: str, keep_vars: bool) -> None:
         if keep_vars:  # The caller wants the parameters themselves.
             original_save(self, destination, prefix, keep_vars)
             return

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
 
 from fabric_compat.weights.files.tensors import Header, TensorEntry, read_header
 from fabric_compat.weights.files.text import format_some, format_value, normalize_keys, read_json
@@ -27,7 +26,7 @@ COMPANIONS = ("*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.tiktoken",
 @dataclass(frozen=True)
 class Index:
     name: str
-    metadata: Any
+    metadata: object
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from fabric_compat.utils.types import Json
 from fabric_compat.weights._rules import WeightRules, parse_rules, rules_to_json
 from fabric_compat.weights.files.folder import MANIFEST, Index, file_name
 from fabric_compat.weights.files.text import format_value, read_json
@@ -77,7 +77,7 @@ def _origin_to_json(origin: Origin) -> dict[str, object]:
     return {"dtype": origin.dtype, "parts": parts, "groups": origin.groups}
 
 
-def read_table(folder: Path) -> dict[str, Any] | None:
+def read_table(folder: Path) -> Json | None:
     if not (path := folder / MANIFEST).exists():
         return None
     table = read_json(path)
@@ -108,7 +108,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         raise _make_damage_error(path) from None
 
 
-def _parse_origin(table: Mapping[str, Any], path: Path) -> Origin:
+def _parse_origin(table: Json, path: Path) -> Origin:
     parts = tuple(
         SourceTensor(part["key"], file_name(part["file"], path), tuple(part["shape"])) for part in table["parts"]
     )

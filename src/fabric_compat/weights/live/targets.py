@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from fabric_compat.internals.unwrap import is_deepspeed_engine, is_lite_module, 
 from fabric_compat.strategies.fsdp_state import is_fsdp
 from fabric_compat.utils.classes import is_dtensor, is_instance_if_imported
 from fabric_compat.weights.live.slices import Window
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,7 @@ def _find_window(key: str, tensor: Any) -> Window | None:
     return tuple(window)
 
 
-def _count_later_shards(tensor: Any, axis: int) -> int:
+def _count_later_shards(tensor: DTensor, axis: int) -> int:
     """Return into how many shards the later mesh axes divide the dimension that this axis shards."""
     dims = [getattr(placement, "dim", None) for placement in tensor.placements]
     return math.prod(tensor.device_mesh.shape[at] for at in range(axis + 1, len(dims)) if dims[at] == dims[axis])

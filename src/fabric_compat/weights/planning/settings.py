@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
 
+from fabric_compat.utils.types import Kwargs
 from fabric_compat.weights.files.text import format_value, normalize_keys
 
 # Our name, then those of transformers and litgpt.
@@ -28,7 +29,7 @@ class Settings:
     head_dim: int | None = None
     qkv_concat: bool | None = None
 
-    def known(self) -> dict[str, Any]:
+    def known(self) -> Kwargs:
         return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
 
     def over(self, other: Settings) -> Settings:
@@ -74,7 +75,7 @@ def _check_for_typos(table: Mapping[str, object]) -> None:
 
 
 def _from_table(table: Mapping[str, object], place: str) -> Settings:
-    values: dict[str, Any] = {}
+    values: Kwargs = {}
     for ours, spellings in _SPELLINGS.items():
         if name := next((spelling for spelling in spellings if table.get(spelling) is not None), None):
             values[ours] = (_parse_bool if ours == "qkv_concat" else parse_count)(table[name], f"{name} in {place}")

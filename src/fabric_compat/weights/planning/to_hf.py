@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
+from fabric_compat.utils.types import Json
 from fabric_compat.weights._rules import WeightRules
 from fabric_compat.weights.files.folder import CONFIG, EMBEDDING, HEAD, INDEX, NAME_MAP, SINGLE, Folder, Index
 from fabric_compat.weights.files.manifest import Manifest, Origin, SourceTensor
@@ -27,7 +27,7 @@ def make_blank_manifest(folder: Folder, rules: WeightRules) -> Manifest:
 
 
 def plan_export(
-    folder: Folder, manifest: Manifest, tensors: Mapping[str, TensorEntry], changes: Mapping[str, Any]
+    folder: Folder, manifest: Manifest, tensors: Mapping[str, TensorEntry], changes: Json
 ) -> ConversionPlan:
     if changes and folder.config is None:
         raise ValueError(f"There is no {folder.path / CONFIG} for config_changes to change. Add the file.")
@@ -84,9 +84,7 @@ def _derive_origins(tensors: Mapping[str, TensorEntry], manifest: Manifest, sett
     return origins
 
 
-def _check_weights_fit(
-    origins: Mapping[str, Origin], tensors: Mapping[str, TensorEntry], changes: Mapping[str, Any]
-) -> None:
+def _check_weights_fit(origins: Mapping[str, Origin], tensors: Mapping[str, TensorEntry], changes: Json) -> None:
     """Raise if a weight is missing or misshapen, because transformers would fill the gap with random numbers."""
     if absent := [key for key in origins if key not in tensors]:
         raise ValueError(
