@@ -9,7 +9,7 @@ import pickle
 import sys
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.fabric import accelerators, plugins
@@ -80,7 +80,7 @@ class XLAPrecision(AdoptsInstances, plugins.XLAPrecision):
     Fabric sets XLA_USE_BF16 instead, which has no effect once an XLA tensor exists.
     """
 
-    def __init__(self, precision: Any) -> None:
+    def __init__(self, precision: Literal["32-true", "16-true", "bf16-true"]) -> None:
         super().__init__(precision)
         self.adopt()
 

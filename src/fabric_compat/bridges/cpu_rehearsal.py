@@ -89,7 +89,7 @@ def _redirect_argument(owner: Any, name: str, old: str, position: int | None = N
     today = getattr(owner, name)
 
     @wraps(today)
-    def call(*args: object, **kwargs: object) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if position is not None and len(args) > position:
             if (device := _to_cpu(args[position])) is not args[position]:
                 _warn(old)
@@ -157,7 +157,7 @@ def _find_autocast_user(frame: FrameType) -> FrameType:
 def _register_deserializer() -> None:
     """Make `torch.load` leave on the CPU what was saved on a GPU or is mapped to one."""
 
-    def restore(storage: object, location: str) -> Any:
+    def restore(storage: Any, location: str) -> Any:
         if not (_replaced and location.startswith("cuda")):
             return None
         _warn("torch.load(...) to CUDA", "`map_location=self.device`")

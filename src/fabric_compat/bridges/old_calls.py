@@ -59,7 +59,7 @@ class _NumpyFunction:
         update_wrapper(self, replacement)
         self._today, self._replacement = today, replacement
 
-    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self._replacement(*args, **kwargs)
 
     def __getattr__(self, name: str) -> object:
@@ -78,7 +78,7 @@ class _NumpyFunction:
 def _call_inherited(cls: Any, name: str, is_static: bool) -> Callable[..., object]:
     """Return a function that calls the method which comes after `cls`, as if `cls` still did not define it."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> object:
         if name == "__new__":
             inherited = super(cls, args[0]).__new__
             return inherited(args[0]) if inherited is object.__new__ else inherited(*args, **kwargs)
@@ -90,12 +90,12 @@ def _call_inherited(cls: Any, name: str, is_static: bool) -> Callable[..., objec
     return wraps(getattr(inherited, "__func__", inherited), updated=())(call)
 
 
-def _wrap(today: Callable[..., Any], bridge: Bridge) -> Callable[..., object]:
+def _wrap(today: Callable[..., object], bridge: Bridge) -> Callable[..., object]:
     when, kind = bridge.when, bridge.kind
     passing_on = (*_PASSING_ON, *bridge.through)
 
     @wraps(today)
-    def call(*args: object, **kwargs: object) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if (when is not None and not when(args, kwargs)) or not are_bridges_on():
             return today(*args, **kwargs)
         frame = sys._getframe(1)

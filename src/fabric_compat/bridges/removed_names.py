@@ -39,7 +39,7 @@ def extend_getattr(module: ModuleType) -> None:
         patches.BRIDGES.set_attribute(cls, "__getattr__", lookup)
 
 
-class _ModuleGetattr(partial[Any]):
+class _ModuleGetattr(partial[object]):
     """The `__getattr__` of a module that has bridges."""
 
 
@@ -101,7 +101,7 @@ class _RemovedMember:
     def __init__(self, bridge: Bridge, name: str) -> None:
         self.bridge, self.name = bridge, name
 
-    def __get__(self, instance: object, cls: type) -> Any:
+    def __get__(self, instance: object, cls: type) -> object:
         if not (are_bridges_on() and may_read(sys._getframe(1), self.name)):
             raise AttributeError(f"{cls.__name__!r} object has no attribute {self.name!r}")
         report_use(self.bridge, sys._getframe(1))

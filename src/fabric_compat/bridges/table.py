@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeVar
 
 from fabric_compat.utils.types import Args, Kwargs
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 Kind = Literal["name", "module", "call", "result", "difference"]
 Predicate = Callable[[Args, Kwargs], bool]
 
@@ -63,7 +63,7 @@ class Bridge:
     attribute: str
     old: str
     use: str
-    function: Callable[..., Any]
+    function: Callable[..., object]
     library: Library | None
     when: Predicate | None = None
     checked: bool = True

@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal, SupportsFloat, TypeVar
+from typing import Literal, SupportsFloat, TypeVar
 
 from fabric_compat.checkpoint._background import BackgroundSave
 from fabric_compat.checkpoint._paths import CheckpointInfo, safe_normpath
@@ -127,7 +127,7 @@ class Checkpoint:
         """Return the path from which `restore` would start, or `None`."""
         return self.latest_checkpoint
 
-    def save(self, state: Any, *, metric: SupportsFloat | None = None, blocking: bool = True) -> str:
+    def save(self, state: object, *, metric: SupportsFloat | None = None, blocking: bool = True) -> str:
         """Save `state` and the side state under the next number.
 
         Args:
@@ -171,7 +171,7 @@ class Checkpoint:
             self._current = self._head = None
             self._save(state, coordinator, None, blocking=True)
             return state
-        return self._restore({"state": state}, None, coordinator)  # type: ignore[no-any-return]
+        return self._restore({"state": state}, None, coordinator)  # type: ignore[return-value]
 
     def restore(self, state: S, checkpoint: PathLike | None = None) -> S:
         """Restore `state`, the side state and the random generators. Nothing changes unless everything fits.
@@ -187,15 +187,15 @@ class Checkpoint:
             FileNotFoundError: If there is no such checkpoint.
             ValueError: If the checkpoint is damaged or does not fit `state`.
         """
-        return self._restore({"state": state}, checkpoint, self._make_coordinator("restore"))  # type: ignore[no-any-return]
+        return self._restore({"state": state}, checkpoint, self._make_coordinator("restore"))  # type: ignore[return-value]
 
     def restore_dict(self, checkpoint: PathLike | None = None) -> StateDict:
         """Restore as `restore` does, but without a template. Each object is returned as its `state_dict`."""
-        return self._restore({}, checkpoint, self._make_coordinator("restore_dict"))  # type: ignore[no-any-return]
+        return self._restore({}, checkpoint, self._make_coordinator("restore_dict"))  # type: ignore[return-value]
 
     def load_state(self, state: S, checkpoint: PathLike | None = None) -> S:
         """Restore as `restore` does, but leave the side state, the random state and `current_checkpoint` unchanged."""
-        return self._restore({"state": state}, checkpoint, self._make_coordinator("load_state"), resumes=False)  # type: ignore[no-any-return]
+        return self._restore({"state": state}, checkpoint, self._make_coordinator("load_state"), resumes=False)  # type: ignore[return-value]
 
     def _join_ranks(self) -> None:
         start_heartbeat()
@@ -226,7 +226,7 @@ class Checkpoint:
 
     def _restore(
         self, states: dict[str, object], checkpoint: PathLike | None, coordinator: Coordinator, *, resumes: bool = True
-    ) -> Any:
+    ) -> object:
         trees = coordinator.run_on_all(
             lambda: self._build_trees({**states, "side": self._side_state} if resumes else states)
         )
@@ -377,7 +377,7 @@ def _open_parent_directory(info: CheckpointInfo, options: Mapping[str, object]) 
 
 def _restore_newest_intact(
     folder: CheckpointDirectory, numbers: Sequence[int], trees: Mapping[str, Branch], coordinator: Coordinator
-) -> tuple[int, Any]:
+) -> tuple[int, object]:
     for number in numbers[:-1]:
         try:
             return number, restore_checkpoint(folder, number, trees, coordinator)
@@ -408,4 +408,4 @@ def load_state_dict(
         folder, numbers = _open_parent_directory(info, options), [info.number]
     if not numbers:
         raise FileNotFoundError(f"No checkpoint found at {path}")
-    return _restore_newest_intact(folder, numbers, {}, Coordinator())[1]  # type: ignore[no-any-return]
+    return _restore_newest_intact(folder, numbers, {}, Coordinator())[1]  # type: ignore[return-value]

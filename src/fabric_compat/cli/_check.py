@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import click
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fabric_compat.migrate.report import Line
 
 _NOT_CODE = (".cfg", ".in", ".ini", ".json", ".lock", ".md", ".sh", ".toml", ".txt", ".yaml", ".yml")
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def source_options(command: F) -> F:
@@ -45,7 +45,7 @@ def source_options(command: F) -> F:
 def plan_migration(
     paths: tuple[str, ...],
     lightning: str | None,
-    to: Any,
+    to: Literal["fabric", "lite"],
     select: tuple[str, ...],
     ignore: tuple[str, ...],
     bridges: object,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from itertools import zip_longest
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from fabric_compat.comm.exchange import digest, exchange
 from fabric_compat.comm.peers import Peers
 
 
-def check_equal_shapes(data: Any, peers: Peers) -> None:
+def check_equal_shapes(data: object, peers: Peers) -> None:
     """Raise on every rank if shapes or dtypes differ. If all are equal, this costs one collective of one number."""
     if peers.size == 1:
         return

@@ -43,7 +43,7 @@ class IterableDatasetShard(IterableDataset[object]):
         # How many items of the full stream this iteration has read. Metrics use it to find the padding.
         self.items_read = 0
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         items, self.items_read = iter(self.dataset), 0
         while one_round := list(itertools.islice(items, self.count)):
             self.items_read += len(one_round)
@@ -73,7 +73,7 @@ def _shard_loader(loader: DataLoader[object], index: int, count: int) -> DataLoa
         return result
     if not (batches is None or type(batches) is BatchSampler):
         raise TypeError(f"Cannot split a {type(batches).__name__}. Pass the loader to `setup_dataloaders` instead.")
-    own_sampler: Any = loader.sampler if batches is None else batches.sampler
+    own_sampler = loader.sampler if batches is None else batches.sampler
     if isinstance(own_sampler, DistributedSampler):
         check_num_replicas(own_sampler, index, count)
         return loader

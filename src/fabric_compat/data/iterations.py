@@ -72,7 +72,7 @@ class ResumableLoader:
 class IteratorWrapper:
     """An iterator of ours around that of a `DataLoader`."""
 
-    inner: Iterator[Any]
+    inner: Iterator[object]
 
 
 class LoaderIteration:

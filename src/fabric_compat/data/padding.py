@@ -105,9 +105,9 @@ class _Recorded:
 
     last_step = None
 
-    def __init__(self, source: object, length: int, find_repeats: Callable[[], list[int]], is_batched: bool) -> None:
+    def __init__(self, source: Any, length: int, find_repeats: Callable[[], list[int]], is_batched: bool) -> None:
         source.__class__ = _make_recording_class(source.__class__)
-        self._record = vars(source)[_RECORD] = list[Any]()
+        self._record = vars(source)[_RECORD] = list[object]()
         self._source, self._find_repeats, self._is_batched = source, find_repeats, is_batched
         self.padded_length = length
         self._found: list[tuple[int, int, int]] = []
@@ -131,7 +131,7 @@ class _Recorded:
         rows = tuple(row for _, found, row in self._found if found == step)
         return Batch(len(self._indices(step)) if self._is_batched else None, rows, is_padded=True)
 
-    def _indices(self, step: int) -> list[Any]:
+    def _indices(self, step: int) -> list[int]:
         drawn = self._record[step - 1]
         indices = drawn.tolist() if hasattr(drawn, "tolist") else drawn
         indices = indices if self._is_batched else [indices]
@@ -143,7 +143,7 @@ class _Recorded:
 
 
 @cache
-def _make_recording_class(cls: Any) -> type:
+def _make_recording_class(cls: Any) -> Any:
     def iterate(self: object) -> Iterator[object]:
         record = vars(self).get(_RECORD, [])
         record.clear()

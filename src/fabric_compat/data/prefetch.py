@@ -20,7 +20,7 @@ from fabric_compat.data.moving import make_object_mover, make_tensor_mover, map_
 from fabric_compat.internals.torch_data import _MultiProcessingDataLoaderIter, peek_next_result, replace_result_queue
 
 
-def prefetch_batches(batches: Iterator[object], device: torch.device) -> Iterator[Any]:
+def prefetch_batches(batches: Iterator[object], device: torch.device) -> Iterator[object]:
     copier = _Copier(device)
     for batch in batches:
         moved = copier.take(batch)
@@ -36,11 +36,11 @@ class _Copier:
         # Each original is kept beside its copy, so that its id stays its own.
         self._started: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
 
-    def start(self, batch: Any) -> None:
+    def start(self, batch: object) -> None:
         self._started = {}
         map_plain(self._start_one, lambda other: other, batch)
 
-    def take(self, batch: object) -> Any:
+    def take(self, batch: object) -> object:
         """Return the batch on the device, ready for use in the current stream."""
         current = get_current_stream(self._device)
 
@@ -75,13 +75,13 @@ class _PeekableQueue:
         self._queue = queue
         self._taken: deque[Any] = deque()
 
-    def get(self, timeout: float) -> Any:
+    def get(self, timeout: float) -> object:
         result = self._taken.popleft() if self._taken else self._queue.get(timeout=timeout)
         if isinstance(result, Exception):
             raise result
         return result
 
-    def peek(self) -> dict[int, Any]:
+    def peek(self) -> dict[int, object]:
         """Return the results that have arrived, by task number."""
         try:
             while True:
@@ -93,7 +93,7 @@ class _PeekableQueue:
         return dict(item for item in self._taken if not isinstance(item, Exception))
 
 
-def _peek_next_batch(iterator: object) -> Any:
+def _peek_next_batch(iterator: object) -> object:
     """Return the next batch if a worker has finished it, or else `None`, because waiting would delay the step."""
     if not isinstance(iterator, _MultiProcessingDataLoaderIter):
         return None

@@ -53,7 +53,7 @@ class EpochWatch:
         self.sampler = sampler
         self.called = getattr(sampler, "epoch", 0) not in (0, None)
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         self.called = True
         return type(self.sampler).set_epoch(self.sampler, *args, **kwargs)
 

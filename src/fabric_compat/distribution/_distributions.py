@@ -23,6 +23,7 @@ from fabric_compat.utils.interfaces import MakesStrategy
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies import Strategy
+    from numpy.typing import ArrayLike
     from torch.nn import Module
 
     from fabric_compat.distribution.planning.report import DryRun
@@ -192,7 +193,7 @@ class DataParallel(Distribution):
     """
 
     def __init__(
-        self, device_mesh: DeviceMesh | None = None, devices: Any = None, auto_shard_dataset: bool = True
+        self, device_mesh: DeviceMesh | None = None, devices: ArrayLike | None = None, auto_shard_dataset: bool = True
     ) -> None:
         if device_mesh is not None and devices is not None:
             raise ValueError("`DataParallel` takes `device_mesh` or `devices`, not both.")

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import ItemsView, Iterable, Iterator, MutableMapping, ValuesView
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fabric_compat.distribution._mesh import Axes, DeviceMesh, TensorLayout
 
-_REQUIRED: Any = object()
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+
+_REQUIRED = object()
 
 
 class LayoutMap(MutableMapping[str, Any]):
@@ -35,7 +39,7 @@ class LayoutMap(MutableMapping[str, Any]):
 
     @classmethod
     def from_tp_plan(
-        cls, model: object, device_mesh: DeviceMesh, *, model_axis: str = "model", data_axis: str | None = None
+        cls, model: Module, device_mesh: DeviceMesh, *, model_axis: str = "model", data_axis: str | None = None
     ) -> LayoutMap:
         """Make the rules from a transformers model's `tp_plan`.
 
@@ -95,10 +99,10 @@ class LayoutMap(MutableMapping[str, Any]):
         return f"LayoutMap({self._device_mesh}, {self._layouts})"
 
     # The inherited methods expect a KeyError from a path that is missing.
-    def get(self, path: str, default: Any = None) -> Any:
+    def get(self, path: str, default: object = None) -> Any:
         return self[path] or default
 
-    def pop(self, rule: str, default: Any = _REQUIRED) -> Any:
+    def pop(self, rule: str, default: object = _REQUIRED) -> Any:
         return self._layouts.pop(rule) if default is _REQUIRED else self._layouts.pop(rule, default)
 
     def setdefault(self, rule: str, default: Any = None) -> Any:

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,7 +54,7 @@ class DeviceMesh:
             )
         self._shape = tuple(map(int, shape))
         self._axis_names = list(axis_names)
-        self._devices: NDArray[Any] = listed.reshape(self._shape)
+        self._devices: NDArray[np.generic] = listed.reshape(self._shape)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,7 +67,7 @@ class DeviceMesh:
         return list(self._axis_names)
 
     @property
-    def devices(self) -> NDArray[Any]:
+    def devices(self) -> NDArray[np.generic]:
         """The devices, in an array of the mesh's shape."""
         return self._devices
 

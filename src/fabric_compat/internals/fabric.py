@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.fabric.fabric import Fabric
+from torch.optim import Optimizer
 
 
 class InnerFabric(Fabric):
@@ -31,5 +33,5 @@ class InnerFabric(Fabric):
     def require_launched(self) -> None:
         self._validate_launched()
 
-    def require_separate_optimizer_setup(self, optimizers: Any) -> None:
+    def require_separate_optimizer_setup(self, optimizers: Sequence[Optimizer]) -> None:
         self._validate_setup_optimizers(optimizers)

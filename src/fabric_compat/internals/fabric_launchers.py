@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from subprocess import Popen
-from typing import Any
 
 from lightning.fabric.strategies import Strategy
 
@@ -36,6 +35,6 @@ def start_method(strategy: Strategy) -> str | None:
     return getattr(strategy.launcher, "_start_method", "popen")
 
 
-def start_child_scripts(launcher: Any) -> list[Popen[bytes]]:
+def start_child_scripts(launcher: _SubprocessScriptLauncher) -> list[Popen[bytes]]:
     launcher._call_children_scripts()
     return list(launcher.procs)

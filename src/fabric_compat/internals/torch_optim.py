@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from types import FunctionType
 
 import torch
 
@@ -29,7 +29,7 @@ def hand_over_unscaled(scaler: object, source: object, target: object) -> bool:
     return True
 
 
-def intercept_clipping(clipping_function: Any, interceptor: Callable[..., object]) -> None:
+def intercept_clipping(clipping_function: FunctionType, interceptor: Callable[..., object]) -> None:
     """Route one of torch's clipping functions to `interceptor(original, ...)`, even where it was imported by name."""
-    (cell,) = clipping_function.__closure__
+    (cell,) = clipping_function.__closure__ or ()
     patches.GRADIENT_CLIPPING.set_attribute(cell, "cell_contents", partial(interceptor, cell.cell_contents))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.strategies.registry import find_class_to_build
 
@@ -13,13 +11,13 @@ ACCELERATOR_PARTS = ("precision_plugin", "training_type_plugin")
 class _FromSuccessor:
     """A static method that is forwarded to today's accelerator class, which is imported only when it is called."""
 
-    def __set_name__(self, owner: Any, name: str) -> None:
+    def __set_name__(self, owner: type[Accelerator], name: str) -> None:
         self._class_name, self._name = owner._successor, name
 
     def __get__(self, instance: object, owner: type) -> object:
         return self._call
 
-    def _call(self, *args: object, **kwargs: object) -> Any:
+    def _call(self, *args: object, **kwargs: object) -> object:
         successor = find_class_to_build("accelerators", self._class_name)
         return getattr(successor, self._name)(*args, **kwargs)
 

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +17,6 @@ from lightning.fabric.utilities.seed import reset_seed
 from torch.nn import Module
 from torch.utils.data import BatchSampler, DataLoader
 
-from fabric_compat.bridges.lightning.seeding import Generators, capture_generators, restore_generators
 from fabric_compat.bridges.torch.zero_grad import leave_zeros, leaving_zeros
 from fabric_compat.comm.data_axis import set_mesh_data_axis
 from fabric_compat.comm.rank_monitor import stop_heartbeat
@@ -38,6 +36,7 @@ from fabric_compat.lite._old_command import was_started_by_command
 from fabric_compat.lite._state import LiteState
 from fabric_compat.utils import patches
 from fabric_compat.utils.exiting import pause_at_exit
+from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_states, set_states
 from fabric_compat.utils.types import StateDict
 
 
@@ -156,14 +155,14 @@ class _SpawnedCall:
     """
 
     state: LiteState
-    function: Callable[[], Any]
+    function: Callable[[], object]
     result: Path
     filters: list[Filter]
     # Set by unpickling: a spawned process's generators, before Fabric gives it the parent's.
-    own_generators: Generators | None = None
+    own_generators: StateDict | None = None
 
     def __setstate__(self, fields: StateDict) -> None:
-        vars(self).update(fields, own_generators=capture_generators())
+        vars(self).update(fields, own_generators=get_states(GLOBAL_GENERATORS))
 
     def __call__(self) -> None:
         state = self.state
@@ -172,7 +171,7 @@ class _SpawnedCall:
             if state.strategy.root_device.type == "cpu":
                 unshare_weights(gc.get_objects())
             if not state.release.spawn_carries_generators:
-                restore_generators(self.own_generators)
+                set_states(GLOBAL_GENERATORS, self.own_generators)
         start_here(state)
         try:
             outcome = {"value": _call_as_run(state, self.function)}

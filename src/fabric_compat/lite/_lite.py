@@ -160,7 +160,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         Calling it starts the processes, runs it in each, and returns rank 0's value.
         """
 
-    def launch(self, function: Callable[..., Any] | None = None, *args: object, **kwargs: object) -> Any:
+    def launch(self, function: Callable[..., object] | None = None, *args: object, **kwargs: object) -> Any:
         """Start the processes without `run`.
 
         Args:
@@ -433,13 +433,13 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         start_if_never_launched(state)
         return all_reduce(state.strategy, data, group, reduce_op)
 
-    def save(self, content: Any, filepath: PathOrUrl) -> None:
+    def save(self, content: object, filepath: PathOrUrl) -> None:
         """Write a checkpoint file on global rank 0. This does not wait for any other process.
 
         The file is replaced in one step, so a crash leaves the previous one intact.
 
         Args:
-            content: Any picklable value.
+            content: object picklable value.
             filepath: A path or an fsspec URL.
         """
         checkpoint_io.save(self.__held.strategy, self.__held.release, content, filepath)
@@ -479,7 +479,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         release = choose_release(self.__release).release if state is None else state.release
         return seed_for(release, seed, workers is None or workers, verbose)
 
-    def call(self, hook_name: str, *args: Any, **kwargs: Any) -> None:
+    def call(self, hook_name: str, *args: object, **kwargs: object) -> None:
         """Call the method of that name on each callback that has one."""
         self.__held.fabric.call(hook_name, *args, **kwargs)
 

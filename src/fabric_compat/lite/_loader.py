@@ -34,14 +34,14 @@ class _LiteDataLoader(_FabricDataLoader):
         self,
         dataloader: DataLoader[object],
         device: torch.device | None = None,
-        epoch_samplers: Sequence[Any] = (),
+        epoch_samplers: Sequence[object] = (),
         *,
         prefetch: bool = False,
     ) -> None:
         super().__init__(dataloader, device)
         self._epoch_samplers, self._lite_prefetches = epoch_samplers, prefetch
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         # Record the time now: `zip` creates all its iterators before the first batch, unlike nested loops.
         return self._yield_batches(next_tick())
 

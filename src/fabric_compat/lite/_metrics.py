@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch.distributed as dist
+from torch.nn import Module
 
 from fabric_compat.comm.peers import find_peers
 from fabric_compat.diagnostics.errors import convert_errors
@@ -12,7 +13,7 @@ from fabric_compat.lite._launch import spawns
 from fabric_compat.lite._state import LiteState
 
 
-def set_up_metrics(state: LiteState, metrics: tuple[Any, ...]) -> None:
+def set_up_metrics(state: LiteState, metrics: tuple[Module, ...]) -> None:
     from fabric_compat.metrics.synced import attach_metrics
 
     with convert_errors(state.release):
@@ -24,7 +25,7 @@ def set_up_metrics(state: LiteState, metrics: tuple[Any, ...]) -> None:
         attach_metrics(metrics, state.strategy, state.strategy.root_device)
 
 
-def gather_samples(state: LiteState, data: object, as_objects: bool) -> Any:
+def gather_samples(state: LiteState, data: object, as_objects: bool) -> object:
     from fabric_compat.metrics.gathering import gather_without_padding
 
     state.fabric.require_launched()

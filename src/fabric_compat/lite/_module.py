@@ -48,7 +48,7 @@ class _Setup:
     unsynced_check: UnsyncedGradientCheck | None
     sharding: ShardedStrategy | None = None
     # The child and its compiled form, which stays out of `_modules` and so out of every name and key.
-    compiled: tuple[Module, Callable[..., Any]] | None = None
+    compiled: tuple[Module, Callable[..., object]] | None = None
 
 
 class _LiteModule(_FabricModule):
@@ -156,7 +156,7 @@ class _LiteModule(_FabricModule):
         else:
             Module.__setattr__(self, name, value)
 
-    def cuda(self, device: Any = None) -> Any:
+    def cuda(self, device: torch.device | int | None = None) -> Any:
         # The base class asks CUDA for its current device first, which fails under `--accelerator cpu`.
         return Module.cuda(self, device) if read_overrides().accelerator == "cpu" else super().cuda(device)
 
@@ -174,7 +174,7 @@ class _LiteModule(_FabricModule):
         plain = remove_prefix(state_dict, find_prefix(state_dict, self._original_module))
         return self._lite_weights_owner().load_state_dict(plain, strict=strict, **kwargs)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, **kwargs: Any) -> Any:  # type: ignore[override]
+    def load_state_dict(self, state_dict: Mapping[str, object], strict: bool = True, **kwargs: Any) -> Any:  # type: ignore[override]
         release, model = self._lite.release, self._lite_weights_owner()
         if release.reads_every_key_layout:
             return self._lite_load_any_layout(state_dict, strict, **kwargs)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import torch
 from lightning.fabric.plugins import Precision
 from lightning.fabric.strategies import Strategy
 from torch.optim import Optimizer
@@ -31,11 +32,11 @@ class _OptimizerSetup:
     strategy: Strategy
     release: Release
     callbacks: Sequence[object]
-    scaler: Any
+    scaler: torch.amp.GradScaler | None
     passive_precision: Precision | None
     sharding: ShardedStrategy | None
     zeroes_like_torch: bool
-    step: Callable[..., Any]
+    step: Callable[..., object]
     # Some of Apex's optimizers call the keyword `set_grads_to_None`.
     renames_set_to_none: bool = False
     warned_of_unscaling: bool = False
@@ -66,7 +67,7 @@ class _LiteOptimizer(_FabricOptimizer):
         return self._lite.step
 
     @step.setter
-    def step(self, function: Callable[..., Any]) -> None:
+    def step(self, function: Callable[..., object]) -> None:
         self._lite.step = function
 
     def _lite_step(self, closure: Callable[[], object] | None = None, **kwargs: object) -> object:
@@ -135,7 +136,7 @@ class _LiteOptimizer(_FabricOptimizer):
             raise TypeError("A sharded optimizer cannot be pickled. Save `optimizer.state_dict()` instead.")
         return reduce_as(type(inner), inner.__getstate__())
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
         setup = self._lite
         return wrap_optimizer(copy.deepcopy(setup.optimizer, memo), setup.strategy, setup.release, setup.callbacks)
 

@@ -21,7 +21,7 @@ def _is_mean(reduce_op: object) -> bool:
     return isinstance(reduce_op, str) and reduce_op.lower() in ("mean", "avg")
 
 
-def reduce_leaving_sum(strategy: object, *args: object, **kwargs: object) -> Any:
+def reduce_leaving_sum(strategy: object, *args: object, **kwargs: object) -> object:
     """Reduce with the stock method. A mean is returned as a new tensor, and the argument is left holding the sum."""
     stock = partial(find_stock_class(type(strategy)).all_reduce, strategy)
     # One device, `dp` and XLA have no process group, and Fabric still reduces for them as 1.x did.
@@ -30,7 +30,7 @@ def reduce_leaving_sum(strategy: object, *args: object, **kwargs: object) -> Any
     return _divide_sum(stock, *args, **kwargs)
 
 
-def _divide_sum(stock: Callable[..., Any], tensor: object, group: Any = None, reduce_op: object = "mean") -> object:
+def _divide_sum(stock: Callable[..., Tensor], tensor: object, group: Any = None, reduce_op: object = "mean") -> object:
     if not (isinstance(tensor, Tensor) and _is_mean(reduce_op)):
         return stock(tensor, group, reduce_op)
     return stock(tensor, group, "sum") / dist.get_world_size(group)
@@ -45,7 +45,7 @@ def reduce_in_place(reduce: Callable[..., object], tensor: Tensor, *args: object
     return tensor if tensor.dtype == result.dtype else result
 
 
-def all_reduce(strategy: Strategy, data: object, group: object, reduce_op: object) -> Any:
+def all_reduce(strategy: Strategy, data: object, group: object, reduce_op: object) -> object:
     """Reduce each tensor or number in `data` in place."""
     reduce = partial(reduce_in_place, strategy.all_reduce, group=group or dist.group.WORLD, reduce_op=reduce_op)
     return apply_to_collection(convert_to_tensors(data, device=strategy.root_device), Tensor, reduce)

@@ -137,8 +137,8 @@ def _notify_model(lite: LiteHooks, state: LiteState, wrapper: _LiteModule, optim
 
 
 def set_up_loaders(
-    lite: LiteHooks, state: LiteState, loaders: Sequence[Any], distribute: bool, move: bool
-) -> list[Any]:
+    lite: LiteHooks, state: LiteState, loaders: Sequence[DataLoader[object]], distribute: bool, move: bool
+) -> list[_LiteDataLoader]:
     with convert_errors(state.release):
         state.fabric.require_launched()
         mesh_axis = getattr(state.strategy, "data_axis", None)

@@ -72,7 +72,7 @@ class LiteState:
 
 
 def build_state(
-    legacy: LegacyArguments, release: Release, old_path: str | None, callbacks: Any, loggers: object
+    legacy: LegacyArguments, release: Release, old_path: str | None, callbacks: object, loggers: object
 ) -> tuple[LiteState, list[Note]]:
     """Translate the arguments and build the Fabric. Return the state, and notes to show once the rank is known."""
     join_parent()

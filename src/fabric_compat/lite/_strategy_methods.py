@@ -29,7 +29,7 @@ _SETUP = "setup_module_and_optimizers"
 class _BelowOverrides:
     """A class between a program's strategy class and Fabric's, which receives the program's `super()` calls."""
 
-    _lite_methods: dict[str, Callable[..., Any]]
+    _lite_methods: dict[str, Callable[..., object]]
 
     def _lite_call(self, name: str, /, *args: object, **kwargs: object) -> object:
         return (self._lite_methods.get(name) or getattr(super(), name))(*args, **kwargs)
@@ -68,7 +68,7 @@ def add_old_methods(strategy: Any, release: Release) -> None:
 
 
 def _choose_methods(strategy: Strategy, release: Release) -> dict[str, Callable[..., object]]:
-    methods: dict[str, Callable[..., Any]] = {
+    methods: dict[str, Callable[..., object]] = {
         "save_checkpoint": partial(checkpoint_io.save_for_strategy, strategy),
         "load_checkpoint": partial(checkpoint_io.load_for_strategy, strategy),
     }
@@ -91,7 +91,7 @@ def _choose_methods(strategy: Strategy, release: Release) -> dict[str, Callable[
     return methods
 
 
-def _has_old_setup_override(strategy: Any) -> bool:
+def _has_old_setup_override(strategy: Strategy) -> bool:
     if not is_overridden(type(strategy), _SETUP):
         return False
     parameters = inspect.signature(getattr(strategy, _SETUP)).parameters.values()
@@ -100,7 +100,7 @@ def _has_old_setup_override(strategy: Any) -> bool:
 
 def set_up_with_strategy(
     strategy: Any, release: Release, module: Module, optimizers: list[Optimizer], scheduler: object
-) -> tuple[Any, list[Optimizer], Any]:
+) -> tuple[Module, list[Optimizer], object]:
     """Have the strategy set up a model and its optimizers. An override from 1.x knows nothing of a scheduler."""
     if _has_old_setup_override(strategy) and release.has_old_strategy_methods:
         if optimizers or release.always_sets_up_jointly:
@@ -114,7 +114,7 @@ def set_up_with_strategy(
 
 def _setup_module_and_optimizers(
     strategy: Strategy, module: Module, optimizers: list[Optimizer], *args: object, **kwargs: object
-) -> Any:
+) -> object:
     """Return a pair, as 1.x did, to a caller that passes no scheduler and is not an override with today's signature."""
     stock = find_stock_class(type(strategy)).setup_module_and_optimizers
     if args or kwargs or (is_overridden(type(strategy), _SETUP) and not _has_old_setup_override(strategy)):
@@ -126,12 +126,12 @@ def _call_all_reduce(strategy: Any, *args: object, **kwargs: object) -> object:
     return strategy.all_reduce(*args, **kwargs)
 
 
-def _remove_checkpoint(strategy: Any, filepath: object) -> None:
+def _remove_checkpoint(strategy: Strategy, filepath: str) -> None:
     if strategy.is_global_zero:
         strategy.checkpoint_io.remove_checkpoint(filepath)
 
 
-def _load_module_state_dict(strategy: Any, module: Module, *args: Any, **kwargs: Any) -> None:
+def _load_module_state_dict(strategy: Strategy, module: Module, *args: Any, **kwargs: Any) -> None:
     """In 1.x the second argument was `checkpoint`, which held the weights under the key "state_dict"."""
     if "checkpoint" in kwargs:
         args = (kwargs.pop("checkpoint"),)

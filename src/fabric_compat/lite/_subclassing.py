@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+from typing import Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from fabric_compat.legacy.methods import REMOVED_LITE_HOOKS
 from fabric_compat.lite._old_privates import unwrap_precision
@@ -26,7 +26,7 @@ LATER_NAMES = (
 class overridable_property(Generic[T]):
     """A property that can be assigned to. The assigned value hides the property from then on."""
 
-    def __init__(self, getter: Callable[[Any], T]) -> None:
+    def __init__(self, getter: Callable[..., T]) -> None:
         self.getter = getter
         self.__doc__ = getter.__doc__
 

@@ -48,7 +48,7 @@ class UnsyncedGradientCheck:
         # Inside `no_backward_sync`, the program has asked for local gradients.
         return self._ddp.require_backward_grad_sync and self._ddp.process_group.size() > 1
 
-    def _call(self, name: str, method: MethodType, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    def _call(self, name: str, method: MethodType, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         self._calls[name] += 1
         weights: list[Any] = [weight for weight in self._ddp.parameters() if weight.requires_grad]
         inputs: set[object] = set()

@@ -118,7 +118,7 @@ def _collect_states(metrics: Sequence[LinkedMetric]) -> list[RankStates]:
     # The members of a compute group share their lists, which are then sent once.
     ready: dict[tuple[int, int], object] = {}
 
-    def state(metric: LinkedMetric, name: str) -> Any:
+    def state(metric: LinkedMetric, name: str) -> object:
         value = metric._defaults[name] if update_state.is_on_padding else getattr(metric, name)
         if (key := (id(value), id(metric._reductions[name]))) not in ready:
             try:

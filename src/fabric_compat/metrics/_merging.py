@@ -15,7 +15,7 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_mea
 from fabric_compat.metrics._rows import concatenate, format_shapes, order_by_element, undo_round_robin
 from fabric_compat.utils.types import StateDict
 
-Reduction = Callable[[Any], Any] | None
+Reduction = Callable[..., object] | None
 _CATS = (dim_zero_cat, torch.cat)
 _ELEMENTWISE = (dim_zero_sum, dim_zero_mean, dim_zero_min, dim_zero_max)
 _NOTHING = object()

@@ -47,7 +47,7 @@ class Metric(Synced):
         compute_on_step: bool = True,
         dist_sync_on_step: bool = False,
         process_group: ProcessGroup | None = None,
-        dist_sync_fn: Callable[..., Any] | None = None,
+        dist_sync_fn: Callable[..., object] | None = None,
         **kwargs: object,
     ) -> None:
         if not isinstance(compute_on_step, bool):

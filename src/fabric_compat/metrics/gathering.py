@@ -104,7 +104,7 @@ def _get_fields(part: object) -> dict[object, object] | None:
     return None
 
 
-def _concatenate_samples(parts: Sequence[object], batches: Batches, place: str) -> Any:
+def _concatenate_samples(parts: Sequence[object], batches: Batches, place: str) -> object:
     rows = [_get_rows(part, batch, place) for part, batch in zip(parts, batches, strict=True)]
     is_round_robin = all(
         batch is not None and batch.is_round_robin and len(row) == len(batch.kept)

@@ -20,7 +20,7 @@ from fabric_compat.metrics._link import Link, Linked, list_metrics, list_modules
 from fabric_compat.metrics._updating import call_without_padding, update_state
 from fabric_compat.utils.classes import Reduction, make_subclass
 
-Function = Callable[..., Any]
+Function = Callable[..., object]
 
 
 class Synced(Linked, Metric):
@@ -33,7 +33,7 @@ class Synced(Linked, Metric):
         return _wrap_over_ranks(self, super()._wrap_compute(compute))
 
     @torch.jit.unused
-    def forward(self, *args: object, **kwargs: object) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         return call_without_padding(self, super().forward, (args, kwargs), has_value=True)
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -98,7 +98,7 @@ class Synced(Linked, Metric):
 class SyncedCollection(MetricCollection):
     _link: Link | None = None
 
-    def update(self, *args: Any, **kwargs: Any) -> None:
+    def update(self, *args: object, **kwargs: object) -> None:
         call_without_padding(self, super().update, (args, kwargs), has_value=False)
 
     @torch.jit.unused
@@ -142,7 +142,7 @@ def _wrap_over_ranks(metric: Metric, compute: Function) -> Function:
     return compute_on_all_ranks
 
 
-def attach_metrics(metrics: tuple[Any, ...], strategy: object, device: torch.device) -> None:
+def attach_metrics(metrics: tuple[Module, ...], strategy: object, device: torch.device) -> None:
     if not metrics:
         raise ValueError("`setup_metrics` needs at least one metric.")
     for metric in metrics:
@@ -194,7 +194,7 @@ def _unshare(metric: Metric) -> None:
 
 
 @cache
-def _synced_class(cls: type) -> type[Any]:
+def _synced_class(cls: type) -> type:
     def reduce(metric: Any) -> Reduction:
         return _blank, (cls,), metric.__getstate__()
 

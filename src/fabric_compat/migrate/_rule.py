@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import libcst as cst
 
@@ -119,7 +119,7 @@ def snippet(code: str) -> str:
 
 @dataclass(frozen=True)
 class Rule:
-    function: Callable[[Any, Context], Iterable[Finding]]
+    function: Callable[..., Iterable[Finding]]
     targets: tuple[Target, ...]
     needs_lite: bool
 

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterable
 from importlib import import_module
 from types import FrameType, ModuleType
-from typing import Any
 
 from fabric_compat.bridges.callers import get_instruction
 from fabric_compat.config.releases import choose_release
@@ -48,7 +47,7 @@ class _OldModule(ModuleType):
         wanted = home.partition(".")[0] in LIGHTNING_PACKAGES and getattr(choose_release().release, rebinding.behaviour)
         return resolve(rebinding.target) if wanted else value
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         module, path = self.__name__, f"{self.__name__}.{name}"
         is_made_by_us = vars(self).get("__file__") is None
         if name == "__all__" and (is_made_by_us or _get_package(sys._getframe(1)) not in _INSIDERS):

@@ -106,7 +106,7 @@ class ThenCall:
     def __init__(self, loader: Any, function: Callable[[ModuleType], None]) -> None:
         self.loader, self.function = loader, function
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.loader, name)
 
     def exec_module(self, module: Any) -> None:

@@ -79,15 +79,15 @@ def parse_precision(value: object) -> str:
     return name
 
 
-def parse_num_nodes(value: Any) -> int:
+def parse_num_nodes(value: object) -> int:
     if value is None:
         return 1
     if not re.fullmatch(r"0*[1-9]\d{0,8}", str(value)):
         raise ValueError(f"{format_keywords(num_nodes=value)} must be a whole number of machines, 1 or more.")
-    return int(value)
+    return int(str(value))
 
 
-def parse_devices(flag: str, value: Any) -> Devices:
+def parse_devices(flag: str, value: object) -> Devices:
     """Read a count (-1 for all), a list of indices or "auto". `"3"` is a count and `"3,"` an index."""
     try:
         parsed = _parse_device_text(value) if isinstance(value, str) else _parse_device_numbers(value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fabric_compat import legacy
 from fabric_compat.diagnostics.notes import Note
@@ -38,20 +38,20 @@ def precision_to_spec(old: object) -> ObjectSpec:
 
 
 @translates(legacy.PrecisionPlugin, f"{_TRAINER}.precision.Precision", to="Precision")
-def full(old: object) -> ObjectSpec:
+def full(old: legacy.PrecisionPlugin) -> ObjectSpec:
     """`Precision()`"""
     _require_width(old, "32-true")
     return ObjectSpec("plugins", "Precision")
 
 
 @translates(legacy.DoublePrecisionPlugin, f"{_TRAINER}.double.DoublePrecision", to="DoublePrecision")
-def double(old: object) -> ObjectSpec:
+def double(old: legacy.PrecisionPlugin) -> ObjectSpec:
     """`DoublePrecision()`"""
     _require_width(old, "64-true")
     return ObjectSpec("plugins", "DoublePrecision")
 
 
-def _require_width(old: Any, name: str) -> None:
+def _require_width(old: legacy.PrecisionPlugin, name: str) -> None:
     if parse_precision(old.precision) != name:
         raise TypeError(
             f"{type(old).__name__} overrides precision. Pass {format_keywords(precision=old.precision)} instead."
@@ -66,7 +66,7 @@ def mixed(old: RemovedClass) -> ObjectSpec:
 
 
 @translates(f"{_TRAINER}.half.HalfPrecision", to="HalfPrecision")
-def half(old: Any) -> ObjectSpec:
+def half(old: legacy.PrecisionPlugin) -> ObjectSpec:
     """`HalfPrecision(precision)`"""
     return ObjectSpec("plugins", "HalfPrecision", {"precision": old.precision})
 

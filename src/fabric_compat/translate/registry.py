@@ -11,7 +11,7 @@ from fabric_compat.diagnostics.old_error_types import mark_old_type
 from fabric_compat.legacy.methods import OLD_METHODS
 from fabric_compat.utils.classes import class_key
 
-Translator = Callable[[Any], Any]
+Translator = Callable[..., object]
 T = TypeVar("T", bound=Translator)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fabric_compat import legacy
 from fabric_compat.diagnostics.notes import Note
@@ -18,6 +18,10 @@ from fabric_compat.translate.registry import STRATEGY_REGISTRY, read_argument
 from fabric_compat.translate.spec import STRATEGY_ATTRIBUTES, ObjectSpec, format_keywords, format_source, quote_keywords
 from fabric_compat.utils.classes import list_fabric_bases
 from fabric_compat.utils.interfaces import MakesStrategy
+
+if TYPE_CHECKING:
+    from lightning.fabric.strategies import Strategy
+
 
 translates = STRATEGY_REGISTRY.register
 _TRAINER = "lightning.pytorch.strategies"
@@ -177,7 +181,7 @@ def single_tpu(old: Any) -> ObjectSpec:
 
 
 @translates(f"{_TRAINER}.single_xla.SingleDeviceXLAStrategy", to="SingleDeviceXLAStrategy")
-def single_xla(old: Any) -> ObjectSpec:
+def single_xla(old: Strategy) -> ObjectSpec:
     """`SingleDeviceXLAStrategy(...)`"""
     return _make_spec(old, "SingleDeviceXLAStrategy", device=old.root_device.index)
 

@@ -53,7 +53,7 @@ def make_subclass(
     module: str,
     reduce: Callable[[object], Reduction] | None,
     members: Mapping[str, object] | None = None,
-) -> type[Any]:
+) -> type:
     """Make a class at run time. Callers cache the result, so that equal requests share one class.
 
     Args:

@@ -8,7 +8,8 @@ import math
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypedDict
+from types import ModuleType
+from typing import TYPE_CHECKING, TypedDict
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,7 +40,7 @@ class Step:
 
 
 def fingerprint(data: object) -> Fingerprint:
-    torch: Any = sys.modules["torch"]
+    torch = sys.modules["torch"]
     digest, sketches = hashlib.blake2b(digest_size=16), []
     for leaf in _leaves(data, 0):
         if isinstance(leaf, torch.Tensor):
@@ -53,7 +54,7 @@ def fingerprint(data: object) -> Fingerprint:
     return {"digest": digest.hexdigest(), "sketches": sketches}
 
 
-def _sketch(torch: Any, flat: Tensor) -> tuple[float, float]:
+def _sketch(torch: ModuleType, flat: Tensor) -> tuple[float, float]:
     projection = squares = 0.0
     for start in range(0, flat.numel(), _CHUNK):
         part = flat[start : start + _CHUNK].double()

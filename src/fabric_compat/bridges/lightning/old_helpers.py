@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Iterable
-from typing import IO, Any
+from typing import IO
 
 from lightning.pytorch.loggers import Logger as LoggerOfOtherCopy
 from pytorch_lightning.loggers import Logger
@@ -16,14 +16,14 @@ from fabric_compat.serialization.saving import save_file
 
 # Only ever used in annotations.
 PLUGIN_INPUT = object
-EPOCH_OUTPUT = list[Any]
+EPOCH_OUTPUT = list[object]
 
 
 def atomic_save(checkpoint: object, filepath: str | os.PathLike[str]) -> None:
     save_file(checkpoint, filepath)
 
 
-def load(path_or_url: str | os.PathLike[str] | IO[bytes], map_location: object = None) -> Any:
+def load(path_or_url: str | os.PathLike[str] | IO[bytes], map_location: object = None) -> object:
     if isinstance(path_or_url, (str, os.PathLike)):
         return load_file(path_or_url, map_location)
     return load_stream(io.BytesIO(path_or_url.read()), "The stream", map_location)
@@ -40,7 +40,7 @@ def flatten_dict(source: dict[object, object], result: dict[object, object] | No
     return result
 
 
-def parse_gpu_ids(gpus: Any, include_cuda: bool = False, include_mps: bool = False) -> list[int] | None:
+def parse_gpu_ids(gpus: object, include_cuda: bool = False, include_mps: bool = False) -> list[int] | None:
     """Until 1.6 it took one argument and meant CUDA."""
     parse = resolve("lightning_fabric.utilities.device_parser:_parse_gpu_ids")
     ids: list[int] | None = None if gpus is None else parse(gpus, include_cuda or not include_mps, include_mps)
@@ -48,7 +48,7 @@ def parse_gpu_ids(gpus: Any, include_cuda: bool = False, include_mps: bool = Fal
 
 
 def _forward_to_all(method: str) -> Callable[..., None]:
-    def call(self: LoggerCollection, *args: Any, **kwargs: Any) -> None:
+    def call(self: LoggerCollection, *args: object, **kwargs: object) -> None:
         for logger in self.loggers:
             getattr(logger, method)(*args, **kwargs)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from abc import ABCMeta
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from types import ModuleType
-from typing import Any
 
 from fabric_compat import legacy
 from fabric_compat.bridges.lightning.old_environments import accept_old_subclasses, offer_old_methods
@@ -24,7 +24,7 @@ from fabric_compat.utils.classes import is_combined
 from fabric_compat.utils.overriding import is_stock
 
 Init = Callable[..., None]
-Adjustments = Mapping[str, Callable[[Any], None]]
+Adjustments = Mapping[str, Callable[[type], None]]
 
 _FSDP_ORDER_OF_1_9 = (
     *("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision", "process_group_backend"),
@@ -43,11 +43,11 @@ def accept_old_spellings(module: ModuleType) -> None:
         adjust(vars(module)[cls])
 
 
-def _replace_init(init: Init) -> Callable[[Any], None]:
+def _replace_init(init: Init) -> Callable[[type], None]:
     """Return an adjustment that routes a class's constructor to `init(original, instance, *arguments)`."""
 
-    def adjust(cls: Any) -> None:
-        stock = cls.__init__
+    def adjust(cls: type) -> None:
+        stock = inspect.getattr_static(cls, "__init__")
         replacement = wraps(stock)(lambda self, *args, **kwargs: init(stock, self, *args, **kwargs))
         patches.OLD_SIGNATURES.set_attribute(cls, "__init__", replacement)
 

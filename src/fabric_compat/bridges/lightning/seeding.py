@@ -6,7 +6,6 @@ import logging
 import os
 import random
 from importlib import import_module
-from typing import Any
 
 import numpy as np
 import torch
@@ -59,16 +58,3 @@ def seed_worker(worker_id: int, rank: int | None = None) -> None:
     np.random.seed(root.generate_state(4))
     torch.manual_seed(int(for_torch.generate_state(1, np.uint64)[0]))
     random.seed(high << 64 | low)
-
-
-Generators = tuple[Any, Any, torch.Tensor]
-
-
-def capture_generators() -> Generators:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def restore_generators(states: Generators) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])

@@ -18,7 +18,7 @@ def _list_styles(style: object) -> list[Any]:
     return list(style) if isinstance(style, (list, tuple)) else [style]
 
 
-def _is_renamed(style: Any) -> bool:
+def _is_renamed(style: object) -> bool:
     return isinstance(style, str) and style in _RENAMED
 
 
@@ -26,7 +26,7 @@ def _has_old_name(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     return any(map(_is_renamed, _list_styles(args[0] if args else kwargs.get("style"))))
 
 
-def rename_styles(today: Callable[..., object], style: object, *args: object, **kwargs: object) -> Any:
+def rename_styles(today: Callable[..., object], style: object, *args: object, **kwargs: object) -> object:
     from matplotlib.style import library
 
     # A user may have installed a style of their own under the old name.

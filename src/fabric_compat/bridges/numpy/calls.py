@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fabric_compat.bridges.table import bridge_call, has_keyword
 from fabric_compat.bridges.versions import limit_to_version
 
 if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
+    import numpy as np
+    from numpy.typing import DTypeLike, NDArray
 
 
 def rename_interpolation(today: Callable[..., object], *args: object, interpolation: str, **kwargs: object) -> object:
@@ -42,7 +43,12 @@ def pass_shape_by_position(today: Callable[..., object], a: object, newshape: ob
 
 
 @bridge_call("numpy:histogram", old="numpy.histogram(normed=...)", use="`density=...`", when=has_keyword("normed"))
-def normalize_histogram(today: Callable[..., Any], *args: object, normed: bool | None, **kwargs: object) -> object:
+def normalize_histogram(
+    today: Callable[..., tuple[NDArray[np.float64], NDArray[np.float64]]],
+    *args: object,
+    normed: bool | None,
+    **kwargs: object,
+) -> object:
     counts, edges = today(*args, **kwargs)
     if normed and kwargs.get("density") is None:
         # This is the density only if the bins are equally wide.

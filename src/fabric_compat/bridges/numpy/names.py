@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import warnings
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fabric_compat.bridges.table import bridge_alias, bridge_module, bridge_name
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, DTypeLike
+    import numpy as np
+    from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 
 # The old names, by the module that has their successors.
@@ -60,7 +61,7 @@ bridge_name("numpy:math", use="`import math`")(lambda: math)
 bridge_name("numpy:warnings", use="`import warnings`")(lambda: warnings)
 
 
-def asscalar(a: Any) -> object:
+def asscalar(a: NDArray[np.generic]) -> object:
     return a.item()
 
 

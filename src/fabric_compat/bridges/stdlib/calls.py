@@ -84,7 +84,7 @@ def _has_float(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
     checked=False,
 )
 def convert_whole_floats(
-    today: Callable[..., object], self: object, start: Any, stop: Any = None, step: Any = 1
+    today: Callable[..., object], self: object, start: float, stop: float | None = None, step: float = 1
 ) -> object:
     for bound in (start, stop, step):
         if bound is not None and int(bound) != bound:

@@ -6,10 +6,15 @@ Every process under `run` loads this file, so it imports nothing that is not imp
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fabric_compat.bridges.table import bridge_alias, bridge_module, bridge_name, import_target
+
+if TYPE_CHECKING:
+    from configparser import ConfigParser
+
 
 for _name in (
     *("Callable", "Collection", "Container", "Generator", "Hashable", "ItemsView", "Iterable", "Iterator", "KeysView"),
@@ -29,7 +34,7 @@ def choose_clock() -> object:
     return import_target("time:perf_counter" if sys.platform == "win32" else "time:process_time")
 
 
-def readfp(parser: Any, fp: object, filename: str | None = None) -> None:
+def readfp(parser: ConfigParser, fp: Iterable[str], filename: str | None = None) -> None:
     parser.read_file(fp, source=filename)
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from fabric_compat.bridges.table import bridge_call, bridge_name
 from fabric_compat.utils.types import Kwargs
+
+if TYPE_CHECKING:
+    from torch.utils.data import Dataset
 
 
 @bridge_call(
@@ -35,7 +38,7 @@ def drop_prefetch_factor(today: Callable[..., None], *args: object, prefetch_fac
 
 
 @bridge_name("torch.utils.data.dataloader:_BaseDataLoaderIter.next", use="`next(iterator)`", checked=False)
-def build_next() -> Callable[[Any], Any]:
+def build_next() -> Callable[[Iterator[object]], object]:
     return lambda iterator: next(iterator)
 
 
@@ -49,7 +52,7 @@ def _overrides_only_getitem(args: tuple[object, ...], kwargs: dict[str, object])
     return False
 
 
-def _get_items_one_by_one(dataset: Any, indices: list[int]) -> list[object]:
+def _get_items_one_by_one(dataset: Dataset[object], indices: list[int]) -> list[object]:
     return [dataset[index] for index in indices]
 
 
@@ -68,6 +71,6 @@ def add_getitems(today: Callable[..., None], self: Any, *args: object, **kwargs:
 
 
 @bridge_call("torch.utils.data.dataset:Subset.__getitems__", **_SUBSET)
-def call_getitem(today: Callable[..., object], self: object, indices: list[int]) -> list[object]:
+def call_getitem(today: Callable[..., object], self: Dataset[object], indices: list[int]) -> list[object]:
     """Serve a subset that never ran `Subset.__init__` in this process, such as one that a spawned worker unpickled."""
     return _get_items_one_by_one(self, indices)

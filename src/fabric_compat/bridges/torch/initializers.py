@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fabric_compat.bridges.table import bridge_result
+
+if TYPE_CHECKING:
+    from torch import Generator, Tensor
 
 
 def samples_by_rejection() -> bool:
@@ -24,12 +27,12 @@ def samples_by_rejection() -> bool:
 )
 def invert_truncated_normal(
     today: Callable[..., object],
-    tensor: Any,
+    tensor: Tensor,
     mean: float = 0.0,
     std: float = 1.0,
     a: float = -2.0,
     b: float = 2.0,
-    generator: object = None,
+    generator: Generator | None = None,
 ) -> object:
     """Draw one uniform number for each element, and map it through the inverse of the distribution function."""
     import torch

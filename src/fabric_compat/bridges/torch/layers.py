@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fabric_compat.bridges.table import bridge_call
 from fabric_compat.utils.types import Args
 
 if TYPE_CHECKING:
-    from torch.nn import Module
+    from torch.nn import Module, TransformerDecoder, TransformerEncoder
 
 
 def _refuses(hint: str, keyword: str, args: Args, kwargs: dict[str, object]) -> bool:
@@ -24,7 +24,11 @@ def _refuses(hint: str, keyword: str, args: Args, kwargs: dict[str, object]) -> 
 
 
 def run_encoder(
-    self: Any, src: object, mask: object = None, src_key_padding_mask: object = None, is_causal: object = None
+    self: TransformerEncoder,
+    src: object,
+    mask: object = None,
+    src_key_padding_mask: object = None,
+    is_causal: object = None,
 ) -> object:
     """Run the layers with the masks as they were given. `is_causal` is only a hint about `mask`."""
     for layer in self.layers:
@@ -33,7 +37,7 @@ def run_encoder(
 
 
 def run_decoder(
-    self: Any,
+    self: TransformerDecoder,
     tgt: object,
     memory: object,
     tgt_mask: object = None,

@@ -6,10 +6,14 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fabric_compat.bridges.table import Predicate, bridge_call, bridge_difference, bridge_result
 from fabric_compat.utils.types import Args
+
+if TYPE_CHECKING:
+    from torch.optim.swa_utils import AveragedModel
+
 
 _HOOKS = [
     f"_optimizer_{method}_{time}_hooks"
@@ -42,7 +46,7 @@ def add_missing_attributes(today: Callable[..., object], self: object, *args: ob
     """
     for name in (*_HOOKS, "defaults"):
         if name in vars(self) or not hasattr(self, name):
-            attribute: Any = cached_property(lambda optimizer: OrderedDict())
+            attribute: cached_property[object] = cached_property(lambda optimizer: OrderedDict())
             attribute.__set_name__(type(self), name)
             setattr(type(self), name, attribute)
     return today(self, *args, **kwargs)
@@ -98,7 +102,7 @@ def _copies_buffers(args: Args, kwargs: dict[str, object]) -> bool:
     when=_copies_buffers,
     checked=False,
 )
-def keep_buffers(today: Callable[..., None], self: Any, model: object) -> None:
+def keep_buffers(today: Callable[..., None], self: AveragedModel, model: object) -> None:
     """Leave the average's buffers as they are. Today's torch overwrites them with those of the model."""
     before = [buffer.detach().clone() for buffer in self.module.buffers()]
     today(self, model)

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from fabric_compat.bridges.table import bridge_result
 from fabric_compat.utils.types import Args, Kwargs
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributions import Categorical
 
 
 def _is_plain_cpu_tensor(value: Any) -> bool:
@@ -37,7 +41,7 @@ def _drops_from_permuted_tensor(args: Args, kwargs: Kwargs) -> bool:
     through=("torch.nn.", "torchvision."),
 )
 def draw_mask_by_index(
-    today: Callable[..., object], input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
+    today: Callable[..., Tensor], input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> object:
     """Draw the mask in the order of the indices. Today's torch draws it in the order of the input's memory."""
     import torch
@@ -65,7 +69,7 @@ def _draws_one_sample(args: Args, kwargs: dict[str, object]) -> bool:
     checked=False,
     through=("torch.distributions.",),
 )
-def invert_categorical(today: Callable[..., object], self: Any, sample_shape: Any = ()) -> object:
+def invert_categorical(today: Callable[..., object], self: Categorical, sample_shape: Sequence[int] = ()) -> object:
     """Draw one uniform number for each distribution. Today's torch draws one for each category."""
     import torch
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fabric_compat.bridges.table import bridge_call
 
@@ -23,7 +23,7 @@ def _omits_return_complex(args: tuple[object, ...], kwargs: dict[str, object]) -
     use="`torch.view_as_real(torch.stft(..., return_complex=True))`",
     when=_omits_return_complex,
 )
-def return_real_spectrum(today: Callable[..., Any], *args: object, **kwargs: object) -> object:
+def return_real_spectrum(today: Callable[..., Tensor], *args: object, **kwargs: object) -> object:
     import torch
 
     return torch.view_as_real(today(*args, **{**kwargs, "return_complex": True}))

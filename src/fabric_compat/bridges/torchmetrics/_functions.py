@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from fabric_compat.bridges.torchmetrics import _confusion, _curves, _samples
 from fabric_compat.bridges.torchmetrics._counts import Counter, Scorer, choose_reduce
 from fabric_compat.bridges.torchmetrics._curves import Weights
 from fabric_compat.bridges.torchmetrics._inputs import InputFormat, InputKind, check_batch, squeeze_batch
+
+T = TypeVar("T")
 
 
 def stat_scores(
@@ -72,21 +74,22 @@ def _build_scorer(
     return Scorer(counter.count(preds, target), average, mdmc_average)
 
 
-def precision(*args: Any, **kwargs: Any) -> Tensor:
-    return _build_scorer(*args, **kwargs).compute_precision()
+def _make_score_function(name: str, compute: Callable[[Scorer], T]) -> Callable[..., T]:
+    """Return a function called `name` that takes the arguments of `_build_scorer`."""
+
+    def score(*args: Any, **kwargs: Any) -> T:
+        return compute(_build_scorer(*args, **kwargs))
+
+    score.__name__ = score.__qualname__ = name
+    return score
 
 
-def recall(*args: Any, **kwargs: Any) -> Tensor:
-    return _build_scorer(*args, **kwargs).compute_recall()
-
-
-def precision_recall(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    scorer = _build_scorer(*args, **kwargs)
-    return scorer.compute_precision(), scorer.compute_recall()
-
-
-def specificity(*args: Any, **kwargs: Any) -> Tensor:
-    return _build_scorer(*args, **kwargs).compute_specificity()
+precision = _make_score_function("precision", Scorer.compute_precision)
+recall = _make_score_function("recall", Scorer.compute_recall)
+specificity = _make_score_function("specificity", Scorer.compute_specificity)
+precision_recall = _make_score_function(
+    "precision_recall", lambda scorer: (scorer.compute_precision(), scorer.compute_recall())
+)
 
 
 def fbeta_score(preds: Tensor, target: Tensor, beta: float = 1.0, *args: Any, **kwargs: Any) -> Tensor:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torchmetrics
@@ -32,8 +32,8 @@ def psnr(
     target: Tensor,
     data_range: float | None = None,
     base: float = 10.0,
-    reduction: Any = "elementwise_mean",
-    dim: Any = None,
+    reduction: Literal["elementwise_mean", "sum", "none"] | None = "elementwise_mean",
+    dim: int | tuple[int, ...] | None = None,
 ) -> Tensor:
     if data_range is None:
         _check_no_dim(dim)

@@ -12,6 +12,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from fabric_compat.bridges.torchmetrics._inputs import InputKind
 from fabric_compat.bridges.torchmetrics._subclasses import OldBase
+from fabric_compat.comm.collectives import all_gather_objects
 
 
 class OldMetric(OldBase):
@@ -44,7 +45,7 @@ class OldMetric(OldBase):
             raise RuntimeError(f"{type(self).__name__} has no samples. Call `update` before `compute`.")
         return torch.cat(state) if isinstance(state, list) else state
 
-    def sync(self, dist_sync_fn: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> None:
+    def sync(self, dist_sync_fn: Callable[..., object] | None = None, *args: Any, **kwargs: Any) -> None:
         if dist_sync_fn is None and any(isinstance(default, list) for default in self._defaults.values()):
             dist_sync_fn = _gather_from_idle_ranks_too
         super().sync(dist_sync_fn, *args, **kwargs)
@@ -52,8 +53,7 @@ class OldMetric(OldBase):
 
 def _gather_from_idle_ranks_too(tensor: Tensor, group: ProcessGroup | None = None) -> list[Tensor]:
     """Gather a state. A rank without a batch offers an empty float vector, which must first match the others."""
-    layouts: list[Any] = [None] * torch.distributed.get_world_size(group)
-    torch.distributed.all_gather_object(layouts, (tensor.shape[1:], tensor.dtype) if tensor.numel() else None, group)
+    layouts = all_gather_objects((tensor.shape[1:], tensor.dtype) if tensor.numel() else None, group)
     layout = next(filter(None, layouts), None)
     if layout is None:
         return [tensor]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from fabric_compat.bridges.table import bridge_call, import_target
 
@@ -76,7 +75,9 @@ def _bridge_function(module: str, name: str) -> None:
         use=f"`{name}(preds, target, task=...)`, and give `average` explicitly where it has one",
         when=_is_old_function_call,
     )
-    def call_old_function(today: Callable[..., object], /, *args: object, task: None = None, **kwargs: object) -> Any:
+    def call_old_function(
+        today: Callable[..., object], /, *args: object, task: None = None, **kwargs: object
+    ) -> object:
         return import_target(f"{__package__}._functions:{name}")(*args, **kwargs)
 
 

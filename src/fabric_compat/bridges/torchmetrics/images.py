@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from fabric_compat.bridges.table import Predicate, bridge_call, bridge_difference, bridge_result, import_target
 
@@ -24,7 +23,7 @@ def _has_no_clamping_range(args: tuple[object, ...], kwargs: dict[str, object]) 
 
 
 def _initialize_as_old(name: str) -> Callable[..., None]:
-    def initialize(today: Callable[..., None], self: Any, /, *args: object, **kwargs: object) -> None:
+    def initialize(today: Callable[..., None], self: object, /, *args: object, **kwargs: object) -> None:
         from fabric_compat.bridges.torchmetrics._subclasses import choose_class
 
         old = import_target(f"{__package__}._images:{name}")
@@ -35,7 +34,7 @@ def _initialize_as_old(name: str) -> Callable[..., None]:
     return initialize
 
 
-def _call_old(name: str) -> Callable[..., Any]:
+def _call_old(name: str) -> Callable[..., object]:
     return lambda today, /, *args, **kwargs: import_target(f"{__package__}._images:{name}")(*args, **kwargs)
 
 

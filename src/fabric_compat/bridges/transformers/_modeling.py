@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from importlib import import_module
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -19,12 +19,19 @@ def _make_additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return (1.0 - mask.to(dtype)) * torch.finfo(dtype).min
 
 
-def invert_attention_mask(model: Any, encoder_attention_mask: Tensor) -> Tensor:
+class _Model(Protocol):
+    """The members of a transformers model that its old methods read."""
+
+    config: object
+    dtype: torch.dtype
+
+
+def invert_attention_mask(model: _Model, encoder_attention_mask: Tensor) -> Tensor:
     return _make_additive(encoder_attention_mask, model.dtype)
 
 
 def get_extended_attention_mask(
-    model: Any,
+    model: _Model,
     attention_mask: Tensor,
     input_shape: Sequence[int],
     device: torch.device | None = None,
@@ -39,7 +46,7 @@ def get_extended_attention_mask(
 
 
 def get_head_mask(
-    model: Any, head_mask: Tensor | None, num_hidden_layers: int, is_attention_chunked: bool = False
+    model: _Model, head_mask: Tensor | None, num_hidden_layers: int, is_attention_chunked: bool = False
 ) -> Tensor | list[None]:
     """Return a mask for each layer, which broadcasts over the batch, the queries and the keys."""
     if head_mask is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fabric_compat.bridges.table import bridge_name, bridge_result, has_keyword
@@ -19,7 +19,7 @@ _OPTIONS = (
 
 
 def _translate_options(
-    *, pad_to_max_length: bool = False, truncation_strategy: str | None = None, **options: Any
+    *, pad_to_max_length: bool = False, truncation_strategy: str | None = None, **options: object
 ) -> dict[str, object]:
     """Replace the two old keywords, which today's tokenizers ignore without a word, by `padding` and `truncation`."""
     has_length, has_padding = options.get("max_length") is not None, options.get("padding", False) is not False
@@ -59,7 +59,9 @@ def encode_plus(tokenizer: Any, text: object, text_pair: object = None, *args: o
     return tokenizer(text, text_pair, **options)
 
 
-def batch_encode_plus(tokenizer: Any, batch_text_or_text_pairs: Any, *args: object, **kwargs: object) -> object:
+def batch_encode_plus(
+    tokenizer: Callable[..., object], batch_text_or_text_pairs: Iterable[object], *args: object, **kwargs: object
+) -> object:
     return tokenizer(list(batch_text_or_text_pairs), **_name_options(args, kwargs))
 
 

@@ -13,6 +13,7 @@ from fabric_compat.checkpoint.state.restore_plan import RestorePlan, check_field
 from fabric_compat.data.resume.loaders import LoaderTracker, restart_iteration
 from fabric_compat.utils.classes import has_base_named
 from fabric_compat.utils.rng import get_state, set_state
+from fabric_compat.utils.types import StateDict
 
 # Our own attributes of a metric that has been set up. See `metrics/_link.py`.
 _UPDATE_ATTRIBUTES = ("_rows_by_update", "_refusal")
@@ -51,7 +52,7 @@ class StateAdapter:
 class SchedulerAdapter(StateAdapter):
     """Adds the class name, because a scheduler would accept any other scheduler's state."""
 
-    def get_saved_state(self) -> Any:
+    def get_saved_state(self) -> StateDict:
         return {**self.target.state_dict(), "class": type(self.target).__name__}
 
     def plan_restore(self, data: object, plan: RestorePlan) -> None:

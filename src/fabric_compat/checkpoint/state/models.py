@@ -59,7 +59,7 @@ class ModuleAdapter(StateAdapter):
         plan.add_change(lambda: self._call(lambda: self.target.load_state_dict(state)))
 
 
-def _to_shape_only(value: Any) -> Tensor | None:
+def _to_shape_only(value: object) -> Tensor | None:
     if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
         return None
     return value if is_sharded(value) else torch.empty(value.shape, device="meta")
@@ -163,7 +163,7 @@ class OptimizerAdapter(StateAdapter):
 _PER_VALUE = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
-def _list_param_ids(state: StateDict) -> list[Any]:
+def _list_param_ids(state: StateDict) -> list[object]:
     return [index for group in state["param_groups"] for index in group["params"]]
 
 

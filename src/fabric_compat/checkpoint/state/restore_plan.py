@@ -53,7 +53,7 @@ class RestorePlan:
             self._changes.pop(0)()
 
 
-def check_fields(saved: object, expected: Collection[Any], place: str) -> None:
+def check_fields(saved: object, expected: Collection[object], place: str) -> None:
     if not isinstance(saved, Mapping):
         raise ValueError(f"{place} has fields, but something without any was saved under that name.")
     if unknown := [key for key in saved if key not in expected]:

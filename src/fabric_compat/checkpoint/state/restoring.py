@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from fabric_compat.checkpoint.state.restore_plan import RestorePlan
 from fabric_compat.checkpoint.state.snapshot import Branch, fill_state, read_fields
@@ -13,6 +12,7 @@ from fabric_compat.comm.coordinator import Coordinator
 from fabric_compat.comm.data_axis import get_data_shards
 from fabric_compat.diagnostics.warning import warn_user
 from fabric_compat.utils import rng
+from fabric_compat.utils.types import Json
 
 _NOTHING = Branch({}, "", {})
 
@@ -44,7 +44,7 @@ def _read_data_shards(folder: CheckpointDirectory, number: int, commit: Commit, 
 
 def _plan_restore(
     folder: CheckpointDirectory, number: int, trees: Mapping[str, Branch], coordinator: Coordinator
-) -> tuple[RestorePlan, Any]:
+) -> tuple[RestorePlan, object]:
     commit = folder.read_commit(number)
     saved = _read_data_shards(folder, number, commit, coordinator)
     now = (coordinator.size > 1 and get_data_shards()) or list(range(coordinator.size))
@@ -70,7 +70,7 @@ def _plan_restore(
     return plan, state
 
 
-def _rewind_side_state(side: Branch, data: Any, plan: RestorePlan, claimed: set[int]) -> None:
+def _rewind_side_state(side: Branch, data: Json, plan: RestorePlan, claimed: set[int]) -> None:
     """Rewind the side state. The program may leave out saved side state, but cannot add any."""
     wanted = {**data, "value": [pair for pair in data["value"] if plan.read_outline(pair[0]) in side.children]}
     fill_state(side, wanted, plan, claimed, is_side=True)

@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import enum
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -35,6 +35,10 @@ from fabric_compat.utils import rng
 from fabric_compat.utils.classes import has_base_named
 from fabric_compat.utils.tree import children as get_children
 from fabric_compat.utils.tree import is_dataclass_instance, rebuild_sequence, set_children
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 
 # Each rank keeps its own copy of a tensor up to this size, such as a running loss or the statistics of a batch norm.
 SMALL_BYTES = 2**14
@@ -196,7 +200,7 @@ def read_fields(data: object, plan: RestorePlan) -> Any:
     return {plan.read_outline(key): value for key, value in pairs}
 
 
-def fill_state(node: Node, data: object, plan: RestorePlan, claimed: set[int], *, is_side: bool = False) -> Any:
+def fill_state(node: Node, data: object, plan: RestorePlan, claimed: set[int], *, is_side: bool = False) -> object:
     """Plan the node's restore, and return the value that stands in its place once `plan` has made its changes."""
     if isinstance(node, StateAdapter):
         node.plan_restore(data, plan)
@@ -221,7 +225,7 @@ def fill_state(node: Node, data: object, plan: RestorePlan, claimed: set[int], *
     return result
 
 
-def _fill_leaf(leaf: Leaf, data: object, plan: RestorePlan, claimed: set[int], is_side: bool) -> Any:
+def _fill_leaf(leaf: Leaf, data: object, plan: RestorePlan, claimed: set[int], is_side: bool) -> object:
     target = leaf.target
     if not isinstance(target, (Tensor, np.ndarray)):
         value = plan.read_full(data)
@@ -251,13 +255,13 @@ def _fill_leaf(leaf: Leaf, data: object, plan: RestorePlan, claimed: set[int], i
     return target
 
 
-def _is_writable(target: Any) -> bool:
+def _is_writable(target: Tensor | NDArray[np.generic]) -> bool:
     if isinstance(target, np.ndarray):
         return bool(target.flags.writeable)
     return target.layout is torch.strided and not (target.is_meta or target.is_inference() or 0 in target.stride())
 
 
-def _overwrite(target: Any, value: object) -> None:
+def _overwrite(target: Tensor | NDArray[np.generic], value: Tensor | NDArray[np.generic]) -> None:
     if isinstance(target, Tensor):
         target.detach().copy_(torch.as_tensor(value))
     else:

@@ -132,7 +132,7 @@ class Payload(ExitStack):
     def _path(self, name: str) -> str:
         return self._folder.file(self._number, self._commit.token, name)
 
-    def _read_index(self, rank: int) -> Any:
+    def _read_index(self, rank: int) -> Json:
         self._folder.check_sizes(self._number, self._commit, [rank])
         text = self._folder.storage.read(self._path(f"rank-{rank}.json"))
         if zlib.crc32(text) != self._commit.ranks[rank].index_crc:
@@ -140,7 +140,8 @@ class Payload(ExitStack):
         index, by_key = json.loads(text), self._entries.setdefault(rank, {})
         for entry in index["tensors"]:
             by_key.setdefault(entry["key"], []).append(entry)
-        return index["tree"]
+        tree: Json = index["tree"]
+        return tree
 
     def _get_entries(self, rank: int, key: str) -> list[Json]:
         if rank not in self._entries:
@@ -171,7 +172,7 @@ class Payload(ExitStack):
             raise self._make_damage_error(f"{entry['key']} in rank-{rank}.bin is not as it was written")
         return tensor
 
-    def value(self, stored: TensorRef, like: Any = None) -> Any:
+    def value(self, stored: TensorRef, like: Any = None) -> object:
         """Read a tensor onto the CPU, or into the sharding of `like`."""
         pieces = self._find_pieces(stored)
         shapes = {offsets: tuple(entry["shape"]) for offsets, (_, entry) in pieces.items()}

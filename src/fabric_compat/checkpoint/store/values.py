@@ -20,9 +20,9 @@ MAX_DEPTH = 100
 Keep = Callable[[str, Tensor], None]
 
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
-_MAPPINGS: dict[str, Any] = {"counter": collections.Counter, "ordered": collections.OrderedDict, "dict": dict}
+_MAPPINGS: dict[str, type] = {"counter": collections.Counter, "ordered": collections.OrderedDict, "dict": dict}
 # The type, how it is written, and how it is read.
-_SIMPLE: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
+_SIMPLE: dict[str, tuple[type, Callable[..., object], Callable[..., object]]] = {
     "bytes": (bytes, lambda data: base64.b64encode(data).decode(), base64.b64decode),
     "complex": (complex, repr, complex),
     "path": (pathlib.PurePath, str, pathlib.Path),
@@ -66,10 +66,10 @@ def _make_unsupported_error(value: object, place: str) -> TypeError:
     )
 
 
-def encode_value(value: object, place: str, keep: Keep, depth: int = 0) -> Any:
+def encode_value(value: object, place: str, keep: Keep, depth: int = 0) -> object:
     """Return `value` as JSON data. Each tensor is passed to `keep`, with its place as the key."""
 
-    def inner(item: object, key: object) -> Any:
+    def inner(item: object, key: object) -> object:
         return encode_value(item, f"{place}[{key!r}]", keep, depth + 1)
 
     if depth > MAX_DEPTH:
@@ -102,7 +102,7 @@ def encode_value(value: object, place: str, keep: Keep, depth: int = 0) -> Any:
     raise _make_unsupported_error(value, place)
 
 
-def _encode_key(key: object, place: str) -> Any:
+def _encode_key(key: object, place: str) -> object:
     def reject_tensor(*_: object) -> None:
         raise _make_unsupported_error(key, f"a key of {place}")
 

@@ -101,10 +101,10 @@ def _make_tracked_class(cls: type) -> type:
 class _Indices:
     """The sampler that torch sees. torch may ask it for an iterator twice, and then uses the second."""
 
-    def __init__(self, source: Callable[[], Iterator[Any]]) -> None:
+    def __init__(self, source: Callable[[], Iterator[object]]) -> None:
         self.source = source
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return self.source()
 
 
@@ -226,7 +226,7 @@ class _TrackedIterator(IteratorWrapper):
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         tracker = self._tracker
         tracker.mark_used(self)
         if tracker.pending is not None:
@@ -241,7 +241,7 @@ class _TrackedIterator(IteratorWrapper):
         return batch
 
     def _next(self) -> Any:
-        batch = self.draws.draw(lambda: next(self.inner, END)) if self.is_iterable else next(self.inner, END)
+        batch: Any = self.draws.draw(lambda: next(self.inner, END)) if self.is_iterable else next(self.inner, END)
         if batch is not END:
             self.draws.position.batches += 1
             if self._loader.num_workers:
@@ -326,7 +326,7 @@ def _record_seeding(tracker: LoaderTracker) -> None:
 
 def _make_sampler_starter(
     tracker: LoaderTracker, draws: SamplerReplay, is_asked_twice: bool
-) -> Callable[[], Iterator[Any]]:
+) -> Callable[[], Iterator[object]]:
     """Return the function that starts the sampler.
 
     torch asks twice for new workers and once for persistent ones. If new workers replace persistent ones after a
@@ -334,7 +334,7 @@ def _make_sampler_starter(
     """
     ignored = iter([True] * is_asked_twice)
 
-    def start() -> Iterator[Any]:
+    def start() -> Iterator[object]:
         if next(ignored, False):
             return iter(())
         draws.start_over()

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fabric_compat.utils.rng import get_states, set_states
 
 T = TypeVar("T")
 MAX_RECORDS = 2000
-END: Any = object()
+END = object()
 
 
 @dataclass
@@ -55,7 +55,7 @@ class SamplerReplay:
     def start_over(self) -> None:
         self.position.draws, self.position.records, self._after_last_draw = 0, {}, {}
 
-    def indices(self, sampler: Any) -> Iterator[object]:
+    def indices(self, sampler: Iterable[object]) -> Iterator[object]:
         """Return an iterator over the sampler whose draws are recorded.
 
         Like `iter(sampler)`, this draws immediately.

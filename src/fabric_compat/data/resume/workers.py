@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -18,7 +17,7 @@ from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_states, set_states
 class CollateWithRngState:
     collate: Callable[[object], object]
 
-    def __call__(self, samples: Any) -> list[Any]:
+    def __call__(self, samples: list[object]) -> list[object]:
         batch, worker = self.collate(samples), get_worker_info()
         assert worker is not None
         # The state is sent as bytes, which `pin_memory` skips. Only the worker's own rank unpickles it.

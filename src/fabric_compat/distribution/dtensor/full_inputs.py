@@ -7,13 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from fabric_compat.distribution.dtensor.groups import Axis, get_shard_dims, to_local
+
+if TYPE_CHECKING:
+    from torch.autograd.graph import Node
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -39,7 +42,7 @@ def sum_gradients_of_full_inputs(inputs: Tensor, axis: Axis, path: str, done: se
             weight.register_hook(partial(_sum_over_ranks, axis))  # type: ignore[no-untyped-call]
 
 
-def _walk(first: Iterable[Any], stops: Callable[[object], bool]) -> Iterator[object]:
+def _walk(first: Iterable[Node | None], stops: Callable[[Node], bool]) -> Iterator[Node]:
     waiting, seen = list(first), set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:

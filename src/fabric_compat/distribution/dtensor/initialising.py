@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from fabric_compat.distribution.dtensor.groups import shard_like, to_local
-from fabric_compat.utils.types import Args
+from fabric_compat.utils.types import Args, Kwargs
 
 _UNSET_BYTE = 0xA5
 
@@ -64,7 +63,9 @@ class _OnFullTensors(TorchFunctionMode):
     A module may initialize its children's weights, which are already sharded by then.
     """
 
-    def __torch_function__(self, function: Any, types: object, args: Args = (), kwargs: Any = None) -> object:
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         target = args[0] if args else kwargs.get("tensor")
         writes = (name.endswith("_") and not name.endswith("__") and name != "requires_grad_") or name == "__setitem__"

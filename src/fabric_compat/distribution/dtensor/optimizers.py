@@ -125,7 +125,9 @@ def _clip_by_value(weights: Sequence[Tensor], clip_value: float, foreach: bool |
 class MeshScaler(torch.amp.GradScaler):
     """An overflow in one rank's shard makes all ranks skip the step."""
 
-    def _unscale_grads_(self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
+    def _unscale_grads_(
+        self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
         with torch.no_grad():
             gradients = _list_gradients(list_parameters(optimizer))
             parts = [to_local(gradient) for gradient in gradients]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,10 @@ from fabric_compat.distribution.dtensor.groups import MeshGroups, shard_tensor, 
 from fabric_compat.distribution.dtensor.initialising import initialise, is_uninitialized, make_uninitialized_like
 from fabric_compat.distribution.dtensor.randomness import use_rank_zero_generators
 from fabric_compat.distribution.planning.plan import ShardingPlan
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
+
 
 # A layer of an `nn.Sequential` with at least this many values is an FSDP unit of its own.
 LARGE_LAYER = 2**22
@@ -53,7 +57,7 @@ class _Slot:
 class PlacedModel:
     # The modules to which FSDP was applied, and those of them that lie in no other.
     units: tuple[object, ...]
-    roots: tuple[Any, ...]
+    roots: tuple[FSDPModule, ...]
     # What was on the meta device and has no initialiser.
     unset: tuple[str, ...]
 
@@ -194,4 +198,6 @@ def place_model(model: nn.Module, plan: ShardingPlan, groups: MeshGroups) -> Pla
     with use_rank_zero_generators(groups.device) if meta else nullcontext():
         placer.visit(model)
     unset = tuple(slot.name for slot in placer.slots if slot.was_meta and is_uninitialized(slot.tensor))
-    return PlacedModel(tuple(placer.units), tuple(unit for unit in placer.units if unit in placer.roots), unset)
+    return PlacedModel(
+        tuple(placer.units), tuple(cast("FSDPModule", unit) for unit in placer.units if unit in placer.roots), unset
+    )

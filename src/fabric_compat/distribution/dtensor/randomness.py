@@ -6,7 +6,6 @@ import itertools
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -51,7 +50,7 @@ class ConsistencyCheck:
         self._passes = 0
         self._random_before: bytes | None = None
 
-    def before_forward(self, arguments: Any) -> None:
+    def before_forward(self, arguments: object) -> None:
         self._passes += 1
         self._random_before = None
         if self._passes <= FIRST_CHECKS or self._passes % CHECK_EVERY == 0:

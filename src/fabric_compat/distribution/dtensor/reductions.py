@@ -61,7 +61,7 @@ def assume_all_ranks() -> Iterator[None]:
         _open_steps -= 1
 
 
-def _reduce(name: str, operator: Callable[..., object], *args: object, **kwargs: object) -> object:
+def _reduce(name: str, operator: Callable[..., Tensor], *args: object, **kwargs: object) -> object:
     inputs = [
         argument for argument in (args[0] if isinstance(args[0], list) else args) if isinstance(argument, DTensor)
     ]
@@ -84,7 +84,7 @@ def _reduce(name: str, operator: Callable[..., object], *args: object, **kwargs:
 
 
 @torch.no_grad()
-def _apply_to_full_tensor(operator: Callable[..., Any], mesh: TorchMesh, args: Args, kwargs: Kwargs) -> object:
+def _apply_to_full_tensor(operator: Callable[..., Tensor], mesh: TorchMesh, args: Args, kwargs: Kwargs) -> object:
     result = operator(*map(gather_full, args), **kwargs)
     return DTensor.from_local(result, mesh, [Replicate()] * mesh.ndim) if getattr(result, "ndim", 0) else result
 

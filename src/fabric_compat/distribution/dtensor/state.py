@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
@@ -37,15 +36,14 @@ class _GatherWeights:
                 state[key] = _gather_to_cpu(state[key]) if tied is None or isinstance(tied, DTensor) else tied
 
 
-def _gather_to_cpu(value: object) -> Any:
+def _gather_to_cpu(value: object) -> object:
     return gather_full(value).cpu() if isinstance(value, DTensor) else value
 
 
-def _shard_if_full(value: Any, weight: Tensor | None) -> object:
-    is_full = isinstance(value, Tensor) and not isinstance(value, DTensor)
-    return (
-        shard_like(value, weight) if is_full and isinstance(weight, DTensor) and value.shape == weight.shape else value
-    )
+def _shard_if_full(value: object, weight: Tensor | None) -> object:
+    if not isinstance(value, Tensor) or isinstance(value, DTensor) or not isinstance(weight, DTensor):
+        return value
+    return shard_like(value, weight) if value.shape == weight.shape else value
 
 
 def _shard_loaded_weights(

@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +17,7 @@ from fabric_compat.comm.collectives import all_gather_objects
 from fabric_compat.distribution.dtensor.layers import ForwardState, LayerSharding
 from fabric_compat.utils.rng import get_device_generators, preserve_states
 from fabric_compat.utils.tree import find_tensors, map_tensors
+from fabric_compat.utils.types import Kwargs
 
 
 def try_split_outputs(
@@ -83,7 +83,7 @@ def _run_module(
         torch.clear_autocast_cache()  # Casts that were made without gradients must not be used for the real pass.
 
 
-def _copy_arguments(arguments: object) -> Any:
+def _copy_arguments(arguments: object) -> tuple[list[object], Kwargs]:
     """Copy the arguments, because a model may change them, as it does a key-value cache."""
     args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), arguments)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from torch.nn import Module
 
@@ -21,7 +20,7 @@ _STYLES = {
 _REPLICATED = ("replicate", "replicated_with_grad_allreduce")
 
 
-def convert_tp_plan(model: Any, model_axis: str, data_axis: str | None) -> Iterator[tuple[str, Axes]]:
+def convert_tp_plan(model: Module, model_axis: str, data_axis: str | None) -> Iterator[tuple[str, Axes]]:
     plan = getattr(model, "tp_plan", None) or getattr(model, "_tp_plan", None)
     if not plan:
         raise ValueError(f"{type(model).__name__} has no `tp_plan`. Write the rules of its `LayoutMap` by hand.")

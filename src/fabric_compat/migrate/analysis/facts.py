@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import libcst as cst
 
@@ -184,7 +183,7 @@ class Facts:
                 )
         return constant(value)
 
-    def _list_jobs(self, options: dict[str, list[Any]]) -> Iterator[Job]:
+    def _list_jobs(self, options: Mapping[str, Sequence[object]]) -> Iterator[Job]:
         for values in itertools.islice(itertools.product(*options.values()), _MAX_COMBINATIONS):
             with suppress(TypeError, ValueError, RuntimeError):
                 legacy_arguments = LegacyArguments().change(**dict(zip(options, values, strict=True)))

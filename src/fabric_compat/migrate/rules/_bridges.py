@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
 
 import libcst as cst
 
@@ -128,7 +127,7 @@ def _is_exported_as(bridge: Bridge, path: str) -> bool:
     return package != path and f"{bridge.module}.".startswith(f"{package}.")
 
 
-class _AnyKeywords(dict[str, Any]):
+class _AnyKeywords(dict[str, object]):
     """The keywords of a call with starred arguments, where each keyword that is not spelled out may be given too."""
 
     def __missing__(self, name: str) -> object:
@@ -137,7 +136,7 @@ class _AnyKeywords(dict[str, Any]):
     def __contains__(self, name: object) -> bool:
         return True
 
-    def get(self, name: str, default: object = None) -> Any:
+    def get(self, name: str, default: object = None) -> object:
         return self[name]
 
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import libcst as cst
 
@@ -193,7 +192,7 @@ def _may_be_none(node: cst.BaseExpression) -> bool:
     return not (has_default or is_number)
 
 
-def _with_default(name: str) -> Any:
+def _with_default(name: str) -> Callable[[cst.BaseExpression], cst.BaseExpression]:
     def change(node: cst.BaseExpression) -> cst.BaseExpression:
         if isinstance(node, (cst.IfExp, cst.NamedExpr)) and not node.lpar:
             node = node.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])

@@ -19,10 +19,7 @@ _INSTEAD = {
 @rule(cst.Call)
 def metric_methods(call: cst.Call, context: Context) -> Iterator[Finding]:
     owner, advice = receiver(call), _INSTEAD.get(last_name(call.func) or "")
-    if (
-        advice
-        and owner
-        and context.is_lite(owner)
-        and not any(isinstance(value, Defined) for value in context.values(call.func))
-    ):
+    if not (advice and owner and context.is_lite(owner)):
+        return
+    if not any(isinstance(value, Defined) for value in context.values(call.func)):
         yield context.finding(call.func, "FC500", advice)

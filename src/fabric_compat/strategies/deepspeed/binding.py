@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ from fabric_compat.utils import patches
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PER_LAYER = re.compile("adafactor|adamp$|sgdp$|lamb|lars|larc|muon|novograd|shampoo", re.IGNORECASE)
-_BINDINGS: Any = WeakIdKeyDictionary()
+_BINDINGS = cast("MutableMapping[Module, Callable[[], EngineBinding | None]]", WeakIdKeyDictionary())
 
 
 class EngineBinding:
@@ -99,7 +99,7 @@ class EngineBinding:
     def forget_weights(self) -> None:
         self._last_fingerprint = None
 
-    def step(self, **kwargs: Any) -> None:
+    def step(self, **kwargs: object) -> None:
         with self.with_engine() as engine:
             changes_weights = self._has_masters and engine.is_gradient_accumulation_boundary()
             if changes_weights:
@@ -123,7 +123,7 @@ def _patch_zero_grad() -> None:
     original = Module.zero_grad
 
     @wraps(original)
-    def zero_grad(self: Module, *args: Any, **kwargs: Any) -> None:
+    def zero_grad(self: Module, *args: bool, **kwargs: bool) -> None:
         if (reference := _BINDINGS.get(self)) is not None and (binding := reference()) is not None:
             binding.zero_gradients()
         else:

@@ -7,7 +7,6 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from fabric_compat.utils.files import FileTooLargeError, read_limited
 from fabric_compat.utils.types import Json
@@ -16,7 +15,7 @@ MAX_CONFIG_BYTES = 2**20
 _TRAINING_KEYS = ("optimizer", "scheduler")
 
 
-def read_config(source: Any) -> dict[str, object]:
+def read_config(source: Mapping[str, object] | str | os.PathLike[str]) -> dict[str, object]:
     if isinstance(source, Mapping):
         return {key: read_config(value) if isinstance(value, Mapping) else value for key, value in source.items()}
     path = Path(os.fspath(source)).expanduser()

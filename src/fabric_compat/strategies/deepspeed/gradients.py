@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,9 @@ from fabric_compat.strategies.deepspeed.engine import Engine
 from fabric_compat.strategies.deepspeed.state import get_loss_scale
 
 # A weak reference to the engine of each parameter.
-ENGINE_OF_PARAMETER: Any = torch.utils.weak.WeakIdKeyDictionary()
+ENGINE_OF_PARAMETER = cast(
+    "MutableMapping[Tensor, Callable[[], Engine | None]]", torch.utils.weak.WeakIdKeyDictionary()
+)
 _OFFLOAD_SETS = (
     "_offload_accumulated_param_ids",
     "_offload_partition_only_param_ids",
@@ -39,9 +41,9 @@ def discard_gradients(engine: Engine) -> None:
             setattr(zero, name, set())
 
 
-def _find_engine(weight: Tensor) -> Any:
+def _find_engine(weight: Tensor) -> Engine | None:
     owner = ENGINE_OF_PARAMETER.get(weight)
-    return owner and owner()
+    return None if owner is None else owner()
 
 
 def _get_full_grad(weight: Tensor) -> Tensor | None:
@@ -60,7 +62,9 @@ def _set_full_grad(weight: Tensor, gradient: Tensor) -> None:
 
     engine = _find_engine(weight)
     gradient = gradient if engine is None else gradient * get_loss_scale(engine)
-    if weight.grad is None and hasattr(weight, "ds_id"):  # Stage 3 expects the padding that it adds itself.
+    if (
+        engine is not None and weight.grad is None and hasattr(weight, "ds_id")
+    ):  # Stage 3 expects the padding that it adds itself.
         gradient = torch.nn.functional.pad(gradient.flatten(), (0, engine.dp_world_size))
     safe_set_full_grad(weight, gradient)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
     owns_gradients = True
     _bindings: tuple[EngineBinding, ...] = ()
 
-    def _load_config(self, config: object) -> dict[str, object] | None:
+    def _load_config(self, config: Mapping[str, object] | str | os.PathLike[str] | None) -> dict[str, object] | None:
         config = os.environ.get(self.DEEPSPEED_ENV_VAR) if config is None else config
         return None if config is None else read_config(config)
 

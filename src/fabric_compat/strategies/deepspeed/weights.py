@@ -7,10 +7,9 @@ inside `run` is partitioned, even if it is never set up. Layers with full parame
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import Any
 
 from torch.nn import Module, Parameter
 
@@ -36,7 +35,7 @@ class _LayerGatherer:
 
     def __init__(self, what: str) -> None:
         self.what = what
-        self.token: Any = None
+        self.token: Callable[[], object] | None = None
 
     @contextmanager
     def gather(self, layer: Module, token: object, modifier_rank: int | None) -> Iterator[None]:
@@ -71,7 +70,7 @@ def gather_for_state_dicts() -> None:
 
     @wraps(original_load)
     def load(
-        self: Module, state: Any, prefix: str, metadata: object, strict: bool, missing: object, *rest: object
+        self: Module, state: StateDict, prefix: str, metadata: object, strict: bool, missing: object, *rest: object
     ) -> None:
         with loads.gather(self, missing, 0):
             original_load(self, state, prefix, metadata, strict, missing, *rest)

@@ -73,7 +73,7 @@ def _parse(path: Path, text: str, parse: Callable[[str], object], language: str)
     return table
 
 
-def normalize_keys(table: Mapping[Any, Any]) -> dict[str, object]:
+def normalize_keys(table: Mapping[str, object]) -> dict[str, object]:
     """Return the table with lower-case keys. Of two keys that differ only in case, the lower-case one counts."""
     loose = {str(name).strip().lower().replace("-", "_"): value for name, value in table.items()}
     return {name: table.get(name, value) for name, value in loose.items()}
