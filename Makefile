@@ -14,19 +14,20 @@ demo: .venv/demo-ready
 
 # The tests that start no process.
 test-fast: $(VENV)/ready
-	$(VENV)/bin/pytest $(PYTEST_OPTIONS) --cov=fabric_compat tests/unit
+	$(VENV)/bin/pytest $(PYTEST_OPTIONS) --cov=fabric_compat -m 'not (full or deepspeed)' tests/unit
 
 test: .venv/ready
 	$(BIN)/pytest $(PYTEST_OPTIONS)
 
 test-full: .venv/ready .venv-litgpt/ready .venv-xla/ready
 	$(BIN)/pytest $(PYTEST_OPTIONS) -m 'not (xla or slurm or gpu)'
-	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) tests/e2e/test_conformance.py
+	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) -m '' tests/e2e/test_conformance.py
 
 # torch-xla needs torch 2.9, the oldest that we support, so the core tests run there too.
 # So do the bridges of torchvision, which does not load beside a CPU build of torch 2.13.
 test-xla: .venv-xla/ready
-	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) -m 'not (full or slow or deepspeed or slurm or gpu)'
+	tests/loopback-only $(MAKE) test-fast VENV=.venv-xla
+	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) --ignore tests/unit -m 'not (full or slow or deepspeed or slurm or gpu)'
 
 # Needs root on Debian or Ubuntu. The cluster lives in a temporary folder and a network namespace of its own.
 test-slurm: .venv/ready

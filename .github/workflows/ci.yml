@@ -20,7 +20,6 @@ jobs:
           - { python: "3.11", targets: lint docs demo }
           - { python: "3.11", targets: test }
           - { python: "3.11", targets: test-slurm, root: true }
-          - { python: "3.10", targets: test-fast VENV=.venv-xla }
           - { python: "3.10", targets: test-xla, root: true }
     steps:
       - uses: actions/checkout@v4

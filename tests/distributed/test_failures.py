@@ -28,12 +28,16 @@ FURTHER_EVENTS = ("exit 0", "exit 1", "int", "kill-parent")
 
 
 def matrix():
-    """The quick run has every event with two of the launch methods, and the peers in turn."""
+    """The quick run has every event with one or two of the launch methods, and the peers in turn."""
     for (row, strategy), (column, event) in itertools.product(
         enumerate(STRATEGIES), enumerate(EVENTS + FURTHER_EVENTS)
     ):
         for index, peer in enumerate(PEERS):
-            is_quick = event in EVENTS and (row + column) % 3 == index
+            is_quick = (
+                event in EVENTS
+                and (row + column) % 3 == index
+                and (strategy != "ddp_spawn" or event in ("raise 0", "kill 1"))
+            )
             yield pytest.param(strategy, event, peer, marks=pytest.mark.slow if is_quick else pytest.mark.full)
 
 

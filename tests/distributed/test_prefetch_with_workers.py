@@ -24,14 +24,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(prefetch|pin_memory|worker pr
 @pytest.fixture
 def fast_workers(monkeypatch):
     """Workers that always have the next batch ready in time."""
-    arrived = _prefetch._arrived
+    arrived = _prefetch._peek_next_batch
 
     def once_arrived(iterator):
         if getattr(iterator, "_rcvd_idx", 0) < getattr(iterator, "_send_idx", 0):
             assert wait_until(lambda: arrived(iterator) is not None, 60)
         return arrived(iterator)
 
-    monkeypatch.setattr(_prefetch, "_arrived", once_arrived)
+    monkeypatch.setattr(_prefetch, "_peek_next_batch", once_arrived)
 
 
 def test_the_next_copy_starts_before_the_step_which_waits_only_for_its_own(cuda, fast_workers):

@@ -8,13 +8,15 @@ from support import COMMAND, ROOT, execute
 
 FOLDER = ROOT / "tests" / "conformance"
 CASES = sorted(path.stem for path in FOLDER.glob("cases/*.py"))
-# `make test-full` runs the others on the oldest torch too.
-QUICK_ON_OLDEST_TORCH = CASES[1::8]
+# `make test` runs a sample from every release, and `make test-xla` a smaller one. `make test-full` runs all on both.
+QUICK, QUICK_ON_OLDEST_TORCH = CASES[::3], CASES[::9]
 
 
-@pytest.mark.parametrize(
-    "case", [case if case in QUICK_ON_OLDEST_TORCH else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
-)
+def mark(case):
+    return () if case in QUICK_ON_OLDEST_TORCH else pytest.mark.slow if case in QUICK else pytest.mark.full
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, marks=mark(case)) for case in CASES])
 def test_old_program_prints_its_recorded_result(case):
     check = [sys.executable, FOLDER / "check.py", "--only", case]
     finished = execute([*check, "--", *COMMAND, "run", "--lightning", "{release}"], ROOT)

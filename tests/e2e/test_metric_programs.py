@@ -22,10 +22,10 @@ def test_a_program_without_metrics_does_not_load_them(tmp_path):
         from fabric_compat import Lite
 
         list(Lite("cpu", release="2").setup_dataloaders(DataLoader(range(3))))
-        print("RESULT", json.dumps(sorted(each for each in sys.modules if each.startswith("fabric_compat.metrics."))))
+        print("RESULT", json.dumps(sorted(name for name in sys.modules if name.startswith("fabric_compat.metrics."))))
     """
     loaded = execute([sys.executable, write(tmp_path / "plain.py", source)], tmp_path).result
-    assert loaded == ["fabric_compat.data.iterations", "fabric_compat.comm.peers"]
+    assert loaded == []
 
 
 @pytest.mark.xla

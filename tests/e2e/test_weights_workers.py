@@ -47,17 +47,17 @@ def test_a_killed_worker(tmp_path, src, dst, processes):
         for process in processes:
             process.send_signal(signal.SIGKILL)
 
-    plan = _jobs.conversion(write_folder(tmp_path / "many", shards=25), "mindformers", FUSE)
+    plan = _jobs.plan_conversion_job(write_folder(tmp_path / "many", shards=25), "mindformers", FUSE)
     message = r"writing model-\d+-of-00025.safetensors was killed by signal 9.*fewer workers"
-    refused(tmp_path, message, lambda: _jobs.carry_out(plan, dst, 2, kill), RuntimeError)
+    refused(tmp_path, message, lambda: _jobs.write_plan(plan, dst, 2, kill), RuntimeError)
     assert not any(psutil.pid_exists(process.pid) for process in processes)
 
 
 @pytest.mark.slow
 def test_an_error_in_a_worker_reaches_the_caller(tmp_path, src, dst, processes):
-    plan = _jobs.conversion(src, "mindformers", FUSE)
+    plan = _jobs.plan_conversion_job(src, "mindformers", FUSE)
     cut(100)(src)
-    refused(tmp_path, f"{SECOND} has been cut short", lambda: _jobs.carry_out(plan, dst, 2))
+    refused(tmp_path, f"{SECOND} has been cut short", lambda: _jobs.write_plan(plan, dst, 2))
 
 
 @pytest.mark.slow
@@ -76,6 +76,6 @@ def test_after_a_kill_between_the_renames_the_next_run_tidies_up(tmp_path, src, 
     finished = execute([sys.executable, write(tmp_path / "unguarded.py", program)], tmp_path)
     assert (finished.code, finished.stdout) == (-9, "started once False\n"), finished.stderr
     with pytest.raises(ZeroDivisionError):
-        _jobs.carry_out(_jobs.conversion(src, "litgpt", None), dst, 1, lambda size: 1 / 0)
+        _jobs.write_plan(_jobs.plan_conversion_job(src, "litgpt", None), dst, 1, lambda size: 1 / 0)
     assert contents(dst) == before
     assert sorted(os.listdir(tmp_path)) == ["dst", "src", "unguarded.py"]
