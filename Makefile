@@ -12,9 +12,9 @@ PYTEST_OPTIONS ?= -n 2 -q
 demo: .venv/demo-ready
 	$(BIN)/fabric-compat run examples/train.py
 
-# The tests that start no process.
+# The tests that start no process, without the long sweeps.
 test-fast: $(VENV)/ready
-	$(VENV)/bin/pytest $(PYTEST_OPTIONS) --cov=fabric_compat -m 'not (full or deepspeed)' tests/unit
+	$(VENV)/bin/pytest $(PYTEST_OPTIONS) --cov=fabric_compat -m 'not (full or exhaustive or deepspeed)' tests/unit
 
 test: .venv/ready
 	$(BIN)/pytest $(PYTEST_OPTIONS)
@@ -27,6 +27,7 @@ test-full: .venv/ready .venv-litgpt/ready .venv-xla/ready
 # So do the bridges of torchvision, which does not load beside a CPU build of torch 2.13.
 test-xla: .venv-xla/ready
 	tests/loopback-only $(MAKE) test-fast VENV=.venv-xla
+	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) -m 'exhaustive and not full' tests/unit
 	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) --ignore tests/unit -m 'not (full or slow or deepspeed or slurm or gpu)'
 
 # Needs root on Debian or Ubuntu. The cluster lives in a temporary folder and a network namespace of its own.

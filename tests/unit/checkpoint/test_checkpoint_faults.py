@@ -49,6 +49,7 @@ class Saboteur:
         return file
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:Cannot delete old")
 @pytest.mark.parametrize("error", [Killed(), OSError(errno.ENOSPC, "No space left on device")], ids=["kill", "full"])
 @pytest.mark.parametrize(

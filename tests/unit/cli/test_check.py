@@ -205,6 +205,7 @@ def test_the_pre_commit_hook_names_the_command(script):
     assert command(*entry.split()[1:], script).exit_code == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "package",
     ["torch", pytest.param("lightning", marks=pytest.mark.full), pytest.param("transformers", marks=pytest.mark.full)],

@@ -59,6 +59,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", LOADERS)
 def test_it_continues_from_every_point(tmp_path, kind):
     assert_continues_from_every_point(tmp_path, LOADERS[kind])
@@ -94,6 +95,7 @@ def with_a_pass_inside(loader, other):
     return (batch + sum(batch.sum() for batch in loader) for batch in loader)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("use", [zipped, with_a_pass_inside])
 @pytest.mark.parametrize("kind", ["shuffled", "lite", "fabric"])
 def test_several_passes_at_once(tmp_path, kind, use):

@@ -311,6 +311,7 @@ FLAGS = {
 }
 
 
+@pytest.mark.exhaustive
 @settings(derandomize=True, max_examples=1500, deadline=None)
 @given(
     st.sampled_from(["1.6", "1.8", "1.9"]),

@@ -322,6 +322,7 @@ anything = st.recursive(
 )
 
 
+@pytest.mark.exhaustive
 @quick
 @given(st.sampled_from(list(inspect.signature(translate).parameters)), anything)
 def test_any_value_is_accepted_or_gets_an_error_that_names_its_argument(name, value):
