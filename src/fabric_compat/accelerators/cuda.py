@@ -1,4 +1,4 @@
-"""The calls to `torch.cuda` that the layers above `accelerators` make."""
+"""Small wrappers of `torch.cuda`, for the layers above `accelerators`."""
 
 from __future__ import annotations
 
@@ -16,12 +16,6 @@ def count_gpus() -> int:
 def choose_backend() -> str:
     """Return the process group backend that carries CPU tensors and, if this machine has a GPU, CUDA tensors."""
     return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-
-
-def get_generator(device: torch.device) -> torch.Generator:
-    """Return the default random generator of a GPU. This initialises CUDA."""
-    torch.cuda.init()  # type: ignore[no-untyped-call]
-    return torch.cuda.default_generators[device.index]
 
 
 def get_current_stream(device: torch.device) -> torch.cuda.Stream:

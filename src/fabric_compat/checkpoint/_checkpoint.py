@@ -97,7 +97,7 @@ class Checkpoint:
         # Users' pickles of a `Checkpoint` hold this attribute under this name.
         self._series = CheckpointDirectory(self.base_directory, checkpoint_name, self._options)
         self._side_state = dict(side_state or {})
-        build_tree(self._side_state, "side_state", is_side=True)  # This starts tracking the loaders.
+        build_tree(self._side_state, "side_state", is_side_state=True)  # This starts tracking the loaders.
         self._preemption = Preemption() if preemptible else None
         self._current: int | None = None
         # The head at this object's last save or restore. Any other head is the work of another writer.
@@ -221,7 +221,7 @@ class Checkpoint:
 
     def _build_trees(self, states: Mapping[str, object]) -> dict[str, Branch]:
         places = {"state": "state", "side": "side_state"}
-        trees = {name: build_tree(state, places[name], is_side=name == "side") for name, state in states.items()}
+        trees = {name: build_tree(state, places[name], is_side_state=name == "side") for name, state in states.items()}
         return {**trees, "metrics": find_module_metrics(trees)}
 
     def _restore(

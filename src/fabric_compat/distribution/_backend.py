@@ -6,6 +6,8 @@ import os
 import socket
 from datetime import timedelta
 
+from fabric_compat.utils import patches
+
 _TIMEOUT = timedelta(minutes=30)
 
 
@@ -74,7 +76,8 @@ def _join(host: str, port: int, rank: int, size: int) -> None:
         raise ValueError("The processes of one machine need consecutive values of process_id.")
     # Fabric reads these variables to learn that the processes are already running.
     local_rank, node_rank = rank - machines.index(machines[rank]), len(set(machines[: rank + 1])) - 1
-    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port), RANK=str(rank), WORLD_SIZE=str(size))
-    os.environ.update(LOCAL_RANK=str(local_rank), NODE_RANK=str(node_rank))
+    job = {"MASTER_ADDR": host, "MASTER_PORT": port, "RANK": rank, "WORLD_SIZE": size}
+    for name, value in {**job, "LOCAL_RANK": local_rank, "NODE_RANK": node_rank}.items():
+        patches.JOB_VARIABLES.set_item(os.environ, name, str(value))
     torch.distributed.init_process_group(choose_backend(), rank=rank, world_size=size, timeout=_TIMEOUT)
     pause_at_exit()

@@ -20,6 +20,7 @@ from fabric_compat.internals.fabric_launchers import (
 )
 from fabric_compat.launch.supervisor.script import start_scripts
 from fabric_compat.launch.supervisor.spawn import run_ranks
+from fabric_compat.utils import patches
 
 
 class MultiProcessStrategy(Protocol):
@@ -73,7 +74,7 @@ class _InNewProcess:
         if self.inherited is not None:
             self.inherited.restore()
         _set_num_threads_if_needed(self.count)
-        os.environ["LOCAL_RANK"] = str(local_rank)
+        patches.JOB_VARIABLES.set_item(os.environ, "LOCAL_RANK", str(local_rank))
         self.function()
 
 
@@ -90,7 +91,7 @@ def call_in_new_processes(strategy: Any, function: Callable[[], None]) -> None:
         _check_missing_main_guard()
     else:
         _check_bad_cuda_fork()
-    os.environ["MASTER_PORT"] = str(strategy.cluster_environment.main_port)
+    patches.JOB_VARIABLES.set_item(os.environ, "MASTER_PORT", str(strategy.cluster_environment.main_port))
     first = strategy.cluster_environment.node_rank() * count
     inherited = _GlobalStateSnapshot.capture() if method == "spawn" else None
     run_ranks(_InNewProcess(function, count, inherited), range(first, first + count), method)

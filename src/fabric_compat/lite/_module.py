@@ -24,7 +24,7 @@ from fabric_compat.internals.fabric_wrappers import (
     guard_backward,
     update_standalone_properties,
 )
-from fabric_compat.internals.unwrap import ParallelWrapper, unwrap_data_parallel
+from fabric_compat.internals.unwrap import unwrap_data_parallel
 from fabric_compat.lite._casting import Casts, cast_floats, choose_casts
 from fabric_compat.lite._methods import guard_method
 from fabric_compat.lite._old_privates import unwrap_precision
@@ -242,10 +242,10 @@ def _unwrap_saved(module: Module) -> Module:
     return module.module if isinstance(module, SavedDDP) else unwrap_data_parallel(module)
 
 
-class SavedDDP(ParallelWrapper):
-    """The stand-in for a pickled `DistributedDataParallel`, which could only be opened in the kind of job that wrote
-    it.
-    """
+class SavedDDP(Module):
+    """Replaces DDP when a pickled model is loaded, since DDP unpickles only in the kind of job that saved it."""
+
+    module: Module
 
     def forward(self, *args: object, **kwargs: object) -> Any:
         among_ranks = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1

@@ -61,7 +61,7 @@ def list_metrics(root: Module) -> list[LinkedMetric]:
 
 
 def list_modules(root: Module) -> list[Module]:
-    """Return what `root.modules()` does. That method hashes each metric, and with it every element of its lists."""
+    """Like `root.modules()`, but without hashing metrics, which would hash every element of their list states."""
     found = {id(root): root}
     for child in list_children(root):
         found.update((id(module), module) for module in list_modules(child))

@@ -17,7 +17,10 @@ Arguments = tuple[Args, Kwargs]
 
 
 def trim_arguments(args: Sequence[object], kwargs: Mapping[str, object], batch: Batch) -> Arguments:
-    """Return the arguments without repeated samples. Ranks without any check too, so that all raise in one step."""
+    """Remove repeated samples from the arguments.
+
+    Ranks with no repeats run the same checks, so all raise in one step.
+    """
     if all(_is_switch(argument) for argument in (*args, *kwargs.values())):
         raise UnknownPadding("the batch is padded, and no argument has a row for each of its samples")
     return (

@@ -1,4 +1,7 @@
-"""Our synchronization as a base class. A stock metric gets it in place, and keeps it when cloned or pickled."""
+"""A mixin that syncs a torchmetrics metric across ranks.
+
+Setting a metric up adds it, and cloning or pickling keeps it.
+"""
 
 from __future__ import annotations
 

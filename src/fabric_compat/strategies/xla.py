@@ -53,7 +53,7 @@ class _KeepsParameters(strategies.Strategy):
         moved: dict[Tensor, Parameter | None] = {}
         for layer, name, old in places:
             if old is not None and layer._parameters[name] is not old:
-                # The first copy takes the place of all, so that tied weights stay tied.
+                # `module.to` copies a tied weight once for each layer. Reusing the first copy keeps it tied.
                 layer._parameters[name] = moved.setdefault(old, layer._parameters[name])
         record_replacements({old: new for old, new in moved.items() if new is not None})
         register_clipping(

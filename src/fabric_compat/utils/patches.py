@@ -1,7 +1,8 @@
-"""Every change that this package makes to another library or to the whole process.
+"""The changes that this package makes to other libraries and to the whole process.
 
-Code makes such a change through one of the `Patch` objects below, so a search for its name finds the place.
-The manual's list of patches is generated from them.
+Code makes such a change through one of the `Patch` objects below, so a search for its name finds the place, and the
+manual's list is generated from them. A few changes are only named at their place, and have no recorded undo: the two
+that are made in every step, and the entries in torch's own registries, which have no way to remove one.
 """
 
 from __future__ import annotations
@@ -135,7 +136,7 @@ BRIDGES = Patch(
 )
 TORCH_LOAD = Patch(
     when="`run`, `install`",
-    target="`torch.load` and torch's safe globals",
+    target="`torch.load`, torch's safe globals, and a filter for its warning about pickle protocols",
     reason="Old programs load plain data and their own models with a bare `torch.load`.",
 )
 FAILURE_ADVICE = Patch(
@@ -145,9 +146,10 @@ FAILURE_ADVICE = Patch(
 )
 CPU_REHEARSAL = Patch(
     when="`--accelerator cpu`",
-    target="`.cuda()`, `.to()`, the tensor factories and `torch.cuda`",
+    target="`.cuda()`, `.to()`, the tensor factories, `torch.cuda`, and torch's registries of deserializers, "
+    "TorchScript operators and methods of lazy parameters",
     reason="A GPU program can be rehearsed on the CPU.",
-    undone="By an `install` with other hardware",
+    undone="By an `install` with other hardware. Its entries in torch's registries stay, without effect",
 )
 CUDNN_DEFAULTS = Patch(
     when="The constructor of `Lite`",
@@ -160,7 +162,7 @@ WARNING_FILTERS = Patch(
     reason="Python hides a `DeprecationWarning` outside `__main__`.",
 )
 ENGINE_VARIABLES = Patch(
-    when="The constructor of `Lite`",
+    when="Building a DeepSpeed or XLA strategy",
     target="`DS_ACCELERATOR` or `CPU_NUM_DEVICES`, if unset",
     reason="DeepSpeed and torch-xla choose their devices from these variables.",
 )
@@ -168,13 +170,13 @@ ZERO_GRAD_DEFAULT = Patch(
     when="`Lite.run`",
     target="The default of `zero_grad` on `Optimizer` and `Module`",
     reason="torch 1.x left zeros where 2.x leaves `None`.",
-    undone="After `run`, unless the program works outside it",
+    undone="After `Lite.run`, unless the program works outside it",
 )
 LOADER_ARGUMENTS = Patch(
     when="`Lite.run`",
     target="The constructors of `DataLoader` and `BatchSampler`",
     reason="Their arguments are recorded, so that a loader can be rebuilt with a distributed sampler.",
-    undone="After `run`",
+    undone="After `Lite.run`",
 )
 BACKWARD_FLAG = Patch(
     when="`Lite.backward`",
@@ -188,9 +190,14 @@ METHOD_GUARD = Patch(
     reason="The hook detects a method that runs layers without DDP's knowledge.",
     undone="After the call",
 )
+JOB_VARIABLES = Patch(
+    when="Launching ranks, `distribution.initialize`",
+    target="`MASTER_PORT`, `LOCAL_RANK` and the other variables that describe a job",
+    reason="Fabric and torch read a process's place in the job from them.",
+)
 SUPERVISOR = Patch(
     when="Launching ranks",
-    target="Signal handlers, the wake-up descriptor, `sys.excepthook`, and exit and fork hooks",
+    target="Signal handlers, the wake-up descriptor, `sys.excepthook`, exit and fork hooks, and `FABRIC_COMPAT_PARENT`",
     reason="A failure of one rank ends all ranks, and its cause is printed last.",
     undone="Partly, when the ranks have ended",
 )

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from fabric_compat.config.settings import PROBE_VARIABLE
+from fabric_compat.config.settings import PROBE_VARIABLE, SEEDED_VARIABLE
 from fabric_compat.runner.imports import ThenCall
 from fabric_compat.utils import patches
 from fabric_compat.verify._steps import Step, fingerprint
@@ -24,9 +24,6 @@ from fabric_compat.verify._steps import Step, fingerprint
 if TYPE_CHECKING:
     from torch.optim import Optimizer
     from torch.utils.data import DataLoader
-
-
-_SEEDED_VARIABLE = "FABRIC_COMPAT_SEEDED"
 
 
 @dataclass(frozen=True)
@@ -91,12 +88,12 @@ def _seed(torch: ModuleType, seed: int) -> None:
 
     def seed_the_rest(*_: object) -> None:
         for name, function in original.items():
-            if name not in os.environ.get(_SEEDED_VARIABLE, ""):
+            if name not in os.environ.get(SEEDED_VARIABLE, ""):
                 function(seed)
 
     def note(name: str) -> None:
-        if name not in (seeded := os.environ.get(_SEEDED_VARIABLE, "")):
-            os.environ[_SEEDED_VARIABLE] = f"{seeded} {name}"
+        if name not in (seeded := os.environ.get(SEEDED_VARIABLE, "")):
+            os.environ[SEEDED_VARIABLE] = f"{seeded} {name}"
 
     for function in original.values():
         function(seed)

@@ -21,6 +21,7 @@ from torch.testing import assert_close
 
 from fabric_compat.checkpoint import Checkpoint, CheckpointInfo, MultihostCheckpoint, load_state_dict, safe_normpath
 from fabric_compat.checkpoint.store.directory import MARKER, _compute_crc
+from fabric_compat.lite._module import SavedDDP
 from support.training import on_cpu
 
 
@@ -422,3 +423,10 @@ def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
     marker.write_text(json.dumps({**fields, "crc": _compute_crc(fields)}))
     with pytest.raises(ValueError, match=r"format 2\. Upgrade"):
         Checkpoint(tmp_path).restore_dict()
+
+
+def test_a_model_that_was_unpickled_with_its_ddp_wrapper_keeps_the_released_keys(tmp_path):
+    model = SavedDDP()
+    model.module = nn.Linear(1, 1)
+    Checkpoint(tmp_path).save({"model": model})
+    assert list(load_state_dict(tmp_path)["model"]) == ["module.weight", "module.bias"]

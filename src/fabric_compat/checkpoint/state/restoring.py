@@ -73,4 +73,4 @@ def _plan_restore(
 def _rewind_side_state(side: Branch, data: Json, plan: RestorePlan, claimed: set[int]) -> None:
     """Rewind the side state. The program may leave out saved side state, but cannot add any."""
     wanted = {**data, "value": [pair for pair in data["value"] if plan.read_outline(pair[0]) in side.children]}
-    fill_state(side, wanted, plan, claimed, is_side=True)
+    fill_state(side, wanted, plan, claimed, is_side_state=True)

@@ -29,7 +29,7 @@ from fabric_compat.checkpoint.store.payload import Piece, Snapshot
 from fabric_compat.checkpoint.store.shards import is_sharded, list_own_pieces
 from fabric_compat.checkpoint.store.values import MAX_DEPTH, TensorRef, encode_value
 from fabric_compat.comm.data_axis import get_data_shards
-from fabric_compat.data.resume.loaders import attach_tracker, is_loader
+from fabric_compat.data.resume.loaders import attach_tracker, needs_tracking
 from fabric_compat.strategies.base import keep_shards
 from fabric_compat.utils import rng
 from fabric_compat.utils.classes import has_base_named
@@ -51,7 +51,7 @@ class Branch:
     target: Any
     place: str
     children: dict[Any, Node]
-    # A list of bare tensors, which is replaced if it was saved with another length, as a history is.
+    # True for a list of tensors whose saved length may differ, such as a loss history. It is then replaced.
     may_grow: bool = False
 
 
@@ -66,14 +66,14 @@ class Leaf:
 Node = Branch | Leaf | StateAdapter
 
 
-def build_tree(state: object, place: str, *, is_side: bool = False) -> Branch:
+def build_tree(state: object, place: str, *, is_side_state: bool = False) -> Branch:
     if not (isinstance(state, Mapping) or is_dataclass_instance(state)):
         raise TypeError(f"Cannot serialize {place}, a {type(state).__name__}. Put it in a dict or a dataclass.")
     children = {
-        key: _build_node(child, f"{place}[{key!r}]", is_side, 1)
+        key: _build_node(child, f"{place}[{key!r}]", is_side_state, 1)
         for key, child in (get_children(state, prefer_fields=True) or {}).items()
     }
-    for child in children.values() if is_side else ():
+    for child in children.values() if is_side_state else ():
         if isinstance(child, Leaf) and not isinstance(child.target, (Tensor, np.ndarray, list, MutableMapping)):
             raise TypeError(
                 f"Cannot serialize {child.place}, a {type(child.target).__name__}, "
@@ -98,9 +98,9 @@ def _make_adapter(value: object, place: str) -> StateAdapter | None:
     return StateAdapter(value, place) if is_stateful else None
 
 
-def _build_node(value: object, place: str, is_side: bool, depth: int) -> Node:
-    if is_loader(value):
-        if not is_side:
+def _build_node(value: object, place: str, is_side_state: bool, depth: int) -> Node:
+    if needs_tracking(value):
+        if not is_side_state:
             raise TypeError(f"Cannot serialize {place}, a loader. Register it: `Checkpoint(folder, {{name: loader}})`.")
         return LoaderAdapter(attach_tracker(value, place), place)
     if isinstance(value, rng.GENERATOR_TYPES):
@@ -109,7 +109,7 @@ def _build_node(value: object, place: str, is_side: bool, depth: int) -> Node:
         return adapter
     fields = get_children(value, prefer_fields=True) if depth <= MAX_DEPTH else None
     children = {
-        key: _build_node(child, f"{place}[{key!r}]", is_side, depth + 1) for key, child in (fields or {}).items()
+        key: _build_node(child, f"{place}[{key!r}]", is_side_state, depth + 1) for key, child in (fields or {}).items()
     }
     is_fixed = (
         is_dataclass_instance(value)
@@ -200,19 +200,22 @@ def read_fields(data: object, plan: RestorePlan) -> Any:
     return {plan.read_outline(key): value for key, value in pairs}
 
 
-def fill_state(node: Node, data: object, plan: RestorePlan, claimed: set[int], *, is_side: bool = False) -> object:
+def fill_state(
+    node: Node, data: object, plan: RestorePlan, claimed: set[int], *, is_side_state: bool = False
+) -> object:
     """Plan the node's restore, and return the value that stands in its place once `plan` has made its changes."""
     if isinstance(node, StateAdapter):
         node.plan_restore(data, plan)
         return node
     if isinstance(node, Leaf):
-        return _fill_leaf(node, data, plan, claimed, is_side)
+        return _fill_leaf(node, data, plan, claimed, is_side_state)
     saved = read_fields(data, plan)
     if node.may_grow and len(saved or ()) != len(node.children):
-        return _fill_leaf(Leaf(node.target, node.place), data, plan, claimed, is_side)
+        return _fill_leaf(Leaf(node.target, node.place), data, plan, claimed, is_side_state)
     check_fields(saved, node.children, node.place)
     values = {
-        key: fill_state(child, saved[key], plan, claimed, is_side=is_side) for key, child in node.children.items()
+        key: fill_state(child, saved[key], plan, claimed, is_side_state=is_side_state)
+        for key, child in node.children.items()
     }
     old = get_children(node.target, prefer_fields=True) or {}
     new = {key: old[key] if isinstance(value, StateAdapter) else value for key, value in values.items()}
@@ -220,20 +223,20 @@ def fill_state(node: Node, data: object, plan: RestorePlan, claimed: set[int], *
         return rebuild_sequence(node.target, list(new.values()))
     if not (is_dataclass_instance(node.target) or isinstance(node.target, (list, MutableMapping))):
         return new
-    result = node.target if is_side else copy.copy(node.target)
+    result = node.target if is_side_state else copy.copy(node.target)
     plan.add_change(lambda: set_children(result, new, prefer_fields=True))
     return result
 
 
-def _fill_leaf(leaf: Leaf, data: object, plan: RestorePlan, claimed: set[int], is_side: bool) -> object:
+def _fill_leaf(leaf: Leaf, data: object, plan: RestorePlan, claimed: set[int], is_side_state: bool) -> object:
     target = leaf.target
     if not isinstance(target, (Tensor, np.ndarray)):
         value = plan.read_full(data)
         if isinstance(target, enum.Enum):
             return type(target)(value)
-        if isinstance(target, collections.defaultdict) and isinstance(value, Mapping) and not is_side:
+        if isinstance(target, collections.defaultdict) and isinstance(value, Mapping) and not is_side_state:
             return collections.defaultdict(target.default_factory, value)
-        if not (is_side and isinstance(target, (list, MutableMapping))):
+        if not (is_side_state and isinstance(target, (list, MutableMapping))):
             return value
         if not isinstance(value, list if isinstance(target, list) else Mapping):
             raise ValueError(f"{leaf.place} is a {type(target).__name__}, but was saved as a {type(value).__name__}.")
@@ -249,7 +252,7 @@ def _fill_leaf(leaf: Leaf, data: object, plan: RestorePlan, claimed: set[int], i
     is_trained = isinstance(target, Tensor) and target.requires_grad and target.is_leaf
     is_alike = value.dtype == target.dtype and id(target) not in claimed and _is_writable(target)
     claimed.add(id(target))
-    if not (is_alike or is_trained or is_side):
+    if not (is_alike or is_trained or is_side_state):
         return value.to(target.device) if isinstance(value, Tensor) and isinstance(target, Tensor) else value
     plan.add_change(lambda: _overwrite(target, value))
     return target

@@ -26,7 +26,7 @@ from fabric_compat.utils.types import StateDict
 _TRACKER = "_checkpoint_tracker"
 
 
-def is_loader(value: object) -> bool:
+def needs_tracking(value: object) -> bool:
     """Return whether `value` is a loader that needs tracking. A loader with its own `state_dict` does not."""
     inner = getattr(value, "_dataloader", value)
     return isinstance(inner, DataLoader) and not hasattr(inner, "state_dict")
@@ -329,7 +329,7 @@ def _make_sampler_starter(
 ) -> Callable[[], Iterator[object]]:
     """Return the function that starts the sampler.
 
-    torch asks twice for new workers and once for persistent ones. If new workers replace persistent ones after a
+    torch calls `iter(sampler)` twice for new workers and once for persistent ones. If new ones replace those after a
     restore, the first request must draw nothing.
     """
     ignored = iter([True] * is_asked_twice)

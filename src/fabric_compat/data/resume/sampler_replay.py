@@ -69,9 +69,7 @@ class SamplerReplay:
 
     @contextmanager
     def replaying(self, earlier: Position) -> Iterator[None]:
-        """Give each draw in the block the generator states that it had in `earlier`, and restore the current ones
-        after.
-        """
+        """Replay the random states that `earlier` recorded, and restore the current ones on exit."""
         now, self._records_to_replay = get_states(self.generators), earlier.records
         try:
             yield

@@ -143,7 +143,7 @@ def _compute_embedding(layer: Any, ids: Tensor) -> Tensor:
     if axis is None:
         return _gather_output(layer, functional.embedding(ids, weight, layer.padding_idx))
     start, count = axis.span(split.shape[0])
-    # An id that is out of range stays so, and torch then raises on every rank.
+    # Leave an out-of-range index out of range, so that torch raises on every rank.
     is_elsewhere = ((ids < start) | (ids >= start + count)) & (ids >= 0) & (ids < split.shape[0])
     is_padded_here = layer.padding_idx is not None and start <= layer.padding_idx < start + count
     padding = layer.padding_idx - start if is_padded_here else None

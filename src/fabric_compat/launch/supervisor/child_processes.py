@@ -58,7 +58,10 @@ class ChildProcesses:
         return any(self.status.read(f"handles-term-{child.rank}") for child in self.children)
 
     def forward_term(self) -> None:
-        """Send SIGTERM to the children that have not just received it. A scheduler signals all, and `kill` only one."""
+        """Forward SIGTERM to the children that did not get it.
+
+        Slurm signals every process, but `kill` only the parent.
+        """
         self.was_told_to_terminate = True
         since = time.time() - ANSWER_SECONDS
         time.sleep(2 * POLL_SECONDS)

@@ -67,7 +67,7 @@ class ThisRank:
 
     @property
     def is_this_process(self) -> bool:
-        """Whether this is the rank itself. A loader worker is forked with all our hooks, and is not."""
+        """Whether this is the rank itself, and not a loader's worker, which inherits these hooks by fork."""
         return os.getpid() == self._pid
 
     def listen(self) -> None:

@@ -85,7 +85,8 @@ class _FirstRank(ThisRank):
                 return Failure(self.rank, "received SIGTERM", 128 + signal.SIGTERM)
             self._processes.forward_term()
         if signal.SIGINT in signals and signal.getsignal(signal.SIGINT) == self.on_interrupt:
-            # The program may catch the KeyboardInterrupt. Step in only if it is not even raised.
+            # The program may catch KeyboardInterrupt, so step in only if the main thread is blocked and never raises
+            # it.
             start = time.time()
             while not self.status.has_answered(self.rank, start - ANSWER_SECONDS):
                 is_stuck = is_in_collective() or self._processes.has_failed()

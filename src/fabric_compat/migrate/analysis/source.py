@@ -19,6 +19,7 @@ from fabric_compat.legacy.paths import old_modules
 from fabric_compat.migrate.project.document import Document
 
 MAX_CODE_CHARACTERS = 10 * 2**20
+MAX_NESTING = 2000
 N = TypeVar("N", bound=cst.CSTNode)
 _COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
 SCOPES = (cst.Module, cst.FunctionDef, cst.Lambda, cst.ClassDef, *_COMPREHENSIONS)
@@ -53,7 +54,7 @@ def _find_syntax_error(document: Document) -> str | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            ast.parse(document.code)
+            tree = ast.parse(document.code)
     except SyntaxError as error:
         if "too many" in error.msg:
             raise ValueError("it is nested too deeply") from None
@@ -61,7 +62,12 @@ def _find_syntax_error(document: Document) -> str | None:
         return f"it does not parse: {error.msg} (line {document.file_line(line)})"
     except (RecursionError, MemoryError):
         raise ValueError("it is nested too deeply") from None
-    return None
+    # Python 3.10 parses a chain of operators of any length.
+    level: list[ast.AST] = [tree]
+    for _ in range(MAX_NESTING):
+        if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+            return None
+    raise ValueError("it is nested too deeply")
 
 
 class Source:

@@ -62,9 +62,8 @@ def _set_full_grad(weight: Tensor, gradient: Tensor) -> None:
 
     engine = _find_engine(weight)
     gradient = gradient if engine is None else gradient * get_loss_scale(engine)
-    if (
-        engine is not None and weight.grad is None and hasattr(weight, "ds_id")
-    ):  # Stage 3 expects the padding that it adds itself.
+    # Stage 3 expects the padding that it adds itself.
+    if engine is not None and weight.grad is None and hasattr(weight, "ds_id"):
         gradient = torch.nn.functional.pad(gradient.flatten(), (0, engine.dp_world_size))
     safe_set_full_grad(weight, gradient)
 

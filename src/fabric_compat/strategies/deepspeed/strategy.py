@@ -133,11 +133,10 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
         return binding
 
     def backward(self, tensor: Tensor, module: Module | None, *args: Any, **kwargs: Any) -> None:
+        owner: object = module
         # The loss may also depend on other models, and some engines reject a backward pass that they did not start.
         others = [
-            engine
-            for engine in weights.ENGINES
-            if id(engine) != id(module) and not engine._support_torch_style_backward
+            engine for engine in weights.ENGINES if engine is not owner and not engine._support_torch_style_backward
         ]
         for engine in others:
             engine._running_engine_backward = True

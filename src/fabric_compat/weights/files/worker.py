@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, TensorSpec, serialize_file
 
 from fabric_compat.weights.files.tensors import DTYPES, Bytes, Reader
-from fabric_compat.weights.planning.plan import Shard, TensorSource
+from fabric_compat.weights.planning.plan import OutputTensor, Shard
 
 # Sets a reply apart from whatever a site's start-up hooks print.
 REPLY = "fabric-compat reply "
@@ -32,7 +32,7 @@ def write_shard(shard: Shard, folder: Path) -> None:
     os.chmod(folder / shard.name, folder.stat().st_mode & 0o666)
 
 
-def _read_bytes(output: TensorSource, read: Reader) -> Bytes:
+def _read_bytes(output: OutputTensor, read: Reader) -> Bytes:
     sources = [read(source) for source in output.sources]
     if output.span is not None:
         rows = sources[0].reshape(output.groups, output.sources[0].shape[0] // output.groups, -1)
@@ -44,7 +44,7 @@ def _read_bytes(output: TensorSource, read: Reader) -> Bytes:
     return sources[0]
 
 
-def _make_spec(output: TensorSource, data: Bytes) -> TensorSpec:
+def _make_spec(output: OutputTensor, data: Bytes) -> TensorSpec:
     shape = list(output.shape)
     if output.dtype == "F4":  # The header counts values, and the writer pairs of them.
         shape[-1] //= 2

@@ -22,7 +22,7 @@ from fabric_compat.weights.live.slices import SliceReader, get_torch_dtype
 from fabric_compat.weights.live.targets import Target, fill, has_fsdp, list_targets, spans_ranks, unwrap
 from fabric_compat.weights.planning.from_hf import plan_conversion
 from fabric_compat.weights.planning.names import changes_any, find_keys_beyond_layers
-from fabric_compat.weights.planning.plan import TensorSource, index_by_key
+from fabric_compat.weights.planning.plan import OutputTensor, index_by_key
 from fabric_compat.weights.planning.settings import Settings, parse_settings, read_settings
 
 # Old checkpoints hold it, and models compute it.
@@ -76,13 +76,13 @@ def _require_all_ranks() -> None:
     require_all_ranks("`load_hf_weights`", because="each fills its own copy or part of the model", advice="")
 
 
-def _plan_unchanged(folder: Folder) -> dict[str, TensorSource]:
-    return {key: TensorSource(key, (tensor,)) for key, tensor in folder.tensors.items()}
+def _plan_unchanged(folder: Folder) -> dict[str, OutputTensor]:
+    return {key: OutputTensor(key, (tensor,)) for key, tensor in folder.tensors.items()}
 
 
 def _plan_converted(
     folder: Folder, rules: WeightRules, given: Settings, wanted: Collection[str]
-) -> dict[str, TensorSource]:
+) -> dict[str, OutputTensor]:
     plan = plan_conversion(folder, rules, given, wanted)
     assert plan.manifest is not None
     outputs = {key: source for key, source in index_by_key(plan.outputs).items() if key in plan.manifest.origins}
@@ -92,15 +92,15 @@ def _plan_converted(
 
 
 def _add_tied_head(
-    outputs: dict[str, TensorSource], tie: tuple[str, str] | None, wanted: Collection[str]
-) -> dict[str, TensorSource]:
+    outputs: dict[str, OutputTensor], tie: tuple[str, str] | None, wanted: Collection[str]
+) -> dict[str, OutputTensor]:
     """Give the embedding to a model's separate head, if the checkpoint ties the two."""
     return {tie[0]: outputs[tie[1]], **outputs} if tie and tie[0] in wanted and tie[1] in outputs else outputs
 
 
 def _keep_first_layers(
-    outputs: Mapping[str, TensorSource], manifest: Manifest | None, count: int
-) -> dict[str, TensorSource]:
+    outputs: Mapping[str, OutputTensor], manifest: Manifest | None, count: int
+) -> dict[str, OutputTensor]:
     origins = manifest.origins if manifest else {}
     hf_keys = {
         key: (origins[key].parts if key in origins else source.sources)[0].key for key, source in outputs.items()
@@ -125,9 +125,9 @@ def _check_same_layout(
         raise ValueError(f"config has {', '.join(differences)}, unlike the conversion in {folder.path}. Convert again.")
 
 
-def _match_targets(targets: Mapping[str, Target], outputs: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
+def _match_targets(targets: Mapping[str, Target], outputs: Mapping[str, OutputTensor]) -> dict[str, OutputTensor]:
     """Return the source of each tensor of the model, under the first of the tensor's names."""
-    sources: dict[str, TensorSource] = {}
+    sources: dict[str, OutputTensor] = {}
     for key, target in targets.items():
         if (output := outputs.get(key)) is None:
             continue
@@ -157,7 +157,7 @@ def _describe_mismatch(keys: LoadedKeys, folder: Folder, has_matches: bool) -> s
     return f"The weights in {folder.path} do not match the model, which is unchanged. {' '.join(found)} {advice}"
 
 
-def _copy(model: Module, targets: Mapping[str, Target], sources: Mapping[str, TensorSource]) -> None:
+def _copy(model: Module, targets: Mapping[str, Target], sources: Mapping[str, OutputTensor]) -> None:
     def values_of(key: str) -> Tensor | None:
         window = targets[key].window if key in sources else None
         is_empty = window is None or any(span.start == span.stop for span in window)

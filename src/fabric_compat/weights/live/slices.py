@@ -12,12 +12,12 @@ from torch import Tensor
 
 from fabric_compat.weights.files.tensors import DTYPES, TensorEntry
 from fabric_compat.weights.planning.fusion import spans
-from fabric_compat.weights.planning.plan import TensorSource
+from fabric_compat.weights.planning.plan import OutputTensor
 
 Window = tuple[slice, ...]
 
 
-def get_torch_dtype(output: TensorSource) -> torch.dtype:
+def get_torch_dtype(output: OutputTensor) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, DTYPES[output.dtype])
     return dtype
 
@@ -27,7 +27,7 @@ class SliceReader(ExitStack):
         super().__init__()
         self._files: dict[Path | None, Any] = {}
 
-    def read(self, output: TensorSource, window: Window) -> Tensor:
+    def read(self, output: OutputTensor, window: Window) -> Tensor:
         if len(output.sources) == 1:
             return self._read(output.sources[0], window)
         result = torch.empty([span.stop - span.start for span in window], dtype=get_torch_dtype(output), device="cpu")

@@ -13,7 +13,7 @@ from fabric_compat.weights.files.tensors import TensorEntry
 from fabric_compat.weights.files.text import format_some
 from fabric_compat.weights.planning import names
 from fabric_compat.weights.planning.fusion import count_groups
-from fabric_compat.weights.planning.plan import ConversionPlan, Shard, TensorSource, files_by_key, index_by_key
+from fabric_compat.weights.planning.plan import ConversionPlan, OutputTensor, Shard, files_by_key, index_by_key
 from fabric_compat.weights.planning.settings import Settings, read_settings
 
 
@@ -54,7 +54,7 @@ def _make_plan(folder: Folder, rules: WeightRules, given: Settings, wanted: Coll
         tie,
     )
     if tie and rules.write_tied_head:
-        outputs[tie[0]] = TensorSource(tie[0], (folder.tensors[EMBEDDING],))
+        outputs[tie[0]] = OutputTensor(tie[0], (folder.tensors[EMBEDDING],))
     shards = tuple(_plan_shards(outputs, folder, rules))
     warnings = list(folder.warnings)
     if unknown := [key for key in folder.tensors if not (rename(key).is_known or names.as_part(key, fusions))]:
@@ -81,9 +81,9 @@ def _choose_fusions(rules: WeightRules, qkv_concat: bool | None, wanted: Collect
 
 def _plan_outputs(
     tensors: Mapping[str, TensorEntry], rename: names.Renamer, fusions: Sequence[Fusion], settings: Settings
-) -> Iterator[TensorSource]:
+) -> Iterator[OutputTensor]:
     members = {key: names.as_part(key, fusions) for key in tensors}
-    yield from (TensorSource(rename(key).key, (tensors[key],)) for key, member in members.items() if member is None)
+    yield from (OutputTensor(rename(key).key, (tensors[key],)) for key, member in members.items() if member is None)
     for member in dict.fromkeys(filter(None, members.values())):
         key = names.renamed_prefix(member, rename) + member.fusion.into + member.after
         check_fusable(member, key)
@@ -97,7 +97,7 @@ def _plan_outputs(
         if len({part.dtype for part in parts}) > 1:
             dtypes = ", ".join(part.dtype for part in parts)
             raise ValueError(f"Cannot fuse {key} from parts of the dtypes {dtypes}. Save them in one dtype.")
-        yield TensorSource(key, parts, count_groups(member.fusion.order, [part.shape for part in parts], settings, key))
+        yield OutputTensor(key, parts, count_groups(member.fusion.order, [part.shape for part in parts], settings, key))
 
 
 def check_fusable(member: names.Member, key: str) -> None:
@@ -114,9 +114,9 @@ def _describe_source(tensor: TensorEntry) -> SourceTensor:
     return SourceTensor(tensor.key, tensor.path.name, tensor.shape)
 
 
-def _plan_shards(outputs: Mapping[str, TensorSource], folder: Folder, rules: WeightRules) -> Iterator[Shard]:
+def _plan_shards(outputs: Mapping[str, OutputTensor], folder: Folder, rules: WeightRules) -> Iterator[Shard]:
     """A fused tensor goes where its first part was. A shard that this leaves empty is still written."""
-    homes: dict[str, list[TensorSource]] = {name: [] for name in folder.shards}
+    homes: dict[str, list[OutputTensor]] = {name: [] for name in folder.shards}
     for output in outputs.values():
         homes[_describe_source(output.sources[0]).file].append(output)
     for name, own in homes.items():

@@ -11,8 +11,8 @@ from fabric_compat.weights.files.tensors import TensorEntry
 
 
 @dataclass(frozen=True)
-class TensorSource:
-    """One tensor of the result: a source as it is, several fused, or a `span` of rows from each group of one."""
+class OutputTensor:
+    """One output tensor: a copy of one source, several sources fused, or a `span` of rows of a fused source."""
 
     key: str
     sources: tuple[TensorEntry, ...]
@@ -39,7 +39,7 @@ class TensorSource:
 @dataclass(frozen=True)
 class Shard:
     name: str
-    outputs: tuple[TensorSource, ...]
+    outputs: tuple[OutputTensor, ...]
     metadata: Mapping[str, str] | None
 
     @property
@@ -58,7 +58,7 @@ class ConversionPlan:
     warnings: tuple[str, ...]
 
     @property
-    def outputs(self) -> list[TensorSource]:
+    def outputs(self) -> list[OutputTensor]:
         return [output for shard in self.shards for output in shard.outputs]
 
     @property
@@ -70,8 +70,8 @@ class ConversionPlan:
         return all(source.path for output in self.outputs for source in output.sources)
 
 
-def index_by_key(outputs: Iterable[TensorSource]) -> dict[str, TensorSource]:
-    found: dict[str, TensorSource] = {}
+def index_by_key(outputs: Iterable[OutputTensor]) -> dict[str, OutputTensor]:
+    found: dict[str, OutputTensor] = {}
     for output in outputs:
         if (first := found.setdefault(output.key, output)) is not output:
             raise ValueError(

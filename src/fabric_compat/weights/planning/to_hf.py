@@ -14,7 +14,7 @@ from fabric_compat.weights.files.text import format_some
 from fabric_compat.weights.planning import names
 from fabric_compat.weights.planning.from_hf import check_fusable
 from fabric_compat.weights.planning.fusion import count_groups, shapes_of_parts, spans
-from fabric_compat.weights.planning.plan import ConversionPlan, Shard, TensorSource, files_by_key, index_by_key
+from fabric_compat.weights.planning.plan import ConversionPlan, OutputTensor, Shard, files_by_key, index_by_key
 from fabric_compat.weights.planning.settings import Settings, parse_count, read_settings
 
 _LAYERS = "num_hidden_layers"
@@ -103,12 +103,12 @@ def _check_weights_fit(origins: Mapping[str, Origin], tensors: Mapping[str, Tens
             )
 
 
-def _plan_outputs(tensor: TensorEntry, origin: Origin) -> list[TensorSource]:
+def _plan_outputs(tensor: TensorEntry, origin: Origin) -> list[OutputTensor]:
     if len(origin.parts) == 1:
-        return [TensorSource(origin.parts[0].key, (tensor,))]
+        return [OutputTensor(origin.parts[0].key, (tensor,))]
     places = spans([part.shape[0] for part in origin.parts], origin.groups)
     return [
-        TensorSource(part.key, (tensor,), origin.groups, span) for part, span in zip(origin.parts, places, strict=True)
+        OutputTensor(part.key, (tensor,), origin.groups, span) for part, span in zip(origin.parts, places, strict=True)
     ]
 
 
@@ -128,8 +128,8 @@ def _choose_config_dtype(
     return {name: DTYPES[finest] for name in ("dtype", "torch_dtype") if name in config}
 
 
-def _plan_shards(outputs: Mapping[str, TensorSource], homes: Mapping[str, str], manifest: Manifest) -> Iterator[Shard]:
-    own: dict[str, list[TensorSource]] = {}
+def _plan_shards(outputs: Mapping[str, OutputTensor], homes: Mapping[str, str], manifest: Manifest) -> Iterator[Shard]:
+    own: dict[str, list[OutputTensor]] = {}
     for key, output in outputs.items():
         own.setdefault(homes[key], []).append(output)
     return (Shard(name, tuple(sources), manifest.metadata.get(name)) for name, sources in sorted(own.items()))
