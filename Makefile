@@ -27,13 +27,14 @@ test-full: .venv/ready .venv-litgpt/ready .venv-xla/ready
 # So do the bridges of torchvision, which does not load beside a CPU build of torch 2.13.
 test-xla: .venv-xla/ready
 	tests/loopback-only $(MAKE) test-fast VENV=.venv-xla
-	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) -m 'exhaustive and not full' tests/unit
+	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) -m 'exhaustive and not full' tests/unit/data
 	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) --ignore tests/unit -m 'not (full or slow or deepspeed or slurm or gpu)'
 
 # Needs root on Debian or Ubuntu. The cluster lives in a temporary folder and a network namespace of its own.
+SLURM_TESTS ?= slurm
 test-slurm: .venv/ready
 	tests/install-slurm
-	tests/loopback-only $(BIN)/pytest -q -m slurm
+	tests/loopback-only $(BIN)/pytest -q -m '$(SLURM_TESTS)'
 
 test-gpu: .venv/ready
 	$(BIN)/pytest -q -rs -m gpu

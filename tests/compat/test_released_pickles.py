@@ -88,6 +88,8 @@ def test_unpickled_objects_have_the_attributes_of_new_ones(program):
 
 @pytest.mark.parametrize(("name", "factor"), [("model-custom-precision", 2), ("model-saved-ddp", 1), ("model-xla", 1)])
 def test_a_model_runs(load, program, name, factor):
+    if name == "model-saved-ddp" and not hasattr(torch.nn.parallel.distributed, "_BucketCapacityConfig"):
+        pytest.skip("The sample holds an object of the newer torch that wrote it.")
     model = load(name)
     torch.testing.assert_close(model(program.INPUT), factor * program.OUTPUT)
     assert model.load_state_dict(model.state_dict()).missing_keys == []

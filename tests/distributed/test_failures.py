@@ -15,6 +15,8 @@ from support.engines import set_up
 from support.faults import EVENTS, PEERS, STRATEGIES, strike
 from support.ranks import run_as_program
 
+pytestmark = pytest.mark.slow
+
 CAUSES = {
     "raise": "rank {} raised ValueError: the loss is not finite",
     "exit": "rank {} exited with code 7",
@@ -34,9 +36,7 @@ def matrix():
     ):
         for index, peer in enumerate(PEERS):
             is_quick = (
-                event in EVENTS
-                and (row + column) % 3 == index
-                and (strategy != "ddp_spawn" or event in ("raise 0", "kill 1"))
+                event in EVENTS and (row + column) % 3 == index and (strategy != "ddp_spawn" or event == "kill 1")
             )
             yield pytest.param(strategy, event, peer, marks=pytest.mark.slow if is_quick else pytest.mark.full)
 
@@ -59,7 +59,6 @@ def test_nothing_is_left_and_the_cause_comes_last(tmp_path, strategy, event, pee
         assert (tmp_path / f"rank{1 - int(victim)}.unwound").exists(), "the peer's `finally` block did not run"
 
 
-@pytest.mark.slow
 def test_a_killed_rank_leaves_no_process_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setenv("WITH_MANAGER", "1")
     assert strike(tmp_path, "ddp_fork", "kill 1", "collective").seconds is not None
@@ -84,8 +83,7 @@ def test_the_programs_own_handlers_decide_and_are_called_once(tmp_path, strategy
     assert [(tmp_path / f"rank{rank}.saved").read_text() for rank in (0, 1)] == ["1", "1"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
+@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.full), "ddp_fork"])
 def test_ctrl_c_during_a_long_operation_still_reaches_the_program(tmp_path, strategy):
     source = f"""
         import hashlib, time
@@ -114,7 +112,7 @@ def test_ctrl_c_during_a_long_operation_still_reaches_the_program(tmp_path, stra
     assert len(list(tmp_path.glob("*.saved"))) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_rank_may_work_on_after_rank_0_has_destroyed_the_group(tmp_path):
     source = """
         import time, torch
@@ -154,7 +152,7 @@ def forward_on_rank_1(lite):
         pytest.param("zero3", 0, marks=pytest.mark.deepspeed),
         pytest.param("zero3", 1, marks=[pytest.mark.deepspeed, pytest.mark.full]),
         pytest.param("fsdp", 0, marks=pytest.mark.full),
-        pytest.param("fsdp", 1, marks=pytest.mark.slow),
+        pytest.param("fsdp", 1, marks=pytest.mark.full),
     ],
 )
 def test_a_forward_pass_through_sharded_weights_on_one_rank_does_not_hang(tmp_path, engine, rank):
@@ -184,7 +182,7 @@ def test_a_rank_that_fails_before_it_meets_the_others_is_named(tmp_path):
     assert finished.stderr.endswith("the job ended because rank 1 exited with code 1\n")
 
 
-@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.slow), "ddp_fork"])
+@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.full), "ddp_fork"])
 @pytest.mark.parametrize("waiting", [0, 1])
 def test_a_rank_that_the_other_has_left_in_a_collective_does_not_hang(tmp_path, strategy, waiting):
     source = f"""

@@ -127,8 +127,8 @@ def test_state_that_was_consolidated_needs_no_other_rank(ranks):
     assert ranks(2).run(measure, "ddp_sharded", consolidated_by_hand)[0] == 7
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("engine", ["ddp_sharded_spawn", pytest.param("sharded_spawn_object", marks=pytest.mark.full)])
-@pytest.mark.slow
 def test_the_spawn_form_trains_and_shards(tmp_path, engine):
     error, share = run_as_program(measure_all, 2, (engine, plain), (engine, share_of_state), cwd=tmp_path).result
     assert error < 1e-6

@@ -8,6 +8,8 @@ from jupyter_client.manager import run_kernel
 
 from support import COMMAND, PROGRAMS, Job, execute, free_port, write
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = PROGRAMS / "cluster.py"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
@@ -32,7 +34,6 @@ def together(folder, launches):
         pytest.param(1, "deepspeed_stage_2", marks=[pytest.mark.full, pytest.mark.deepspeed]),
     ],
 )
-@pytest.mark.slow
 def test_two_nodes_under_torchrun(tmp_path, devices, strategy):
     options = ["--nnodes=2", f"--nproc-per-node={devices}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     program = ["-m", "fabric_compat", "run", PROGRAM, devices, 2, strategy]
@@ -47,9 +48,9 @@ def by_hand(port, node, *words, **variables):
 @pytest.mark.parametrize(
     ("devices", "strategy"),
     [
-        pytest.param(2, "ddp", marks=pytest.mark.slow),
+        pytest.param(2, "ddp", marks=pytest.mark.full),
         pytest.param(2, "ddp_spawn", marks=pytest.mark.full),
-        pytest.param(1, "ddp", marks=pytest.mark.full),
+        pytest.param(1, "ddp", marks=pytest.mark.slow),
     ],
 )
 def test_two_nodes_with_variables_set_by_hand(tmp_path, devices, strategy):
@@ -58,7 +59,7 @@ def test_two_nodes_with_variables_set_by_hand(tmp_path, devices, strategy):
     assert (first.result, second.results) == (trained_on(2, devices), [])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_stalled_rendezvous_names_the_address_and_the_ranks_and_can_still_succeed(tmp_path):
     port = free_port()
     command, env = by_hand(port, 0, 1, 2, FABRIC_COMPAT_RENDEZVOUS_REPORT="0.5")

@@ -9,7 +9,7 @@ from support import COMMAND, ROOT, execute
 FOLDER = ROOT / "tests" / "conformance"
 CASES = sorted(path.stem for path in FOLDER.glob("cases/*.py"))
 # `make test` runs a sample from every release, and `make test-xla` a smaller one. `make test-full` runs all on both.
-QUICK, QUICK_ON_OLDEST_TORCH = CASES[::3], CASES[::9]
+QUICK, QUICK_ON_OLDEST_TORCH = CASES[::4], CASES[4::16]
 
 
 def mark(case):

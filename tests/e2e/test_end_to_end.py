@@ -45,7 +45,7 @@ def uninterrupted():
     return before, model.state_dict(), loss_of(model, windows[:7]).exp().item()
 
 
-@pytest.mark.parametrize("mesh", ["2x2", *(pytest.param(mesh, marks=pytest.mark.full) for mesh in ("1x3", "1x1"))])
+@pytest.mark.parametrize("mesh", ["1x1", *(pytest.param(mesh, marks=pytest.mark.full) for mesh in ("2x2", "1x3"))])
 def test_a_killed_run_ends_as_one_uninterrupted_process(tmp_path, uninterrupted, mesh):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

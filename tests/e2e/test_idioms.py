@@ -7,6 +7,8 @@ import pytest
 
 from support import PROGRAMS, free_port, run
 
+pytestmark = pytest.mark.slow
+
 # One step of SGD at rate 1 from a weight of 1, with the gradients 1 and 2 averaged.
 AVERAGED = -0.5
 

@@ -8,7 +8,7 @@ from support import PROGRAMS, execute, run, write
 from support.metric_program import OLD_PROGRAM
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_an_old_program_finds_the_class_under_run(tmp_path):
     """Its metrics are made before the spawn, which puts their states into shared memory."""
     assert run(write(tmp_path / "old.py", OLD_PROGRAM), cwd=tmp_path).result == 3

@@ -11,12 +11,8 @@ from support.migrating import command
 
 FOLDER = ROOT / "tests" / "conformance"
 CASES = sorted(path.stem for path in FOLDER.glob("cases/*.py"))
-# The quick run has one case for each helper and for each way of starting ranks.
-QUICK = (
-    *("v15_argparse_flags", "v15_ddp_plugin_unused_head", "v16_default_strategy_spawns", "v17_custom_checkpoint_io"),
-    *("v17_fork_calls_other_methods", "v17_numpy_float64_batches", "v17_save_on_rank_zero", "v17_subclass_owns_names"),
-    *("v18_amp_plugin_plain_backward", "v18_zero_grad_keeps_momentum", "v19_fabric_script"),
-)
+# The quick run has one case for each helper, and one that starts ranks.
+QUICK = ("v15_argparse_flags", "v17_fork_calls_other_methods", "v17_numpy_float64_batches", "v17_save_on_rank_zero")
 # What is left to do by hand: the code of a finding, and the text of the line that is responsible.
 BY_HAND = {
     "v15_accelerator_object": ("FC505", "CPUAccelerator("),
@@ -94,7 +90,7 @@ def test_the_rest_have_a_finding_at_the_responsible_line(tmp_path, case):
     assert f"# TODO({code})" in text
 
 
-@pytest.mark.parametrize("case", some_quick(CASES, ("v16_wrapper_state_dict", "v18_seeds", "v19_fabric_script")))
+@pytest.mark.parametrize("case", some_quick(CASES, ("v16_wrapper_state_dict", "v18_seeds")))
 def test_our_lite_gives_the_recorded_result(tmp_path, case):
     migrated(case, tmp_path, "--to", "lite")
     prints_its_recorded_result(tmp_path)

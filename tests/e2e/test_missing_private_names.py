@@ -2,7 +2,11 @@
 
 import sys
 
+import pytest
+
 from support import execute, write
+
+pytestmark = pytest.mark.slow
 
 
 def test_without_a_private_name_of_fsdp_only_fsdp_fails(tmp_path):

@@ -1,7 +1,11 @@
 """Which release a program gets under `run`."""
 
+import pytest
+
 from support import projects, run, write
 from support.projects import VARIABLE, configure, pin
+
+pytestmark = pytest.mark.slow
 
 project = projects.project
 

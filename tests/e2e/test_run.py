@@ -13,6 +13,8 @@ import pytest
 
 from support import COMMAND, ROOT, Job, execute, run, write
 
+pytestmark = pytest.mark.slow
+
 STATE = """
     import json, signal, sys
 
@@ -298,10 +300,14 @@ def run_reporting(project, main, *words):
     return sorted(finished.results)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
-    [pytest.param("ddp train.py", marks=pytest.mark.full), "ddp -m train", "ddp_spawn train.py", "ddp_fork train.py"],
+    [
+        pytest.param("ddp train.py", marks=pytest.mark.full),
+        "ddp -m train",
+        pytest.param("ddp_spawn train.py", marks=pytest.mark.full),
+        "ddp_fork train.py",
+    ],
 )
 def test_paths_and_settings_reach_every_rank(project, words):
     main = """
@@ -315,7 +321,7 @@ def test_paths_and_settings_reach_every_rank(project, words):
     assert run_reporting(project, main, "--strategy", *words.split()) == TWO_RANKS
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_paths_and_settings_reach_spawned_loader_workers(project):
     main = """
         import json
@@ -329,7 +335,7 @@ def test_paths_and_settings_reach_spawned_loader_workers(project):
     assert run_reporting(project, main, "train.py") == [SETTINGS]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_paths_and_settings_survive_hydra_s_relaunch(project):
     main = """
         import os, hydra
@@ -346,7 +352,6 @@ def test_paths_and_settings_survive_hydra_s_relaunch(project):
     assert run_reporting(project, main, "train.py", "strategy=ddp") == TWO_RANKS
 
 
-@pytest.mark.slow
 def test_install_on_the_first_line_does_the_same(project):
     main = """
         import fabric_compat; fabric_compat.install("1.7", accelerator="cpu", devices=2, trust_checkpoints=True)

@@ -28,9 +28,9 @@ def srun(slurm, folder, options, *words, release="default"):
     [
         ("--nodes=1 --ntasks-per-node=2", 2, 1, "ddp"),
         ("--nodes=2 --ntasks-per-node=2", 2, 2, "ddp"),
-        ("-n2", 2, 1, "ddp"),
-        ("-N2 -n2", 1, 2, "ddp_spawn"),
-        ("-n2", 2, 1, "deepspeed_stage_3"),
+        pytest.param("-n2", 2, 1, "ddp", marks=pytest.mark.full),
+        pytest.param("-N2 -n2", 1, 2, "ddp_spawn", marks=pytest.mark.full),
+        pytest.param("-n2", 2, 1, "deepspeed_stage_3", marks=pytest.mark.full),
     ],
 )
 def test_srun_trains(slurm, tmp_path, options, devices, nodes, strategy):
@@ -50,11 +50,12 @@ def test_task_counts_that_disagree_fail_on_every_rank(slurm, tmp_path, options, 
     assert finished.stderr.count(advice) == 2
 
 
+@pytest.mark.full
 def test_early_releases_start_their_ranks_inside_a_single_task(slurm, tmp_path):
     assert srun(slurm, tmp_path, "-n1", 2, 1, release="1.6").result == trained_on(1, 2)
 
 
-@pytest.mark.parametrize("launcher", ["srun", ""])
+@pytest.mark.parametrize("launcher", [pytest.param("srun", marks=pytest.mark.full), ""])
 def test_a_batch_script_trains_with_and_without_srun(slurm, tmp_path, launcher):
     command = shlex.join(map(str, [*COMMAND, "run", PROGRAM, 2, 1]))
     script = write(tmp_path / "job.sh", f"#!/bin/sh\n#SBATCH --ntasks-per-node=2\n{launcher} {command}\n")
@@ -62,6 +63,7 @@ def test_a_batch_script_trains_with_and_without_srun(slurm, tmp_path, launcher):
     assert Finished(submitted.code, (tmp_path / "log").read_text(), "").result == trained_on(1, 2)
 
 
+@pytest.mark.full
 def test_torchrun_inside_srun(slurm, tmp_path):
     torchrun = shlex.join([*TORCHRUN, "--nnodes=2", "--nproc-per-node=2", f"--master-port={free_port()}"])
     program = shlex.join(["-m", "fabric_compat", "run", str(PROGRAM), "2", "2"])

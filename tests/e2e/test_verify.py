@@ -86,6 +86,7 @@ def test_a_planted_fault_is_named_with_its_step(tmp_path, fault, stride, step, c
     assert finished.code == 1
 
 
+@pytest.mark.full
 def test_a_program_that_differs_from_itself(tmp_path):
     pair(tmp_path, OLD.replace("lr=0.1", "lr=__import__('secrets').randbelow(10**6) / 10**7"))
     finished = verify(tmp_path, "old.py", "new.py", "--steps", "2", "--", 1)

@@ -76,7 +76,7 @@ def test_a_filter_that_the_program_set_before_importing_us_wins(tmp_path, option
     assert (finished.code, printed(finished)) == (0, expected)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_spawn", marks=pytest.mark.full)])
 @pytest.mark.slow
 def test_an_old_program_on_two_processes_shows_each_warning_once_at_its_line(tmp_path, strategy):
     trainer = """

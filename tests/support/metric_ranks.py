@@ -15,6 +15,7 @@ from torch.utils.data import (
 )
 
 from fabric_compat import Lite
+from fabric_compat.data import iterations
 from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
 from metric_zoo import ZOO
 
@@ -28,6 +29,7 @@ class Caller(Lite, release="2"):
 
 def call_test_body(job, test, arguments):
     warnings.simplefilter("ignore")
+    iterations._ended.clear()  # A padded loop of an earlier test would make data of its length look suspicious.
     os.environ["FABRIC_COMPAT_COLLECTIVE_TIMEOUT"] = "60"
     strategy = "ddp"
     if job == "2x2":

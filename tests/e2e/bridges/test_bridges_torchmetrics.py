@@ -30,6 +30,7 @@ def test_every_bridge_is_used_by_a_case(replays):
     assert unused == []
 
 
+@pytest.mark.slow
 def test_ranks_give_the_value_of_one_process(tmp_path):
     finished = run("--lightning", "1.7", PROGRAMS / "old_metrics_on_ranks.py", cwd=tmp_path)
     assert finished.code == 0, finished.stderr
