@@ -6,6 +6,7 @@ INSTALL = $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # The environment of `test-fast`. `.venv-xla` has the oldest Python and torch.
 VENV ?= .venv
 PYTEST_OPTIONS ?= -n 2 -q
+SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: demo test-fast test test-full test-xla test-slurm test-gpu lint docs bench bench-gpu
 
@@ -19,9 +20,11 @@ test-fast: $(VENV)/ready
 test: .venv/ready
 	$(BIN)/pytest $(PYTEST_OPTIONS)
 
+ALSO_ON_OLDEST_TORCH = tests/unit tests/distributed/test_failures.py tests/e2e/test_run.py tests/e2e/test_idioms.py
 test-full: .venv/ready .venv-litgpt/ready .venv-xla/ready
 	$(BIN)/pytest $(PYTEST_OPTIONS) -m 'not (xla or slurm or gpu)'
-	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) -m '' tests/e2e/test_conformance.py
+	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) -m 'not deepspeed' tests/e2e/test_conformance.py
+	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) -m '(slow or exhaustive) and not (full or deepspeed)' $(ALSO_ON_OLDEST_TORCH)
 
 # torch-xla needs torch 2.9, the oldest that we support, so the core tests run there too.
 # So do the bridges of torchvision, which does not load beside a CPU build of torch 2.13.
@@ -68,6 +71,7 @@ bench-gpu: .venv/ready
 	$(INSTALL) --editable '.[deepspeed,test,test-full,docs,lint]'
 	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	$(BIN)/python -m compileall -q src
+	cp tests/quick_exit.pth "$$($(BIN)/python $(SITE))"
 	touch $@
 
 .venv-xla/ready: pyproject.toml
@@ -75,10 +79,10 @@ bench-gpu: .venv/ready
 	.venv-xla/bin/pip install --quiet torch==2.9.0 torch-xla==2.9.0 torchvision==0.24.0
 	.venv-xla/bin/pip install --quiet --editable '.[xla,test]'
 	.venv-xla/bin/python -m compileall -q src
+	cp tests/quick_exit.pth "$$(.venv-xla/bin/python $(SITE))"
 	touch $@
 
 # litgpt pins an old huggingface-hub, which needs an old transformers. All else, torch included, comes from `.venv`.
-SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 .venv-litgpt/ready: .venv/ready
 	$(PYTHON) -m venv --clear .venv-litgpt
 	$(BIN)/python $(SITE) > "$$(.venv-litgpt/bin/python $(SITE))/borrowed.pth"

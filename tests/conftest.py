@@ -7,7 +7,7 @@ pytest.register_assert_rewrite("support")
 from support import QUIET_ENVIRONMENT  # noqa: E402
 from support.ranks import Ranks  # noqa: E402
 
-os.environ.update(QUIET_ENVIRONMENT)
+os.environ.update(QUIET_ENVIRONMENT, TESTS_QUICK_EXIT="1")  # See `quick_exit.pth`.
 
 
 @pytest.fixture(autouse=True)

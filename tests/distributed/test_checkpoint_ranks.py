@@ -19,6 +19,7 @@ from fabric_compat.checkpoint.store import storage as _storage
 from oracle import STEPS, PlainTorch, adam, distance, net_with, train
 from support import PROGRAMS, execute
 from support.engines import OTHER_START, START, make_strategy, run_under, set_up
+from support.errors import describe_error
 
 pytestmark = pytest.mark.deepspeed
 
@@ -199,21 +200,14 @@ def test_a_large_tensor_is_written_by_rank_1_only_if_it_differs(ranks):
     assert ranks(2).run(under_ddp, large_tensors) == [[100_000, 2], [100_001, 2]]
 
 
-def error_of(function):
-    try:
-        function()
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-
-
 def full_disk_on_rank_1(lite):
     ckpt = Checkpoint("full")
     ckpt.save({"step": 1})
     fault = mock.patch.object(_storage.Storage, "write", side_effect=OSError(errno.ENOSPC, "No space left on device"))
     with fault if lite.global_rank == 1 else nullcontext():
-        errors = [error_of(lambda: ckpt.save({"step": 2}))]
+        errors = [describe_error(lambda: ckpt.save({"step": 2}), OSError)]
         ckpt.save({"step": 2}, blocking=False)
-        errors.append(error_of(ckpt.wait))
+        errors.append(describe_error(ckpt.wait, OSError))
     return [*errors, ckpt.save({"step": 2})]
 
 
@@ -223,11 +217,11 @@ def test_a_full_disk_on_one_rank_raises_on_all_and_the_number_is_reused(ranks):
 
 
 def bad_state_on_rank_1(lite):
-    return error_of(lambda: Checkpoint("bad").save({"a": object() if lite.global_rank else 1}))
+    return describe_error(lambda: Checkpoint("bad").save({"a": object() if lite.global_rank else 1}))
 
 
 def folders_that_are_not_shared(lite):
-    return error_of(lambda: Checkpoint(f"local-{lite.global_rank}").save({}))
+    return describe_error(lambda: Checkpoint(f"local-{lite.global_rank}").save({}))
 
 
 @pytest.mark.parametrize(
@@ -254,7 +248,7 @@ def test_all_ranks_fall_back_from_damage_that_one_finds(ranks):
 
 def save_on_rank_0(lite):
     ckpt = Checkpoint("alone")
-    message = error_of(lambda: ckpt.save({})) if lite.is_global_zero else None
+    message = describe_error(lambda: ckpt.save({})) if lite.is_global_zero else None
     lite.barrier()
     return message
 

@@ -18,6 +18,7 @@ from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
 from fabric_compat.weights import convert_hf_safetensors_multiprocess, export_hf_safetensors, load_hf_weights
 from fabric_compat.weights.live.slices import SliceReader
 from support.engines import make_strategy, run_under
+from support.errors import describe_error
 from support.hf_folders import CONFIG, EMBEDDING, FUSE, FusedLlama, tensors_in, write_folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.deepspeed]
@@ -190,18 +191,10 @@ def test_each_rank_reads_its_slice_and_no_more(ranks, count, engine, load):
         assert found.get("after a step", 0) < 1e-5
 
 
-def error_of(action):
-    try:
-        action()
-    except (ValueError, RuntimeError) as error:
-        return str(error)
-    return ""
-
-
 def misfit(lite):
     model, _ = set_up(lite, {**TIED, "intermediate_size": 8})
     before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
-    message = error_of(lambda: load_hf_weights(model, reference().source))
+    message = describe_error(lambda: load_hf_weights(model, reference().source))
     assert distance(model.state_dict(), before) == 0
     return message
 
@@ -209,12 +202,12 @@ def misfit(lite):
 def partial(lite):
     model, mesh = FusedLlama(TIED), init_device_mesh("cpu", (lite.world_size,))
     model.model.norm_out.weight = torch.nn.Parameter(DTensor.from_local(torch.ones(12), mesh, [Partial()]))
-    return error_of(lambda: load_hf_weights(model, reference().source))
+    return describe_error(lambda: load_hf_weights(model, reference().source))
 
 
 def sharded_export(lite):
     state = distributed((lite.world_size,), lambda weight: [Shard(0)]).state_dict()
-    return error_of(lambda: export_hf_safetensors(reference().converted, "exported", weights=state))
+    return describe_error(lambda: export_hf_safetensors(reference().converted, "exported", weights=state))
 
 
 @pytest.mark.parametrize(
@@ -233,7 +226,7 @@ def test_every_rank_refuses(ranks, engine, mistake, message):
 
 def on_one_rank(lite):
     model, _ = set_up(lite)
-    return error_of(lambda: load_hf_weights(model, reference().source)) if lite.is_global_zero else ""
+    return describe_error(lambda: load_hf_weights(model, reference().source)) if lite.is_global_zero else ""
 
 
 def test_loading_on_one_rank_would_part_the_copies(ranks):

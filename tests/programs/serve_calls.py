@@ -9,7 +9,6 @@ import json
 import os
 import pickle
 import sys
-import time
 import traceback
 from pathlib import Path
 
@@ -24,9 +23,11 @@ sys.path += sorted(set(map(str, IMPORT_FOLDERS)))
 def serve(folder, count):
     lite = Lite("cpu", "ddp", count, release="2")
     lite.launch()
+    bell = os.open(folder / f"bell-{lite.global_rank}", os.O_RDONLY)
     for number in itertools.count():
-        while not (path := folder / f"call-{number}").exists():
-            time.sleep(0.005)
+        if not os.read(bell, 1):
+            return
+        path = folder / f"call-{number}"
         reply = folder / f"reply-{number}-{lite.global_rank}"
         try:
             if (call := pickle.loads(path.read_bytes())) is None:

@@ -8,6 +8,7 @@ from fabric_compat import Lite
 from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
 from mesh_models import COLUMNS, RULES, adam, build, train
 from oracle import PlainTorch, distance
+from support.caller import Caller
 
 PLAIN = PlainTorch()
 
@@ -23,19 +24,14 @@ SPLIT_FSDP = {r"up_proj\.weight": COLUMNS, r"down_proj\.weight": ("data", "model
 
 
 def mesh_of(name):
-    """`2x2` is data by model, `2x2t` model by data, and `1x2x2` has a second model axis."""
+    """Return the mesh of a name: `2x2` is data by model, `2x2t` model by data, and `1x2x2` has a second model axis."""
     shape = tuple(map(int, name.rstrip("t").split("x")))
     return DeviceMesh(shape, ["model", "data"] if name.endswith("t") else ["data", "model", "other"][: len(shape)])
 
 
-class Caller(Lite, release="2"):
-    def run(self, function, *args):
-        return function(*args)
-
-
 def on_mesh(name, function, *args):
     """Return `function(mesh, *args)`, called inside a `run`, where loaders record their arguments."""
-    return Caller("cpu", "ddp", torch.distributed.get_world_size()).run(function, mesh_of(name), *args)
+    return Caller("cpu", "ddp", torch.distributed.get_world_size()).run(lambda _: function(mesh_of(name), *args))
 
 
 def parallel(mesh, rules, **options):
@@ -46,7 +42,7 @@ def parallel(mesh, rules, **options):
 
 class Launched(Lite):
     def run(self):
-        """Old releases want one."""
+        """Do nothing. The old releases require this method."""
 
 
 def started(mesh, rules, release="2", **arguments):
@@ -60,21 +56,13 @@ def rules_for(kind, mesh, data_axis=None):
 
 
 def compared(lite, kind, make=None, optimizer=adam, loop=train, **options):
-    """The distance from one process. Each rank starts with other weights."""
+    """Train from different weights on each rank, and return the distance from the result of one process."""
     make = make or partial(build, kind)
     own, plain = make(seed=lite.global_rank), make(seed=0)
     actual = loop(lite, *lite.setup(own, optimizer(own)), kind, **options)
     expected = loop(PLAIN, plain, optimizer(plain), kind, **options)
     assert distance({key: expected[key] for key in plain.state_dict()}, make(seed=0).state_dict()) > 1e-3
     return distance(actual, expected)
-
-
-def refusal(action):
-    try:
-        action()
-    except (ValueError, TypeError, RuntimeError, IndexError) as error:
-        return str(error)
-    return "no error"
 
 
 def seeded(make):

@@ -14,17 +14,12 @@ from torch.utils.data import (
     default_collate,
 )
 
-from fabric_compat import Lite
 from fabric_compat.data import iterations
 from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
 from metric_zoo import ZOO
+from support.caller import Caller
 
 EVERYWHERE = ("2", "3", "2x2")
-
-
-class Caller(Lite, release="2"):
-    def run(self, function, arguments):
-        function(self, **arguments)
 
 
 def call_test_body(job, test, arguments):
@@ -35,7 +30,7 @@ def call_test_body(job, test, arguments):
     if job == "2x2":
         mesh = DeviceMesh((2, 2), ["data", "model"], [f"cpu:{rank}" for rank in range(4)])
         strategy = ModelParallel(layout_map=LayoutMap(mesh), batch_dim_name="data")
-    Caller("cpu", strategy, dist.get_world_size()).run(test.__wrapped__, arguments)
+    Caller("cpu", strategy, dist.get_world_size()).run(test.__wrapped__, **arguments)
 
 
 def on_ranks(*jobs, in_full=()):
@@ -61,7 +56,7 @@ def is_mesh(lite):
 
 
 def part_of(lite):
-    """This rank's part of the data, and how many there are."""
+    """Return the index of this rank's data shard, and the number of shards."""
     return (lite.global_rank // 2, 2) if is_mesh(lite) else (lite.global_rank, lite.world_size)
 
 
@@ -70,7 +65,7 @@ def loader_of(lite, data, batch_size=4, **options):
 
 
 def one_process(name, data):
-    """Plain torchmetrics, kept from the other ranks. It sees all samples in one batch."""
+    """Return the value that plain torchmetrics computes from all samples in one batch, without the other ranks."""
     make, columns = ZOO[name]
     with mock.patch("torch.distributed.is_initialized", lambda: False):
         metric, batch = make(), default_collate(data)

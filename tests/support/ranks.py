@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from fabric_compat.utils.atomic import replace_file
 from support.processes import COMMAND, PROGRAMS, ROOT, Job, execute, wait_until
 
 SERVER = [*COMMAND, "run", PROGRAMS / "serve_calls.py"]
@@ -21,9 +22,8 @@ CALL_SECONDS = 300
 
 def post(path, value):
     """Write a pickle that appears in one step."""
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_bytes(pickle.dumps(value))
-    draft.replace(path)
+    with replace_file(path, durable=False) as file:
+        pickle.dump(value, file)
 
 
 class Ranks:
@@ -35,13 +35,24 @@ class Ranks:
     def _start(self):
         self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
         (cwd := self._folder / "cwd").mkdir()
+        # An idle rank sleeps on its pipe. The pipe closes when this process ends, however it ends.
+        self._bells = []
+        for rank in range(self.count):
+            os.mkfifo(path := self._folder / f"bell-{rank}")
+            self._bells.append(os.open(path, os.O_RDWR))
+            self._stack.callback(os.close, self._bells[-1])
         self._job, self._calls = self._stack.enter_context(Job([*SERVER, self._folder, self.count], cwd)), 0
+
+    def _send(self, call):
+        post(self._folder / f"call-{self._calls}", call)
+        for bell in self._bells:
+            os.write(bell, b"!")
 
     def run(self, function, *args, **kwargs):
         """Return the function's result on each rank. If it raises on any, fail the test with that traceback."""
         if self._job is None:
             self._start()
-        post(self._folder / f"call-{self._calls}", (function, args, kwargs))
+        self._send((function, args, kwargs))
         paths = [self._folder / f"reply-{self._calls}-{rank}" for rank in range(self.count)]
         self._calls += 1
 
@@ -72,7 +83,7 @@ class Ranks:
         """Let the program end, and check that it ends well."""
         if self._job is not None:
             try:
-                post(self._folder / f"call-{self._calls}", None)
+                self._send(None)
                 finished = self._job.finish(120)
                 assert finished.code == 0, finished.stderr[-5000:]
             finally:

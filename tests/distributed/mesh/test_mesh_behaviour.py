@@ -18,13 +18,13 @@ from fabric_compat import Lite
 from fabric_compat.distribution import LayoutMap
 from mesh_models import COLUMNS, MLP, ROWS, RULES, adam, batch, build, loss_of, shard_of, train
 from oracle import distance
+from support.errors import describe_error
 from support.meshes import (
     PLAIN,
     SPLIT_FSDP,
     SPLIT_MLP,
     on_mesh,
     parallel,
-    refusal,
     rules_for,
     seeded,
     started,
@@ -232,7 +232,7 @@ class Gated(MLP):
 def wrong_split_output(mesh, how):
     lite = started(mesh, SPLIT_MLP)
     model = lite.setup(Gated() if how == "whole_gate" else MLP(Mixing(how)))
-    return refusal(lambda: model(batch("mlp", 0)[0]))
+    return describe_error(lambda: model(batch("mlp", 0)[0]))
 
 
 def refused(mesh, what):
@@ -246,7 +246,7 @@ def refused(mesh, what):
         "assign": lambda: lite.setup(MLP()).load_state_dict(MLP().state_dict(), assign=True),
         "bad_id": lambda: lite.setup(nn.Embedding(9, 2))(torch.tensor([9])),
     }
-    return refusal(actions[what])
+    return describe_error(actions[what])
 
 
 def alone(mesh, call):
@@ -254,7 +254,7 @@ def alone(mesh, call):
     model = lite.setup(MLP())
     model(x := torch.ones(2, 7))
     calls = {"state_dict": model.state_dict, "norm": model.up_proj.weight.norm}
-    message = refusal(calls[call]) if lite.global_rank == 0 else None
+    message = describe_error(calls[call]) if lite.global_rank == 0 else None
     model(x)
     return lite.broadcast(message)
 

@@ -15,6 +15,7 @@ from fabric_compat.distribution import DataParallel, TensorLayout, list_devices
 from fabric_compat.translate import translate_strategy
 from mesh_models import COLUMNS, MLP, ROWS, RULES, adam, batch, build, loss_of, shard_of, train
 from oracle import STEPS, distance
+from support.errors import describe_error
 from support.meshes import (
     FSDP_MLP,
     PLAIN,
@@ -23,7 +24,6 @@ from support.meshes import (
     compared,
     on_mesh,
     parallel,
-    refusal,
     rules_for,
     seeded,
     started,
@@ -371,7 +371,7 @@ def optimizer_after_module(mesh, when):
     early = adam(net)
     model = lite.setup_module(net)
     if when == "never_passed":
-        return refusal(early.step)
+        return describe_error(early.step)
     optimizer = lite.setup_optimizers(early if when == "early" else adam(model))
     return distance(train(lite, model, optimizer, "mlp"), train(PLAIN, net := build("mlp"), adam(net), "mlp"))
 
@@ -396,7 +396,7 @@ def from_meta(mesh, kind):
         assert all(param.is_meta for param in net.parameters())
         model, optimizer = lite.setup(net, adam(net))
         if kind == "mlp":
-            assert "scale came from the meta device" in refusal(partial(model, torch.ones(2, 7)))
+            assert "scale came from the meta device" in describe_error(partial(model, torch.ones(2, 7)))
             model.load_state_dict({"scale": MLP().scale}, strict=False)
         found.append(train(lite, model, optimizer, kind))
     if kind == "mlp":
