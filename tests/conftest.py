@@ -39,7 +39,7 @@ def ranks(request, _launches):
     group = name_group(request.path)
     for key in [key for key in _launches if key[0] != group]:
         _launches.pop(key).stop()
-    return lambda count: _launches.setdefault((group, count), Ranks(count))
+    return lambda count, env=None: _launches.setdefault((group, count), Ranks(count, env))
 
 
 @pytest.hookimpl(tryfirst=True)

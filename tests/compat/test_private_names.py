@@ -15,12 +15,13 @@ import pytest
 import torch
 from lightning.fabric.strategies import DDPStrategy, SingleDeviceStrategy
 
+from fabric_compat.comm.observing import read_collectives
 from fabric_compat.internals import torch as internals
 from fabric_compat.internals.fabric import InnerFabric
 from fabric_compat.internals.fabric_launchers import start_method
 from fabric_compat.internals.fabric_strategies import get_collective_timeout, set_default_backend
 from fabric_compat.internals.torch_autograd import call_after_backward, is_in_backward
-from fabric_compat.internals.torch_distributed import count_collectives
+from fabric_compat.internals.torch_distributed import get_group_timeout, get_rendezvous_handlers
 from fabric_compat.internals.torch_optim import hand_over_unscaled
 from fabric_compat.translate.spec import STRATEGY_ATTRIBUTES
 from support import ROOT
@@ -37,7 +38,8 @@ NAMES = {
         _set_deepspeed_activation_checkpointing _setup_distributed _start_method _strategy _sync_module_states
     """,
     "torch/nn/modules/module.py": """
-        _buffers _load_from_state_dict _metadata _modules _non_persistent_buffers_set _parameters _save_to_state_dict
+        _apply _buffers _load_from_state_dict _metadata _modules _non_persistent_buffers_set
+        _parameters _save_to_state_dict
     """,
     "torch/utils/data/dataloader.py": """
         _BaseDataLoaderIter _get_iterator _reset _try_put_index _worker_queue_idx_cycle
@@ -57,7 +59,17 @@ NAMES = {
     """,
 }
 # Those of the standard library, of torch-xla, and torch's own private packages.
-NOT_LISTED = {"_current_frames", "_exit", "_getframe", "_reconstructor", "_xoptions", "_C", "_nn", "_XLAC"}
+NOT_LISTED = {
+    "_current_frames",
+    "_exit",
+    "_getframe",
+    "_reconstructor",
+    "_xoptions",
+    "_C",
+    "_nn",
+    "_XLAC",
+    "_parallel_loader_kwargs",
+}
 NOT_LISTED |= {"_xla_runtime_is_initialized"}
 
 
@@ -138,12 +150,15 @@ def test_strategies_keep_their_arguments_where_we_look():
     assert strategy.process_group_backend == "mpi"
 
 
-def test_collectives_are_counted(tmp_path):
-    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+def test_the_flight_recorder_and_the_timeout_are_read(tmp_path):
+    address, timeout = (tmp_path / "store").as_uri(), timedelta(seconds=7)
+    torch.distributed.init_process_group("gloo", address, timeout, rank=0, world_size=1)
     try:
-        before = count_collectives()
         torch.distributed.barrier()
-        assert count_collectives() == before + 1
+        torch.distributed.barrier()
+        assert read_collectives()[1] == {"gloo/0": 2}
+        assert get_group_timeout() == timeout
+        assert "env" in get_rendezvous_handlers()
     finally:
         torch.distributed.destroy_process_group()
 

@@ -14,7 +14,7 @@ from fabric_compat.checkpoint import Checkpoint
 from fabric_compat.data import prefetch as _prefetch
 from fabric_compat.data.iterations import find_current_batch
 from support import fake_cuda, wait_until
-from support.fake_cuda import prefetching
+from support.fake_streams import prefetching
 
 cuda = fake_cuda.cuda
 

@@ -1,7 +1,6 @@
 """An old program on two nodes of this machine, under each launcher but Slurm, against plain torch."""
 
 import contextlib
-import sys
 
 import pytest
 from jupyter_client.manager import run_kernel
@@ -11,7 +10,6 @@ from support import COMMAND, PROGRAMS, Job, execute, free_port, write
 pytestmark = pytest.mark.slow
 
 PROGRAM = PROGRAMS / "cluster.py"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
 def trained_on(nodes, devices):
@@ -98,6 +96,8 @@ import fabric_compat
 fabric_compat.install()
 from pytorch_lightning.lite import LightningLite
 from oracle import distance, trained_weights
+from support.processes import TORCHRUN
+from support.processes import TORCHRUN
 
 class Program(LightningLite):
     def run(self, fails=False):

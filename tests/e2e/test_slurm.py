@@ -4,8 +4,9 @@ import shlex
 
 import pytest
 
-from e2e.test_clusters import PROGRAM, TORCHRUN, trained_on
+from e2e.test_clusters import PROGRAM, trained_on
 from support import COMMAND, PROGRAMS, Finished, Job, execute, free_port, write
+from support.processes import TORCHRUN
 from support.slurm import cluster
 
 pytestmark = pytest.mark.slurm

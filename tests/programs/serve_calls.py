@@ -21,7 +21,7 @@ sys.path += sorted(set(map(str, IMPORT_FOLDERS)))
 
 
 def serve(folder, count):
-    lite = Lite("cpu", "ddp", count, release="2")
+    lite = Lite(os.environ.get("ENGINE_ACCELERATOR", "cpu"), "ddp", count, release="2")
     lite.launch()
     bell = os.open(folder / f"bell-{lite.global_rank}", os.O_RDONLY)
     for number in itertools.count():

@@ -13,12 +13,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "tests" / "programs"
 SAMPLES = ROOT / "tests" / "compat" / "samples"
 COMMAND = [sys.executable, "-m", "fabric_compat"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 # One thread for each rank, traffic on loopback only, and no question from torch-xla to a cloud metadata server.
 QUIET_ENVIRONMENT = {
@@ -85,6 +84,8 @@ class Job:
 
     def survivors(self):
         """The processes of the job that still run, orphans included."""
+        import psutil  # Only here, so that the GPU tests run without it.
+
         found = []
         for pid in psutil.pids():
             with contextlib.suppress(OSError, psutil.Error):

@@ -1,7 +1,7 @@
 """Call a function on real ranks that stay alive between tests: `ranks(2).run(function, *args)`.
 
 The function and its arguments are pickled, so it must be defined at the top level of a module. The ranks run
-`programs/serve_calls.py` under `fabric-compat run`, and have joined a gloo process group before the first call.
+`programs/serve_calls.py` under `fabric-compat run`, and have joined a process group before the first call.
 """
 
 import os
@@ -29,8 +29,8 @@ def post(path, value):
 class Ranks:
     """One launch. It starts at the first call, and again after a call has failed."""
 
-    def __init__(self, count):
-        self.count, self._job, self._stack = count, None, ExitStack()
+    def __init__(self, count, env=None):
+        self.count, self._env, self._job, self._stack = count, env, None, ExitStack()
 
     def _start(self):
         self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
@@ -41,7 +41,7 @@ class Ranks:
             os.mkfifo(path := self._folder / f"bell-{rank}")
             self._bells.append(os.open(path, os.O_RDWR))
             self._stack.callback(os.close, self._bells[-1])
-        self._job, self._calls = self._stack.enter_context(Job([*SERVER, self._folder, self.count], cwd)), 0
+        self._job, self._calls = self._stack.enter_context(Job([*SERVER, self._folder, self.count], cwd, self._env)), 0
 
     def _send(self, call):
         post(self._folder / f"call-{self._calls}", call)

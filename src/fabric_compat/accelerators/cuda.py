@@ -13,9 +13,11 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def choose_backend() -> str:
-    """Return the process group backend that carries CPU tensors and, if this machine has a GPU, CUDA tensors."""
-    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+def choose_backend(*, with_gloo: bool) -> str:
+    """Return the process group backend. With a GPU that is NCCL, and gloo carries CPU tensors beside it on request."""
+    if not torch.cuda.is_available():
+        return "gloo"
+    return "cpu:gloo,cuda:nccl" if with_gloo else "nccl"
 
 
 def get_current_stream(device: torch.device) -> torch.cuda.Stream:

@@ -27,11 +27,13 @@ from fabric_compat.checkpoint.store.directory import (
     Retention,
     make_token,
 )
-from fabric_compat.checkpoint.store.payload import Snapshot, Staging, write_payload
+from fabric_compat.checkpoint.store.payload import Snapshot, write_payload
+from fabric_compat.checkpoint.store.staging import Staging
 from fabric_compat.comm.coordinator import Coordinator, make_coordinator
 from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.diagnostics.warning import warn_user
 from fabric_compat.launch.preemption import Preemption
+from fabric_compat.utils.devices import flush_xla
 from fabric_compat.utils.types import StateDict
 
 S = TypeVar("S")
@@ -160,6 +162,7 @@ class Checkpoint:
         """
         if self._preemption is None:
             raise RuntimeError("Nothing listens for signals. Create the Checkpoint with preemptible=True.")
+        flush_xla()
         if is_preempted := self._preemption.has_reached_any_rank():
             self.save(state)
         return is_preempted
@@ -202,6 +205,7 @@ class Checkpoint:
 
     def _make_coordinator(self, call: str) -> Coordinator:
         self.wait()
+        flush_xla()
         return make_coordinator(call)
 
     def _is_new_run(self) -> bool:
@@ -256,6 +260,7 @@ class Checkpoint:
         )
 
     def _save(self, state: object, coordinator: Coordinator, metric: SupportsFloat | None, *, blocking: bool) -> str:
+        blocking = blocking or not coordinator.works_in_background
         trees = coordinator.run_on_all(lambda: self._build_trees({"state": state, "side": self._side_state}))
         full_snapshot, score = coordinator.run_on_all(
             lambda: (take_snapshot(trees), None if metric is None else float(metric))

@@ -7,13 +7,13 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import torch.distributed as dist
-
 from fabric_compat.checkpoint._checkpoint import Checkpoint, Head, PathLike
 from fabric_compat.checkpoint._paths import safe_normpath
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Commit, DamagedCheckpointError, Receipt
 from fabric_compat.checkpoint.store.storage import Storage
+from fabric_compat.comm.collectives import is_distributed
 from fabric_compat.comm.coordinator import Coordinator
+from fabric_compat.comm.peers import find_all_ranks
 from fabric_compat.diagnostics.warning import warn_user
 
 Hosts = Mapping[int, tuple[CheckpointDirectory, Mapping[int, Commit | None]]]
@@ -25,8 +25,8 @@ class MultihostCheckpoint(Checkpoint):
     Args:
         multihost_base_directory: Each process writes to `<multihost_base_directory>-<host_id>`.
         side_state: As for `Checkpoint`.
-        host_id: The number of this process. The default is its rank.
-        num_hosts: The number of processes. The default is the size of the process group.
+        host_id: The number of this process. The default is its rank, or the number of its TPU core.
+        num_hosts: The number of processes. The default is the number of ranks or TPU cores.
         max_to_keep: As for `Checkpoint`, but at least 2, because one host may be a save ahead.
         options: The other keywords of `Checkpoint`.
     """
@@ -43,8 +43,8 @@ class MultihostCheckpoint(Checkpoint):
     ) -> None:
         if isinstance(max_to_keep, int) and max_to_keep < 2:
             raise ValueError(f"max_to_keep={max_to_keep} must be 2 or more, since one host may be a save ahead.")
-        if host_id is None and dist.is_available() and dist.is_initialized():
-            host_id, num_hosts = dist.get_rank(), num_hosts or dist.get_world_size()
+        if host_id is None and ((ranks := find_all_ranks()).size > 1 or is_distributed()):
+            host_id, num_hosts = ranks.index, num_hosts or ranks.size
         self.host_id, self._num_hosts = 0 if host_id is None else host_id, num_hosts
         if not isinstance(self.host_id, int) or not 0 <= self.host_id < (num_hosts or self.host_id + 1):
             raise ValueError(f"host_id={host_id!r} must be a number from 0, and below num_hosts={num_hosts}.")

@@ -4,20 +4,60 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from fabric_compat.utils.exiting import exit_now
 
+# The attribute in which a copy of another rank's error says where it happened.
+ORIGIN_ATTRIBUTE = "_fabric_compat_rank"
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a job ends. `what` continues the sentence that begins with the rank."""
+
+    rank: int
+    what: str
+    traceback: str = ""
+
+
+def last_line(cause: str) -> str:
+    return f"fabric-compat: the job ended because {cause}"
+
+
+def get_origin(error: BaseException, own_rank: int) -> int:
+    """Return the rank on which the error happened, which may have shared it with this one."""
+    return int(vars(error).get(ORIGIN_ATTRIBUTE, own_rank))
+
+
+def describe_error(error: BaseException) -> str:
+    """Return the error's type and the first line of its message, as in `raised ValueError: no data`."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"raised {': '.join([type(error).__name__, *lines[:1]])}"
+
+
 # By process id, because a fork inherits this module but not the supervisor.
-_handlers: dict[int, Callable[[Exception], None]] = {}
+_handlers: dict[int, Callable[[Cause], None]] = {}
+_failing_processes: set[int] = set()
 
 
-def set_abort_handler(handler: Callable[[Exception], None]) -> None:
+def set_abort_handler(handler: Callable[[Cause], None]) -> None:
     """Let the supervisor end the job in its own way, so that it also ends the other ranks."""
     _handlers[os.getpid()] = handler
 
 
-def fail_from_thread(error: Exception) -> None:
-    """End the job with `error`, through the supervisor if this process has one."""
+def mark_job_as_failing() -> None:
+    """Record that the job is being ended, so that this rank waits for no other on its way out."""
+    _failing_processes.add(os.getpid())
+
+
+def is_job_failing() -> bool:
+    return os.getpid() in _failing_processes
+
+
+def abort_job(cause: Cause) -> None:
+    """End the job, through the supervisor if this process has one. In that case the call returns."""
+    mark_job_as_failing()
     if (handler := _handlers.get(os.getpid())) is None:
-        exit_now(1, f"{type(error).__name__}: {error}")
-    handler(error)
+        exit_now(1, cause.traceback + last_line(f"rank {cause.rank} {cause.what}"))
+    handler(cause)

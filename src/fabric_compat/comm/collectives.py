@@ -10,6 +10,10 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from fabric_compat.utils.devices import find_own_gpu
 
 T = TypeVar("T")
 
@@ -26,11 +30,37 @@ def all_gather_objects(value: T, group: dist.ProcessGroup | None = None) -> list
     return values
 
 
-def is_true_on_any_rank(flag: bool) -> bool:
-    """Return whether any rank passed `True`. This costs one `all_reduce` of one number."""
-    if not is_distributed():
-        return flag
-    reduces_on_cpu = "gloo" in str(dist.get_backend()) or not torch.cuda.is_available()
-    maximum = torch.tensor(int(flag), device="cpu" if reduces_on_cpu else "cuda")
-    dist.all_reduce(maximum, dist.ReduceOp.MAX)
-    return bool(maximum)
+class _Placeholder:
+    """Stands for a tensor that is sent by itself."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self.dtype = tensor.shape, tensor.dtype
+
+
+def all_gather_to_cpu(value: T) -> list[T]:
+    """Do what `all_gather_objects` does, but put the tensors on the CPU, and hold only one at a time on the GPU."""
+    own: list[Tensor] = []
+
+    def set_aside(tensor: Tensor) -> object:
+        if not tensor.is_cuda or tensor.layout is not torch.strided:
+            return tensor.cpu()
+        own.append(tensor.detach())
+        return _Placeholder(tensor)
+
+    def receive(placeholder: _Placeholder, rank: int) -> Tensor:
+        is_own, device = rank == dist.get_rank(), find_own_gpu()
+        tensor = (
+            own.pop(0).contiguous()
+            if is_own
+            else torch.empty(placeholder.shape, dtype=placeholder.dtype, device=device)
+        )
+        dist.broadcast(tensor.view(-1).view(torch.uint8), rank)
+        return tensor.cpu()
+
+    outlines = all_gather_objects(apply_to_collection(value, Tensor, set_aside))
+    return [apply_to_collection(outline, _Placeholder, receive, rank) for rank, outline in enumerate(outlines)]
+
+
+def has_cpu_backend(group: dist.ProcessGroup | None = None) -> bool:
+    """Return whether the group carries CPU tensors, which can be read without waiting for a GPU."""
+    return any(name in dist.get_backend(group) for name in ("gloo", "mpi"))

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fabric_compat.comm.all_ranks import do_all_ranks_reach, require_all_ranks
 from fabric_compat.comm.peers import Peers
-from fabric_compat.comm.rank_monitor import require_all_ranks
 from fabric_compat.comm.waiting import name_ranks
 from fabric_compat.comm.wire import pack, unpack
 
@@ -80,15 +80,11 @@ def exchange_states(
 
 def _wait_for_peers(peers: Peers, call: ExchangeRequest) -> bool:
     if peers.is_whole_job and peers.size > 1:
-        try:
-            # Both calls share one name, so that ranks in different calls reach the exchange and can report the
-            # mismatch.
-            what = "A metric's `compute` or `gather_for_metrics`"
-            require_all_ranks(what, because="each has its own samples", advice="", yields_to_other_calls=call.is_cached)
-        except RuntimeError:
-            if not call.is_cached:
-                raise
-            return False
+        # Both calls share one name, so that ranks in different calls reach the exchange and can report the mismatch.
+        what = "A metric's `compute` or `gather_for_metrics`"
+        if call.is_cached:
+            return do_all_ranks_reach(what)
+        require_all_ranks(what, because="each has its own samples", advice="")
     return True
 
 

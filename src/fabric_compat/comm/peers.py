@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -11,7 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fabric_compat.comm.all_ranks import sum_over_ranks
+from fabric_compat.comm.collectives import has_cpu_backend, is_distributed
 from fabric_compat.comm.data_axis import get_data_axis
+from fabric_compat.utils.devices import find_own_gpu, is_xla_running
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,10 @@ class Peers:
     @property
     def device(self) -> torch.device:
         """The device on which the backend needs its tensors."""
-        if self.size == 1 or self.is_xla or any(name in dist.get_backend(self.group) for name in ("gloo", "mpi")):
+        if self.size == 1 or self.is_xla or has_cpu_backend(self.group):
             return torch.device("cpu")
-        return torch.accelerator.current_accelerator() or torch.device("cpu")
+        accelerator = torch.accelerator.current_accelerator() or torch.device("cpu")
+        return find_own_gpu() if accelerator.type == "cuda" else accelerator
 
     @property
     def callers(self) -> Peers:
@@ -41,6 +44,15 @@ class Peers:
     def gather_numbers(self, own: Sequence[int]) -> list[list[int]]:
         """Return each peer's list of integers. The lists must be equally long."""
         return torch.stack(self._all_gather(torch.tensor(own, dtype=torch.int64, device=self.device))).tolist()
+
+    def sum_on_host(self, value: int, call: str, *, because: str) -> int:
+        """Return the sum of the peers' values, each below `VALUE_LIMIT`, without making the host wait for a GPU.
+
+        Under NCCL the values go through the store. A group without rank 0 cannot rely on it, since rank 0 may be gone.
+        """
+        if self.device.type != "cpu" and 0 in dist.get_process_group_ranks(self.group or dist.group.WORLD):
+            return sum_over_ranks(value, call, because=because, group=self.group)
+        return sum(number for (number,) in self.gather_numbers([value]))
 
     def gather_buffers(self, own: Tensor, longest: int) -> list[Tensor]:
         """Return each peer's bytes, padded with zeros to the length `longest`."""
@@ -55,6 +67,11 @@ class Peers:
         rows = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(rows, own, self.group)
         return rows
+
+
+def find_all_ranks() -> Peers:
+    """Return all ranks of the job, or all its TPU cores."""
+    return Peers(dist.get_rank(), dist.get_world_size(), is_whole_job=True) if is_distributed() else _find_xla_peers()
 
 
 def find_peers(strategy: object = None, group: dist.ProcessGroup | None = None) -> Peers:
@@ -72,8 +89,7 @@ def find_peers(strategy: object = None, group: dist.ProcessGroup | None = None) 
 
 
 def _find_xla_peers() -> Peers:
-    # Any other call to torch-xla would start its runtime.
-    if (xla := sys.modules.get("torch_xla")) is None or not xla._XLAC._xla_runtime_is_initialized():
+    if not is_xla_running():
         return Peers()
     runtime = import_module("torch_xla.runtime")
     return Peers(runtime.global_ordinal(), runtime.world_size(), is_xla=True) if runtime.world_size() > 1 else Peers()

@@ -1,166 +1,163 @@
-"""Check that every rank has reached a call that needs them all, before any rank blocks in its collectives.
+"""Watch a rank from a background thread, and end the job when a deadlock is proven.
 
-Each rank keeps these counters in the store, where adding 0 reads a counter without waiting for it to exist:
-
-- `<call>/<n>/<rank>` is 1 once the rank has reached its n-th call of that name, and `<call>/<n>` is their sum.
-- `collectives/<rank>` and `forwards/<rank>` say how many of those the rank had begun when it last stalled.
-- `waiting/<rank>` is the number, counted over all names, of the call in which the rank has had to wait.
-- `ended` counts the ranks that have stopped their monitor.
+1. The thread looks twice a second whether the rank is blocked (`observing.py`). A running rank causes no traffic.
+2. A blocked rank posts what it waits for (`state_board.py`), and so does a rank that ends.
+3. The rank whose post makes all ranks blocked checks whether any can go on (`deadlock.py`).
+4. If none can, a rank that waits in one of our own calls raises an error there (`all_ranks.py`). Without such a rank,
+   every blocked rank ends the job.
 """
 
 from __future__ import annotations
 
 import os
+import sys
 import threading
-from collections import Counter
-from contextlib import suppress
+import time
+import traceback
+import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import torch.distributed as dist
 
-from fabric_compat.comm.abort import fail_from_thread
-from fabric_compat.comm.forward_counter import get_forward_count, is_in_forward
-from fabric_compat.comm.store import open_store
-from fabric_compat.comm.waiting import name_ranks, read_seconds, wait_until
-from fabric_compat.config.settings import COLLECTIVE_TIMEOUT_VARIABLE
-from fabric_compat.internals.torch_distributed import count_collectives
+from fabric_compat.comm.abort import Cause, abort_job, describe_error, get_origin, is_job_failing
+from fabric_compat.comm.deadlock import Call, Collective, RankState, Wait, describe_early_end
+from fabric_compat.comm.forward_counter import get_forward_count
+from fabric_compat.comm.observing import ThreadObserver, is_gpu_waiting_for_ranks, read_collectives
+from fabric_compat.comm.state_board import StateBoard
+from fabric_compat.comm.store import has_server_ended, try_to_open_store
+from fabric_compat.comm.waiting import wait_until
 from fabric_compat.utils import patches
 
-# How long a rank waits for the others to reach a call. Within a checkpoint, `CHECKPOINT_TIMEOUT_SECONDS` applies.
-CALL_TIMEOUT_SECONDS = 600.0
-_HEARTBEAT_SECONDS = 1.0
-_SHUTDOWN_SECONDS = 5.0
-# A rank that has ended publishes this as its count of collectives, so that it is past every call.
-_ENDED = 2**62
+STORE_NAME = "rank monitor"
+_HEARTBEAT_SECONDS = 0.5
+# How many heartbeats a deadlock has to last, which gives a rank that has just gone on the time to say so.
+_CONFIRMING_BEATS = 3
+# The same for a wait on rank 0 after its store has gone, in which case the ranks cannot compare their states.
+_CONFIRMING_BEATS_WITHOUT_STORE = 20
+# How long rank 0 keeps the store for the others after it has finished, and after an error or `sys.exit`.
+_LINGER_SECONDS, _HURRIED_LINGER_SECONDS = 5.0, 0.3
+# No rank can finish one of these before all have begun it.
+_SYNCHRONIZING = ("barrier", "all_reduce", "all_gather", "reduce_scatter")
 
 
 class RankMonitor:
-    """Detect ranks that skipped a call.
-
-    A stalled rank publishes its count of collectives from a heartbeat thread. If a missing rank's count is higher than
-    ours, that rank is blocked in a later collective and will never arrive.
-    """
+    """The monitor of this process. It holds neither the process group nor its store, so both can be destroyed."""
 
     def __init__(self) -> None:
-        self.group, self.pid = dist.group.WORLD, os.getpid()
-        self._store = open_store("rank monitor")
+        self._group, self.pid = weakref.ref(dist.group.WORLD), os.getpid()
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
-        self._completed_calls: Counter[str] = Counter()
+        self.board = StateBoard(self._rank, self._world_size)
+        self._observer = ThreadObserver()
+        self._posting = threading.Lock()
+        self._is_in_call = False
+        self._errors: tuple[Cause, ...] = ()
+        self._was_run_cut_short = False
+        self._stall: object | None = None
+        self._stalled_state: RankState | None = None
+        self._deadlocked_beats = 0
+        self._last_contact = 0.0
         self._closed = threading.Event()
-        self._heartbeat = threading.Thread(target=self._publish_stalls, name="fabric-compat-heartbeat", daemon=True)
+        self._heartbeat = threading.Thread(target=self._watch, name="fabric-compat-heartbeat", daemon=True)
         self._heartbeat.start()
 
-    def _read(self, key: str) -> int:
-        return self._store.add(key, 0)
+    @property
+    def is_current(self) -> bool:
+        return (group := self._group()) is not None and group is dist.group.WORLD
 
-    def _publish_stalls(self) -> None:
-        """Publish the counts when they have not changed for one heartbeat. A running rank causes no traffic."""
-        previous = published = (-1, -1)
-        with suppress(dist.DistError):
-            while not self._closed.wait(_HEARTBEAT_SECONDS) and dist.group.WORLD is self.group:
-                counts = count_collectives(), get_forward_count().count
-                if counts == previous:
-                    if counts != published:
-                        self._publish(counts[0])
-                        published = counts
-                    self._check_forward_is_shared(counts[0])
-                previous = counts
+    def _make_state(
+        self, waits: tuple[Wait, ...], begun: dict[str, int] | None, can_give_up: bool = False
+    ) -> RankState:
+        return RankState(waits, begun, can_give_up, get_forward_count(), self._errors)
 
-    def _publish(self, collectives: int) -> None:
-        # Readers look at the collectives first, so those are written last.
-        self._store.set(f"forwards/{self._rank}", str(get_forward_count().count))
-        self._store.set(f"collectives/{self._rank}", str(collectives))
+    def _watch(self) -> None:
+        while not self._closed.wait(_HEARTBEAT_SECONDS) and self.is_current:
+            # The program may destroy the process group at any moment, and the store's host may be killed.
+            with suppress(OSError, RuntimeError, ValueError), self._posting:
+                if not self._is_in_call and (cause := self._take_heartbeat()) is not None:
+                    self._closed.set()
+                    abort_job(cause)
 
-    def _check_forward_is_shared(self, collectives: int) -> None:
-        """End the job if this rank is blocked in a forward pass that another rank has skipped.
+    def _take_heartbeat(self) -> Cause | None:
+        if (store := try_to_open_store(STORE_NAME)) is None:
+            return None
+        if (stall := self._observer.find_stall()) != self._stall:
+            self._stall, self._stalled_state = stall, None if stall is None else self._describe_stall()
+            self._deadlocked_beats = 0
+        if (state := self._stalled_state) is None and self.board.own_state is None:
+            return None
+        if time.monotonic() - self._last_contact > 2 * _HEARTBEAT_SECONDS and has_server_ended(store):
+            return None if state is None else self._confirm(self._blame_host(state), _CONFIRMING_BEATS_WITHOUT_STORE)
+        self.board.post(store, state)
+        tally = self.board.read_tally(store)
+        # Until a rank has ended, the host cannot be about to leave, and need not be probed.
+        self._last_contact = 0.0 if tally.ended else time.monotonic()
+        deadlock = self.board.read_deadlock(store) if tally.blocked + tally.ended == self._world_size else None
+        if deadlock is None or deadlock.version != tally.version or deadlock.absent:
+            return self._confirm(None, _CONFIRMING_BEATS)
+        return self._confirm(deadlock.cause, _CONFIRMING_BEATS)
 
-        Each rank checks only the next rank. If any ranks have skipped the forward, one of them follows a blocked rank.
-        """
-        forward = get_forward_count()
-        other = (self._rank + 1) % self._world_size if forward.peer is None else forward.peer
-        is_blocked = collectives > forward.began_at if forward.peer is None else is_in_forward()
-        has_moved_on = is_blocked and self._read(f"collectives/{other}") > forward.began_at
-        if has_moved_on and self._read(f"forwards/{other}") < forward.count and forward is get_forward_count():
-            self._closed.set()
-            fail_from_thread(
-                RuntimeError(
-                    f"A forward pass needs every rank because the weights are sharded. Rank {self._rank} began one, "
-                    f"but rank {other} went past it. Evaluate on all ranks, each with the same number of batches."
+    def _describe_stall(self) -> RankState | None:
+        collectives, begun = read_collectives()
+        waits = self._observer.list_waits(collectives)
+        return self._make_state(waits, begun) if waits else None
+
+    def _blame_host(self, state: RankState) -> Cause | None:
+        """Return the cause if this rank waits for rank 0, which has left with the store."""
+        needs_host = all(
+            isinstance(wait, Collective) and 0 in wait.ranks and (wait.name in _SYNCHRONIZING or len(wait.ranks) == 2)
+            for wait in state.waits
+        )
+        return Cause(0, describe_early_end(str(state.waits[0]))) if needs_host else None
+
+    def _confirm(self, cause: Cause | None, beats: int) -> Cause | None:
+        self._deadlocked_beats = 0 if cause is None else self._deadlocked_beats + 1
+        return cause if self._deadlocked_beats > beats else None
+
+    def post_call(self, store: dist.Store, call: Call | None, *, can_give_up: bool = False) -> None:
+        """Post that the rank waits in `call`, or with `None` that it has left it."""
+        with self._posting:
+            if call is None or not self._is_in_call:
+                self._is_in_call, self._stall, self._stalled_state = call is not None, None, None
+                self.board.post(
+                    store, None if call is None else self._make_state((call,), read_collectives()[1], can_give_up)
                 )
-            )
+
+    @contextmanager
+    def recording_errors(self) -> Iterator[None]:
+        """Remember an error that leaves the block. If the program catches it, it may explain a later deadlock."""
+        self._was_run_cut_short = True
+        try:
+            yield
+        except Exception as error:
+            trace = "".join(traceback.format_exception(error))
+            self._errors += (Cause(get_origin(error, self._rank), describe_error(error), trace),)
+            raise
+        self._errors, self._was_run_cut_short = (), False
 
     def close(self) -> None:
-        """Stop the heartbeat, and tell the other ranks that this rank will reach no further call."""
+        """Stop the heartbeat, and tell the other ranks that this rank will begin no further collective."""
+        is_hurried = self._was_run_cut_short or hasattr(sys, "last_value")
+        if self.is_current and not is_hurried:
+            # The heartbeat goes on meanwhile, because the last collectives may be ones that no other rank begins.
+            self._observer.is_polling_gpu = True
+            wait_until(lambda: is_job_failing() or not is_gpu_waiting_for_ranks(), lambda _: None)
         self._closed.set()
-        self._heartbeat.join()
-        with suppress(dist.DistError):
-            self._publish(_ENDED)
-            self._store.add("ended", 1)
-            if self._rank == 0:  # The store ends with rank 0, and torch prints a long trace on a rank that is too late.
-                wait_until(
-                    lambda: self._read("ended") >= self._world_size,
-                    lambda waited: "timeout" if waited >= _SHUTDOWN_SECONDS else None,
-                )
-
-    def wait_for_all(self, call: str, because: str, advice: str, yields_to_other_calls: bool) -> None:
-        """Wait until every rank has reached this call. See `require_all_ranks`."""
-        number = self._completed_calls[call]
-        key = f"{call}/{number}"
-        try:
-            self._count_arrival(key, 1)
-            failure = self._wait(key, yields_to_other_calls)
-            if failure is not None:  # Withdraw, so that the program can catch the error and call again.
-                self._store.set(f"waiting/{self._rank}", "0")
-                self._count_arrival(key, -1)
-        except dist.DistError:
-            failure = "rank 0 has ended"
-        if failure is not None:
-            raise RuntimeError(
-                f"{call} needs every rank because {because}. Rank {self._rank} called it, but {failure}. "
-                f"Call it on all ranks, outside any `if self.is_global_zero`{advice}."
-            )
-        if number:  # All ranks have left the previous call. Its keys must go, because a metric may call in every step.
+        self._heartbeat.join(_LINGER_SECONDS)
+        if self.is_current and not is_job_failing():
             with suppress(dist.DistError):
-                self._store.delete_key(f"{call}/{number - 1}/{self._rank}")
-                if self._rank == 0:
-                    self._store.delete_key(f"{call}/{number - 1}")
-        self._completed_calls[call] += 1
+                self._sign_off(_HURRIED_LINGER_SECONDS if is_hurried else _LINGER_SECONDS)
 
-    def _count_arrival(self, key: str, change: int) -> None:
-        self._store.add(f"{key}/{self._rank}", change)
-        self._store.add(key, change)
-
-    def _wait(self, key: str, yields_to_other_calls: bool) -> str | None:
-        """Return `None` once all ranks have arrived, or else why some will not."""
-        timeout = read_seconds(COLLECTIVE_TIMEOUT_VARIABLE, CALL_TIMEOUT_SECONDS)
-        next_check = min(_HEARTBEAT_SECONDS, timeout)
-
-        def has_skipped(rank: int) -> bool:
-            return self._is_ahead(rank) or (yields_to_other_calls and self._is_in_other_call(key, rank))
-
-        def check_missing_ranks(waited: float) -> str | None:
-            nonlocal next_check
-            if waited <= next_check:
-                return None
-            next_check = min(waited * 1.5, timeout)
-            missing = [rank for rank in range(self._world_size) if not self._read(f"{key}/{rank}")]
-            self._store.set(f"waiting/{self._rank}", str(self._completed_calls.total() + 1))
-            if skipped := [rank for rank in missing if has_skipped(rank)]:
-                return f"{name_ranks(skipped)} went past it"
-            if missing and waited >= timeout:
-                advice = f"set {COLLECTIVE_TIMEOUT_VARIABLE} to wait longer"
-                return f"{name_ranks(missing)} did not within {timeout:g} s ({advice})"
-            return None
-
-        return wait_until(lambda: self._read(key) >= self._world_size, check_missing_ranks)
-
-    def _is_ahead(self, rank: int) -> bool:
-        """Return whether `rank` has stalled in a forward pass or a collective that this rank has not begun."""
-        forward = get_forward_count()
-        is_in_later_forward = rank == forward.peer and self._read(f"forwards/{rank}") > forward.count
-        return is_in_later_forward or self._read(f"collectives/{rank}") > count_collectives()
-
-    def _is_in_other_call(self, key: str, rank: int) -> bool:
-        return self._read(f"waiting/{rank}") > self._completed_calls.total() and not self._read(f"{key}/{rank}")
+    def _sign_off(self, linger_seconds: float) -> None:
+        state = self._make_state((), read_collectives()[1])
+        if (store := try_to_open_store(STORE_NAME)) is None or has_server_ended(store):
+            return
+        self.board.post(store, state)
+        if self._rank == 0:  # The store ends with rank 0, and another rank may still be reading from it.
+            wait_until(
+                lambda: is_job_failing() or self.board.read_tally(store).ended >= self._world_size,
+                lambda waited: "timeout" if waited >= linger_seconds else None,
+            )
 
 
 _monitor: RankMonitor | None = None
@@ -171,10 +168,15 @@ def start_heartbeat() -> RankMonitor | None:
     global _monitor
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return None
-    if _monitor is None or _monitor.group is not dist.group.WORLD:
+    if _monitor is None or not _monitor.is_current:
         _monitor = RankMonitor()
+        # This runs before the earlier exit handler in which Fabric destroys an NCCL group.
         patches.RANK_MONITOR.call_at_exit(stop_heartbeat)
     return _monitor
+
+
+def record_errors_of_run() -> AbstractContextManager[None]:
+    return nullcontext() if _monitor is None else _monitor.recording_errors()
 
 
 def stop_heartbeat() -> None:
@@ -183,19 +185,3 @@ def stop_heartbeat() -> None:
     if _monitor is not None and _monitor.pid == os.getpid():
         monitor, _monitor = _monitor, None
         monitor.close()
-
-
-def require_all_ranks(
-    call: str,
-    *,
-    because: str = "the state is sharded",
-    advice: str = "; `save` then writes on rank 0 only",
-    yields_to_other_calls: bool = False,
-) -> None:
-    """Wait until every rank has reached `call`, and raise a `RuntimeError` that names the ranks that will not.
-
-    `because` and `advice` complete the error's message. With `yields_to_other_calls`, the wait also fails as soon as a
-    missing rank waits in a different call.
-    """
-    if (monitor := start_heartbeat()) is not None:
-        monitor.wait_for_all(call, because, advice, yields_to_other_calls)

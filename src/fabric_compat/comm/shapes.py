@@ -10,17 +10,19 @@ from lightning.fabric.utilities.apply_func import convert_to_tensors
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from fabric_compat.comm.all_ranks import VALUE_LIMIT
 from fabric_compat.comm.exchange import digest, exchange
 from fabric_compat.comm.peers import Peers
 
 
 def check_equal_shapes(data: object, peers: Peers) -> None:
-    """Raise on every rank if shapes or dtypes differ. If all are equal, this costs one collective of one number."""
+    """Raise on every rank if shapes or dtypes differ. If all are equal, this only sums one number over the ranks."""
     if peers.size == 1:
         return
     own: list[str] = []
     apply_to_collection(data, (Tensor, np.ndarray, int, float), lambda tensor: own.append(_describe_shape(tensor)))
-    if len({number for (number,) in peers.gather_numbers([digest(repr(own))])}) == 1:
+    checksum = digest(repr(own)) % VALUE_LIMIT
+    if peers.sum_on_host(checksum, "`all_gather`", because="each adds a row") == checksum * peers.size:
         return
     for number, found in enumerate(zip_longest(*exchange(peers, own), fillvalue="missing"), 1):
         if odd := [rank for rank, theirs in enumerate(found) if theirs != found[0]]:

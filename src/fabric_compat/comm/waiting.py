@@ -6,24 +6,36 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
-_FIRST_PAUSE_SECONDS = 0.001
-_LONGEST_PAUSE_SECONDS = 0.1
+from fabric_compat.config.settings import COLLECTIVE_TIMEOUT_VARIABLE
+from fabric_compat.internals.torch_distributed import get_group_timeout
+
+T = TypeVar("T")
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0001, 0.1
+# For a process group whose backend does not tell its own.
+_DEFAULT_TIMEOUT_SECONDS = 1800.0
 
 
-def wait_until(is_done: Callable[[], bool], reason_to_give_up: Callable[[float], str | None]) -> str | None:
+def wait_until(is_done: Callable[[], bool], reason_to_give_up: Callable[[float], T | None]) -> T | None:
     """Poll until `is_done()` is true and return `None`, or return the reason for giving up.
 
     After each poll that fails, `reason_to_give_up` gets the seconds waited so far, and returns `None` to keep waiting.
-    The pauses start short and double, because the other ranks are usually only milliseconds behind.
+    A pause is a tenth of that time, because the other ranks are usually only milliseconds behind.
     """
-    start, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
+    start = time.monotonic()
     while not is_done():
-        if (reason := reason_to_give_up(time.monotonic() - start)) is not None:
+        if (reason := reason_to_give_up(waited := time.monotonic() - start)) is not None:
             return reason
-        time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        time.sleep(min(max(waited / 10, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS))
     return None
+
+
+def read_timeout(*, at_least: float = 0.0) -> float:
+    """Return how many seconds to wait for other ranks: the user's variable, or else the process group's timeout."""
+    own = get_group_timeout()
+    default = _DEFAULT_TIMEOUT_SECONDS if own is None else own.total_seconds()
+    return read_seconds(COLLECTIVE_TIMEOUT_VARIABLE, max(default, at_least))
 
 
 def read_seconds(variable: str, default: float) -> float:

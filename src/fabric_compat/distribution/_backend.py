@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ipaddress
+import json
 import os
 import socket
 from datetime import timedelta
@@ -66,18 +68,33 @@ def _join(host: str, port: int, rank: int, size: int) -> None:
     import torch
 
     from fabric_compat.accelerators.cuda import choose_backend
-    from fabric_compat.launch.rendezvous import rendezvous
+    from fabric_compat.comm.rank_monitor import start_heartbeat
+    from fabric_compat.launch.rendezvous import Place, rendezvous
     from fabric_compat.utils.exiting import pause_at_exit
 
-    store = rendezvous(host, port, rank, size, _TIMEOUT)
-    store.set(f"machine {rank}", socket.gethostname())
-    machines = store.multi_get([f"machine {index}" for index in range(size)])
-    if machines != sorted(machines, key=machines.index):
-        raise ValueError("The processes of one machine need consecutive values of process_id.")
-    # Fabric reads these variables to learn that the processes are already running.
-    local_rank, node_rank = rank - machines.index(machines[rank]), len(set(machines[: rank + 1])) - 1
-    job = {"MASTER_ADDR": host, "MASTER_PORT": port, "RANK": rank, "WORLD_SIZE": size}
-    for name, value in {**job, "LOCAL_RANK": local_rank, "NODE_RANK": node_rank}.items():
-        patches.JOB_VARIABLES.set_item(os.environ, name, str(value))
-    torch.distributed.init_process_group(choose_backend(), rank=rank, world_size=size, timeout=_TIMEOUT)
+    with rendezvous(Place(host, port, rank, size), _TIMEOUT) as store:
+        store.set(f"machine {rank}", json.dumps([socket.gethostname(), _does_gloo_use_loopback()]))
+        reports = [json.loads(text) for text in store.multi_get([f"machine {index}" for index in range(size)])]
+        machines = [name for name, _ in reports]
+        if machines != sorted(machines, key=machines.index):
+            raise ValueError("The processes of one machine need consecutive values of process_id.")
+        # Fabric reads these variables to learn that the processes are already running.
+        local_rank, node_rank = rank - machines.index(machines[rank]), len(set(machines[: rank + 1])) - 1
+        job = {"MASTER_ADDR": host, "MASTER_PORT": port, "RANK": rank, "WORLD_SIZE": size}
+        for name, value in {**job, "LOCAL_RANK": local_rank, "NODE_RANK": node_rank}.items():
+            patches.JOB_VARIABLES.set_item(os.environ, name, str(value))
+        can_gloo_connect = len(set(machines)) == 1 or not any(uses_loopback for _, uses_loopback in reports)
+        backend = choose_backend(with_gloo=can_gloo_connect)
+        torch.distributed.init_process_group(backend, rank=rank, world_size=size, timeout=_TIMEOUT)
     pause_at_exit()
+    start_heartbeat()
+
+
+def _does_gloo_use_loopback() -> bool:
+    """Return whether gloo would listen where no other machine can reach it. It looks up this machine's name."""
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return False
+    try:
+        return ipaddress.ip_address(socket.getaddrinfo(socket.gethostname(), None)[0][4][0]).is_loopback
+    except OSError:
+        return True

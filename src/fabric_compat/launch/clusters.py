@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import subprocess
+from functools import cache
 
 from lightning.fabric.plugins.environments import (
     ClusterEnvironment,
@@ -19,6 +21,8 @@ from fabric_compat.internals.fabric_launchers import _IS_INTERACTIVE
 
 _KUBEFLOW_SETS = ("KUBERNETES_PORT", "MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK")
 _TORCHRUN_SETS = ("GROUP_RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+# Slurm numbers the step of a batch script, and that of `salloc`'s shell, from here.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 class Slurm(SLURMEnvironment):
@@ -32,20 +36,49 @@ class Slurm(SLURMEnvironment):
         pass
 
 
-def _is_slurm_task() -> bool:
-    """Return whether `srun` started this process. An `sbatch` script or `salloc` shell has Slurm's variables too."""
+def _is_slurm_task(world_size: int) -> bool:
+    """Return whether `srun` started this process as a rank. A batch script or a shell has Slurm's variables too."""
     is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    is_shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive") or _IS_INTERACTIVE
-    return "SLURM_NTASKS" in os.environ and "SLURM_PROCID" in os.environ and not (is_batch_script or is_shell)
+    if "SLURM_NTASKS" not in os.environ or "SLURM_PROCID" not in os.environ or is_batch_script or _IS_INTERACTIVE:
+        return False
+    # `salloc` gives the job one of these names, and so does `srun --pty bash`.
+    if (name := os.environ.get("SLURM_JOB_NAME")) not in ("bash", "interactive"):
+        return True
+    has_several_tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    is_shell = int(os.environ.get("SLURM_STEP_ID", 0)) >= _FIRST_SPECIAL_STEP or _is_in_slurm_terminal()
+    if world_size == 1 or is_shell or not has_several_tasks:
+        return False
+    # Users also set the name to "bash" themselves, in order to let each task train alone.
+    is_batch_job = os.environ.get("ENVIRONMENT") == "BATCH"
+    return name == "interactive" or (not is_batch_job and _ask_for_job_name(os.environ.get("SLURM_JOB_ID", "")) == name)
+
+
+def _is_in_slurm_terminal() -> bool:
+    """Return whether this process has the terminal of `srun --pty`. The tasks of a later `srun` have none."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+@cache
+def _ask_for_job_name(job: str) -> str | None:
+    try:
+        return subprocess.check_output(["squeue", "--noheader", "--format=%j", f"--jobs={job}"], text=True).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
 
 
 def detect_cluster(release: Release, world_size: int) -> type[ClusterEnvironment] | None:
     """Return the environment of the launcher that started this job's processes, or `None` if we must start them."""
     # `srun torchrun` has one task for each machine. 1.8 and 1.9 took that for Slurm's job, and hung.
-    has_task_for_each_rank = _is_slurm_task() and int(os.environ["SLURM_NTASKS"]) == world_size
+    has_task_for_each_rank = _is_slurm_task(world_size) and int(os.environ["SLURM_NTASKS"]) == world_size
     if TorchElasticEnvironment.detect() and not (release.launches_inside_a_slurm_task and has_task_for_each_rank):
         return TorchElasticEnvironment
-    if _is_slurm_task():
+    if _is_slurm_task(world_size):
         tasks = int(os.environ["SLURM_NTASKS"])
         is_alone_on_its_machine = tasks == 1 or ("NODE_RANK" in os.environ and set(_read_tasks_per_node()) == {1})
         if tasks == world_size or not (release.launches_inside_a_slurm_task and is_alone_on_its_machine):
@@ -71,7 +104,7 @@ def _read_tasks_per_node() -> list[int]:
 def check_task_counts(cluster: ClusterEnvironment | None, devices: int, num_nodes: int) -> None:
     """Raise if the job's processes would wait for ranks that never start, or would each train alone as rank 0."""
     kinds = {cls.__name__ for cls in type(cluster).__mro__ if cls.__module__.startswith("lightning")}
-    if "SLURMEnvironment" in kinds and _is_slurm_task():
+    if "SLURMEnvironment" in kinds and _is_slurm_task(devices * num_nodes):
         _check_counts_match(
             "Slurm", _read_tasks_per_node(), devices, num_nodes, f"--nodes={num_nodes} --ntasks-per-node={devices}"
         )

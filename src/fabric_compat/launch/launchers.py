@@ -18,6 +18,7 @@ from fabric_compat.internals.fabric_launchers import (
     start_child_scripts,
     start_method,
 )
+from fabric_compat.launch.hydra import pass_on_sweep_folder
 from fabric_compat.launch.supervisor.script import start_scripts
 from fabric_compat.launch.supervisor.spawn import run_ranks
 from fabric_compat.utils import patches
@@ -50,7 +51,8 @@ def start_other_scripts(strategy: Any) -> int:
     launcher, cluster = strategy.launcher, strategy.cluster_environment
 
     def start() -> list[Popen[bytes]]:
-        return start_child_scripts(launcher)
+        with pass_on_sweep_folder():
+            return start_child_scripts(launcher)
 
     if not _can_supervise(launcher, "_SubprocessScriptLauncher") or cluster.creates_processes_externally:
         launcher.launch(lambda: None)

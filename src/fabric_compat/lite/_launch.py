@@ -19,7 +19,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from fabric_compat.bridges.torch.zero_grad import leave_zeros, leaving_zeros
 from fabric_compat.comm.data_axis import set_mesh_data_axis
-from fabric_compat.comm.rank_monitor import stop_heartbeat
+from fabric_compat.comm.rank_monitor import record_errors_of_run, start_heartbeat, stop_heartbeat
 from fabric_compat.config import settings
 from fabric_compat.diagnostics.errors import convert_errors
 from fabric_compat.diagnostics.notes import Note
@@ -27,6 +27,7 @@ from fabric_compat.diagnostics.warning import Filter, export_filters, install_fi
 from fabric_compat.internals.fabric_data import _replace_dunder_methods
 from fabric_compat.internals.fabric_launchers import start_method
 from fabric_compat.launch.clusters import check_task_counts
+from fabric_compat.launch.hydra import join_sweep_job
 from fabric_compat.launch.launchers import call_in_new_processes, start_other_scripts
 from fabric_compat.launch.rendezvous import rendezvous_for
 from fabric_compat.launch.shared_memory import find_trainable_module, unshare_weights
@@ -78,6 +79,9 @@ def start_here(state: LiteState, *, reseed: bool = True) -> None:
         type(strategy).setup_environment(strategy)
     if torch.distributed.is_initialized():
         pause_at_exit()
+    if getattr(strategy, "world_size", 1) > 1:
+        start_heartbeat()
+        join_sweep_job()
 
 
 def _check_task_counts(state: LiteState) -> None:
@@ -128,6 +132,7 @@ def _call_as_run(state: LiteState, function: Callable[[], object]) -> object:
             recording.__enter__()
             # Lightning undoes these patches only if it sees no exception.
             patches.LOADER_ARGUMENTS.record(partial(recording.__exit__, None, None, None))
+        stack.enter_context(record_errors_of_run())
         stack.enter_context(_mark_running(state))
         return function()
 

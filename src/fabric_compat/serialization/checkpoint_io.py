@@ -16,6 +16,7 @@ from fabric_compat.config.releases import Release
 from fabric_compat.serialization.loading import load_file
 from fabric_compat.serialization.saving import save_file
 from fabric_compat.utils.classes import class_key, combine_classes, view_as_class
+from fabric_compat.utils.devices import flush_xla
 from fabric_compat.utils.overriding import find_stock_class, is_overridden
 
 _STOCK = class_key(TorchCheckpointIO)
@@ -95,6 +96,7 @@ def _write_path_first(
 
 
 def _write(strategy: Strategy, checkpoint: object, filepath: Any, storage_options: object = None) -> None:
+    flush_xla()
     if strategy.is_global_zero:
         checkpoint = (
             copy_xla_tensors_to_cpu(checkpoint) if isinstance(strategy.accelerator, XLAAccelerator) else checkpoint

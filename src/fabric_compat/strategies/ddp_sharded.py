@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from lightning.fabric.strategies import DDPStrategy
-from lightning.fabric.utilities import move_data_to_device
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 
-from fabric_compat.comm.collectives import all_gather_objects
-from fabric_compat.comm.rank_monitor import require_all_ranks, start_heartbeat
+from fabric_compat.comm.all_ranks import require_all_ranks
+from fabric_compat.comm.collectives import all_gather_to_cpu
+from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardedStrategy, forbid_direct_use
 from fabric_compat.strategies.parameters import check_group_sizes, list_parameters
 from fabric_compat.utils.types import StateDict
@@ -52,8 +52,8 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
     def _gather_state(self) -> dict[object, object]:
         require_all_ranks(OPTIMIZER_STATE)
         indices = self._index_parameters()
-        own = {indices.get(key, key): move_data_to_device(state, "cpu") for key, state in self.optim.state.items()}
-        full = {key: state for shard in all_gather_objects(own) for key, state in shard.items()}
+        own = {indices.get(key, key): state for key, state in self.optim.state.items()}
+        full = {key: state for shard in all_gather_to_cpu(own) for key, state in shard.items()}
         return {key: full[key] for key in sorted(full, key=lambda key: (isinstance(key, str), key))}
 
     def consolidate_state_dict(self, to: int = 0) -> None:

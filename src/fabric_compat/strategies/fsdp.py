@@ -20,8 +20,9 @@ from torch.distributed.fsdp.wrap import enable_wrap
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from fabric_compat.comm.all_ranks import require_all_ranks
 from fabric_compat.comm.forward_counter import count_forwards
-from fabric_compat.comm.rank_monitor import require_all_ranks, start_heartbeat
+from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.internals.fabric_launchers import _SubprocessScriptLauncher
 from fabric_compat.internals.torch_fsdp import _is_fsdp_flattened
 from fabric_compat.strategies.base import MODEL_LOADING, MODEL_STATE, OPTIMIZER_STATE, ShardedStrategy

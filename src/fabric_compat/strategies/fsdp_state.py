@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from fabric_compat.utils.types import StateDict
 
 if TYPE_CHECKING:
+    import torch
     from torch.distributed.fsdp import FullOptimStateDictConfig, FullStateDictConfig, StateDictType
 
 
@@ -37,7 +38,8 @@ def use_full_state(root: Module) -> AbstractContextManager[object]:
     """Return a context with the full state settings. A model that our `FSDPStrategy` has set up always has them."""
     from torch.distributed.fsdp import FullyShardedDataParallel
 
-    settings = make_full_state_settings(next(root.parameters()).device.type)
+    # With CPU offload the parameters are on the CPU, but they are gathered on the GPU.
+    settings = make_full_state_settings(cast("torch.device", root.compute_device).type)
     return FullyShardedDataParallel.state_dict_type(root, *settings)
 
 

@@ -47,6 +47,7 @@ _MODULES = {
 # The exceptions: names that have changed, or that are in another module than their neighbours.
 _NAMES = {
     "_settings.Switches": "config.settings.SpeedOptions",
+    "checkpoint._payload.Staging": "checkpoint.store.staging.Staging",
     "checkpoint._series.Series": "checkpoint.store.directory.CheckpointDirectory",
     "distribution._datasets.DatasetPart": "data.datasets.DatasetShard",
     "distribution._datasets.StreamPart": "data.datasets.IterableDatasetShard",

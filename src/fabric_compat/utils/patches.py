@@ -201,8 +201,25 @@ SUPERVISOR = Patch(
     reason="A failure of one rank ends all ranks, and its cause is printed last.",
     undone="Partly, when the ranks have ended",
 )
+FRESH_STORE = Patch(
+    when="Launching under torchrun",
+    target="torch's handler of `env://`",
+    reason="After a restart, torchrun's store still has the addresses of the earlier attempt's ranks.",
+    undone="When the process group exists",
+)
+HYDRA_ARGUMENTS = Patch(
+    when="Launching in a Hydra sweep",
+    target="`sys.argv`",
+    reason="The other ranks get the folder of this sweep.",
+    undone="When they have started",
+)
+FLIGHT_RECORDER = Patch(
+    when="Importing `Lite`, `Checkpoint` or a metric on torch 2.9",
+    target="`TORCH_FR_BUFFER_SIZE`, if unset",
+    reason="A deadlock is proven from torch's record of collectives, which later versions keep by default.",
+)
 RANK_MONITOR = Patch(
-    when="A call that needs every rank",
+    when="A job of several ranks",
     target="An exit hook",
     reason="The other ranks learn that this rank has ended.",
 )

@@ -10,6 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from fabric_compat.utils.devices import (
+    XLAGenerator,
+    find_named_device,
+    find_own_gpu,
+    is_xla_running,
+    list_used_gpus,
+    name_device,
+)
 from fabric_compat.utils.types import StateDict
 
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
@@ -18,10 +26,22 @@ GLOBAL_GENERATORS: dict[str, object] = {"torch": torch.default_generator, "pytho
 
 
 def get_process_generators() -> dict[str, object]:
-    """Return the global generators, and that of this rank's GPU if CUDA is in use. No CUDA context is created."""
-    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        return GLOBAL_GENERATORS
-    return {**GLOBAL_GENERATORS, "cuda": torch.cuda.default_generators[torch.cuda.current_device()]}
+    """Return the global generators, and those of the devices that this rank uses. No CUDA context is created."""
+    generators = {**GLOBAL_GENERATORS, **({"xla": XLAGenerator()} if is_xla_running() else {})}
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        for index in (find_own_gpu().index, *list_used_gpus()):
+            generators[name_device(torch.device("cuda", index))] = torch.cuda.default_generators[index]
+    return generators
+
+
+def set_process_states(states: Mapping[str, object]) -> None:
+    """Restore the states of `get_process_generators`, also those of GPUs that the program has yet to use."""
+    generators = get_process_generators()
+    for name in states.keys() - generators.keys():
+        device = find_named_device(name) if name.startswith("cuda") else None
+        if device is not None and name_device(device) == name:
+            generators[name] = get_device_generators(device)["cuda"]
+    set_states(generators, states)
 
 
 def get_device_generators(device: torch.device) -> dict[str, object]:

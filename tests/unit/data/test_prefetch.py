@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from support import fake_cuda
-from support.fake_cuda import OnFakeCard, prefetching
+from support.fake_streams import OnFakeCard, prefetching
 from support.training import on_cpu
 
 cuda = fake_cuda.cuda

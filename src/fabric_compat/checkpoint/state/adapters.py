@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from fabric_compat.checkpoint.state.restore_plan import RestorePlan, check_fields
+from fabric_compat.checkpoint.store.shards import is_sharded
+from fabric_compat.checkpoint.store.values import encode_value
 from fabric_compat.data.resume.loaders import LoaderTracker, restart_iteration
 from fabric_compat.utils.classes import has_base_named
 from fabric_compat.utils.rng import get_state, set_state
@@ -38,11 +41,15 @@ class StateAdapter:
 
     def inspect(self) -> None:
         """Record the object's present state, before a restore."""
-        self.before = copy.deepcopy(self.get_saved_state())
+        state, tensors = self.get_saved_state(), dict[str, Tensor]()
+        with suppress(TypeError):  # A state that cannot be saved may still be restored into.
+            encode_value(state, self.place, tensors.__setitem__)
+        self._devices = {key: tensor.device for key, tensor in tensors.items() if not is_sharded(tensor)}
+        self.before = copy.deepcopy(state)
 
     def plan_restore(self, data: object, plan: RestorePlan) -> None:
         # Only the object can tell whether the state fits, so it is loaded first, and put back if anything fails.
-        state = plan.read_full(data)
+        state = plan.read_onto_devices(data, self._devices)
         plan.add_reversible(lambda: self.load(state), lambda: self.load(self.before))
 
     def load(self, state: object) -> None:

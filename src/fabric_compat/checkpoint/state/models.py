@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fabric_compat.checkpoint.state.adapters import StateAdapter
-from fabric_compat.checkpoint.state.restore_plan import RestorePlan, check_fields, check_shape
+from fabric_compat.checkpoint.state.restore_plan import RestorePlan, check_fields, check_shape, read_fields
 from fabric_compat.checkpoint.store.shards import is_sharded
 from fabric_compat.checkpoint.store.values import TensorRef
 from fabric_compat.internals.unwrap import is_deepspeed_engine, unwrap_for_state_dict
@@ -70,6 +70,7 @@ class OptimizerAdapter(StateAdapter):
 
     def __init__(self, target: Any, place: str) -> None:
         self.sharding = getattr(getattr(target, "_lite", None), "sharding", None)
+        self.scaler = _find_scaler(target)
         super().__init__(
             target.optimizer if has_base_named(type(target), "fabric", "_FabricOptimizer") else target, place
         )
@@ -100,7 +101,8 @@ class OptimizerAdapter(StateAdapter):
             state = _rename_params(state, {name: index for index, name in enumerate(_list_param_ids(state))})
         # Where `zero_grad` leaves zeros, momentum goes on moving a weight that once had a gradient.
         with_gradients = [index for index, weight in enumerate(self.weights) if weight.grad is not None]
-        return {**state, "with_gradients": with_gradients, "class": self._class_name()}
+        scaler = {} if self.scaler is None else {"scaler": self.scaler.state_dict()}
+        return {**state, **scaler, "with_gradients": with_gradients, "class": self._class_name()}
 
     def _class_name(self) -> str:
         return type(getattr(self.target, "optim", self.target)).__name__
@@ -121,11 +123,20 @@ class OptimizerAdapter(StateAdapter):
             raise ValueError(f"{self.place} is of the class {self._class_name()}, but was saved from {saved['class']}.")
         state = plan.read_full(data, {} if self.is_flattened else self._match_weights(saved))
         del state["class"]
+        # A learning rate may be a tensor, which torch leaves on the device that it is given.
+        state["param_groups"] = plan.read_onto_devices(read_fields(data, plan)["param_groups"])
+        self._plan_scaler_restore(state.pop("scaler", None), plan)
         with_gradients = state.pop("with_gradients")
         plan.add_change(lambda: self.load(state))
         has_own_gradients = self.sharding is None or not self.sharding.owns_gradients
         if plan.has_same_ranks and not self.is_flattened and has_own_gradients:
             plan.add_change(lambda: self._zero_gradients(set(with_gradients)))
+
+    def _plan_scaler_restore(self, saved: StateDict | None, plan: RestorePlan) -> None:
+        if (scaler := self.scaler) is not None and saved is None:
+            plan.report(f"the loss scale of {self.place}, which was saved without one")
+        elif scaler is not None and saved is not None:
+            plan.add_change(lambda: scaler.load_state_dict(saved))
 
     def _match_weights(self, saved: StateDict) -> dict[str, Tensor]:
         """Map each saved value that has its weight's shape to that weight. Factored and flat values are not checked."""
@@ -158,6 +169,13 @@ class OptimizerAdapter(StateAdapter):
                 weight.grad = torch.zeros_like(weight)
             else:
                 weight.grad.detach().zero_()
+
+
+def _find_scaler(optimizer: object) -> torch.amp.GradScaler | None:
+    """Return the scaler of fp16 training with which Lite or Fabric steps the optimizer."""
+    precision = getattr(getattr(optimizer, "_strategy", None), "precision", None)
+    scaler: torch.amp.GradScaler | None = getattr(precision, "scaler", None)
+    return scaler if scaler is not None and scaler.is_enabled() else None
 
 
 _PER_VALUE = ("exp_avg", "momentum_buffer", "square_avg", "sum")

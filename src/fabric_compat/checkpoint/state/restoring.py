@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from fabric_compat.checkpoint.state.restore_plan import RestorePlan
-from fabric_compat.checkpoint.state.snapshot import Branch, fill_state, read_fields
+from fabric_compat.checkpoint.state.restore_plan import RestorePlan, read_fields
+from fabric_compat.checkpoint.state.snapshot import Branch, fill_state, holds_modules
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Commit
 from fabric_compat.checkpoint.store.payload import Payload
 from fabric_compat.comm.coordinator import Coordinator
 from fabric_compat.comm.data_axis import get_data_shards
 from fabric_compat.diagnostics.warning import warn_user
 from fabric_compat.utils import rng
+from fabric_compat.utils.devices import flush_xla, list_used_gpus
 from fabric_compat.utils.types import Json
 
 _NOTHING = Branch({}, "", {})
@@ -31,6 +32,7 @@ def restore_checkpoint(
         message = f"Resuming from {folder.path(number)} is not exact. Not restored: {'; '.join(plan.reports)}."
         warn_user(message, RuntimeWarning)
     coordinator.run_on_all(plan.finish)
+    flush_xla()
     return state
 
 
@@ -52,7 +54,9 @@ def _plan_restore(
     source = coordinator.rank if saved == now else saved.index(now[coordinator.rank]) if has_same_ranks else 0
     claimed: set[int] = set()
     with Payload(folder, number, commit, source) as payload:
-        plan, data = RestorePlan(payload, has_same_ranks=has_same_ranks), payload.tree["state"]
+        # A job whose models are on the CPU gets no tensor on a GPU, even if the machine has one.
+        may_use_gpu = bool(list_used_gpus()) or not holds_modules(trees)
+        plan, data = RestorePlan(payload, has_same_ranks=has_same_ranks, may_use_gpu=may_use_gpu), payload.tree["state"]
         state = fill_state(trees["state"], data, plan, claimed) if "state" in trees else plan.read_full(data)
         counted = read_fields(payload.tree["metrics"], plan)
         for place in counted.keys() & trees.get("metrics", _NOTHING).children.keys():
@@ -61,7 +65,7 @@ def _plan_restore(
             _rewind_side_state(trees["side"], payload.tree["side"], plan, claimed)
             if has_same_ranks:
                 generators = plan.read_full(payload.tree["random"])
-                plan.add_change(lambda: rng.set_states(rng.get_process_generators(), generators))
+                plan.add_change(lambda: rng.set_process_states(generators))
             elif "state" in trees or trees["side"].children:
                 unit = (
                     "process(es)" if all(len(set(names)) == len(names) for names in (saved, now)) else "data shard(s)"

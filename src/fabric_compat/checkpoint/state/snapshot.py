@@ -24,7 +24,7 @@ from fabric_compat.checkpoint.state.adapters import (
     StateAdapter,
 )
 from fabric_compat.checkpoint.state.models import ModuleAdapter, OptimizerAdapter
-from fabric_compat.checkpoint.state.restore_plan import RestorePlan, check_fields, check_shape
+from fabric_compat.checkpoint.state.restore_plan import RestorePlan, check_fields, check_shape, read_fields
 from fabric_compat.checkpoint.store.payload import Piece, Snapshot
 from fabric_compat.checkpoint.store.shards import is_sharded, list_own_pieces
 from fabric_compat.checkpoint.store.values import MAX_DEPTH, TensorRef, encode_value
@@ -33,6 +33,7 @@ from fabric_compat.data.resume.loaders import attach_tracker, needs_tracking
 from fabric_compat.strategies.base import keep_shards
 from fabric_compat.utils import rng
 from fabric_compat.utils.classes import has_base_named
+from fabric_compat.utils.devices import flush_xla
 from fabric_compat.utils.tree import children as get_children
 from fabric_compat.utils.tree import is_dataclass_instance, rebuild_sequence, set_children
 
@@ -140,6 +141,10 @@ def _list_adapters(node: Node) -> Iterator[StateAdapter]:
         yield node
 
 
+def holds_modules(trees: Mapping[str, Branch]) -> bool:
+    return any(isinstance(adapter, ModuleAdapter) for tree in trees.values() for adapter in _list_adapters(tree))
+
+
 def _call_on_adapters(trees: Mapping[str, Branch], function: Callable[[StateAdapter], object]) -> dict[str, object]:
     """Call `function` on every adapter, even after an error, because other ranks may be waiting in a later one."""
     adapters = [adapter for tree in trees.values() for adapter in _list_adapters(tree)]
@@ -163,6 +168,7 @@ def inspect_state(trees: Mapping[str, Branch]) -> None:
 
 def take_snapshot(trees: Mapping[str, Branch]) -> Snapshot:
     states = _call_on_adapters(trees, lambda adapter: adapter.get_saved_state())
+    flush_xla()
     pieces: list[Piece] = []
 
     def encode(node: Node, is_per_rank: bool) -> object:
@@ -188,16 +194,6 @@ def take_snapshot(trees: Mapping[str, Branch]) -> Snapshot:
     if (shards := get_data_shards()) is not None:
         tree["data_shards"] = shards
     return Snapshot(tree, tuple(pieces))
-
-
-def read_fields(data: object, plan: RestorePlan) -> Any:
-    """Return one level of a saved container, with the deeper levels still encoded."""
-    if isinstance(data, list):
-        return dict(enumerate(data))
-    if not isinstance(data, dict) or data["type"] not in ("dict", "ordered", "counter", "tuple"):
-        return None
-    pairs = enumerate(data["value"]) if data["type"] == "tuple" else data["value"]
-    return {plan.read_outline(key): value for key, value in pairs}
 
 
 def fill_state(
@@ -231,7 +227,7 @@ def fill_state(
 def _fill_leaf(leaf: Leaf, data: object, plan: RestorePlan, claimed: set[int], is_side_state: bool) -> object:
     target = leaf.target
     if not isinstance(target, (Tensor, np.ndarray)):
-        value = plan.read_full(data)
+        value = plan.read_onto_devices(data)
         if isinstance(target, enum.Enum):
             return type(target)(value)
         if isinstance(target, collections.defaultdict) and isinstance(value, Mapping) and not is_side_state:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import chain
 from typing import IO, Any, Literal
 
 import torch
@@ -31,6 +32,8 @@ class Piece:
     offsets: Offsets | None = None
     # When this rank may leave the tensor to rank 0. A module's weights are kept equal by the strategy.
     sharing: Literal["never", "if equal", "if shaped alike"] = "never"
+    # The bytes, if a background save has copied them in parts. `tensor` then only gives the shape.
+    staged: tuple[Tensor, ...] | None = None
 
     def signature(self) -> tuple[object, ...]:
         crc = (
@@ -53,34 +56,15 @@ class Snapshot:
         return replace(self, pieces=tuple(piece for piece in self.pieces if piece.key not in keys))
 
 
-class Staging:
-    """Holds the copies for a background save.
-
-    The memory is reused, because allocating it takes longer than filling it.
-    """
-
-    def __init__(self) -> None:
-        self._copies: dict[str, Tensor] = {}
-
-    def copy_snapshot(self, snapshot: Snapshot) -> Snapshot:
-        spare, self._copies = self._copies, {}
-        return replace(snapshot, pieces=tuple(self._copy_piece(piece, spare) for piece in snapshot.pieces))
-
-    def _copy_piece(self, piece: Piece, spare: dict[str, Tensor]) -> Piece:
-        tensor, name = piece.tensor, f"{piece.key}{piece.offsets}"
-        copy = spare.pop(name, None)
-        if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
-            with torch.inference_mode(False):
-                copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-        self._copies[name] = copy.copy_(tensor)
-        return replace(piece, tensor=copy)
+def view_as_bytes(tensor: Tensor) -> Tensor:
+    """Return the tensor's bytes in row-major order, which are a copy only if it is not contiguous."""
+    return tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def _split_into_blocks(tensor: Tensor) -> Iterator[memoryview]:
     """Yield the tensor's bytes. They are views, not copies, if the tensor is contiguous and on the CPU."""
     if tensor.numel():
-        flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
-        data = flat.view(torch.uint8).numpy().data
+        data = view_as_bytes(tensor.cpu()).numpy().data
         yield from (data[start : start + _BLOCK_BYTES] for start in range(0, len(data), _BLOCK_BYTES))
 
 
@@ -92,7 +76,8 @@ def write_payload(folder: CheckpointDirectory, number: int, token: str, rank: in
         nonlocal size
         for piece in snapshot.pieces:
             start, crc = size, 0
-            for block in _split_into_blocks(piece.tensor):
+            parts = (piece.tensor,) if piece.staged is None else piece.staged
+            for block in chain.from_iterable(map(_split_into_blocks, parts)):
                 summed = helper.submit(zlib.crc32, block, crc) if len(block) > 2**20 else None
                 yield block
                 size, crc = size + len(block), summed.result() if summed else zlib.crc32(block, crc)

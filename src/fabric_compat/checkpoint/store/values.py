@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fabric_compat.utils.devices import name_device
+
 MAX_DEPTH = 100
 Keep = Callable[[str, Tensor], None]
 
@@ -47,6 +49,8 @@ class TensorRef:
     dtype: torch.dtype
     # What it becomes: "tensor", "sparse", "array" or "scalar" (NumPy's).
     kind: str
+    # The result of `name_device`, if it was saved from an accelerator.
+    device: str | None = None
 
 
 def format_dtype(dtype: torch.dtype) -> str:
@@ -128,6 +132,7 @@ def _encode_tensor(value: Any, place: str, keep: Keep) -> dict[str, object]:
         "shape": list(tensor.shape),
         "dtype": format_dtype(tensor.dtype),
         "kind": kind,
+        **({} if tensor.is_cpu else {"device": name_device(tensor.device)}),
     }
 
 
@@ -138,7 +143,8 @@ def decode(data: object, fetch: Callable[[TensorRef], object]) -> Any:
         return data
     tag = data["type"]
     if tag == "tensor":
-        return fetch(TensorRef(data["key"], tuple(data["shape"]), parse_dtype(data["dtype"]), data["kind"]))
+        shape, dtype = tuple(data["shape"]), parse_dtype(data["dtype"])
+        return fetch(TensorRef(data["key"], shape, dtype, data["kind"], data.get("device")))
     if tag in _SIMPLE:
         return _SIMPLE[tag][2](data["value"])
     value = decode(data["value"], fetch)

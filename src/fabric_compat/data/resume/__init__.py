@@ -5,5 +5,5 @@ its sampler goes through a `SamplerReplay` (`sampler_replay.py`), which records 
 
 After a restore, the next iteration replays those calls, skips the indices that were already trained on, and loads no
 skipped sample. An iterable dataset has no indices, so its first batches are read again and dropped. Workers get their
-saved random states back (`workers.py`).
+saved random states back (`workers.py`). On a TPU, `xla.py` keeps the loader from reading ahead.
 """

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from fabric_compat.data.iterations import IteratorWrapper, ResumableLoader
 from fabric_compat.data.resume.sampler_replay import END, MAX_RECORDS, Position, SamplerReplay
 from fabric_compat.data.resume.workers import CollateWithRngState, RestoreWorkerRng, ShiftedIterator
+from fabric_compat.data.resume.xla import is_device_loader, stop_reading_ahead
 from fabric_compat.diagnostics.warning import warn_user
 from fabric_compat.launch.preemption import block_signals_in_new_workers
 from fabric_compat.utils.classes import Reduction, make_subclass, reduce_as
@@ -26,22 +27,30 @@ from fabric_compat.utils.types import StateDict
 _TRACKER = "_checkpoint_tracker"
 
 
+def _unwrap(loader: object) -> Any:
+    """Return the loader inside Fabric's wrapper and torch-xla's."""
+    inner: Any = getattr(loader, "_dataloader", loader)
+    return inner._loader if is_device_loader(inner) else inner
+
+
 def needs_tracking(value: object) -> bool:
     """Return whether `value` is a loader that needs tracking. A loader with its own `state_dict` does not."""
-    inner = getattr(value, "_dataloader", value)
+    inner = _unwrap(value)
     return isinstance(inner, DataLoader) and not hasattr(inner, "state_dict")
 
 
 def attach_tracker(loader: Any, place: str) -> LoaderTracker:
     """Return the loader's tracker, and attach one if it has none. `place` names the loader in errors."""
-    inner = getattr(loader, "_dataloader", loader)
+    inner, wrapped = _unwrap(loader), getattr(loader, "_dataloader", loader)
     if not inner.in_order and inner.num_workers:
         raise ValueError(f"{place} has in_order=False, so its batches depend on timing and it has no position.")
     tracker: LoaderTracker | None = vars(inner).get(_TRACKER)
     if tracker is None or tracker.loader is not inner:  # A copy of a loader holds the tracker of the original.
         tracker = vars(inner)[_TRACKER] = LoaderTracker(inner)
         inner.__class__ = _make_tracked_class(inner.__class__)
-    if loader is not inner:
+    if wrapped is not inner:
+        stop_reading_ahead(wrapped)
+    if loader is not wrapped:
         tracker.wrapper = loader
         loader.__class__ = _make_watched_class(loader.__class__)
     return tracker
@@ -74,7 +83,7 @@ class _Watched:
     """
 
     def __iter__(self: Any) -> Any:
-        batches, tracker = super().__iter__(), vars(self._dataloader).get(_TRACKER)  # type: ignore[misc]
+        batches, tracker = super().__iter__(), vars(_unwrap(self)).get(_TRACKER)  # type: ignore[misc]
         if tracker is not None and tracker.pending is not None and tracker.pending["position"] is not None:
             weakref.finalize(batches, tracker.end_pending_iteration, tracker.pending)
         return batches

@@ -8,11 +8,10 @@ from itertools import chain
 from typing import NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fabric_compat.comm.forward_counter import begin_forward, end_forward
+from fabric_compat.comm.forward_counter import count_forward
 from fabric_compat.distribution.dtensor.averaging import GradientAverager
 from fabric_compat.distribution.dtensor.groups import MeshGroups, get_shard_dims
 from fabric_compat.distribution.dtensor.initialising import is_uninitialized
@@ -112,8 +111,6 @@ class ForwardHooks:
         self.averager = _make_averager(model, groups, overlaps=not placed.units)
         self.consistency_check = ConsistencyCheck(groups) if len(groups.partners) > 1 else None
         self.weights, self.is_sharded = list(model.parameters()), holds_shards(model)
-        together = range(dist.get_world_size()) if placed.units else groups.partners
-        self.peer = together[(together.index(dist.get_rank()) + 1) % len(together)]
         self.syncs, self.has_run, self.is_open = True, False, False
         self.trained: list[bool] = []
         self.untried = {module for module in model.modules() if self._find_split_candidates(module)}
@@ -168,7 +165,8 @@ class ForwardHooks:
         if not (self.is_sharded or (module.training and torch.is_grad_enabled())):
             return
         self.is_open = True
-        begin_forward(self.peer if self.is_sharded else None)
+        if self.is_sharded:
+            count_forward()
         if self.consistency_check is not None:
             self.consistency_check.before_forward(arguments)
         if module in self.untried:
@@ -182,7 +180,6 @@ class ForwardHooks:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end(self) -> None:
         self.is_open = False
-        end_forward()
         if not torch.is_grad_enabled():
             self.reshard()
         if self.consistency_check is not None:

@@ -22,6 +22,7 @@ from fabric_compat.distribution.dtensor.groups import MeshGroups, shard_tensor, 
 from fabric_compat.distribution.dtensor.initialising import initialise, is_uninitialized, make_uninitialized_like
 from fabric_compat.distribution.dtensor.randomness import use_rank_zero_generators
 from fabric_compat.distribution.planning.plan import ShardingPlan
+from fabric_compat.utils.classes import has_base_named
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp import FSDPModule
@@ -185,8 +186,20 @@ class _Placer:
         self.units.append(module)
 
 
+def _move_metrics(model: nn.Module, device: torch.device) -> None:
+    """Move the layers that keep tensors outside their parameters and buffers, as metrics do, and move them in `to`."""
+    for layer in model.modules():
+        if type(layer)._apply is nn.Module._apply:
+            continue
+        is_small = has_base_named(type(layer), "torchmetrics", "Metric") or next(layer.parameters(), None) is None
+        has_values = not any(tensor.is_meta for _, tensor in _named_tensors(layer))
+        if is_small and has_values:
+            layer.to(device)
+
+
 def place_model(model: nn.Module, plan: ShardingPlan, groups: MeshGroups) -> PlacedModel:
     meta = _find_meta_on_rank_zero(model, plan)
+    _move_metrics(model, groups.device)
     placer = _Placer(model, plan, groups, meta)
     for slot in placer.slots:
         holders = {module for module, _ in slot.holders}

@@ -6,6 +6,7 @@ import itertools
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -49,45 +50,80 @@ class ConsistencyCheck:
         self._generator = get_device_generators(groups.device).get("cuda", torch.default_generator)
         self._passes = 0
         self._random_before: bytes | None = None
+        # A pass whose inputs are still on their way from the GPU: its number, their summaries, and the copy's event.
+        self._pending: tuple[int, list[_Summary], torch.cuda.Event | None] | None = None
 
     def before_forward(self, arguments: object) -> None:
         self._passes += 1
         self._random_before = None
-        if self._passes <= FIRST_CHECKS or self._passes % CHECK_EVERY == 0:
-            self._random_before = get_state(self._generator)
-            self._compare(
-                "inputs",
-                [_digest(tensor) for tensor in find_tensors(arguments)],
-                "Split the data with `setup_dataloaders` or `distribute_dataset`, not by `global_rank`, and call the "
-                "model on all ranks.",
-            )
+        is_due = self._passes <= FIRST_CHECKS or self._passes % CHECK_EVERY == 0
+        self._compare_inputs(waits=is_due)
+        if is_due:
+            self._random_before, tensors = get_state(self._generator), find_tensors(arguments)
+            summaries, event = [_summarize(tensor) for tensor in tensors], None
+            if any(tensor.is_cuda for tensor in tensors):
+                (event := torch.cuda.Event()).record()  # type: ignore[no-untyped-call]
+            self._pending = self._passes, summaries, event
+            self._compare_inputs(waits=self._passes <= FIRST_CHECKS)
+
+    def _compare_inputs(self, *, waits: bool) -> None:
+        """Compare the pending inputs if they have arrived. Waiting for them in every check would stall the GPU."""
+        if self._pending is None:
+            return
+        number, summaries, event = self._pending
+        if event is not None and not event.query():
+            if not waits:
+                return
+            event.synchronize()
+        self._pending = None
+        self._compare(
+            "inputs",
+            number,
+            [_digest(summary) for summary in summaries],
+            "Split the data with `setup_dataloaders` or `distribute_dataset`, not by `global_rank`, and call the "
+            "model on all ranks.",
+        )
 
     def after_forward(self) -> None:
         if self._random_before is not None and self._random_before != get_state(self._generator):
             self._compare(
                 "random numbers",
+                self._passes,
                 zlib.crc32(self._random_before),
                 "After `setup`, do not seed by `global_rank` or draw random numbers on some ranks only.",
             )
 
-    def _compare(self, what: str, value: object, advice: str) -> None:
+    def _compare(self, what: str, number: int, value: object, advice: str) -> None:
         own = f"{dist.get_rank()} {value}"
-        first, _, theirs = propose(self._store, f"{what}/{self._passes}", own).partition(" ")
-        if self._passes > 2 * CHECK_EVERY:
-            self._store.delete_key(f"{what}/{self._passes - 2 * CHECK_EVERY}")
+        first, _, theirs = propose(self._store, f"{what}/{number}", own).partition(" ")
+        if number > 2 * CHECK_EVERY:
+            self._store.delete_key(f"{what}/{number - 2 * CHECK_EVERY}")
         if theirs != str(value):
             raise RuntimeError(
                 f"Ranks {first} and {dist.get_rank()} are in one data shard and compute the model together, but had "
-                f"different {what} in its forward pass number {self._passes}. {advice}"
+                f"different {what} in its forward pass number {number}. {advice}"
             )
 
 
-def _digest(tensor: Tensor) -> tuple[object, ...]:
-    """Summarize a tensor for comparison. GPUs may round differently, so their floats count by shape and two moments."""
+class _Summary(NamedTuple):
+    shape: tuple[int, ...]
+    values: Tensor
+    are_moments: bool = False
+
+
+def _summarize(tensor: Tensor) -> _Summary:
+    """Begin to copy what is compared to the CPU. GPUs may round differently, so two moments stand for their floats."""
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.numel() == 0:
-        return ()
-    if tensor.is_floating_point() and tensor.device.type != "cpu":
-        values = tensor.detach().float()
-        return tuple(tensor.shape), f"{values.abs().mean():.2e} {values.abs().max():.2e}"
-    flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided([tensor.numel()], [1])
-    return tuple(tensor.shape), zlib.crc32(flat.view(torch.uint8).numpy().data)
+        return _Summary((), torch.zeros(1, device="cpu"))
+    values, are_moments = tensor.detach(), tensor.is_floating_point() and not tensor.is_cpu
+    if are_moments:
+        sizes = values.float().abs()
+        values = torch.stack([sizes.mean(), sizes.max()])
+    return _Summary(tuple(tensor.shape), values.to("cpu", non_blocking=tensor.is_cuda), are_moments)
+
+
+def _digest(summary: _Summary) -> tuple[object, ...]:
+    if summary.are_moments:
+        return summary.shape, "{:.2e} {:.2e}".format(*summary.values.tolist())
+    flat = summary.values.resolve_conj().contiguous().as_strided([summary.values.numel()], [1])
+    return summary.shape, zlib.crc32(flat.view(torch.uint8).numpy().data)

@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh as TorchMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.experimental import implicit_replication
 
-from fabric_compat.comm.rank_monitor import require_all_ranks
+from fabric_compat.comm.all_ranks import require_all_ranks
 from fabric_compat.distribution.dtensor.groups import gather_full, is_uneven, shard_like
 from fabric_compat.internals.torch_dtensor import intercept_sharded
 from fabric_compat.utils.types import Args, Kwargs

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from fabric_compat.comm.rank_monitor import require_all_ranks
+from fabric_compat.comm.all_ranks import require_all_ranks
 from fabric_compat.distribution.dtensor.groups import gather_full, shard_like, shard_tensor
 from fabric_compat.strategies.base import MODEL_STATE, OPTIMIZER_STATE, is_keeping_shards
 from fabric_compat.strategies.parameters import list_parameters

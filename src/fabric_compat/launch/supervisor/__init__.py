@@ -10,6 +10,6 @@ and under `ddp_spawn` it is the waiting script (`spawn.py`).
 that do not respond (`child_processes.py`).
 4. The parent prints the cause as its last line and exits, or raises it after spawning.
 
-If the parent itself dies, each `ChildRank` notices and exits. Ranks on other machines fail in their next collective. A
-rank that is alive but skipped a call is detected by `comm/rank_monitor.py`.
+If the parent itself dies, each `ChildRank` notices and exits. Ranks on other machines fail in their next collective.
+Ranks that are all alive but wait for each other are detected by `comm/rank_monitor.py`.
 """

@@ -8,8 +8,9 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from fabric_compat.comm.deadlock import describe_early_end
 from fabric_compat.launch.supervisor.rank import STOP
 from fabric_compat.launch.supervisor.status_directory import (
     ANSWER_SECONDS,
@@ -38,11 +39,15 @@ class ChildProcesses:
     children: list[Child] = field(default_factory=list)
     # Once the program's own TERM handler has been called, it decides when and how each rank exits.
     was_told_to_terminate: bool = False
+    _exit_times: dict[int, float] = field(default_factory=dict)
     _reaping: threading.RLock = field(default_factory=threading.RLock)
 
     def poll_exit_codes(self) -> dict[int, int | None]:
         with self._reaping:
-            return {child.rank: child.poll() for child in self.children}
+            codes = {child.rank: child.poll() for child in self.children}
+            for rank in (rank for rank, code in codes.items() if code is not None):
+                self._exit_times.setdefault(rank, time.time())
+            return codes
 
     def list_living(self) -> list[Child]:
         codes = self.poll_exit_codes()
@@ -79,8 +84,18 @@ class ChildProcesses:
     def find_first_cause(self) -> Failure:
         if (cause := self._guess_cause()).is_secondary:
             time.sleep(_SETTLE_SECONDS)
-            return self._guess_cause()
-        return cause
+            cause = self._guess_cause()
+        return self._blame_finished_rank(cause) if cause.is_secondary else cause
+
+    def _blame_finished_rank(self, lost_connection: Failure) -> Failure:
+        """Explain a lost connection by the rank that had finished before it, if one had."""
+        ranks = {*self.own_ranks, *(child.rank for child in self.children)} - self._read_failures().keys()
+        exits = {rank: self._exit_times[rank] for rank, code in self.poll_exit_codes().items() if code == 0}
+        times = {rank: seconds for rank in ranks if (seconds := self.status.read_finish_time(rank) or exits.get(rank))}
+        first = min(times, key=times.__getitem__, default=None)
+        if first is None or times[first] > lost_connection.time + _SETTLE_SECONDS:
+            return lost_connection
+        return replace(lost_connection, culprit=first, what=describe_early_end("a collective"))
 
     def _read_failures(self) -> dict[int, Failure]:
         ranks = (*self.own_ranks, *(child.rank for child in self.children))
@@ -94,7 +109,11 @@ class ChildProcesses:
             for rank, failure in recorded.items()
             if failure.is_final or codes.get(rank) is not None or now - failure.time < CLEANUP_SECONDS
         }
-        silent = [_describe_exit_code(rank, code, now) for rank, code in codes.items() if code and rank not in current]
+        silent = [
+            _describe_exit_code(rank, code, self._exit_times[rank])
+            for rank, code in codes.items()
+            if code and rank not in current
+        ]
         return min(
             [*current.values(), *silent] or recorded.values(), key=lambda failure: (failure.is_secondary, failure.time)
         )
@@ -115,9 +134,9 @@ class ChildProcesses:
             time.sleep(_EXIT_POLL_SECONDS)
 
 
-def _describe_exit_code(rank: int, code: int, now: float) -> Failure:
+def _describe_exit_code(rank: int, code: int, exit_time: float) -> Failure:
     if code > 0:
-        return Failure(rank, f"exited with code {code}", code, time=now)
+        return Failure(rank, f"exited with code {code}", code, time=exit_time)
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
     hint = " (the system does that when memory runs out)" if -code == signal.SIGKILL else ""
-    return Failure(rank, f"was killed by {name}{hint}", 128 - code, time=now)
+    return Failure(rank, f"was killed by {name}{hint}", 128 - code, time=exit_time)

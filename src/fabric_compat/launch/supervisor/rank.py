@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import NoReturn
 
-from fabric_compat.comm.abort import set_abort_handler
-from fabric_compat.internals.torch_distributed import count_collectives
+from fabric_compat.comm.abort import Cause, last_line, mark_job_as_failing, set_abort_handler
 from fabric_compat.launch.supervisor.signals import SignalTap
 from fabric_compat.launch.supervisor.status_directory import (
     ANSWER_SECONDS,
@@ -22,7 +21,6 @@ from fabric_compat.launch.supervisor.status_directory import (
     POLL_SECONDS,
     Failure,
     StatusDirectory,
-    last_line,
 )
 from fabric_compat.launch.supervisor.workers import end_workers_with_their_rank
 from fabric_compat.utils import patches
@@ -31,8 +29,6 @@ from fabric_compat.utils.exiting import call_after_exit_handlers, exit_now
 # The signal that stops a rank. A program may answer SIGTERM by requeueing its job, whereas SIGURG does nothing by
 # default.
 STOP = getattr(signal, "SIGURG", signal.SIGTERM)
-PARENT_FINISHED = "parent-finished"
-_STUCK_SECONDS = 2.0
 
 
 class Stopped(SystemExit):
@@ -71,14 +67,18 @@ class ThisRank:
         return os.getpid() == self._pid
 
     def listen(self) -> None:
-        set_abort_handler(lambda error: self.record_failure(error, is_final=True))
+        set_abort_handler(self._on_abort)
         end_workers_with_their_rank()
         if threading.current_thread() is threading.main_thread():
             patches.SUPERVISOR.set_signal_handler(STOP, self._on_stop)
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
                 patches.SUPERVISOR.set_signal_handler(signal.SIGINT, self.on_interrupt)
 
+    def _on_abort(self, cause: Cause) -> None:
+        self.status.post_failure(self.rank, Failure.from_cause(self.rank, cause))
+
     def _on_stop(self, *_: object) -> None:
+        mark_job_as_failing()
         self.status.post_answer(self.rank)
         # A `finally` or `except` block that is already running may be saving a checkpoint.
         if not self._unwinding and sys.exc_info()[1] is None:
@@ -131,6 +131,7 @@ class ThisRank:
         call_after_exit_handlers(self.exit_if_ended)
 
     def set_exit_status(self, code: int, line: Callable[[], str | None]) -> None:
+        mark_job_as_failing()
         self._exit_status = self._exit_status or (code, line)
 
     def end(self) -> NoReturn:
@@ -171,10 +172,7 @@ def is_in_collective() -> bool:
 
 
 class ChildRank(ThisRank):
-    """A rank that our launcher started.
-
-    It exits if the parent is killed, or finishes while this rank is in a collective.
-    """
+    """A rank that our launcher started. It exits if the parent is killed."""
 
     def __init__(self, status: StatusDirectory, rank: int, parent: Parent) -> None:
         super().__init__(status, rank)
@@ -185,16 +183,8 @@ class ChildRank(ThisRank):
         threading.Thread(target=self._watch_parent, name="fabric-compat-watch", daemon=True).start()
 
     def _watch_parent(self) -> None:
-        stuck_for = 0.0
         while not self._is_orphan():
             self._report_signals(self._signals.wait(POLL_SECONDS))
-            last = None if self._unwinding else self.status.read(PARENT_FINISHED)
-            stuck_for = stuck_for + POLL_SECONDS if last is not None and count_collectives() > last else 0.0
-            if stuck_for > _STUCK_SECONDS:
-                what = f"waited in a collective for {self._parent.name}, which had already reached its end"
-                self.status.post_failure(self.rank, Failure(self.rank, what, is_secondary=True, time=time.time()))
-                self.set_exit_status(1, lambda: None)
-                break
         self.end()
 
     def _report_signals(self, signals: set[int]) -> None:
@@ -212,6 +202,11 @@ class ChildRank(ThisRank):
         line = last_line(f"{self._parent.name} (process {self._parent.pid}) was killed")
         self.set_exit_status(1, lambda: line if self.status.close() else None)
         return True
+
+    def finish(self) -> None:
+        """Record that the script has reached its end, with or without an error."""
+        self.status.post_finish(self.rank)
+        self.check_parent()
 
     def check_parent(self) -> None:
         """Check, before exiting, whether the parent was killed.

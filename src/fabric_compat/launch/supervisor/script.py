@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import atexit
 import json
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from subprocess import Popen
 
-import torch.distributed as dist
-
 from fabric_compat.config.settings import PARENT_VARIABLE
-from fabric_compat.internals.torch_distributed import count_collectives
 from fabric_compat.launch.supervisor.child_processes import Child, ChildProcesses
-from fabric_compat.launch.supervisor.rank import PARENT_FINISHED, ChildRank, Parent, ThisRank, is_in_collective
+from fabric_compat.launch.supervisor.rank import ChildRank, Parent, ThisRank, is_in_collective
 from fabric_compat.launch.supervisor.signals import SignalTap
 from fabric_compat.launch.supervisor.status_directory import (
     ANSWER_SECONDS,
@@ -26,7 +22,6 @@ from fabric_compat.launch.supervisor.status_directory import (
     Failure,
     StatusDirectory,
 )
-from fabric_compat.utils import patches
 from fabric_compat.utils.exiting import call_after_exit_handlers, print_to_stderr
 
 _this_rank: ThisRank | None = None
@@ -40,11 +35,16 @@ def join_parent() -> None:
         _this_rank = ChildRank(
             StatusDirectory(folder), first + int(os.environ["LOCAL_RANK"]), Parent(pid, f"rank {first}")
         )
-        _this_rank.hook_into_exit(_this_rank.check_parent)
+        _this_rank.hook_into_exit(_this_rank.finish)
 
 
 def record_failures() -> AbstractContextManager[None]:
     return _this_rank.recording_failures() if _this_rank is not None and _this_rank.is_this_process else nullcontext()
+
+
+def list_finished_children() -> list[int]:
+    """Return the ranks that this process has started and that have exited without an error."""
+    return _this_rank.list_finished_children() if isinstance(_this_rank, _FirstRank) else []
 
 
 def start_scripts(start: Callable[[], Sequence[Popen[bytes]]], rank: int) -> None:
@@ -108,24 +108,13 @@ class _FirstRank(ThisRank):
     def _kill_and_describe(self, cause: Failure) -> str:
         self._processes.send(signal.SIGKILL)
         self.status.close()
-        # The traceback of a secondary error was not printed when it was raised.
-        return f"{cause.traceback if cause.is_secondary else ''}{cause}"
+        return f"{'' if cause.is_printed else cause.traceback}{cause}"
 
-    @contextmanager
-    def recording_failures(self) -> Iterator[None]:
-        # Register it anew, so that it runs before the exit handler in which Fabric destroys an NCCL group.
-        atexit.unregister(self._post_finish)
-        patches.SUPERVISOR.call_at_exit(self._post_finish)
-        with super().recording_failures():
-            yield
-
-    def _post_finish(self) -> None:
-        # A destroyed group has no count, and breaks the collectives of the other ranks by itself.
-        if self.is_this_process and dist.is_initialized():
-            self.status.post(PARENT_FINISHED, count_collectives())
+    def list_finished_children(self) -> list[int]:
+        return [rank for rank, code in self._processes.poll_exit_codes().items() if code == 0]
 
     def _wait_for_children(self) -> None:
-        self._post_finish()
+        self.status.post_finish(self.rank)
         while not self._end_if_failed():
             if not self._processes.list_living() or self._end_after_caught_error():
                 with self._deciding:

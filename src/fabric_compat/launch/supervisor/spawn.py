@@ -13,6 +13,7 @@ from operator import attrgetter
 import torch.multiprocessing
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
+from fabric_compat.comm.abort import last_line
 from fabric_compat.launch.supervisor.child_processes import Child, ChildProcesses
 from fabric_compat.launch.supervisor.rank import ChildRank, Parent
 from fabric_compat.launch.supervisor.signals import SignalTap
@@ -21,7 +22,6 @@ from fabric_compat.launch.supervisor.status_directory import (
     POLL_SECONDS,
     Failure,
     StatusDirectory,
-    last_line,
 )
 from fabric_compat.utils.exiting import exit_now
 
@@ -60,12 +60,15 @@ def _run_rank(function: Callable[[int], None], index: int, status: StatusDirecto
     this_rank = ChildRank(status, rank, parent)
     try:
         function(index)
+        status.post_finish(rank)
     except BaseException as error:
         this_rank.record_failure(error, is_final=True)
         this_rank.check_parent()
-        # The parent prints the traceback, and only the first.
+        # The parent prints the traceback, and only the first, unless a full disk has kept it from the parent.
+        lost = status.failure(rank) if f"failure-{rank}" in status.unwritten and os.path.isdir(status.folder) else None
         this_rank.set_exit_status(
-            error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1, lambda: None
+            error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1,
+            lambda: None if lost is None or lost.is_secondary else lost.traceback,
         )
     this_rank.exit_if_ended()
 
@@ -95,7 +98,7 @@ def _wait(processes: ChildProcesses) -> None:
 def _make_spawn_error(cause: Failure, processes: ChildProcesses) -> Exception:
     """Return the error type that `torch.multiprocessing.spawn` would raise, since programs catch those."""
     index, child = next((index, child) for index, child in enumerate(processes.children) if child.rank == cause.rank)
-    if cause.traceback and not cause.what.startswith("exited"):
+    if (cause.traceback or not cause.is_printed) and not cause.what.startswith("exited"):
         return ProcessRaisedException(f"\n\nIn rank {cause.rank}:\n{cause.traceback}\n{cause}", index, child.pid)
     return ProcessExitedException(
         f"\n{cause}", index, child.pid, processes.poll_exit_codes()[cause.rank] or cause.exit_code

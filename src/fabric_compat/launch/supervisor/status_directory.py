@@ -9,11 +9,11 @@ import shutil
 import tempfile
 import time
 import traceback
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fabric_compat.comm.abort import Cause, describe_error, get_origin, last_line
 from fabric_compat.utils.atomic import replace_file
 
 POLL_SECONDS = 0.1
@@ -38,29 +38,35 @@ class Failure:
     # An exception that has left `run` may still be caught.
     is_final: bool = True
     time: float = 0.0
+    # The rank that is to blame, if `rank` has only noticed its failure.
+    culprit: int | None = None
+    # Whether the rank prints the traceback itself.
+    is_printed: bool = True
 
     @classmethod
     def from_error(cls, rank: int, error: BaseException, *, is_final: bool) -> Failure:
-        lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-        what, code = f"raised {': '.join([type(error).__name__, *lines[:1]])}", 1
+        what, code = describe_error(error), 1
         if isinstance(error, KeyboardInterrupt):
             what, code = "was interrupted by SIGINT (KeyboardInterrupt)", 130
         elif isinstance(error, SystemExit) and isinstance(error.code, int):
             what, code = f"exited with code {error.code}", error.code
         is_secondary = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) is not None
-        return cls(rank, what, code, "".join(traceback.format_exception(error)), is_secondary, is_final, time.time())
+        trace, culprit = "".join(traceback.format_exception(error)), get_origin(error, rank)
+        return cls(rank, what, code, trace, is_secondary, is_final, time.time(), culprit, is_printed=not is_secondary)
+
+    @classmethod
+    def from_cause(cls, rank: int, cause: Cause) -> Failure:
+        return cls(rank, cause.what, traceback=cause.traceback, time=time.time(), culprit=cause.rank, is_printed=False)
 
     def __str__(self) -> str:
-        return last_line(f"rank {self.rank} {self.what}")
-
-
-def last_line(cause: str) -> str:
-    return f"fabric-compat: the job ended because {cause}"
+        return last_line(f"rank {self.rank if self.culprit is None else self.culprit} {self.what}")
 
 
 @dataclass(frozen=True)
 class StatusDirectory:
     folder: str
+    # What this process could not write, because the disk is full. It can still read that back.
+    unwritten: dict[str, object] = field(default_factory=dict)
 
     @classmethod
     def create(cls) -> StatusDirectory:
@@ -76,15 +82,27 @@ class StatusDirectory:
         return True
 
     def post(self, name: str, value: object) -> None:
-        # With a full disk or a removed folder the job still ends, but its cause cannot be named.
-        with suppress(OSError), replace_file(Path(self.folder, name), durable=False) as file:
-            file.write(json.dumps(value).encode())
+        try:
+            with replace_file(Path(self.folder, name), durable=False) as file:
+                file.write(json.dumps(value).encode())
+            self.unwritten.pop(name, None)
+        except OSError:
+            self.unwritten[name] = value
 
     def read(self, name: str) -> Any:
+        if name in self.unwritten:
+            return self.unwritten[name]
         try:
             return json.loads(Path(self.folder, name).read_text(encoding="utf-8"))
         except OSError:
             return None
+
+    def post_finish(self, rank: int) -> None:
+        self.post(f"finished-{rank}", time.time())
+
+    def read_finish_time(self, rank: int) -> float | None:
+        seconds: float | None = self.read(f"finished-{rank}")
+        return seconds
 
     def post_failure(self, rank: int, failure: Failure | None) -> None:
         self.post(f"failure-{rank}", failure and asdict(failure))

@@ -10,7 +10,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, cached_property, wraps
 from typing import cast
 
 import torch
@@ -23,11 +23,15 @@ from fabric_compat.diagnostics.warning import warn_user
 from fabric_compat.strategies.base import forbid_direct_use
 from fabric_compat.strategies.deepspeed.engine import Engine
 from fabric_compat.strategies.deepspeed.gradients import discard_gradients
-from fabric_compat.strategies.deepspeed.masters import update_master_weights
+from fabric_compat.strategies.deepspeed.masters import (
+    Fragment,
+    can_locate_fragments,
+    locate_fragments,
+    update_master_weights,
+)
 from fabric_compat.strategies.deepspeed.state import Layout
 from fabric_compat.utils import patches
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PER_LAYER = re.compile("adafactor|adamp$|sgdp$|lamb|lars|larc|muon|novograd|shampoo", re.IGNORECASE)
 _BINDINGS = cast("MutableMapping[Module, Callable[[], EngineBinding | None]]", WeakIdKeyDictionary())
 
@@ -83,18 +87,30 @@ class EngineBinding:
             self._is_with_engine = False
             self._set_groups(self.layout, self._own_groups)
 
+    @cached_property
+    def _fragments(self) -> dict[Tensor, Fragment] | None:
+        return locate_fragments(self.engine) if can_locate_fragments(self.engine) else None
+
+    @cached_property
+    def _needs_fingerprint(self) -> bool:
+        """Whether to look for changes before updating. On a GPU, the host would have to wait for the answer."""
+        return self._fragments is None or not all(fragment.master.is_cuda for fragment in self._fragments.values())
+
     def _compute_fingerprint(self) -> Tensor:
         """Return a checksum of the weights. torch's version counter alone would miss changes made through `.data`."""
-        shards = [getattr(weight, "ds_tensor", weight).detach() for weight in self.weights]
-        sums = [tensor.view(_INTEGERS[tensor.element_size()]).sum().to(self.engine.device) for tensor in shards]
-        return torch.stack([*sums, sums[0].new_tensor(sum(weight._version for weight in self.weights))])
+        sums = [_sum_bits(getattr(weight, "ds_tensor", weight).detach()) for weight in self.weights]
+        versions = torch.full_like(sums[0], sum(weight._version for weight in self.weights))
+        return torch.stack([total.to(self.engine.device) for total in (*sums, versions)])
 
     def update_master_weights(self) -> None:
-        """Update the master weights if the program has changed the model's weights."""
-        if self._has_masters and (
-            self._last_fingerprint is None or not torch.equal(self._last_fingerprint, self._compute_fingerprint())
-        ):
-            update_master_weights(self.engine)
+        """Bring the program's changes to the model's weights into the master weights."""
+        last = self._last_fingerprint
+        if not self._has_masters or (last is not None and torch.equal(last, self._compute_fingerprint())):
+            return
+        if self._fragments is None:
+            self.engine.optimizer.refresh_fp32_params()
+        else:
+            update_master_weights(self._fragments)
 
     def forget_weights(self) -> None:
         self._last_fingerprint = None
@@ -105,13 +121,22 @@ class EngineBinding:
             if changes_weights:
                 self.update_master_weights()
             engine.step(**kwargs)
-            if changes_weights:
+            if changes_weights and self._needs_fingerprint:
                 self._last_fingerprint = self._compute_fingerprint()
 
     def zero_gradients(self) -> None:
         # While the engine accumulates, the program goes on calling `zero_grad` for every batch.
         if self.engine.micro_steps % self.engine.gradient_accumulation_steps() == 0:
             discard_gradients(self.engine)
+
+
+def _sum_bits(tensor: Tensor) -> Tensor:
+    """Sum the tensor's bytes as 64-bit words. torch would first copy any narrower integers to that width."""
+    data = tensor.reshape(-1).view(torch.uint8)
+    start = min(-data.storage_offset() % 8, len(data))
+    end = start + (len(data) - start) // 8 * 8
+    words = data[start:end].view(torch.int64) if end > start else data[:0]
+    return words.sum() + torch.cat([data[:start], data[end:]]).sum()
 
 
 @cache

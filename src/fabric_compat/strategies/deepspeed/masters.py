@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fabric_compat.strategies.deepspeed.engine import Engine
+
+_PART_SIZE = 2**22
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def get_full_shape(weight: Tensor) -> torch.Size:
 def locate_fragments(engine: Engine) -> dict[Tensor, Fragment]:
     """Return the fragment of every trained parameter. It is empty if this rank holds no part of the parameter."""
     zero = engine.optimizer
-    if getattr(zero, "swap_optimizer", False) or getattr(zero, "partial_offload", 1) != 1:
+    if not can_locate_fragments(engine):
         raise NotImplementedError(
             "The optimizer's state cannot be gathered from NVMe or from a partial offload. "
             "Use `self.strategy.save_checkpoint` and `load_checkpoint`, which keep DeepSpeed's own shards."
@@ -82,15 +84,24 @@ def _locate_in_flat_group(weights: Sequence[Any], master: Tensor) -> Iterator[tu
         offset += weight.numel()
 
 
-def update_master_weights(engine: Engine) -> None:
+def can_locate_fragments(engine: Engine) -> bool:
+    zero = engine.optimizer
+    return not getattr(zero, "swap_optimizer", False) and getattr(zero, "partial_offload", 1) == 1
+
+
+def update_master_weights(fragments: Mapping[Tensor, Fragment]) -> None:
     """Copy the model's weights into the master weights, so that the next step does not undo the program's changes.
 
-    A master value that still rounds to its half-precision weight keeps its extra digits.
+    A master value that still rounds to its half-precision weight keeps its extra digits. The work is done in small
+    parts, so it needs next to no memory.
     """
-    zero, dtype = engine.optimizer, engine.get_data_types()[0]
-    keeps_digits = dtype is not torch.float32 and not getattr(zero, "swap_optimizer", False)
-    masters = {fragment.master for fragment in locate_fragments(engine).values()} if keeps_digits else ()
-    before = {master: master.detach().clone() for master in masters}
-    zero.refresh_fp32_params()
-    for master, old in before.items():
-        master.data.copy_(torch.where(old.to(dtype).to(old.dtype) == master.data, old, master.data))
+    for weight, fragment in fragments.items():
+        if not fragment.size:
+            continue
+        shard = getattr(weight, "ds_tensor", None)
+        values = fragment.within(weight.detach()) if shard is None else shard.detach()[: fragment.size]
+        masters = fragment.of(fragment.master)
+        for start in range(0, fragment.size, _PART_SIZE):
+            master = masters[start : start + _PART_SIZE]
+            value = values[start : start + _PART_SIZE].to(master.device)
+            torch.where(master.to(value.dtype) == value, master, value, out=master)

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fabric_compat.strategies.deepspeed.engine import Engine
 from fabric_compat.strategies.deepspeed.masters import Fragment, get_full_shape, locate_fragments
@@ -113,15 +114,29 @@ def load_full_state(engine: Engine, layout: Layout, saved: StateDict) -> None:
         if engine.optimizer is base
         else locate_fragments(engine)
     )
+    # DeepSpeed keeps views of the present tensors, so new ones would take memory beside them.
+    # Without master weights there are no views, and the present tensors may be the very ones that are being loaded.
+    spare = {} if engine.optimizer is base else dict(base.state)
     base.state.clear()
     for weight, state in states.items():
         if weight in by_weight:
-            _load_fragment(base.state[by_weight[weight].master], state, by_weight[weight], weight)
+            fragment = by_weight[weight]
+            _load_fragment(base.state[fragment.master], state, fragment, weight, spare.get(fragment.master, {}))
     for (group, _), loaded in zip(layout, groups, strict=True):
         group.update({key: copy.deepcopy(value) for key, value in loaded.items() if key != "params"})
         group.pop(ENGINE_KEY, None)
+    _move_step_counts(base)
     if extra is not None:
         _load_engine_state(engine, extra)
+
+
+def _move_step_counts(optimizer: Optimizer) -> None:
+    """Put the counts where torch's own loading does: beside the weights for a fused or capturable step."""
+    for group in optimizer.param_groups:
+        is_on_device = group.get("fused") or group.get("capturable")
+        for weight in group["params"]:
+            if isinstance(step := optimizer.state.get(weight, {}).get("step"), Tensor):
+                optimizer.state[weight]["step"] = step.to(weight.device, torch.float32) if is_on_device else step.cpu()
 
 
 def _check_shapes(states: Mapping[Tensor, Mapping[str, object]]) -> None:
@@ -139,17 +154,23 @@ def _check_shapes(states: Mapping[Tensor, Mapping[str, object]]) -> None:
                 )
 
 
-def _load_fragment(values: StateDict, state: StateDict, fragment: Fragment, weight: Tensor) -> None:
+def _load_fragment(values: StateDict, state: StateDict, fragment: Fragment, weight: Tensor, spare: StateDict) -> None:
     for key, value in state.items():
         if key == MASTER_KEY:
             if fragment.master is not weight:
                 fragment.of(fragment.master).copy_(fragment.within(value))
         elif _is_per_value(key, value, get_full_shape(weight).numel()):
             if key not in values:
-                values[key] = torch.zeros_like(fragment.master)
+                values[key] = _make_zeros(fragment.master, spare.get(key))
             fragment.of(values[key]).copy_(fragment.within(value))
         else:
             values[key] = copy.deepcopy(value)
+
+
+def _make_zeros(master: Tensor, spare: object) -> Tensor:
+    if isinstance(spare, Tensor) and (spare.shape, spare.dtype) == (master.shape, master.dtype):
+        return spare.zero_()
+    return torch.zeros_like(master)
 
 
 def _load_engine_state(engine: Engine, extra: StateDict) -> None:

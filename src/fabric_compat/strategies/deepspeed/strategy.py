@@ -19,8 +19,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from fabric_compat.comm.all_ranks import require_all_ranks
 from fabric_compat.comm.forward_counter import count_forwards
-from fabric_compat.comm.rank_monitor import require_all_ranks, start_heartbeat
+from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.internals.deepspeed import _validate_device_index_selection
 from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardedStrategy
 from fabric_compat.strategies.clipping import BY_NORM, BY_VALUE, register_clipping

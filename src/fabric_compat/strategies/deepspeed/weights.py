@@ -13,7 +13,7 @@ from functools import cache, wraps
 
 from torch.nn import Module, Parameter
 
-from fabric_compat.comm.rank_monitor import require_all_ranks
+from fabric_compat.comm.all_ranks import require_all_ranks
 from fabric_compat.strategies.base import MODEL_LOADING, MODEL_STATE
 from fabric_compat.strategies.deepspeed.engine import Engine
 from fabric_compat.utils import patches

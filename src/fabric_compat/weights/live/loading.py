@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from fabric_compat.comm.rank_monitor import require_all_ranks
+from fabric_compat.comm.all_ranks import require_all_ranks
 from fabric_compat.diagnostics.warning import warn_user
 from fabric_compat.weights._rules import WeightRules
 from fabric_compat.weights._schemes import resolve_rules

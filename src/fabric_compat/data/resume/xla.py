@@ -1,0 +1,53 @@
+"""Make torch-xla's loader resumable. It reads many batches ahead in a thread, so its position is not the program's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from fabric_compat.data.iterations import ResumableLoader
+from fabric_compat.utils.classes import Reduction, make_subclass, reduce_as
+
+
+def is_device_loader(loader: object) -> bool:
+    """Return whether the loader is an `MpDeviceLoader`, or wraps a `DataLoader` in the same way."""
+    return not isinstance(loader, DataLoader) and isinstance(getattr(loader, "_loader", None), DataLoader)
+
+
+def stop_reading_ahead(loader: object) -> None:
+    own: type = type(loader)
+    loader.__class__ = _make_in_step_class(own)
+
+
+class _InStep(ResumableLoader):
+    """A mixin that reads each batch when the program asks for it, and ends a step where torch-xla's loader does."""
+
+    _loader: Any
+    _device: object
+    _parallel_loader_kwargs: dict[str, Any]
+
+    def __iter__(self) -> Iterator[object]:
+        xla, model = import_module("torch_xla"), import_module("torch_xla.core.xla_model")
+        options = self._parallel_loader_kwargs
+        for count, batch in enumerate(self._loader, 1):
+            if count % options.get("batches_per_execution", 1) == 0:
+                xla.sync()
+            yield model.send_cpu_data_to_device([batch], self._device, options.get("input_sharding"))[0]
+        xla.sync()
+
+    def _pop_resumed_step(self) -> int | None:
+        return self._loader._pop_resumed_step() if isinstance(self._loader, ResumableLoader) else None
+
+    def __reduce_ex__(self, protocol: object) -> Reduction:
+        return reduce_as(type(self).__bases__[1], vars(self))
+
+
+@cache
+def _make_in_step_class(cls: type) -> type:
+    return (
+        cls if issubclass(cls, _InStep) else make_subclass(cls.__name__, (_InStep, cls), module=__name__, reduce=None)
+    )
