@@ -7,6 +7,14 @@ INSTALL = $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 VENV ?= .venv
 PYTEST_OPTIONS ?= -n 2 -q
 SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+# `make test-gpu PYTHON=...` and `make bench-gpu PYTHON=...` use that environment as it is, and install nothing.
+ifeq ($(origin PYTHON),file)
+GPU_ENVIRONMENT = .venv/simulated-gpu-ready
+GPU_PYTHON = $(BIN)/python
+else
+GPU_PYTHON = $(PYTHON)
+endif
+GPU_REPORT = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) tests/gpu_report.py build/$@.txt
 
 .PHONY: demo test-fast test test-full test-xla test-slurm test-gpu lint docs bench bench-gpu
 
@@ -17,12 +25,12 @@ demo: .venv/demo-ready
 test-fast: $(VENV)/ready
 	$(VENV)/bin/pytest $(PYTEST_OPTIONS) --cov=fabric_compat -m 'not (full or exhaustive or deepspeed)' tests/unit
 
-test: .venv/ready
+test: .venv/simulated-gpu-ready
 	$(BIN)/pytest $(PYTEST_OPTIONS)
 
 ALSO_ON_OLDEST_TORCH = tests/unit tests/distributed/test_failures.py tests/e2e/test_run.py tests/e2e/test_idioms.py
-test-full: .venv/ready .venv-litgpt/ready .venv-xla/ready
-	$(BIN)/pytest $(PYTEST_OPTIONS) -m 'not (xla or slurm or gpu)'
+test-full: .venv/simulated-gpu-ready .venv-litgpt/ready .venv-xla/ready
+	$(BIN)/pytest $(PYTEST_OPTIONS) -m 'not (xla or slurm)'
 	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) -m 'not deepspeed' tests/e2e/test_conformance.py
 	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) -m '(slow or exhaustive) and not (full or deepspeed)' $(ALSO_ON_OLDEST_TORCH)
 
@@ -39,8 +47,9 @@ test-slurm: .venv/ready
 	tests/install-slurm
 	tests/loopback-only $(BIN)/pytest -q -m '$(SLURM_TESTS)'
 
-test-gpu: .venv/ready
-	$(BIN)/pytest -q -rs -m gpu
+# This needs no plugin of pytest.
+test-gpu: $(GPU_ENVIRONMENT)
+	$(GPU_REPORT) -m pytest -q -rfEs --tb=short --disable-warnings -o addopts= -m 'gpu and not full' tests/distributed/gpu
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -56,8 +65,8 @@ BENCHMARKS ?= $(filter-out benchmarks/gpu.py,$(wildcard benchmarks/[a-z]*.py))
 bench: .venv/ready .venv-litgpt/ready
 	@set -e; for file in $(BENCHMARKS); do printf '\n## %s\n\n' $$file; $(BIN)/python $$file; done
 
-bench-gpu: .venv/ready
-	$(BIN)/python benchmarks/gpu.py
+bench-gpu: $(GPU_ENVIRONMENT)
+	$(GPU_REPORT) benchmarks/gpu.py $(BENCH_GPU_OPTIONS)
 
 # The package alone, which is all that the example needs.
 .venv/demo-ready: pyproject.toml constraints.txt
@@ -72,6 +81,10 @@ bench-gpu: .venv/ready
 	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	$(BIN)/python -m compileall -q src
 	cp tests/quick_exit.pth "$$($(BIN)/python $(SITE))"
+	touch $@
+
+.venv/simulated-gpu-ready: .venv/ready tests/simulated_gpu/install.py $(wildcard tests/simulated_gpu/csrc/*)
+	$(BIN)/python tests/simulated_gpu/install.py
 	touch $@
 
 .venv-xla/ready: pyproject.toml

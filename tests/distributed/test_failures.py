@@ -4,15 +4,19 @@ import itertools
 import os
 import re
 import signal
+import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from fabric_compat.checkpoint import Checkpoint
 from oracle import loss_at, train
 from support import COMMAND, PROGRAMS, Job, run, write
 from support.engine_loops import measure_all
 from support.engines import set_up
 from support.faults import EVENTS, PEERS, STRATEGIES, strike
+from support.out_of_step import read_last_line
 from support.ranks import run_as_program
 
 pytestmark = pytest.mark.slow
@@ -159,7 +163,7 @@ def test_a_forward_pass_through_sharded_weights_on_one_rank_does_not_hang(tmp_pa
     loop = (forward_on_rank_0, forward_on_rank_1)[rank]
     finished = run_as_program(measure_all, 2, (engine, loop), cwd=tmp_path, timeout=200)
     assert finished.code == 1
-    assert f"rank {rank} raised RuntimeError: A forward pass needs every rank" in finished.stderr.splitlines()[-1]
+    assert f"rank {rank} began a forward pass that rank {1 - rank} went past" in finished.stderr.splitlines()[-1]
 
 
 def test_a_rank_that_fails_before_it_meets_the_others_is_named(tmp_path):
@@ -182,19 +186,54 @@ def test_a_rank_that_fails_before_it_meets_the_others_is_named(tmp_path):
     assert finished.stderr.endswith("the job ended because rank 1 exited with code 1\n")
 
 
-@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.full), "ddp_fork"])
-@pytest.mark.parametrize("waiting", [0, 1])
-def test_a_rank_that_the_other_has_left_in_a_collective_does_not_hang(tmp_path, strategy, waiting):
-    source = f"""
+def list_standstills():
+    causes = {
+        "return_early": "finished",
+        "evaluate_alone": "is out of step. It waits in `broadcast`",
+        "fill_disk": "raised OSError: [Errno 27] File too large",
+    }
+    quick = {("return_early", "ddp_fork", 0), ("evaluate_alone", "ddp_fork", 0), ("fill_disk", "ddp_fork", 1)}
+    for case in itertools.product(causes, ("ddp", "ddp_fork"), (0, 1)):
+        yield pytest.param(*case, causes[case[0]], marks=() if case in quick else pytest.mark.full)
+
+
+@pytest.mark.parametrize(("case", "strategy", "rank", "words"), list(list_standstills()))
+def test_the_rank_that_leaves_the_other_waiting_is_named(tmp_path, case, strategy, rank, words):
+    assert f"the job ended because rank {rank} {words}" in read_last_line(tmp_path, case, "cpu", strategy, rank)
+
+
+@pytest.mark.full
+def test_a_late_rank_is_awaited_for_the_strategys_timeout(tmp_path):
+    assert "but rank 1 did not within 20 s" in read_last_line(tmp_path, "outlast_timeout", "cpu", "ddp", 1)
+
+
+@pytest.mark.full
+def test_a_rank_that_exits_before_run_is_named(tmp_path):
+    source = """
+        import os
         from pytorch_lightning.lite import LightningLite
 
         class Program(LightningLite):
             def run(self):
-                if self.global_rank == {waiting}:
-                    self.barrier()
+                self.barrier()
 
-        Program("cpu", "{strategy}", 2).run()
+        if os.environ.get("LOCAL_RANK") != "1":
+            Program("cpu", "ddp", 2).run()
     """
     finished = run(write(tmp_path / "train.py", source), cwd=tmp_path, timeout=100)
     assert finished.code == 1
-    assert f"the job ended because rank {waiting} " in finished.stderr.splitlines()[-1]
+    assert "rank 1 exited without an error before it reached `run`" in finished.stderr.splitlines()[-1]
+
+
+def save_after_unusual_collectives():
+    """One rank makes more calls to torch than the other, and is then late."""
+    value = torch.ones(1)
+    for _ in range(3):
+        dist.recv(value, 1) if dist.get_rank() == 0 else dist.send(value, 0)
+    dist.monitored_barrier()
+    time.sleep(4.5 * dist.get_rank())
+    return os.path.basename(Checkpoint("late").save({"value": value}))
+
+
+def test_a_late_rank_is_not_taken_for_one_that_has_skipped_a_save(ranks):
+    assert ranks(2).run(save_after_unusual_collectives) == ["ckpt-1"] * 2

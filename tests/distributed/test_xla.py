@@ -84,6 +84,21 @@ def test_each_of_several_cores_has_its_own_samples_and_the_same_results(two_core
     }
 
 
+def test_save_runs_the_pending_work_of_every_core(two_cores):
+    assert two_cores["pending"] == [[True, False]] * 2
+
+
+@pytest.mark.parametrize("kind", ["Checkpoint", "MultihostCheckpoint"])
+def test_a_preempted_run_resumes_exactly_on_one_core_and_on_several(one_core, two_cores, kind):
+    for runs in (one_core["resuming"], *two_cores["runs"]):
+        assert runs[kind]["stopped after"] == 2
+        assert runs[kind]["resumed"] == runs[kind]["straight"]
+
+
+def test_each_core_is_a_host_of_its_own(two_cores):
+    assert two_cores["folders"] == ["MultihostCheckpoint-0", "MultihostCheckpoint-1"]
+
+
 def test_a_pod_is_built_with_the_strategy_for_several_cores(monkeypatch):
     from lightning.fabric import Fabric
     from lightning.fabric.strategies import XLAStrategy

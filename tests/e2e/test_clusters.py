@@ -1,11 +1,13 @@
 """An old program on two nodes of this machine, under each launcher but Slurm, against plain torch."""
 
 import contextlib
+import signal
 
 import pytest
 from jupyter_client.manager import run_kernel
 
 from support import COMMAND, PROGRAMS, Job, execute, free_port, write
+from support.processes import TORCHRUN
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +41,24 @@ def test_two_nodes_under_torchrun(tmp_path, devices, strategy):
     assert (first.result, second.results) == (trained_on(2, devices), [])
 
 
+@pytest.mark.parametrize("library", ["lite", pytest.param("torch", marks=pytest.mark.full)])
+def test_torchrun_restarts_two_nodes_after_a_worker_has_died(tmp_path, library):
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    command = [*TORCHRUN, "--nnodes=2", "--max-restarts=1", *meeting, PROGRAMS / "restarted.py", library, "die"]
+    finished = together(tmp_path, [(command, {})] * 2)
+    assert [node.result for node in finished] == [{"resumed at": 1}] * 2
+
+
+@pytest.mark.full
+def test_torchrun_passes_on_usr1_if_it_is_told_to(tmp_path):
+    options = ["--nproc-per-node=2", f"--master-port={free_port()}", "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"]
+    with Job([*TORCHRUN, *options, PROGRAMS / "restarted.py", "lite", "await preemption"], tmp_path) as job:
+        job.wait_for((tmp_path / "run" / "ckpt-2" / "fabric-compat.json").exists)
+        job.process.send_signal(signal.SIGUSR1)
+        job.finish(60)
+    assert (tmp_path / "run" / "ckpt-3" / "fabric-compat.json").exists()
+
+
 def by_hand(port, node, *words, **variables):
     return [*COMMAND, "run", PROGRAM, *words], {"MASTER_PORT": str(port), "NODE_RANK": str(node), **variables}
 
@@ -65,6 +85,24 @@ def test_a_stalled_rendezvous_names_the_address_and_the_ranks_and_can_still_succ
         first.wait_for(lambda: f"rank 0 waits at 127.0.0.1:{port} for rank 1. Check MASTER_ADDR" in first.stderr)
         together(tmp_path, [by_hand(port, 1, 1, 2)])
         assert first.finish().result == trained_on(2, 1)
+
+
+def test_a_rank_that_is_still_preparing_causes_no_report(tmp_path):
+    source = """
+        import os, time
+        from pytorch_lightning.lite import LightningLite
+
+        class Program(LightningLite):
+            def run(self):
+                self.barrier()
+
+        time.sleep(4 * int(os.environ.get("LOCAL_RANK", 0)))
+        Program("cpu", "ddp", 2).run()
+    """
+    command = [*COMMAND, "run", write(tmp_path / "train.py", source)]
+    finished = execute(command, tmp_path, env={"FABRIC_COMPAT_RENDEZVOUS_REPORT": "3"})
+    assert finished.code == 0
+    assert "waits at" not in finished.stderr
 
 
 def test_a_rendezvous_ends_with_the_strategys_timeout(tmp_path):
@@ -96,8 +134,6 @@ import fabric_compat
 fabric_compat.install()
 from pytorch_lightning.lite import LightningLite
 from oracle import distance, trained_weights
-from support.processes import TORCHRUN
-from support.processes import TORCHRUN
 
 class Program(LightningLite):
     def run(self, fails=False):

@@ -64,6 +64,19 @@ def test_a_batch_script_trains_with_and_without_srun(slurm, tmp_path, launcher):
     assert Finished(submitted.code, (tmp_path / "log").read_text(), "").result == trained_on(1, 2)
 
 
+@pytest.mark.parametrize("name", ["interactive", pytest.param("bash", marks=pytest.mark.full)])
+def test_the_tasks_of_srun_inside_salloc_are_one_job(slurm, tmp_path, name):
+    """An interactive `salloc` has one of these names, which Lightning takes to mean that there are no tasks."""
+    command = ["salloc", "-n2", f"--job-name={name}", "srun", *COMMAND, "run", PROGRAM, 2, 1]
+    assert execute(command, tmp_path, env=slurm).result == trained_on(1, 2)
+
+
+@pytest.mark.full
+def test_tasks_that_set_the_job_name_to_bash_train_alone(slurm, tmp_path):
+    command = ["srun", "-n2", "env", "SLURM_JOB_NAME=bash", *COMMAND, "run", PROGRAM, 1, 1]
+    assert execute(command, tmp_path, env=slurm).results == [trained_on(1, 1)] * 2
+
+
 @pytest.mark.full
 def test_torchrun_inside_srun(slurm, tmp_path):
     torchrun = shlex.join([*TORCHRUN, "--nnodes=2", "--nproc-per-node=2", f"--master-port={free_port()}"])

@@ -7,6 +7,7 @@ import torch
 from pytorch_lightning.lite import LightningLite
 
 from oracle import Net, PlainTorch, adam, distance, initial_weights, loss_at, net_with, train, trained_weights
+from xla_resuming import resuming
 
 
 class Runner(LightningLite):
@@ -121,6 +122,6 @@ def native():
 
 
 results = {name: Runner(**keywords()).run(training) for name, keywords in FORMS.items()}
-for case in (moved_first, moved_by_hand, scheduled, two_models_with_one_optimizer, resumed, batches):
+for case in (moved_first, moved_by_hand, scheduled, two_models_with_one_optimizer, resumed, batches, resuming):
     results[case.__name__] = Runner(tpu_cores=1).run(case)
 print("RESULT", json.dumps(results))

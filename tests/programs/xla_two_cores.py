@@ -5,6 +5,7 @@ The CPU backend's collectives deadlock, so they are replaced by ones of the same
 
 import json
 import threading
+from pathlib import Path
 
 import torch
 import torch_xla.core.xla_model as xm
@@ -13,6 +14,7 @@ import torch_xla.runtime as xr
 from pytorch_lightning.lite import LightningLite
 
 from oracle import distance, initial_weights, trained_weights
+from xla_resuming import is_work_pending_around_save, resuming
 
 meeting, offered, launches = threading.Barrier(2, timeout=60), {}, []
 START = initial_weights()
@@ -61,7 +63,9 @@ class Program(LightningLite):
             "broadcast": self.broadcast({"from": "rank one"} if rank else None, src=1),
         }
         self.save({"rank": torch.tensor(rank, device=self.device)}, "saved.pt")
-        return {"returned by": rank, "ranks": exchange(mine)}
+        pending, runs = exchange(is_work_pending_around_save(self)), exchange(resuming(self))
+        folders = sorted(path.name for path in Path().glob("MultihostCheckpoint-?"))
+        return {"returned by": rank, "ranks": exchange(mine), "pending": pending, "runs": runs, "folders": folders}
 
 
 if __name__ == "__main__":
