@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from fabric_compat.utils.exiting import exit_now
 
 # The attribute in which a copy of another rank's error says where it happened.
 ORIGIN_ATTRIBUTE = "_fabric_compat_rank"
+# The attribute in which an error names the rank that had finished when it was needed.
+FINISHED_ATTRIBUTE = "_fabric_compat_finished_rank"
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,12 @@ def last_line(cause: str) -> str:
     return f"fabric-compat: the job ended because {cause}"
 
 
-def get_origin(error: BaseException, own_rank: int) -> int:
-    """Return the rank on which the error happened, which may have shared it with this one."""
-    return int(vars(error).get(ORIGIN_ATTRIBUTE, own_rank))
+def find_cause(error: BaseException, own_rank: int) -> Cause:
+    """Return the rank that is to blame for an error of this rank, and what it did."""
+    what, trace = describe_error(error), "".join(traceback.format_exception(error))
+    if (finished := vars(error).get(FINISHED_ATTRIBUTE)) is not None:
+        return Cause(finished, f"finished, and rank {own_rank} then {what}", trace)
+    return Cause(vars(error).get(ORIGIN_ATTRIBUTE, own_rank), what, trace)
 
 
 def describe_error(error: BaseException) -> str:

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from fabric_compat.comm.abort import Cause, abort_job
+from fabric_compat.comm.abort import FINISHED_ATTRIBUTE, Cause, abort_job
 from fabric_compat.comm.deadlock import Call
 from fabric_compat.comm.rank_monitor import STORE_NAME, RankMonitor, start_heartbeat
 from fabric_compat.comm.state_board import COUNT_LIMIT
@@ -32,6 +32,8 @@ class _Absence(NamedTuple):
     # Completes "Rank 0 called it, but".
     reason: str
     cause: Cause
+    # Whether the rank of the cause has ended.
+    has_finished: bool = False
 
 
 class _Calls:
@@ -52,7 +54,7 @@ class _Calls:
         try:
             outcome = self._wait(monitor, Call(name, ranks, f"{series}/{number}"), 1 + value * COUNT_LIMIT, can_give_up)
         except dist.DistError:
-            return _Absence("rank 0 has ended", Cause(0, f"ended before {name}"))
+            return _Absence("rank 0 has ended", Cause(0, f"ended before {name}"), has_finished=True)
         if isinstance(outcome, int):
             self._completed[series] += 1
             if number and dist.get_rank() == ranks[0]:  # All ranks have left the previous call.
@@ -91,12 +93,14 @@ class _Calls:
     def _find_absence(self, monitor: RankMonitor, call: Call, expired_timeout: float | None) -> _Absence | None:
         board = monitor.board
         if (deadlock := board.read_deadlock(self._store)) is not None and dist.get_rank() in deadlock.absent:
-            return _Absence(f"{name_ranks(deadlock.absent[dist.get_rank()])} went past it", deadlock.cause)
+            culprit = board.read_states(self._store, [deadlock.cause.rank])[deadlock.cause.rank]
+            reason = f"{name_ranks(deadlock.absent[dist.get_rank()])} went past it"
+            return _Absence(reason, deadlock.cause, has_finished=culprit is not None and not culprit.waits)
         if expired_timeout is None and not board.read_tally(self._store).ended:
             return None
         states = board.read_states(self._store, call.ranks)
         if ended := [rank for rank, state in states.items() if state is not None and not state.waits]:
-            return _Absence(f"{name_ranks(ended)} went past it", Cause(ended[0], f"finished before {call}"))
+            return _Absence(f"{name_ranks(ended)} went past it", Cause(ended[0], f"finished before {call}"), True)
         late = [rank for rank, state in states.items() if state is None or call not in state.waits]
         if expired_timeout is None or not late:
             return None
@@ -123,10 +127,13 @@ def sum_over_ranks(
     """Do what `require_all_ranks` does, and return the sum of the ranks' values. This never waits for a GPU."""
     outcome = _wait_for_ranks(call, value, group)
     if isinstance(outcome, _Absence):
-        raise RuntimeError(
+        error = RuntimeError(
             f"{call} needs every rank because {because}. Rank {dist.get_rank()} called it, but {outcome.reason}. "
             f"Call it on all ranks, outside any `if self.is_global_zero`{advice}."
         )
+        if outcome.has_finished:
+            vars(error)[FINISHED_ATTRIBUTE] = outcome.cause.rank
+        raise error
     return outcome
 
 

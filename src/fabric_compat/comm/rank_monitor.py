@@ -13,14 +13,13 @@ import os
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import torch.distributed as dist
 
-from fabric_compat.comm.abort import Cause, abort_job, describe_error, get_origin, is_job_failing
+from fabric_compat.comm.abort import Cause, abort_job, find_cause, is_job_failing
 from fabric_compat.comm.deadlock import Call, Collective, RankState, Wait, describe_early_end
 from fabric_compat.comm.forward_counter import get_forward_count
 from fabric_compat.comm.observing import ThreadObserver, is_gpu_waiting_for_ranks, read_collectives
@@ -130,8 +129,7 @@ class RankMonitor:
         try:
             yield
         except Exception as error:
-            trace = "".join(traceback.format_exception(error))
-            self._errors += (Cause(get_origin(error, self._rank), describe_error(error), trace),)
+            self._errors += (find_cause(error, self._rank),)
             raise
         self._errors, self._was_run_cut_short = (), False
 

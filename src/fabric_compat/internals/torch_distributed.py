@@ -26,7 +26,8 @@ _DUMP_FUNCTIONS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 
 def list_group_ranks() -> dict[str, tuple[int, ...]]:
     """Return the global ranks of each process group that this rank belongs to, by the group's name."""
-    return {group.group_name: tuple(ranks) for group, ranks in list(distributed_c10d._world.pg_group_ranks.items())}
+    groups = list(distributed_c10d._world.pg_group_ranks.items())  # A group of other ranks is there as a number.
+    return {group.group_name: tuple(ranks) for group, ranks in groups if isinstance(group, dist.ProcessGroup)}
 
 
 def get_group_timeout() -> timedelta | None:

@@ -66,7 +66,8 @@ def test_a_save_takes_at_most_one_shard_of_the_weights_and_the_largest_tensor(ca
 @two_cards
 def test_without_a_wrapping_policy_the_largest_tensor_of_fsdp_is_the_whole_model(cards):
     peaks = cards.run(run_on_cards, "fsdp_unwrapped", "32-true", measure_saves, uuid.uuid4().hex)
-    assert max(peaks) <= DEPTH * LAYER_BYTES / 2 + DEPTH * LAYER_BYTES
+    shard_of_adams_state = 2 * DEPTH * LAYER_BYTES / 2
+    assert max(peaks) <= shard_of_adams_state + DEPTH * LAYER_BYTES
 
 
 def measure_steps_around_restore(lite, folder):

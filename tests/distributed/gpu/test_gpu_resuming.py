@@ -11,6 +11,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
 from fabric_compat.checkpoint import Checkpoint, load_state_dict
+from fabric_compat.strategies.deepspeed.state import get_loss_scale as get_engines_loss_scale
 from support import PROGRAMS, execute, free_port
 from support.cards import ALL_CARDS, two_cards
 from support.gpu_strategies import list_strategies, run_on_cards
@@ -45,7 +46,7 @@ def average_weights(average, model):
 def get_loss_scale(lite):
     engine = getattr(lite.strategy, "_deepspeed_engine", None)
     scaler = getattr(lite.strategy.precision, "scaler", None)
-    return scaler.get_scale() if scaler else getattr(getattr(engine, "optimizer", None), "cur_scale", None)
+    return scaler.get_scale() if scaler else engine and get_engines_loss_scale(engine)
 
 
 def train(lite, folder, until, seed, is_fused):
@@ -59,9 +60,8 @@ def train(lite, folder, until, seed, is_fused):
     shard = getattr(getattr(lite.strategy, "data_axis", None), "index", lite.global_rank)
     while state["step"] < until:
         generator = torch.Generator().manual_seed(2 * state["step"] + shard)
-        inputs, labels = lite.to_device(
-            (torch.randn(8, 6, generator=generator), torch.randint(4, (8,), generator=generator))
-        )
+        on_cpu = {"generator": generator, "device": "cpu"}
+        inputs, labels = lite.to_device((torch.randn(8, 6, **on_cpu), torch.randint(4, (8,), **on_cpu)))
         optimizer.zero_grad()
         lite.backward(loss := LOSS_FACTOR * nn.functional.cross_entropy(model(inputs, labels), labels))
         optimizer.step()

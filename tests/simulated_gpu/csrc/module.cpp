@@ -15,7 +15,8 @@ PYBIND11_MODULE(fake_cuda_core, module) {
   module.def("get_generator", [](int card) { return get_generator(card); });
 
   module.def("synchronize", [] { queue.synchronize(); });
-  module.def("is_idle", [] { return queue.is_idle(); });
+  module.def("count_queued", [] { return queue.queued.load(); });
+  module.def("count_finished", [] { return queue.finished.load(); });
   module.def("count_host_syncs", [] { return queue.host_syncs.load(); });
 
   py::class_<Usage>(module, "Usage")

@@ -186,6 +186,8 @@ inline Values run_operator(const c10::OperatorHandle& op, const Values& argument
     queue.synchronize();
   } else if (schema.name() == "aten::copy_" && !arguments[0].toTensor().is_cuda()) {
     queue.drain();
+  } else if (std::ranges::any_of(arguments, &c10::IValue::isGenerator)) {
+    queue.drain();  // A trial would move the program's generator on.
   } else if (!is_view && !queue.is_idle()) {
     try {
       return run_later(op, arguments, generator);

@@ -29,6 +29,8 @@ class WorkQueue {
   using Task = std::function<void()>;
   const bool is_asynchronous = std::getenv("FAKE_NCCL_ASYNC") != nullptr;
   std::atomic<int64_t> host_syncs{0};
+  // How many tasks have been queued, and how many of them have run. An event is a place in that order.
+  std::atomic<int64_t> queued{0}, finished{0};
 
   bool is_idle() {
     std::lock_guard lock(mutex_);
@@ -65,6 +67,7 @@ class WorkQueue {
     std::call_once(started_, [this] { std::thread([this] { work(); }).detach(); });
     std::lock_guard lock(mutex_);
     tasks_.push_back(std::move(task));
+    queued++;
     changed_.notify_all();
   }
 
@@ -84,6 +87,7 @@ class WorkQueue {
       lock.lock();
       error_ = error_ ? error_ : error;
       tasks_.pop_front();
+      finished++;
       changed_.notify_all();
     }
   }

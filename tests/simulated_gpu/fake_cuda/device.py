@@ -68,17 +68,22 @@ class Stream(torch.Stream):
     wait_stream = wait_event = do_nothing
 
     def record_event(self, event=None):
-        return event or Event()
+        (event := event or Event()).record()
+        return event
 
 
 class Event:
-    __init__ = record = wait = do_nothing
+    __init__ = wait = do_nothing
+    _place = 0
+
+    def record(self, stream=None):
+        self._place = core.count_queued()
 
     def synchronize(self):
         core.synchronize()
 
     def query(self):
-        return core.is_idle()
+        return core.count_finished() >= self._place
 
     def elapsed_time(self, other):
         return 0.0

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import enum
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -167,33 +168,44 @@ def inspect_state(trees: Mapping[str, Branch]) -> None:
 
 
 def take_snapshot(trees: Mapping[str, Branch]) -> Snapshot:
-    states = _call_on_adapters(trees, lambda adapter: adapter.get_saved_state())
+    encoder = _Encoder(_call_on_adapters(trees, lambda adapter: adapter.get_saved_state()))
     flush_xla()
-    pieces: list[Piece] = []
+    tree = {name: encoder.encode(branch, name == "side") for name, branch in trees.items()}
+    tree["random"] = encoder.encode(Leaf(rng.get_states(rng.get_process_generators()), "random"), True)
+    if (shards := get_data_shards()) is not None:
+        tree["data_shards"] = shards
+    return Snapshot(tree, tuple(encoder.pieces))
 
-    def encode(node: Node, is_per_rank: bool) -> object:
-        def keep(key: str, tensor: Tensor) -> None:
-            if is_sharded(tensor):
-                pieces.extend(Piece(key, piece, offsets) for offsets, piece in list_own_pieces(key, tensor))
-            elif is_per_rank or getattr(node, "is_per_rank", False) or tensor.nbytes <= SMALL_BYTES:
-                pieces.append(Piece(key, tensor))
-            else:
-                pieces.append(Piece(key, tensor, sharing="if equal" if isinstance(node, Leaf) else "if shaped alike"))
 
+class _Encoder:
+    """Turns nodes into JSON data and collects their tensors.
+
+    A recursive closure would be a reference cycle, and would keep those tensors until the next garbage collection.
+    """
+
+    def __init__(self, states: Mapping[str, object]) -> None:
+        self._states = states
+        self.pieces: list[Piece] = []
+
+    def encode(self, node: Node, is_per_rank: bool) -> object:
+        keep = partial(self._keep, node, is_per_rank)
         if not isinstance(node, Branch):
-            return encode_value(states[node.place] if isinstance(node, StateAdapter) else node.target, node.place, keep)
-        children = {key: encode(child, is_per_rank) for key, child in node.children.items()}
+            value = self._states[node.place] if isinstance(node, StateAdapter) else node.target
+            return encode_value(value, node.place, keep)
+        children = {key: self.encode(child, is_per_rank) for key, child in node.children.items()}
         if isinstance(node.target, (list, tuple)):
             items = list(children.values())
             return items if isinstance(node.target, list) else {"type": "tuple", "value": items}
         pairs = [[encode_value(key, node.place, keep), child] for key, child in children.items()]
         return {"type": "dict", "value": pairs, "versions": None}
 
-    tree = {name: encode(branch, name == "side") for name, branch in trees.items()}
-    tree["random"] = encode(Leaf(rng.get_states(rng.get_process_generators()), "random"), True)
-    if (shards := get_data_shards()) is not None:
-        tree["data_shards"] = shards
-    return Snapshot(tree, tuple(pieces))
+    def _keep(self, node: Node, is_per_rank: bool, key: str, tensor: Tensor) -> None:
+        if is_sharded(tensor):
+            self.pieces.extend(Piece(key, piece, offsets) for offsets, piece in list_own_pieces(key, tensor))
+        elif is_per_rank or getattr(node, "is_per_rank", False) or tensor.nbytes <= SMALL_BYTES:
+            self.pieces.append(Piece(key, tensor))
+        else:
+            self.pieces.append(Piece(key, tensor, sharing="if equal" if isinstance(node, Leaf) else "if shaped alike"))
 
 
 def fill_state(

@@ -8,12 +8,11 @@ import re
 import shutil
 import tempfile
 import time
-import traceback
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fabric_compat.comm.abort import Cause, describe_error, get_origin, last_line
+from fabric_compat.comm.abort import Cause, find_cause, last_line
 from fabric_compat.utils.atomic import replace_file
 
 POLL_SECONDS = 0.1
@@ -45,14 +44,14 @@ class Failure:
 
     @classmethod
     def from_error(cls, rank: int, error: BaseException, *, is_final: bool) -> Failure:
-        what, code = describe_error(error), 1
+        cause = find_cause(error, rank)
+        what, code = cause.what, 1
         if isinstance(error, KeyboardInterrupt):
             what, code = "was interrupted by SIGINT (KeyboardInterrupt)", 130
         elif isinstance(error, SystemExit) and isinstance(error.code, int):
             what, code = f"exited with code {error.code}", error.code
         is_secondary = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)) is not None
-        trace, culprit = "".join(traceback.format_exception(error)), get_origin(error, rank)
-        return cls(rank, what, code, trace, is_secondary, is_final, time.time(), culprit, is_printed=not is_secondary)
+        return cls(rank, what, code, cause.traceback, is_secondary, is_final, time.time(), cause.rank, not is_secondary)
 
     @classmethod
     def from_cause(cls, rank: int, cause: Cause) -> Failure:

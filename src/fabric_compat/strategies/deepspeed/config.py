@@ -33,11 +33,13 @@ def read_config(source: Mapping[str, object] | str | os.PathLike[str]) -> dict[s
 
 
 def fill_defaults(config: Json, world_size: int) -> dict[str, object]:
-    """Add settings that keep DeepSpeed from clipping or accumulating gradients when the user did not ask for it."""
+    """Add settings that keep DeepSpeed from clipping, accumulating or waiting when the user did not ask for it."""
     result = copy.deepcopy(dict(config))
     result.setdefault("gradient_clipping", 0.0)  # Recent releases clip at 1.0.
     result.setdefault("zero_force_ds_cpu_optimizer", False)  # They also refuse to offload a torch optimizer.
     result.setdefault("zero_allow_untested_optimizer", True)
+    # DeepSpeed's timer would make the host wait for the GPU twice in each step.
+    result.setdefault("timers", {"throughput": {"synchronized": False}})
     if "train_batch_size" in result:
         # Fabric would write 1, and DeepSpeed would then accumulate until it has seen a whole batch.
         per_step = world_size * result.get("gradient_accumulation_steps", 1)

@@ -125,18 +125,18 @@ def load_full_state(engine: Engine, layout: Layout, saved: StateDict) -> None:
     for (group, _), loaded in zip(layout, groups, strict=True):
         group.update({key: copy.deepcopy(value) for key, value in loaded.items() if key != "params"})
         group.pop(ENGINE_KEY, None)
-    _move_step_counts(base)
+    for group, members in layout:
+        masters = {by_weight[weight].master for weight in members if weight in by_weight}
+        _move_step_counts(base, masters, is_on_device=bool(group.get("fused") or group.get("capturable")))
     if extra is not None:
         _load_engine_state(engine, extra)
 
 
-def _move_step_counts(optimizer: Optimizer) -> None:
+def _move_step_counts(optimizer: Optimizer, masters: set[Tensor], *, is_on_device: bool) -> None:
     """Put the counts where torch's own loading does: beside the weights for a fused or capturable step."""
-    for group in optimizer.param_groups:
-        is_on_device = group.get("fused") or group.get("capturable")
-        for weight in group["params"]:
-            if isinstance(step := optimizer.state.get(weight, {}).get("step"), Tensor):
-                optimizer.state[weight]["step"] = step.to(weight.device, torch.float32) if is_on_device else step.cpu()
+    for master in masters:
+        if isinstance(step := optimizer.state.get(master, {}).get("step"), Tensor):
+            optimizer.state[master]["step"] = step.to(master.device, torch.float32) if is_on_device else step.cpu()
 
 
 def _check_shapes(states: Mapping[Tensor, Mapping[str, object]]) -> None:
