@@ -47,7 +47,7 @@ def carry_out(plan, folder):
     cards = {**ALL_CARDS, "FAKE_CUDA": "3", "CUDA_VISIBLE_DEVICES": None} if plan["accelerator"] == "cuda" else {}
     command = [*COMMAND, "run", "--lightning", "2", PROGRAMS / "soak.py", json.dumps(plan)]
     with (
-        Job([sys.executable, "-c", "while True: pass"], folder),
+        Job([sys.executable, "-c", "import os\nos.nice(5)\nwhile True: pass"], folder),
         Job(command, folder, {**cards, "TESTS_QUICK_EXIT": None}) as job,
     ):
         finished = job.finish(180)
