@@ -57,9 +57,10 @@ def test_nothing_is_left_and_the_cause_comes_last(tmp_path, strategy, event, pee
     # Ctrl-C reaches all ranks at once, so either may be the first.
     assert re.search(f"rank {victim or ('[01]' if action == 'ctrl-c' else 0)} ", aftermath.last_line)
     assert "gloo/transport" not in aftermath.stderr
+    assert not list(tmp_path.glob("fabric-compat-*")), "a temporary folder was left behind"
     if action == "raise":
         assert aftermath.stderr.count('raise ValueError("the loss is not finite")') == 1
-    if victim and peer == "busy":
+    if victim and (peer == "busy" or (action, strategy) == ("raise", "ddp_fork")):
         assert (tmp_path / f"rank{1 - int(victim)}.unwound").exists(), "the peer's `finally` block did not run"
 
 

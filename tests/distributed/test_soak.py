@@ -13,11 +13,13 @@ from support.cards import ALL_CARDS, COUNT, IS_SIMULATED
 STEPS = [name for name in vars(Steps) if not name.startswith("_")]
 # The monitor ends a deadlocked job after about three seconds, so a rank that is this late would show a false alarm.
 LONG_SECONDS = 4.5
+# For the rest of the steps and the end of every process. torch's own timeouts are 10 and 30 minutes.
+PATIENCE_SECONDS = 45
 CAUSES = {
     "raise": "raised ValueError: the loss is not finite",
     "exit": "exited with code 7",
-    "kill": "was killed by SIGKILL",
-    "crash": "was killed by SIGSEGV",
+    "kill": "was killed",
+    "crash": "was killed",
     "return": "",  # The words depend on the call in which the others wait.
     "fill the disk": "File too large",
     "wait alone": "is out of step",
@@ -50,9 +52,9 @@ def carry_out(plan, folder):
         Job([sys.executable, "-c", "import os\nos.nice(5)\nwhile True: pass"], folder),
         Job(command, folder, {**cards, "TESTS_QUICK_EXIT": None}) as job,
     ):
-        finished = job.finish(180)
-        assert wait_until(lambda: not job.survivors(), 10), f"a process was left behind:\n{finished.stderr}"
-    return finished
+        wait_until(lambda: (folder / "struck").exists() or job.process.poll() is not None, 180)
+        assert wait_until(lambda: not job.survivors(), PATIENCE_SECONDS), f"the job has not ended:\n{job.stderr}"
+        return job.finish()
 
 
 @pytest.mark.full

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -129,6 +130,7 @@ class Steps:
 
 def inject(fault, steps):
     """Make this rank fail. Return whether it goes on."""
+    Path("struck").touch()
     if fault == "raise":
         raise ValueError("the loss is not finite")
     if fault == "exit":

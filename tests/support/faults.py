@@ -30,7 +30,7 @@ def strike(folder, strategy, event, peer, *, stock=False, patience=30):
     action, _, victim = event.partition(" ")
     program = [PROGRAMS / "faults.py", strategy, victim or 1, peer]
     command = [sys.executable, *program, "stock"] if stock else [*COMMAND, "run", *program]
-    with Job(command, folder, {"TESTS_QUICK_EXIT": None}) as job:
+    with Job(command, folder, {"TESTS_QUICK_EXIT": None, "TMPDIR": str(folder)}) as job:
         job.wait_for(lambda: len(list(folder.glob("rank?.pid"))) == 2)
         time.sleep(0.3)  # For the peer to get from its file into the collective.
         start = time.monotonic()

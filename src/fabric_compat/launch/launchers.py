@@ -21,6 +21,7 @@ from fabric_compat.internals.fabric_launchers import (
 from fabric_compat.launch.hydra import pass_on_sweep_folder
 from fabric_compat.launch.supervisor.script import start_scripts
 from fabric_compat.launch.supervisor.spawn import run_ranks
+from fabric_compat.launch.supervisor.status_directory import StatusDirectory
 from fabric_compat.utils import patches
 
 
@@ -80,8 +81,11 @@ class _InNewProcess:
         self.function()
 
 
-def call_in_new_processes(strategy: Any, function: Callable[[], None]) -> None:
-    """Call `function` in one new process for each rank of this machine, and wait for them all."""
+def call_in_new_processes(strategy: Any, function: Callable[[], None], status: StatusDirectory) -> None:
+    """Call `function` in one new process for each rank of this machine, and wait for them all.
+
+    If a signal ends this process meanwhile, `status` is removed.
+    """
     if isinstance(strategy, StartsOwnProcesses):
         strategy.call_on_cores(function)
         return
@@ -96,4 +100,4 @@ def call_in_new_processes(strategy: Any, function: Callable[[], None]) -> None:
     patches.JOB_VARIABLES.set_item(os.environ, "MASTER_PORT", str(strategy.cluster_environment.main_port))
     first = strategy.cluster_environment.node_rank() * count
     inherited = _GlobalStateSnapshot.capture() if method == "spawn" else None
-    run_ranks(_InNewProcess(function, count, inherited), range(first, first + count), method)
+    run_ranks(_InNewProcess(function, count, inherited), range(first, first + count), method, status)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -32,6 +31,7 @@ from fabric_compat.launch.launchers import call_in_new_processes, start_other_sc
 from fabric_compat.launch.rendezvous import rendezvous_for
 from fabric_compat.launch.shared_memory import find_trainable_module, unshare_weights
 from fabric_compat.launch.supervisor.script import record_failures
+from fabric_compat.launch.supervisor.status_directory import StatusDirectory
 from fabric_compat.lite._loader_arguments import store_loader_arguments
 from fabric_compat.lite._old_command import was_started_by_command
 from fabric_compat.lite._state import LiteState
@@ -194,9 +194,9 @@ def _spawn(state: LiteState, function: Callable[[], object], reachable: object) 
     if shares and state.release.shared_weights_under_spawn and (model := find_trainable_module(reachable)) is not None:
         warn(Note("FC404", f"{type(model).__name__}(...)", "`return model.state_dict()` from `run`"))
     _check_task_counts(state)
-    with tempfile.TemporaryDirectory(prefix="fabric-compat-") as folder:
-        call = _SpawnedCall(state, function, Path(folder, "result.pt"), export_filters())
-        call_in_new_processes(state.strategy, call)
+    with StatusDirectory.create() as status:
+        call = _SpawnedCall(state, function, Path(status.folder, "result.pt"), export_filters())
+        call_in_new_processes(state.strategy, call, status)
         outcome = torch.load(call.result, weights_only=False)
     if "value" not in outcome:
         raise SystemExit(0)

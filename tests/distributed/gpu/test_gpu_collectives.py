@@ -1,5 +1,8 @@
 """What the other GPU tests assume of NCCL. These tests hold both the simulator and real cards to it."""
 
+import sys
+from contextlib import ExitStack
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,7 +10,8 @@ import torch.distributed as dist
 from fabric_compat.comm.observing import is_gpu_waiting_for_ranks, read_collectives
 from fabric_compat.comm.store import open_store
 from fabric_compat.comm.waiting import wait_until
-from support.cards import count_host_syncs, two_cards
+from support import Job, free_port, write
+from support.cards import ALL_CARDS, count_host_syncs, two_cards
 from support.errors import describe_error
 
 pytestmark = pytest.mark.gpu
@@ -114,3 +118,40 @@ def count_recorded_collectives():
 
 def test_the_flight_recorder_numbers_the_collectives(cards):
     assert set(cards.run(count_recorded_collectives)) == {2}
+
+
+@two_cards
+@pytest.mark.parametrize(
+    ("machines", "address", "backend"),
+    [
+        ("ab", "127.0.1.1", "nccl"),
+        pytest.param("ab", "192.0.2.1", "cpu:gloo,cuda:nccl", marks=pytest.mark.full),
+        pytest.param("aa", "127.0.1.1", "cpu:gloo,cuda:nccl", marks=pytest.mark.full),
+    ],
+)
+def test_initialize_adds_gloo_only_if_it_could_connect(tmp_path, machines, address, backend):
+    """The names and their addresses are made up. All traffic stays on loopback."""
+    source = f"""
+        import os, socket, sys
+        from unittest.mock import patch
+        import torch.distributed as dist
+        from fabric_compat.distribution import initialize
+
+        def init_process_group(*args, stock=dist.init_process_group, **kwargs):
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            stock(*args, **kwargs)
+
+        def look_up(name, *args, stock=socket.getaddrinfo):
+            return stock("{address}" if name in ("a", "b") else name, *args)
+
+        rank = int(sys.argv[1])
+        del os.environ["GLOO_SOCKET_IFNAME"]
+        dist.init_process_group, socket.getaddrinfo = init_process_group, look_up
+        with patch("socket.gethostname", return_value="{machines}"[rank]):
+            initialize("127.0.0.1:{free_port()}", 2, rank)
+        print("RESULT", f'"{{dist.get_backend()}}"')
+    """
+    script = write(tmp_path / "join.py", source)
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(Job([sys.executable, script, rank], tmp_path, ALL_CARDS)) for rank in (0, 1)]
+        assert [job.finish(120).result for job in jobs] == [backend] * 2

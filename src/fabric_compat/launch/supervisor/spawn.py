@@ -26,11 +26,11 @@ from fabric_compat.launch.supervisor.status_directory import (
 from fabric_compat.utils.exiting import exit_now
 
 
-def run_ranks(function: Callable[[int], None], ranks: range, start_method: str) -> None:
+def run_ranks(function: Callable[[int], None], ranks: range, start_method: str, status: StatusDirectory) -> None:
     """Call `function(local rank)` in a new process for each of `ranks`. If one fails, end all and raise its cause."""
     name = f"the parent of rank {ranks[0]}" + (f" to rank {ranks[-1]}" if len(ranks) > 1 else "")
     parent = Parent(os.getpid(), name, is_direct=start_method != "forkserver")
-    processes = ChildProcesses(StatusDirectory.create())
+    processes = ChildProcesses(status)
     context = torch.multiprocessing.get_context(start_method)
     signals, done = SignalTap(), threading.Event()
     listener = threading.Thread(target=_listen, args=(signals, processes, parent, done), daemon=True)
@@ -53,7 +53,6 @@ def run_ranks(function: Callable[[int], None], ranks: range, start_method: str) 
         while processes.was_told_to_terminate and processes.list_living() and not processes.has_failed():
             time.sleep(POLL_SECONDS)
         processes.end()
-        processes.status.close()
 
 
 def _run_rank(function: Callable[[int], None], index: int, status: StatusDirectory, rank: int, parent: Parent) -> None:

@@ -71,6 +71,12 @@ class StatusDirectory:
     def create(cls) -> StatusDirectory:
         return cls(tempfile.mkdtemp(prefix="fabric-compat-"))
 
+    def __enter__(self) -> StatusDirectory:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def close(self) -> bool:
         """Remove the folder. Of several processes that try, only one gets `True`."""
         try:
