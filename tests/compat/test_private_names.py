@@ -69,8 +69,9 @@ NOT_LISTED = {
     "_nn",
     "_XLAC",
     "_parallel_loader_kwargs",
+    "_xla_runtime_is_initialized",
+    "_xla_sync_live_tensors",
 }
-NOT_LISTED |= {"_xla_runtime_is_initialized"}
 
 
 @cache

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import signal
+import threading
 import time
 
 import pytest
@@ -238,3 +239,19 @@ def save_after_unusual_collectives():
 
 def test_a_late_rank_is_not_taken_for_one_that_has_skipped_a_save(ranks):
     assert ranks(2).run(save_after_unusual_collectives) == ["ckpt-1"] * 2
+
+
+def reduce_from_late_thread():
+    total, side = torch.ones(1), dist.new_group()
+    if dist.get_rank() == 0:
+        dist.all_reduce(total, group=side)
+    else:
+        (timer := threading.Timer(4.5, dist.all_reduce, [total], {"group": side})).start()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        timer.join()
+    return total.item()
+
+
+def test_a_collective_that_another_thread_will_begin_is_awaited(ranks):
+    assert ranks(2).run(reduce_from_late_thread) == [2, 2]

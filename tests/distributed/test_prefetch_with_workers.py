@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from fabric_compat.checkpoint import Checkpoint
 from fabric_compat.data import prefetch as _prefetch
 from fabric_compat.data.iterations import find_current_batch
-from support import fake_cuda, wait_until
+from support import fake_streams, wait_until
 from support.fake_streams import prefetching
 
-cuda = fake_cuda.cuda
+cuda = fake_streams.cuda
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(prefetch|pin_memory|worker processes):UserWarning")
 

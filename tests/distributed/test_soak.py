@@ -33,7 +33,8 @@ def make_plan(seed, fault=None):
     ranks = 3 if fault == "wait alone" else draw.choice([2, 2, 3])  # Of two ranks, either could be the odd one.
     names = [*draw.sample(STEPS, 5), STEPS[seed % len(STEPS)]]
     steps = [[name, draw.randrange(ranks), draw.choice(list(DELAYS)), draw.uniform(0, 0.9) ** 3] for name in names]
-    plan = {"fault": fault, "fault_place": None, "last_rank": draw.randrange(ranks), "last_seconds": draw.uniform(0, 2)}
+    plan = {"fault": fault, "fault_place": None, "last_rank": draw.randrange(ranks)}
+    plan |= {"last_delay": draw.choice(list(DELAYS)), "last_seconds": LONG_SECONDS * (seed % 5 == 0)}
     if fault is None:
         steps[-1][-1] = LONG_SECONDS
         draw.shuffle(steps)

@@ -95,6 +95,12 @@ def test_a_preempted_run_resumes_exactly_on_one_core_and_on_several(one_core, tw
         assert runs[kind]["resumed"] == runs[kind]["straight"]
 
 
+def test_a_registered_loader_and_a_save_change_no_random_number(two_cores):
+    plain, registered = two_cores["draws"]
+    assert registered == plain
+    assert len(set(plain)) == 6
+
+
 def test_each_core_is_a_host_of_its_own(two_cores):
     assert two_cores["folders"] == ["MultihostCheckpoint-0", "MultihostCheckpoint-1"]
 

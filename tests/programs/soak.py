@@ -28,7 +28,14 @@ def compute(seconds):
         torch.ones(64, 64).matrix_power(2)
 
 
+def wait_for_future(seconds):
+    future = torch.futures.Future()
+    threading.Timer(seconds, future.set_result, [None]).start()
+    future.wait()
+
+
 DELAYS = {
+    "future": wait_for_future,
     "sleep": lambda seconds: time.sleep(seconds),
     "compute": compute,
     "event": lambda seconds: threading.Event().wait(seconds),
@@ -99,6 +106,18 @@ class Steps:
             dist.all_reduce(total := self._make(1), group=self._pair)
             assert total.item() == 2
 
+    def reduce_in_a_thread(self, delay):
+        def reduce():
+            delay()
+            dist.all_reduce(total, group=self._gloo)
+
+        total, thread = torch.ones(1), threading.Thread(target=reduce, daemon=True)
+        thread.run() if self._rank == 0 else thread.start()
+        self._lite.barrier()
+        if thread.is_alive():
+            thread.join()
+        assert total.item() == self._size
+
     def broadcast_an_object(self, delay):
         delay()
         assert self._lite.broadcast({"from": self._rank}, src=1) == {"from": 1}
@@ -155,7 +174,7 @@ class Soak(Lite, release="2"):
             getattr(steps, name)(lambda: DELAYS[delay](own_seconds))  # noqa: B023
         steps._checkpoint.wait()
         if self.global_rank == plan["last_rank"]:
-            time.sleep(plan["last_seconds"])
+            DELAYS[plan["last_delay"]](plan["last_seconds"])
         os.write(1, f"RESULT {self.global_rank}\n".encode())
 
 

@@ -54,3 +54,17 @@ def is_work_pending_around_save(lite):
     before = torch_xla._XLAC._check_tensor_need_materialization(tensors)
     lite.save({}, "flushed.pt")
     return before + torch_xla._XLAC._check_tensor_need_materialization(tensors)
+
+
+def draw_over_passes(lite, is_registered):
+    xm.set_rng_state(0)
+    loader, drawn = lite.setup_dataloaders(DataLoader(DATA, batch_size=6)), []
+    checkpoint = Checkpoint("drawing", {"data": loader}, preemptible=True) if is_registered else None
+    for _ in (*loader, *loader):
+        drawn.append(torch.rand(1, device=lite.device))
+    for _ in loader:
+        drawn.append(torch.rand(1, device=lite.device))
+        if is_registered:
+            checkpoint.save_if_preempted({})
+            lite.save({}, "drawing.pt")
+    return torch.cat(drawn).tolist()

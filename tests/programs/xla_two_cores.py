@@ -14,7 +14,7 @@ import torch_xla.runtime as xr
 from pytorch_lightning.lite import LightningLite
 
 from oracle import distance, initial_weights, trained_weights
-from xla_resuming import is_work_pending_around_save, resuming
+from xla_resuming import draw_over_passes, is_work_pending_around_save, resuming
 
 meeting, offered, launches = threading.Barrier(2, timeout=60), {}, []
 START = initial_weights()
@@ -65,7 +65,9 @@ class Program(LightningLite):
         self.save({"rank": torch.tensor(rank, device=self.device)}, "saved.pt")
         pending, runs = exchange(is_work_pending_around_save(self)), exchange(resuming(self))
         folders = sorted(path.name for path in Path().glob("MultihostCheckpoint-?"))
-        return {"returned by": rank, "ranks": exchange(mine), "pending": pending, "runs": runs, "folders": folders}
+        draws = [draw_over_passes(self, is_registered) for is_registered in (False, True)]
+        of_checkpoints = {"pending": pending, "runs": runs, "folders": folders, "draws": draws}
+        return {"returned by": rank, "ranks": exchange(mine), **of_checkpoints}
 
 
 if __name__ == "__main__":

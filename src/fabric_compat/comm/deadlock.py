@@ -69,7 +69,8 @@ class RankState:
 
     # The rank may be able to go on when any of them finishes.
     waits: tuple[Wait, ...]
-    # The number of the last collective that the rank has begun in each group, or `None` if torch keeps no record.
+    # The number of the last collective that the rank has begun in each group. It is `None` if torch keeps no record,
+    # or if another thread of the rank may begin one.
     begun: Mapping[str, int] | None = field(default_factory=dict)
     # Whether the rank can do without its call, and so resolves a deadlock by giving up.
     can_give_up: bool = False

@@ -13,6 +13,7 @@ import re
 import sys
 import threading
 import time
+import traceback
 from types import FrameType
 
 import torch
@@ -45,19 +46,25 @@ def read_collectives() -> tuple[tuple[Collective, ...] | None, dict[str, int] | 
     The first is `None` if an NCCL transfer is unfinished too, and the second if torch records nothing.
     """
     groups, unfinished, begun = list_group_ranks(), dict[str, Collective](), dict[str, int]()
-    has_transfer = False
+    transferring = set[str]()
     for backend in _list_backends():
         for entry in dump_flight_recorder(backend, with_entries=True).get("entries", ()):
             if (name := entry["process_group"][0]) not in groups:
                 continue
-            if entry["is_p2p"]:
-                has_transfer = has_transfer or not entry["retired"]
-                continue
-            begun[group := f"{backend}/{name}"] = entry["collective_seq_id"]
-            if not entry["retired"] and group not in unfinished:
+            group, number = f"{backend}/{name}", entry["collective_seq_id"]
+            is_finished = entry["retired"] or entry.get("state") == "completed"
+            # NCCL never marks the members of a batch as finished, and a new group takes the name of a destroyed one.
+            if (is_finished and backend == "nccl") or (not entry["is_p2p"] and number < begun.get(group, 0)):
+                unfinished.pop(group, None)
+                transferring.discard(group)
+            if not entry["is_p2p"]:
+                begun[group] = number
+            if not is_finished and entry["is_p2p"]:
+                transferring.add(group)
+            elif not is_finished and group not in unfinished:
                 unfinished[group] = _make_collective(group, groups[name], entry)
     is_recording = bool(begun) or os.environ.get("TORCH_FR_BUFFER_SIZE") != "0"
-    return None if has_transfer else tuple(unfinished.values()), begun if is_recording else None
+    return None if transferring else tuple(unfinished.values()), begun if is_recording else None
 
 
 def _make_collective(group: str, ranks: tuple[int, ...], entry: Json) -> Collective:
@@ -124,7 +131,25 @@ class ThreadObserver:
         if frame.f_globals.get("__name__") == _C10D and name in ("send", "recv", "monitored_barrier"):
             peer = frame.f_locals.get("dst" if name == "send" else "src")
             return (Transfer(name, (peer,) if isinstance(peer, int) else others),)
-        return (Transfer("Work.wait", others),) if not collectives and _is_in_wait_method(frame) else collectives
+        return collectives
+
+    def may_other_thread_communicate(self) -> bool:
+        """Return whether another thread runs the program's code, and so could still begin a collective."""
+        frames = sys._current_frames()
+        others = (thread for thread in threading.enumerate() if thread.ident != self._thread)
+        return any(_may_communicate(thread, frames.get(thread.ident or 0)) for thread in others)
+
+
+def _may_communicate(thread: threading.Thread, innermost: FrameType | None) -> bool:
+    """Leave out idle workers of a pool, our own threads, and the daemon threads of libraries, such as tqdm's."""
+    for frame, _ in traceback.walk_stack(innermost) if innermost else ():
+        module = frame.f_globals.get("__name__", "")
+        if _is_in_standard_library(frame) or module.startswith("fabric_compat."):
+            continue
+        is_library = "-packages" in frame.f_code.co_filename and not module.startswith(_WAITING_MODULES)
+        if not (is_library and thread.daemon):
+            return True
+    return isinstance(thread, threading.Timer)
 
 
 def _read_line(frame: FrameType) -> str:

@@ -67,6 +67,8 @@ class RankMonitor:
     def _make_state(
         self, waits: tuple[Wait, ...], begun: dict[str, int] | None, can_give_up: bool = False
     ) -> RankState:
+        if waits and self._observer.may_other_thread_communicate():
+            begun = None
         return RankState(waits, begun, can_give_up, get_forward_count(), self._errors)
 
     def _watch(self) -> None:

@@ -39,7 +39,12 @@ class _Root(FullyShardedDataParallel):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         require_all_ranks(MODEL_LOADING)
-        return super().load_state_dict(*args, **kwargs)
+        result = super().load_state_dict(*args, **kwargs)
+        if self.sharding_strategy is ShardingStrategy.NO_SHARD and self.cpu_offload.offload_params:
+            # Before the first forward pass, torch loads into memory that it then replaces by an earlier, pinned copy.
+            with FullyShardedDataParallel.summon_full_params(self, writeback=True):
+                pass
+        return result
 
 
 class FSDPStrategy(ShardedStrategy, StockFSDP):

@@ -53,7 +53,9 @@ class XLAGenerator:
     """The random state of this thread's XLA device, with the methods of `random.Random` that copy it."""
 
     def getstate(self) -> int:
-        return int(import_module("torch_xla.core.xla_model").get_rng_state())
+        """Return the state. The device also has a seed for its next step, which cannot be read and is set to match."""
+        self.setstate(state := int(import_module("torch_xla.core.xla_model").get_rng_state()))
+        return state
 
     def setstate(self, state: int) -> None:
         import_module("torch_xla.core.xla_model").set_rng_state(state)
@@ -62,11 +64,9 @@ class XLAGenerator:
 def flush_xla() -> None:
     """Run the work that torch-xla has put off, if it is in use.
 
-    That work may include collectives, so a core that ran it alone in order to read a tensor would hang. Ending a step
-    also reseeds the device, which is undone here, so that a save changes no later random number.
+    That work may include collectives, so a core that ran it alone in order to read a tensor would hang. The step is not
+    ended, because that would reseed the device and change all later random numbers.
     """
     if is_xla_running():
-        generator = XLAGenerator()
-        state = generator.getstate()
-        import_module("torch_xla").sync()
-        generator.setstate(state)
+        xla = import_module("torch_xla")
+        xla._XLAC._xla_sync_live_tensors(str(xla.device()), [], False)

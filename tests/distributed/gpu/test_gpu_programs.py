@@ -10,7 +10,7 @@ from fabric_compat import Lite
 from support import PROGRAMS, run
 from support.cards import IS_SIMULATED, ONE_CARD, needs_deepspeed
 from support.engine_loops import clipping_by_hand, load_after_setup, measure, plain, resume, small_loss_scale
-from support.gpu_strategies import run_on_cards
+from support.gpu_strategies import list_strategies, run_on_cards
 from support.training import X, network, train, with_optimizer
 
 pytestmark = pytest.mark.gpu
@@ -123,6 +123,21 @@ ZERO_CASES = [
 @pytest.mark.parametrize(("loop", "precision", "limit"), ZERO_CASES)
 def test_deepspeed_trains_like_plain_torch(cards, engine, loop, precision, limit):
     assert max(cards.run(measure, engine, loop, precision)) <= limit
+
+
+def take_step_of_sgd(lite):
+    """Return the change of a bias whose gradient is 0.25. Adam would hide a wrong scale."""
+    net = torch.nn.Linear(2, 1)
+    model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters(), 1.0))
+    before = model.state_dict()["bias"].item()
+    lite.backward(model(torch.ones(2, device=lite.device)).sum() / 4)
+    optimizer.step()
+    return model.state_dict()["bias"].item() - before
+
+
+@pytest.mark.parametrize("strategy", list_strategies(leaving_out=["mesh_fully", "mesh_tensor"]))
+def test_a_step_in_fp16_has_its_true_size(cards, strategy):
+    assert cards.run(run_on_cards, strategy, "16-mixed", take_step_of_sgd)[0] == pytest.approx(-0.25, abs=2e-3)
 
 
 @pytest.mark.parametrize("engine", ["ddp", "ddp_sharded", "fsdp"])

@@ -13,15 +13,16 @@ from torch.testing import assert_close
 from fabric_compat.checkpoint import Checkpoint, load_state_dict
 from fabric_compat.strategies.deepspeed.state import get_loss_scale as get_engines_loss_scale
 from support import PROGRAMS, execute, free_port
-from support.cards import ALL_CARDS, two_cards
+from support.cards import ALL_CARDS, ONE_CARD, two_cards
 from support.gpu_strategies import list_strategies, run_on_cards
 from support.processes import TORCHRUN
+from support.ranks import Ranks
 
 pytestmark = pytest.mark.gpu
 
 HALFWAY, STEPS = 8, 11
 # In fp16 this overflows until the loss scale has been halved a few times.
-LOSS_FACTOR = 20
+LOSS_FACTOR = 40
 
 
 class Classifier(nn.Module):
@@ -98,6 +99,14 @@ def test_a_resumed_run_ends_as_an_uninterrupted_one(cards, strategy, precision, 
     scales = cards.run(resume, strategy, precision, is_fused, uuid.uuid4().hex)
     if precision == "16-mixed":
         assert 1 < scales[0] < 2**16, "the loss scale has to move before the save"
+
+
+@pytest.mark.full
+def test_fsdp_with_offload_resumes_on_one_card():
+    """With a single rank, FSDP does not shard, and loads in another way."""
+    ranks = Ranks(1, ONE_CARD)
+    ranks.run(resume, "fsdp_offload", "32-true", False, "run")
+    ranks.stop()
 
 
 class Shadow:

@@ -430,3 +430,11 @@ def test_a_model_that_was_unpickled_with_its_ddp_wrapper_keeps_the_released_keys
     model.module = nn.Linear(1, 1)
     Checkpoint(tmp_path).save({"model": model})
     assert list(load_state_dict(tmp_path)["model"]) == ["module.weight", "module.bias"]
+
+
+def test_a_wrapper_of_a_loader_keeps_its_own_state(tmp_path):
+    saved, restored = Counter(3), Counter()
+    saved._loader = restored._loader = torch.utils.data.DataLoader(range(4))
+    Checkpoint(tmp_path, {"data": saved}).save({})
+    Checkpoint(tmp_path, {"data": restored}).restore({})
+    assert (type(restored), restored.value) == (Counter, 3)

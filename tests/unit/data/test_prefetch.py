@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from support import fake_cuda
+from support import fake_streams
 from support.fake_streams import OnFakeCard, prefetching
 from support.training import on_cpu
 
-cuda = fake_cuda.cuda
+cuda = fake_streams.cuda
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(prefetch|pin_memory|worker processes):UserWarning")
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(prefetch|pin_memory|worker pr
 def test_without_workers_nothing_is_loaded_early(cuda):
     with pytest.warns(UserWarning, match="num_workers=0.*Only workers load ahead") as caught:
         loader = prefetching(DataLoader(range(2)))
-    assert caught[-1].filename == fake_cuda.__file__
+    assert caught[-1].filename == fake_streams.__file__
     for batch in loader:
         cuda.events.append(f"step on a copy from {batch.made_on}")
     assert cuda.events[::3] == ["copy [0]", "copy [1]"]

@@ -30,7 +30,8 @@ _TRACKER = "_checkpoint_tracker"
 def _unwrap(loader: object) -> Any:
     """Return the loader inside Fabric's wrapper and torch-xla's."""
     inner: Any = getattr(loader, "_dataloader", loader)
-    return inner._loader if is_device_loader(inner) else inner
+    is_from_strategy = inner is not loader and not isinstance(inner, DataLoader)
+    return getattr(inner, "_loader", inner) if is_from_strategy or is_device_loader(inner) else inner
 
 
 def needs_tracking(value: object) -> bool:

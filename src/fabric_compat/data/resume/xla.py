@@ -7,15 +7,12 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from fabric_compat.data.iterations import ResumableLoader
-from fabric_compat.utils.classes import Reduction, make_subclass, reduce_as
+from fabric_compat.utils.classes import Reduction, has_base_named, make_subclass, reduce_as
 
 
 def is_device_loader(loader: object) -> bool:
-    """Return whether the loader is an `MpDeviceLoader`, or wraps a `DataLoader` in the same way."""
-    return not isinstance(loader, DataLoader) and isinstance(getattr(loader, "_loader", None), DataLoader)
+    return has_base_named(type(loader), "torch_xla", "MpDeviceLoader")
 
 
 def stop_reading_ahead(loader: object) -> None:
@@ -32,11 +29,15 @@ class _InStep(ResumableLoader):
 
     def __iter__(self) -> Iterator[object]:
         xla, model = import_module("torch_xla"), import_module("torch_xla.core.xla_model")
-        options = self._parallel_loader_kwargs
+        options, count = self._parallel_loader_kwargs, 0
+        steps = options.get("batches_per_execution", 1)
         for count, batch in enumerate(self._loader, 1):
-            if count % options.get("batches_per_execution", 1) == 0:
+            if count % steps == 0:
                 xla.sync()
             yield model.send_cpu_data_to_device([batch], self._device, options.get("input_sharding"))[0]
+        # Each step reseeds the device, so their number matters. The request that finds no batch counts too.
+        if (count + 1) % steps == 0:
+            xla.sync()
         xla.sync()
 
     def _pop_resumed_step(self) -> int | None:

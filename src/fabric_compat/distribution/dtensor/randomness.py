@@ -71,7 +71,7 @@ class ConsistencyCheck:
         if self._pending is None:
             return
         number, summaries, event = self._pending
-        if event is not None and not event.query():
+        if event is not None and not event.query():  # type: ignore[no-untyped-call]
             if not waits:
                 return
             event.synchronize()

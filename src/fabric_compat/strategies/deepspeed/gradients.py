@@ -41,6 +41,20 @@ def discard_gradients(engine: Engine) -> None:
             setattr(zero, name, set())
 
 
+def ensure_loss_scaling(engine: Engine, loss: Tensor, is_averaged_over_accumulation: bool) -> Tensor:
+    """Return a loss whose backward pass starts with the loss scale.
+
+    At stage 0 in fp16, DeepSpeed 0.20 divides the gradients by that scale but never multiplies the loss by it, so the
+    weights hardly move. The first gradient is replaced, not multiplied, which is also right if DeepSpeed does scale it.
+    """
+    if engine.zero_optimization() or not engine.fp16_enabled() or not loss.requires_grad:
+        return loss
+    batches = engine.gradient_accumulation_steps() if is_averaged_over_accumulation else 1
+    copy, first_gradient = loss.float().clone(), get_loss_scale(engine) / batches
+    copy.register_hook(lambda gradient: torch.full_like(gradient, first_gradient))  # type: ignore[no-untyped-call]
+    return copy
+
+
 def _find_engine(weight: Tensor) -> Engine | None:
     owner = ENGINE_OF_PARAMETER.get(weight)
     return None if owner is None else owner()

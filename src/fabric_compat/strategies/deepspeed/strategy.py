@@ -135,6 +135,8 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
 
     def backward(self, tensor: Tensor, module: Module | None, *args: Any, **kwargs: Any) -> None:
         owner: object = module
+        if (own := next((engine for engine in weights.ENGINES if engine is owner), None)) is not None:
+            tensor = gradients.ensure_loss_scaling(own, tensor, kwargs.get("scale_wrt_gas", True))
         # The loss may also depend on other models, and some engines reject a backward pass that they did not start.
         others = [
             engine for engine in weights.ENGINES if engine is not owner and not engine._support_torch_style_backward
