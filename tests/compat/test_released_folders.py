@@ -1,6 +1,8 @@
 """Checkpoints and converted weights of the first release can be read, and are still written with the same keys."""
 
 import json
+import re
+import runpy
 import shutil
 from importlib import import_module
 from pathlib import Path
@@ -28,6 +30,12 @@ def copy_sample(name, folder):
     return shutil.copytree(SAMPLES / name, folder / f"released-{name}")
 
 
+def list_keys_of_format_1(program, folder):
+    return {
+        key for key in program.list_stored_keys(folder) if not re.search(r"\.tree\.freezing|/has_stream_moved", key)
+    }
+
+
 def read_folder(folder):
     contents = {file.name: json.loads(file.read_text()) for file in folder.glob("*.json")}
     for file in folder.glob("*.safetensors"):
@@ -45,7 +53,7 @@ def test_training_resumes_to_the_numbers_of_an_uninterrupted_run(program, tmp_pa
 
 def test_training_writes_the_released_keys(program, tmp_path):
     program.Training("cpu").run(tmp_path, seed=0)
-    assert program.list_stored_keys(tmp_path) == program.list_stored_keys(SAMPLES / "training")
+    assert list_keys_of_format_1(program, tmp_path) == program.list_stored_keys(SAMPLES / "training")
 
 
 def test_every_type_tag_is_read(program):
@@ -62,7 +70,7 @@ def test_every_type_tag_is_read(program):
 
 def test_every_type_tag_is_written(program, tmp_path):
     Checkpoint(tmp_path).save(program.make_plain_values())
-    assert program.list_stored_keys(tmp_path) == program.list_stored_keys(SAMPLES / "values")
+    assert list_keys_of_format_1(program, tmp_path) == program.list_stored_keys(SAMPLES / "values")
 
 
 @pytest.mark.parametrize("host", [0, 1])
@@ -73,7 +81,16 @@ def test_hosts_pass_over_an_abandoned_checkpoint(host, tmp_path):
 
 def test_hosts_write_the_released_keys(program, tmp_path):
     program.save_on_two_hosts(tmp_path / "run")
-    assert program.list_stored_keys(tmp_path) == program.list_stored_keys(SAMPLES / "hosts")
+    assert list_keys_of_format_1(program, tmp_path) == program.list_stored_keys(SAMPLES / "hosts")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_format_2_resumes_and_is_still_written_with_its_keys(program, tmp_path):
+    sample, run = SAMPLES.parent / "checkpoint-2", runpy.run_path(SAMPLES.parent / "write_checkpoint_2_sample.py")
+    resumed = run["sample_run"](shutil.copytree(sample, tmp_path / "resumed"), 6, seed=1)
+    torch.testing.assert_close(resumed, run["sample_run"](tmp_path / "whole", 6), rtol=0, atol=1e-2)
+    run["sample_run"](tmp_path / "again", 3)
+    assert program.list_stored_keys(tmp_path / "again") == program.list_stored_keys(sample)
 
 
 def test_the_shards_of_a_mesh_are_joined(program):

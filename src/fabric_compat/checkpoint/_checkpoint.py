@@ -17,9 +17,11 @@ from fabric_compat.checkpoint.state.snapshot import (
     build_tree,
     find_module_metrics,
     inspect_state,
+    mark_saved_streams,
     take_snapshot,
 )
 from fabric_compat.checkpoint.store.directory import (
+    MARKER,
     CheckpointDirectory,
     Commit,
     DamagedCheckpointError,
@@ -99,7 +101,7 @@ class Checkpoint:
         # Users' pickles of a `Checkpoint` hold this attribute under this name.
         self._series = CheckpointDirectory(self.base_directory, checkpoint_name, self._options)
         self._side_state = dict(side_state or {})
-        build_tree(self._side_state, "side_state", is_side_state=True)  # This starts tracking the loaders.
+        self._build_trees({"side": self._side_state})  # This starts tracking the loaders.
         self._preemption = Preemption() if preemptible else None
         self._current: int | None = None
         # The head at this object's last save or restore. Any other head is the work of another writer.
@@ -226,6 +228,8 @@ class Checkpoint:
     def _build_trees(self, states: Mapping[str, object]) -> dict[str, Branch]:
         places = {"state": "state", "side": "side_state"}
         trees = {name: build_tree(state, places[name], is_side_state=name == "side") for name, state in states.items()}
+        if "side" in trees:
+            mark_saved_streams(trees)
         return {**trees, "metrics": find_module_metrics(trees)}
 
     def _restore(
@@ -277,7 +281,13 @@ class Checkpoint:
         return self._series.path(number)
 
     def _claim(self) -> str:
-        self._check_no_other_writer()
+        is_empty = not self._check_no_other_writer() and self._current is None
+        # A first save that was killed leaves only number 1.
+        if is_empty and (last := max(self._series.list_unmarked(), default=1)) > 1:
+            raise FileExistsError(
+                f"{self._series.path(last)} has data but no {MARKER}, and nor has any other checkpoint there. A new "
+                "run would delete that data. Bring those files back, or choose another folder."
+            )
         return make_token()
 
     def _check_no_other_writer(self) -> dict[int, Commit | None]:

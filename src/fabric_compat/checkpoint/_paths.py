@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 
 def safe_normpath(path: str | os.PathLike[str]) -> str:
-    """Normalise a path, and leave a leading `scheme://` as it is."""
-    found = re.fullmatch(r"([A-Za-z][\w+.-]*://)?(.*)", os.fspath(path), re.DOTALL)
+    """Normalise a path, and leave a leading `scheme://` or `cache::scheme://` as it is."""
+    found = re.fullmatch(r"((?:.*::)?[A-Za-z][\w+.-]*://)?(.*)", os.fspath(path), re.DOTALL)
     assert found is not None
     scheme, rest = found[1] or "", found[2]
     return scheme + (posixpath.normpath(rest) if rest or not scheme else "")

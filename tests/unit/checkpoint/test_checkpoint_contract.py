@@ -418,10 +418,10 @@ def test_hosts_need_two_checkpoints_and_their_old_number(tmp_path):
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
     saved(tmp_path, 2)
-    fields = json.loads((marker := tmp_path / "ckpt-2" / MARKER).read_text()) | {"format": 2}
+    fields = json.loads((marker := tmp_path / "ckpt-2" / MARKER).read_text()) | {"format": 3}
     del fields["crc"]
     marker.write_text(json.dumps({**fields, "crc": _compute_crc(fields)}))
-    with pytest.raises(ValueError, match=r"format 2\. Upgrade"):
+    with pytest.raises(ValueError, match=r"format 3\. Upgrade"):
         Checkpoint(tmp_path).restore_dict()
 
 

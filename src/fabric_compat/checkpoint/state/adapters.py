@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +18,6 @@ from fabric_compat.checkpoint.store.values import encode_value
 from fabric_compat.data.resume.loaders import LoaderTracker, restart_iteration
 from fabric_compat.utils.classes import has_base_named
 from fabric_compat.utils.rng import get_state, set_state
-from fabric_compat.utils.types import StateDict
 
 # Our own attributes of a metric that has been set up. See `metrics/_link.py`.
 _UPDATE_ATTRIBUTES = ("_rows_by_update", "_refusal")
@@ -56,20 +57,8 @@ class StateAdapter:
         self.target.load_state_dict(state)
 
 
-class SchedulerAdapter(StateAdapter):
-    """Adds the class name, because a scheduler would accept any other scheduler's state."""
-
-    def get_saved_state(self) -> StateDict:
-        return {**self.target.state_dict(), "class": type(self.target).__name__}
-
-    def plan_restore(self, data: object, plan: RestorePlan) -> None:
-        saved, own = plan.read_outline(data), type(self.target).__name__
-        if (was := saved.get("class") if isinstance(saved, dict) else type(saved).__name__) != own:
-            raise ValueError(f"{self.place} is of the class {own}, but was saved from {was}.")
-        super().plan_restore(data, plan)
-
-    def load(self, state: Any) -> None:
-        super().load({key: value for key, value in state.items() if key != "class"})
+def is_stateful(value: object) -> bool:
+    return all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 class GeneratorAdapter(StateAdapter):
@@ -91,20 +80,36 @@ class MetricAdapter(StateAdapter):
 
     is_per_rank = True
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self, class_name: str = "Metric") -> dict[str, Any]:
         return {
             name: module
             for name, module in self.target.named_modules()
-            if has_base_named(type(module), "torchmetrics", "Metric")
+            if has_base_named(type(module), "torchmetrics", class_name)
         }
+
+    def _to_template_name(self, name: str) -> str:
+        """Return the name of the metric of which a `MetricTracker` has made this one a copy, or else `name`."""
+        for tracker in self.metrics("MetricTracker"):
+            name = re.sub(_match_step(tracker), r"\1_base_metric", name)
+        return name
+
+    def _resize_trackers(self, names: Collection[str]) -> None:
+        for name, tracker in self.metrics("MetricTracker").items():
+            steps = max((int(found[2]) for key in names if (found := re.match(_match_step(name), key))), default=0)
+            while tracker.n_steps != steps:
+                tracker.increment() if tracker.n_steps < steps else tracker._modules.popitem()
+            tracker._increment_called = steps > 0
 
     def get_saved_state(self) -> object:
         return {name: _get_counts(metric) for name, metric in self.metrics().items()}
 
     def plan_restore(self, data: object, plan: RestorePlan) -> None:
-        check_fields(saved := plan.read_outline(data), self.before, self.place)
+        saved, expected = plan.read_outline(data), dict.fromkeys(map(self._to_template_name, self.before))
+        is_dict = isinstance(saved, dict)
+        check_fields(dict.fromkeys(map(self._to_template_name, saved)) if is_dict else saved, expected, self.place)
         for name, state in saved.items():
-            check_fields(state["counts"], self.before[name]["counts"], f"{self.place}[{name!r}]")
+            own = self.before[self._to_template_name(name)]
+            check_fields(state["counts"], own["counts"], f"{self.place}[{name!r}]")
         if plan.has_same_ranks:
             super().plan_restore(data, plan)
         else:
@@ -112,6 +117,7 @@ class MetricAdapter(StateAdapter):
             plan.add_change(lambda: [metric.reset() for metric in self.metrics().values()])
 
     def load(self, state: Any) -> None:
+        self._resize_trackers(state)
         for name, metric in self.metrics().items():
             stale = dict.fromkeys(
                 (
@@ -121,6 +127,11 @@ class MetricAdapter(StateAdapter):
             )
             for field, value in {**stale, **state[name]["counts"], **state[name]["others"]}.items():
                 setattr(metric, field, apply_to_collection(value, Tensor, Tensor.to, metric.device))
+
+
+def _match_step(tracker: str) -> str:
+    """Return the pattern of the names of a tracker's steps, with a group for its own name and one for the number."""
+    return rf"^({re.escape(tracker and tracker + '.')})(\d+)(?=\.|$)"
 
 
 def _get_counts(metric: Any) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fabric_compat.checkpoint.state.adapters import StateAdapter
+from fabric_compat.checkpoint.state.freezing import note_start
 from fabric_compat.checkpoint.state.restore_plan import RestorePlan, check_fields, check_shape, read_fields
 from fabric_compat.checkpoint.store.shards import is_sharded
 from fabric_compat.checkpoint.store.values import TensorRef
@@ -31,6 +33,7 @@ class ModuleAdapter(StateAdapter):
     def __init__(self, target: Module, place: str) -> None:
         super().__init__(_unwrap(target, place), place)
         self.is_fsdp = is_fsdp(self.target)
+        note_start(self.target)
 
     def _call(self, function: Callable[[], object]) -> Any:
         if not self.is_fsdp:
@@ -51,12 +54,32 @@ class ModuleAdapter(StateAdapter):
 
     def plan_restore(self, data: object, plan: RestorePlan) -> None:
         check_fields(saved := plan.read_outline(data), self.before, self.place)
-        for key, expected in self.before.items():
-            if expected is not None:
-                check_shape(saved[key], expected.shape, f"{self.place}[{key!r}]")
+        shapes = {key: expected.shape for key, expected in self.before.items() if expected is not None}
+        resized = [key for key, shape in shapes.items() if getattr(saved[key], "shape", None) != shape]
+        for key in (key for key in resized if not self._may_resize(key)):
+            check_shape(saved[key], shapes[key], f"{self.place}[{key!r}]")
         templates = {entry.key: self.before[key] for key, entry in saved.items() if isinstance(entry, TensorRef)}
         state = plan.read_full(data, templates)
-        plan.add_change(lambda: self._call(lambda: self.target.load_state_dict(state)))
+        if not resized:
+            plan.add_change(lambda: self._call(lambda: self.target.load_state_dict(state)))
+            return
+        # Only the model can tell whether these fit, so it is loaded first, and put back if anything fails.
+        before = copy.deepcopy(self.target.state_dict())
+        plan.add_reversible(lambda: self._load_resized(state), lambda: self.target.load_state_dict(before))
+
+    def _load_resized(self, state: StateDict) -> None:
+        try:
+            self.target.load_state_dict(state)
+        except RuntimeError as error:
+            raise ValueError(f"{self.place} has other shapes than were saved. {error}") from error
+
+    def _may_resize(self, key: str) -> bool:
+        """Return whether a layer around this entry loads in a way of its own. A sharded entry keeps its shape."""
+        if self.is_fsdp or is_sharded(self.before[key]) or any(hasattr(w, "ds_id") for w in self.target.parameters()):
+            return False
+        around = (layer for name, layer in self.target.named_modules() if not name or key.startswith(f"{name}."))
+        methods = (method for layer in around for method in (layer._load_from_state_dict, layer.load_state_dict))
+        return any(not method.__module__.startswith(("torch.", "fabric_compat.")) for method in methods)
 
 
 def _to_shape_only(value: object) -> Tensor | None:
@@ -115,16 +138,19 @@ class OptimizerAdapter(StateAdapter):
         saved = plan.read_outline(data)
         if not isinstance(saved, dict) or "with_gradients" not in saved:
             raise ValueError(f"{self.place} is an optimizer, but something else was saved under that name.")
-        check_group_sizes(saved["param_groups"], self.sizes, name=self.place)
-        if (
-            saved["class"] != self._class_name()
-            and saved["param_groups"][0].keys() != self.target.param_groups[0].keys()
+        has_torchs_layout = _has_torchs_layout(saved)
+        if has_torchs_layout:
+            check_group_sizes(saved["param_groups"], self.sizes, name=self.place)
+        if saved["class"] != self._class_name() and (
+            not has_torchs_layout or saved["param_groups"][0].keys() != self.target.param_groups[0].keys()
         ):
             raise ValueError(f"{self.place} is of the class {self._class_name()}, but was saved from {saved['class']}.")
-        state = plan.read_full(data, {} if self.is_flattened else self._match_weights(saved))
-        del state["class"]
-        # A learning rate may be a tensor, which torch leaves on the device that it is given.
-        state["param_groups"] = plan.read_onto_devices(read_fields(data, plan)["param_groups"])
+        # torch moves what is under "state" to its weight, and leaves the rest where it is, such as a learning rate.
+        fields, state = read_fields(data, plan), {}
+        if has_torchs_layout:
+            templates = {} if self.is_flattened else self._match_weights(saved)
+            state["state"] = plan.read_full(fields.pop("state"), templates)
+        state |= {key: plan.read_onto_devices(field) for key, field in fields.items() if key != "class"}
         self._plan_scaler_restore(state.pop("scaler", None), plan)
         with_gradients = state.pop("with_gradients")
         plan.add_change(lambda: self.load(state))
@@ -169,6 +195,13 @@ class OptimizerAdapter(StateAdapter):
                 weight.grad = torch.zeros_like(weight)
             else:
                 weight.grad.detach().zero_()
+
+
+def _has_torchs_layout(state: StateDict) -> bool:
+    """Return whether the state is laid out as `Optimizer.state_dict` does it. A wrapper may have its own layout."""
+    groups = state.get("param_groups")
+    has_groups = isinstance(groups, list) and all(isinstance(group, dict) and "params" in group for group in groups)
+    return has_groups and isinstance(state.get("state"), dict)
 
 
 def _find_scaler(optimizer: object) -> torch.amp.GradScaler | None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from fabric_compat.checkpoint.state.freezing import plan_freezing
 from fabric_compat.checkpoint.state.restore_plan import RestorePlan, read_fields
-from fabric_compat.checkpoint.state.snapshot import Branch, fill_state, holds_modules
+from fabric_compat.checkpoint.state.snapshot import Branch, fill_state, list_modules
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Commit
 from fabric_compat.checkpoint.store.payload import Payload
 from fabric_compat.comm.coordinator import Coordinator
@@ -55,7 +56,7 @@ def _plan_restore(
     claimed: set[int] = set()
     with Payload(folder, number, commit, source) as payload:
         # A job whose models are on the CPU gets no tensor on a GPU, even if the machine has one.
-        may_use_gpu = bool(list_used_gpus()) or not holds_modules(trees)
+        may_use_gpu = bool(list_used_gpus()) or not list_modules(trees)
         plan, data = RestorePlan(payload, has_same_ranks=has_same_ranks, may_use_gpu=may_use_gpu), payload.tree["state"]
         state = fill_state(trees["state"], data, plan, claimed) if "state" in trees else plan.read_full(data)
         counted = read_fields(payload.tree["metrics"], plan)
@@ -63,6 +64,9 @@ def _plan_restore(
             fill_state(trees["metrics"].children[place], counted[place], plan, claimed)
         if "side" in trees:
             _rewind_side_state(trees["side"], payload.tree["side"], plan, claimed)
+            for module in list_modules(trees):
+                if (freezing := payload.tree.get("freezing", {}).get(module.place)) is not None:
+                    plan_freezing(module.target, module.place, freezing, plan)
             if has_same_ranks:
                 generators = plan.read_full(payload.tree["random"])
                 plan.add_change(lambda: rng.set_process_states(generators))

@@ -6,7 +6,8 @@ import collections
 import copy
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +22,13 @@ from fabric_compat.checkpoint.state.adapters import (
     GeneratorAdapter,
     LoaderAdapter,
     MetricAdapter,
-    SchedulerAdapter,
     StateAdapter,
+    is_stateful,
 )
+from fabric_compat.checkpoint.state.freezing import describe_freezing
 from fabric_compat.checkpoint.state.models import ModuleAdapter, OptimizerAdapter
 from fabric_compat.checkpoint.state.restore_plan import RestorePlan, check_fields, check_shape, read_fields
+from fabric_compat.checkpoint.state.schedulers import SchedulerAdapter
 from fabric_compat.checkpoint.store.payload import Piece, Snapshot
 from fabric_compat.checkpoint.store.shards import is_sharded, list_own_pieces
 from fabric_compat.checkpoint.store.values import MAX_DEPTH, TensorRef, encode_value
@@ -96,8 +99,7 @@ def _make_adapter(value: object, place: str) -> StateAdapter | None:
         return OptimizerAdapter(value, place)
     if isinstance(value, LRScheduler):
         return SchedulerAdapter(value, place)
-    is_stateful = all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
-    return StateAdapter(value, place) if is_stateful else None
+    return StateAdapter(value, place) if is_stateful(value) else None
 
 
 def _build_node(value: object, place: str, is_side_state: bool, depth: int) -> Node:
@@ -127,9 +129,7 @@ def _build_node(value: object, place: str, is_side_state: bool, depth: int) -> N
 
 def find_module_metrics(trees: Mapping[str, Branch]) -> Branch:
     """Return the metrics that are attributes of modules. They are stored apart from the modules' own keys."""
-    modules = [
-        adapter for tree in trees.values() for adapter in _list_adapters(tree) if isinstance(adapter, ModuleAdapter)
-    ]
+    modules = list_modules(trees)
     adapters = {module.place: MetricAdapter(module.target, f"the metrics in {module.place}") for module in modules}
     holders: dict[Any, Node] = {place: adapter for place, adapter in adapters.items() if adapter.metrics()}
     return Branch({place: adapters[place].target for place in holders}, "metrics", holders)
@@ -142,8 +142,17 @@ def _list_adapters(node: Node) -> Iterator[StateAdapter]:
         yield node
 
 
-def holds_modules(trees: Mapping[str, Branch]) -> bool:
-    return any(isinstance(adapter, ModuleAdapter) for tree in trees.values() for adapter in _list_adapters(tree))
+def list_modules(trees: Mapping[str, Branch]) -> list[ModuleAdapter]:
+    return [
+        adapter for tree in trees.values() for adapter in _list_adapters(tree) if isinstance(adapter, ModuleAdapter)
+    ]
+
+
+def mark_saved_streams(trees: Mapping[str, Branch]) -> None:
+    """Tell each loader whether its dataset is in the state too, and so may find its own position."""
+    adapters = [adapter for tree in trees.values() for adapter in _list_adapters(tree)]
+    for tracker in (adapter.target for adapter in adapters if isinstance(adapter, LoaderAdapter)):
+        tracker.is_dataset_saved = any(other.target is tracker.loader.dataset for other in adapters)
 
 
 def _call_on_adapters(trees: Mapping[str, Branch], function: Callable[[StateAdapter], object]) -> dict[str, object]:
@@ -172,6 +181,7 @@ def take_snapshot(trees: Mapping[str, Branch]) -> Snapshot:
     flush_xla()
     tree = {name: encoder.encode(branch, name == "side") for name, branch in trees.items()}
     tree["random"] = encoder.encode(Leaf(rng.get_states(rng.get_process_generators()), "random"), True)
+    tree["freezing"] = {module.place: describe_freezing(module.target) for module in list_modules(trees)}
     if (shards := get_data_shards()) is not None:
         tree["data_shards"] = shards
     return Snapshot(tree, tuple(encoder.pieces))
@@ -242,10 +252,8 @@ def _fill_leaf(leaf: Leaf, data: object, plan: RestorePlan, claimed: set[int], i
         value = plan.read_onto_devices(data)
         if isinstance(target, enum.Enum):
             return type(target)(value)
-        if isinstance(target, collections.defaultdict) and isinstance(value, Mapping) and not is_side_state:
-            return collections.defaultdict(target.default_factory, value)
         if not (is_side_state and isinstance(target, (list, MutableMapping))):
-            return value
+            return _convert_like(target, value)
         if not isinstance(value, list if isinstance(target, list) else Mapping):
             raise ValueError(f"{leaf.place} is a {type(target).__name__}, but was saved as a {type(value).__name__}.")
         plan.add_change(target.clear)
@@ -264,6 +272,27 @@ def _fill_leaf(leaf: Leaf, data: object, plan: RestorePlan, claimed: set[int], i
         return value.to(target.device) if isinstance(value, Tensor) and isinstance(target, Tensor) else value
     plan.add_change(lambda: _overwrite(target, value))
     return target
+
+
+def _convert_like(template: Any, value: Any) -> Any:
+    """Give saved lists and dicts the classes that they have in the template, such as those of a configuration."""
+    items: Any
+    if isinstance(template, MutableMapping) and isinstance(value, dict):
+        own = dict(template)
+        items = type(value)({key: _convert_like(own.get(key), item) for key, item in value.items()})
+    elif isinstance(template, MutableSequence) and isinstance(value, list):
+        items = [*map(_convert_like, template, value), *value[len(template) :]]
+    else:
+        return value
+    if isinstance(template, collections.defaultdict):
+        return collections.defaultdict(template.default_factory, items)
+    if type(template).__module__ not in ("builtins", "collections"):
+        construct: Any = type(template)
+        for attempt in (lambda: construct(items), lambda: construct(**items)):
+            with suppress(Exception):  # The class may need other arguments, or take these for something else.
+                if len(result := attempt()) == len(items):
+                    return result
+    return items
 
 
 def _is_writable(target: Tensor | NDArray[np.generic]) -> bool:

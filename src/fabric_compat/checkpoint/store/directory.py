@@ -14,7 +14,8 @@ from typing import Literal
 from fabric_compat.checkpoint._paths import CheckpointInfo
 from fabric_compat.checkpoint.store.storage import Storage
 
-FORMAT = 1
+# Format 2 only adds keys to format 1, so one reader opens both.
+FORMAT = 2
 MARKER = "fabric-compat.json"
 _TOKEN = re.compile(r"[0-9a-f]{32}")
 _OUR_FILE = re.compile(r"rank-\d+\.(bin|json)|draft")
@@ -100,6 +101,13 @@ class CheckpointDirectory:
     def _list_started(self) -> list[int]:
         found = (re.fullmatch(rf"{re.escape(self.name)}-([1-9][0-9]*)", name) for name in self.storage.names())
         return sorted(int(match[1]) for match in found if match)
+
+    def list_unmarked(self) -> list[int]:
+        """Return the numbers that have files of a save, but no marker."""
+        listings = {number: self.storage.names(self.file(number)) for number in self._list_started()}
+        return [
+            number for number, names in listings.items() if MARKER not in names and any(map(_TOKEN.fullmatch, names))
+        ]
 
     def read_commit(self, number: int) -> Commit:
         try:

@@ -101,6 +101,17 @@ class _ChecksumThread(ThreadPoolExecutor):
             return None
 
 
+def _arrange_in_memory(tensor: Tensor, stored: TensorRef, like: object) -> Tensor:
+    """Order the dimensions as `like` has them, or else as they were. Fused optimizers pair values by their address."""
+    is_alike = isinstance(like, Tensor) and like.layout is torch.strided and not like.is_meta
+    order = (
+        like.dim_order() if isinstance(like, Tensor) and is_alike and like.shape == tensor.shape else stored.dim_order
+    )
+    if order is None or list(order) == sorted(order):
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+
 class Payload(ExitStack):
     """A committed checkpoint, opened by one rank. Everything that is read is checked against its checksum."""
 
@@ -166,7 +177,8 @@ class Payload(ExitStack):
         if is_sharded(like):
             target = torch.empty_like(like.detach(), dtype=stored.dtype)
         elif len(pieces) == 1:
-            return restore_kind(self._read(*next(iter(pieces.values())), stored.dtype), stored.kind)
+            tensor = self._read(*next(iter(pieces.values())), stored.dtype)
+            return restore_kind(_arrange_in_memory(tensor, stored, like), stored.kind)
         else:
             target = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
         return fill(target, shapes, lambda offsets: self._read(*pieces[offsets], stored.dtype))

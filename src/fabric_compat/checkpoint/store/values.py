@@ -8,7 +8,7 @@ import collections
 import datetime
 import enum
 import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableSequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,8 @@ class TensorRef:
     kind: str
     # The result of `name_device`, if it was saved from an accelerator.
     device: str | None = None
+    # The order of the dimensions in memory, if it is not row-major.
+    dim_order: tuple[int, ...] | None = None
 
 
 def format_dtype(dtype: torch.dtype) -> str:
@@ -103,6 +105,8 @@ def encode_value(value: object, place: str, keep: Keep, depth: int = 0) -> objec
     for tag, (kind, write, _) in _SIMPLE.items():
         if isinstance(value, kind):
             return {"type": tag, "value": write(value)}
+    if isinstance(value, MutableSequence) and not isinstance(value, bytearray):  # Such as a configuration's list.
+        return [inner(item, index) for index, item in enumerate(value)]
     raise _make_unsupported_error(value, place)
 
 
@@ -132,6 +136,7 @@ def _encode_tensor(value: Any, place: str, keep: Keep) -> dict[str, object]:
         "shape": list(tensor.shape),
         "dtype": format_dtype(tensor.dtype),
         "kind": kind,
+        **({} if tensor.is_contiguous() else {"dim_order": list(tensor.dim_order())}),
         **({} if tensor.is_cpu else {"device": name_device(tensor.device)}),
     }
 
@@ -144,7 +149,8 @@ def decode(data: object, fetch: Callable[[TensorRef], object]) -> Any:
     tag = data["type"]
     if tag == "tensor":
         shape, dtype = tuple(data["shape"]), parse_dtype(data["dtype"])
-        return fetch(TensorRef(data["key"], shape, dtype, data["kind"], data.get("device")))
+        order = tuple(data["dim_order"]) if "dim_order" in data else None
+        return fetch(TensorRef(data["key"], shape, dtype, data["kind"], data.get("device"), order))
     if tag in _SIMPLE:
         return _SIMPLE[tag][2](data["value"])
     value = decode(data["value"], fetch)

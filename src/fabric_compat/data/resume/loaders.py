@@ -121,6 +121,9 @@ class _Indices:
 class LoaderTracker:
     """The position of one loader. Its state counts finished iterations under the stored key "passes"."""
 
+    # Whether the checkpoint saves and restores the dataset's own state.
+    is_dataset_saved = False
+
     def __init__(self, loader: Any) -> None:
         self.loader = loader
         # Lite's or Fabric's wrapper, which counts the iterations and sets the sampler's epoch from that count.
@@ -140,6 +143,12 @@ class LoaderTracker:
     @property
     def sampler(self) -> Any:
         return self.loader.sampler if self.loader.batch_sampler is None else self.loader.batch_sampler
+
+    def describe_stream(self) -> str | None:
+        """Return the state of a saved iterable dataset that is read in this process, for comparing it."""
+        dataset = self.loader.dataset
+        is_read_here = isinstance(dataset, IterableDataset) and not self.loader.num_workers
+        return repr(dataset.state_dict()) if self.is_dataset_saved and is_read_here else None  # type: ignore[attr-defined]
 
     def mark_used(self, current: _TrackedIterator) -> None:
         self._iterators.pop(id(current), None)
@@ -198,6 +207,8 @@ class LoaderTracker:
             "layout": self.layout(),
             "passes": getattr(self.wrapper, "_num_iter_calls", 0) - (live is not None and self.wrapper is not None),
             "position": None if live is None else asdict(live.draws.position),
+            # If so, the dataset's state holds the position, and no batch has to be skipped.
+            "has_stream_moved": live is not None and live.stream_at_start != self.describe_stream(),
             "epochs": self.epochs(),
             "generators": get_states(self.find_own_generators()),
             "seeding": self.seeding if live is None else live.seeding,
@@ -274,20 +285,23 @@ class _TrackedIterator(IteratorWrapper):
         self.is_over, self.workers, self.workers_at_start = False, tracker.workers, dict(tracker.workers)
         self._number = getattr(tracker.wrapper, "_num_iter_calls", 0) - 1
         self.draws = SamplerReplay({**GLOBAL_GENERATORS, **tracker.find_own_generators()}, Position(tracker.epochs()))
+        seeks = earlier is not None and tracker.describe_stream() is not None and saved.get("has_stream_moved", True)
+        self.stream_at_start = None if seeks else tracker.describe_stream()
         if earlier is None:
             self.inner = self.draws.draw(self._make_iterator) if self.is_iterable else self._make_iterator()
         else:
-            self._resume(earlier)
+            self._resume(earlier, seeks)
         self.seeding = tracker.seeding
         tracker.mark_used(self)
 
-    def _resume(self, earlier: Position) -> None:
+    def _resume(self, earlier: Position, seeks: bool) -> None:
         draws = self.draws
         with draws.replaying(earlier):
             if self.is_iterable:
                 self.inner = draws.draw(self._make_iterator)
-                for _ in range(earlier.batches):
+                for _ in range(0 if seeks else earlier.batches):
                     self._next()
+                draws.position.batches = earlier.batches if seeks else draws.position.batches
             else:
                 indices = draws.indices(self._tracker.sampler)
                 # With workers, torch had drawn some batches ahead.
@@ -295,7 +309,7 @@ class _TrackedIterator(IteratorWrapper):
                 self.inner = self._make_iterator(itertools.chain(ahead, indices), earlier.batches)
                 draws.position.batches = earlier.batches
                 is_same = earlier.checksum == self._checksum_at_start
-        if not (earlier.has_all_records and (self.is_iterable or is_same)):
+        if not (seeks or (earlier.has_all_records and (self.is_iterable or is_same))):
             why = "its sampler gave other indices than before" if earlier.has_all_records else _TOO_MANY_DRAWS
             warn_user(f"A loader does not continue exactly, because {why}.", RuntimeWarning)
 
