@@ -9,6 +9,7 @@ include_patterns = [
     "docs/**",
     "tests/conformance/README.md",
     "tests/bridge_cases/README.md",
+    "tests/simulated_gpu/README.md",
 ]
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 default_role = "code"

@@ -288,9 +288,9 @@ def _convert_like(template: Any, value: Any) -> Any:
         return collections.defaultdict(template.default_factory, items)
     if type(template).__module__ not in ("builtins", "collections"):
         construct: Any = type(template)
-        for attempt in (lambda: construct(items), lambda: construct(**items)):
+        for by_keywords in (False, True):
             with suppress(Exception):  # The class may need other arguments, or take these for something else.
-                if len(result := attempt()) == len(items):
+                if len(result := construct(**items) if by_keywords else construct(items)) == len(items):
                     return result
     return items
 

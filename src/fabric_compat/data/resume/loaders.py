@@ -148,7 +148,7 @@ class LoaderTracker:
         """Return the state of a saved iterable dataset that is read in this process, for comparing it."""
         dataset = self.loader.dataset
         is_read_here = isinstance(dataset, IterableDataset) and not self.loader.num_workers
-        return repr(dataset.state_dict()) if self.is_dataset_saved and is_read_here else None  # type: ignore[attr-defined]
+        return repr(dataset.state_dict()) if self.is_dataset_saved and is_read_here else None
 
     def mark_used(self, current: _TrackedIterator) -> None:
         self._iterators.pop(id(current), None)
