@@ -173,6 +173,22 @@ def optimize(name, **options):
     return weight
 
 
+def optimize_with_lbfgs():
+    """On the clipped gradients of `optimize`, LBFGS diverges, and its result then depends on the processor."""
+    weight = nn.Parameter(torch.randn(8))
+    optimizer = optim.LBFGS([weight], lr=0.5, max_iter=2)
+
+    def compute_loss():
+        optimizer.zero_grad()
+        loss = ((weight - WEIGHTS[:8]).square() * torch.arange(1, 9)).sum()
+        loss.backward()
+        return loss
+
+    for _ in range(3):
+        optimizer.step(compute_loss)
+    return weight
+
+
 for kind in ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "SGD"):
     add_seeded_cases("optimizer", {kind: partial(optimize, kind)})
     add_seeded_cases("optimizer with decay", {kind: partial(optimize, kind, weight_decay=0.1)})
@@ -180,7 +196,7 @@ add_seeded_cases(
     "optimizer",
     {
         "Rprop": partial(optimize, "Rprop"),
-        "LBFGS": partial(optimize, "LBFGS", max_iter=1),
+        "LBFGS": optimize_with_lbfgs,
         "amsgrad": partial(optimize, "Adam", amsgrad=True),
         "nesterov": partial(optimize, "SGD", momentum=0.9, nesterov=True),
         "dampening": partial(optimize, "SGD", momentum=0.9, dampening=0.5),

@@ -1,7 +1,6 @@
 """Checkpoints and converted weights of the first release can be read, and are still written with the same keys."""
 
 import json
-import re
 import runpy
 import shutil
 from importlib import import_module
@@ -15,6 +14,7 @@ from safetensors.torch import load_file
 
 from fabric_compat.checkpoint import Checkpoint, MultihostCheckpoint, load_state_dict
 from fabric_compat.weights import export_hf_safetensors
+from support.formats import list_keys_of_format_1
 
 SAMPLES = Path(__file__).parent / "samples" / "release-1"
 MANIFEST = "fabric-compat-weights.json"
@@ -28,12 +28,6 @@ def program(monkeypatch):
 
 def copy_sample(name, folder):
     return shutil.copytree(SAMPLES / name, folder / f"released-{name}")
-
-
-def list_keys_of_format_1(program, folder):
-    return {
-        key for key in program.list_stored_keys(folder) if not re.search(r"\.tree\.freezing|/has_stream_moved", key)
-    }
 
 
 def read_folder(folder):

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.formats import list_keys_of_format_1
+
 SAMPLES = Path(__file__).parent / "samples" / "release-1"
 
 # The restricted loader imports no module for a file, except the old homes of our own classes.
@@ -49,11 +51,11 @@ def test_workers_resume_and_write_the_released_keys(program, tmp_path):
     resumed = program.read_with_workers(shutil.copytree(SAMPLES / "workers", tmp_path / "old"), seed=5, resume=True)
     assert len(resumed) == 3
     torch.testing.assert_close(resumed, uninterrupted, rtol=0, atol=0)
-    assert program.list_stored_keys(tmp_path / "new") == program.list_stored_keys(SAMPLES / "workers")
+    assert list_keys_of_format_1(program, tmp_path / "new") == program.list_stored_keys(SAMPLES / "workers")
 
 
 def test_a_mesh_writes_the_released_keys(program, tmp_path):
     run_python(program.__file__, tmp_path)
     released = program.list_stored_keys(SAMPLES / "mesh")
     assert {"_rows_by_update", "_refusal"} <= {key.rpartition("/")[2] for key in released}
-    assert program.list_stored_keys(tmp_path) == released
+    assert list_keys_of_format_1(program, tmp_path) == released

@@ -2,6 +2,8 @@
 
 import signal
 import uuid
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -98,7 +100,10 @@ def count_syncs_of_steps(step, count=3):
 
 
 def count_our_syncs(lite, count=3):
-    return count_syncs_of_steps(set_up(lite, 8, 2)[1], count)
+    # ZeRO stage 3 waits for an event only if the card is behind. It always is here, so that timing changes no count.
+    always_behind = mock.patch.object(torch.cuda.Event, "query", return_value=False)
+    with always_behind if getattr(lite.strategy, "zero_stage_3", False) else nullcontext():
+        return count_syncs_of_steps(set_up(lite, 8, 2)[1], count)
 
 
 def count_syncs_of_plain_torch(strategy, precision):
