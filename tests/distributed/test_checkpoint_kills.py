@@ -40,7 +40,8 @@ def test_a_signal_to_every_process_of_a_job_ends_in_a_checkpoint(tmp_path, numbe
 
         loader = torch.utils.data.DataLoader(range(1000), num_workers=2, multiprocessing_context="fork")
         ckpt, batches = Checkpoint("run", {"data": loader}, preemptible=True), iter(loader)
-        for batch in batches:
+        unregistered = torch.utils.data.DataLoader(range(1000), num_workers=1, multiprocessing_context="fork")
+        for batch, _ in zip(batches, unregistered):
             pathlib.Path("started").touch()
             time.sleep(0.5)
             if ckpt.save_if_preempted({"next": batch + 1}):
@@ -53,6 +54,75 @@ def test_a_signal_to_every_process_of_a_job_ends_in_a_checkpoint(tmp_path, numbe
         assert job.survivors() == []
     loader = torch.utils.data.DataLoader(range(1000), num_workers=2)
     assert Checkpoint(tmp_path / "run", {"data": loader}).restore_dict()["next"] == next(iter(loader))
+
+
+@pytest.mark.slow
+def test_a_pool_closes_and_a_forked_rank_listens(tmp_path):
+    source = """
+        import multiprocessing, signal
+        from fabric_compat.checkpoint import Checkpoint
+
+        def work():
+            ckpt.restore_or_initialize({})
+            signal.raise_signal(signal.SIGTERM)
+            assert ckpt.save_if_preempted({})
+
+        ckpt, fork = Checkpoint("run", preemptible=True), multiprocessing.get_context("fork")
+        for _ in range(10):
+            with fork.Pool(2) as pool:
+                pool.map(abs, range(4))
+        sleeper, rank = fork.Process(target=signal.pause), fork.Process(target=work)
+        sleeper.start(), sleeper.terminate(), sleeper.join(), rank.start(), rank.join()
+        print("RESULT", [sleeper.exitcode, rank.exitcode])
+    """
+    finished = execute([sys.executable, write(tmp_path / "train.py", source)], tmp_path, timeout=100)
+    assert finished.result == [-signal.SIGTERM, 0]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "culprit"),
+    [
+        pytest.param("ddp_fork", 1, marks=pytest.mark.slow),
+        *(pytest.param(*case, marks=pytest.mark.full) for case in (("ddp_fork", 0), ("ddp", 0), ("ddp", 1))),
+    ],
+)
+def test_a_background_save_is_finished_when_a_rank_raises(tmp_path, strategy, culprit):
+    source = f"""
+        import time
+        from fabric_compat import Lite
+        from fabric_compat.checkpoint import Checkpoint
+        from fabric_compat.checkpoint.store.storage import Storage
+
+        class Program(Lite, release="2"):
+            def run(self):
+                write = Storage.write
+                Storage.write = lambda *args: (time.sleep(1.5), write(*args))
+                Checkpoint("run").save({{"step": 5}}, blocking=False)
+                if self.global_rank == {culprit}:
+                    raise ValueError("a bad batch")
+                self.barrier()
+
+        Program("cpu", "{strategy}", 2).run()
+    """
+    finished = execute([sys.executable, write(tmp_path / "train.py", source)], tmp_path)
+    assert f"rank {culprit} raised ValueError: a bad batch" in finished.stderr.splitlines()[-1]
+    assert load_state_dict(tmp_path / "run") == {"step": 5}
+
+
+@pytest.mark.slow
+def test_a_last_background_save_can_still_use_a_thread_pool(tmp_path):
+    """The client of an object store needs one to look up a host's name."""
+    source = """
+        import concurrent.futures, time
+        from fabric_compat.checkpoint import Checkpoint
+        from fabric_compat.checkpoint.store.storage import Storage
+
+        pool, write = concurrent.futures.ThreadPoolExecutor(), Storage.write
+        Storage.write = lambda *args: (time.sleep(0.3), pool.submit(write, *args).result())
+        Checkpoint("run").save({"step": 5}, blocking=False)
+    """
+    assert execute([sys.executable, write(tmp_path / "train.py", source)], tmp_path).code == 0
+    assert load_state_dict(tmp_path / "run") == {"step": 5}
 
 
 @pytest.mark.full

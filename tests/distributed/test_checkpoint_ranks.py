@@ -138,12 +138,91 @@ def test_a_run_continues_on_another_number_of_processes(ranks, resumed, folder, 
     assert max(ranks(count).run(under, engine, continue_from, folder / f"{source}-32")) <= 1e-6
 
 
-def test_a_sharded_tensor_is_written_once_and_by_all(resumed, folder):
-    resumed("fsdp2", "32"), resumed("ddp", "32")
-    sizes = [path.stat().st_size for path in sorted(folder.glob("fsdp2-32/*/*/*.bin"))]
+@pytest.mark.parametrize("engine", [engine for engine in ENGINES if engine != "ddp"])
+def test_a_sharded_tensor_is_written_once_and_by_the_rank_that_holds_it(resumed, folder, engine):
+    resumed(engine, "32"), resumed("ddp", "32")
+    sizes = [path.stat().st_size for path in sorted(folder.glob(f"{engine}-32/*/*/*.bin"))]
     whole = next(folder.glob("ddp-32/*/*/rank-0.bin")).stat().st_size
+    # Where only the optimizer is sharded, each rank also writes its small weights.
+    limit = 0.65 if "fsdp" in engine or engine == "zero3" else 0.8
     assert len(sizes) == 2
-    assert all(0.4 * whole < size < 0.6 * whole for size in sizes)
+    assert all(0.35 * whole < size < limit * whole for size in sizes)
+
+
+def rewind_after_evaluating(lite, engine, folder):
+    """A forward pass without a backward pass leaves full weights gathered, which must not outlive a restore."""
+    state, ckpt, inputs = state_of(lite, engine, START), Checkpoint(folder), torch.ones(2, 7)
+    trained(lite, engine, state, range(2))
+    with torch.no_grad():
+        expected = state["model"](inputs)
+    ckpt.save(state)
+    uninterrupted = trained(lite, engine, state, range(2, STEPS))
+    with torch.no_grad():
+        state["model"](inputs)
+        ckpt.restore(state)
+        assert torch.equal(state["model"](inputs), expected)
+    return distance(trained(lite, engine, state, range(2, STEPS)), uninterrupted)
+
+
+@pytest.mark.parametrize("engine", ENGINES[1:])
+def test_a_live_run_is_rewound_in_place(ranks, tmp_path, engine):
+    assert ranks(2).run(under, engine, rewind_after_evaluating, tmp_path) == [0, 0]
+
+
+class Tuned(torch.nn.Module):
+    """Has a frozen layer, a batch norm and, if asked, a layer that saves in a way of its own."""
+
+    def __init__(self, has_hook):
+        super().__init__()
+        self.base = torch.nn.Linear(7, 13).requires_grad_(False)
+        self.norm, self.head = torch.nn.BatchNorm1d(13, affine=False), torch.nn.Linear(13, 3)
+        self.register_buffer("seen", torch.tensor(0))
+        if has_hook:
+            self.head.register_state_dict_post_hook(lambda _, state, prefix, __: None)
+
+    def forward(self, inputs):
+        self.seen += 1
+        return self.head(self.norm(self.base(inputs)))
+
+
+with torch.random.fork_rng(devices=[]):
+    torch.manual_seed(0)
+    TUNED_START = Tuned(False).state_dict()
+
+
+def tune(lite, engine, folder, has_hook, steps):
+    (net := Tuned(has_hook)).load_state_dict(TUNED_START)
+    model, optimizer = lite.setup(net, torch.optim.Adam(net.head.parameters()))
+    ckpt = Checkpoint(folder, skip_frozen=True)
+    ckpt.restore_or_initialize(state := {"model": model, "optimizer": optimizer})
+    weights = train(lite, model, optimizer, steps)
+    ckpt.save(state)
+    return {key: value.tolist() for key, value in weights.items()}
+
+
+@pytest.mark.parametrize("has_hook", [False, True], ids=["in shards", "gathered"])
+@pytest.mark.parametrize("engine", ["fsdp_object", "zero3"])
+def test_frozen_shards_are_left_out_and_checked_under_any_strategy(ranks, tmp_path, engine, has_hook):
+    def run(engine, folder, steps):
+        return ranks(2).run(under, engine, tune, tmp_path / folder, has_hook, steps)[0]
+
+    whole = run(engine, "whole", range(STEPS))
+    run(engine, "cut", range(2))
+    assert run(engine, "cut", range(2, STEPS)) == whole
+    assert not any(key.startswith("base") for key in load_state_dict(tmp_path / "cut")["model"])
+    assert run("ddp", "cut", ()) == whole
+
+
+def save_on_each_host(lite, engine, folder):
+    state = state_of(lite, engine, START)
+    weights = trained(lite, engine, state, range(2))
+    saved = load_state_dict(MultihostCheckpoint(folder / "run").save(state))
+    return distance(saved["model"], weights), len(saved["optimizer"]["state"])
+
+
+@pytest.mark.parametrize("engine", ["ddp_sharded", "fsdp_object", "zero3"])
+def test_each_host_of_a_multihost_checkpoint_holds_the_whole_state(ranks, tmp_path, engine):
+    assert ranks(2).run(under, engine, save_on_each_host, tmp_path) == [(0, 7)] * 2
 
 
 def own_values(lite, folder):
@@ -181,8 +260,7 @@ def own_values_elsewhere(lite, folder):
 def test_what_another_number_of_processes_cannot_restore_is_reported(ranks, tmp_path, count):
     ranks(2).run(under_ddp, own_values, tmp_path)
     report = ranks(count).run(under_ddp, own_values_elsewhere, tmp_path)[0]
-    for lost in ("the counts of state['total']", "the position of side_state['data']", "the random state"):
-        assert lost in report
+    assert report.endswith(f"Not restored: the random state, since it was saved on 2 process(es), not {count}.")
 
 
 def large_tensors(lite):

@@ -37,7 +37,7 @@ def test_initialize_joins_the_processes_of_torchrun(tmp_path):
     [
         ("other_batch", "different inputs in its forward pass number 1"),
         pytest.param("other_seed", "different random numbers", marks=pytest.mark.full),
-        pytest.param("lone_forward", "rank 1 went past it", marks=pytest.mark.full),
+        pytest.param("lone_forward", "rank 0 began a forward pass that rank 1 went past", marks=pytest.mark.full),
     ],
 )
 def test_ranks_that_disagree_stop_the_job(tmp_path, how, message):

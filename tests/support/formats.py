@@ -2,7 +2,9 @@
 
 import re
 
-ADDED_KEYS = re.compile(r"\.tree\.freezing|/has_stream_moved")
+ADDED_KEYS = re.compile(
+    r"\.tree\.freezing|\.best_mode|/has_stream_moved|/streams|/position/(drawn|last_checksum|order)"
+)
 
 
 def list_keys_of_format_1(program, folder):

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler, get_worker_info
 
 from fabric_compat.checkpoint import Checkpoint
 
@@ -30,6 +30,44 @@ class Augmented:
 class Stream(IterableDataset):
     def __iter__(self):
         return (10 * index + noise() for index in range(3))
+
+
+class Seeking(IterableDataset):
+    """Its state holds its position. Worker 1 has fewer samples than worker 0."""
+
+    def __init__(self, size=7):
+        self.size, self.position, self.read = size, 0, 0
+
+    def __iter__(self):
+        worker = getattr(get_worker_info(), "id", 0)
+        while self.position < self.size - 3 * worker:
+            self.position, self.read = self.position + 1, self.read + 1
+            yield self.make_sample(worker)
+        self.position = 0
+
+    def make_sample(self, worker):
+        return 100 * worker + 10 * self.position + noise()
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class Counting(Seeking):
+    """Each sample says how many samples this copy of the stream has read."""
+
+    def make_sample(self, worker):
+        return torch.tensor([worker, self.position, self.read])
+
+
+def read_after_resume(folder, make_loader, taken):
+    """Return the batch that follows `taken` batches and a restore into a new loader."""
+    ckpt, batches = Checkpoint(folder, {"data": (loader := make_loader())}), iter(loader)
+    list(itertools.islice(batches, taken)), ckpt.save({})
+    Checkpoint(folder, {"data": (loader := make_loader())}).restore({})
+    return next(iter(loader)).tolist()
 
 
 class Lazy(Sampler):

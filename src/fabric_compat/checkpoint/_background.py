@@ -9,14 +9,16 @@ import traceback
 from collections.abc import Callable
 
 from fabric_compat.utils.exiting import exit_now
+from fabric_compat.utils.saves import SAVE_THREAD, finish_saves_before_teardown
 
 
 class BackgroundSave:
     def __init__(self, work: Callable[[], None], path: str) -> None:
         self._error: BaseException | None = None
         self._path = path
-        self._thread = threading.Thread(target=self._run, args=(work,), name="fabric-compat-save")
+        self._thread = threading.Thread(target=self._run, args=(work,), name=SAVE_THREAD)
         self._thread.start()
+        finish_saves_before_teardown()
         # Unlike `atexit`, this also runs in a rank that was spawned or forked.
         self._at_exit = multiprocessing.util.Finalize(None, self._report, exitpriority=100)
 

@@ -1,9 +1,8 @@
-"""`Checkpoint`, which coordinates the ranks through a save or a restore, and `load_state_dict`."""
+"""`Checkpoint`, which coordinates the ranks through a save or a restore."""
 
 from __future__ import annotations
 
 import os
-import posixpath
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -11,14 +10,20 @@ from typing import Literal, SupportsFloat, TypeVar
 
 from fabric_compat.checkpoint._background import BackgroundSave
 from fabric_compat.checkpoint._paths import CheckpointInfo, safe_normpath
-from fabric_compat.checkpoint.state.restoring import restore_checkpoint
-from fabric_compat.checkpoint.state.snapshot import (
+from fabric_compat.checkpoint.reading import PathLike, open_parent_directory
+from fabric_compat.checkpoint.state.frozen_weights import leave_out_frozen_weights, note_frozen_weights
+from fabric_compat.checkpoint.state.restoring import Restore, RetiredCheckpointError
+from fabric_compat.checkpoint.state.snapshot import drop_tensors_of_rank_zero, take_snapshot
+from fabric_compat.checkpoint.state.tree import (
     Branch,
     build_tree,
+    collect_states,
     find_module_metrics,
     inspect_state,
+    list_adapters,
+    list_modules,
     mark_saved_streams,
-    take_snapshot,
+    select_fields,
 )
 from fabric_compat.checkpoint.store.directory import (
     MARKER,
@@ -36,10 +41,11 @@ from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.diagnostics.warning import warn_user
 from fabric_compat.launch.preemption import Preemption
 from fabric_compat.utils.devices import flush_xla
+from fabric_compat.utils.loggers import continue_logs, flush_logs
 from fabric_compat.utils.types import StateDict
 
 S = TypeVar("S")
-PathLike = str | os.PathLike[str]
+Missing = Literal["error", "keep"]
 # The newest checkpoint of a folder: its number, and its token unless it is damaged.
 Head = tuple[int, str | None] | None
 
@@ -63,6 +69,7 @@ class Checkpoint:
         best_mode: Whether the lowest (`"min"`) or the highest (`"max"`) metric is best.
         preemptible: Listen for SIGTERM and SIGUSR1, for `save_if_preempted`.
         storage_options: Options for the file system of fsspec.
+        skip_frozen: Store only a checksum of each frozen weight that has not changed since this object's first call.
 
     Raises:
         ValueError: If a count, the mode or the name is invalid.
@@ -77,6 +84,11 @@ class Checkpoint:
         {'step': 100}
     """
 
+    # Objects that were pickled without this attribute get the default.
+    _skips_frozen = False
+    # Whether each rank writes the full state, and not only its shards.
+    _gathers = False
+
     def __init__(
         self,
         base_directory: PathLike,
@@ -88,6 +100,7 @@ class Checkpoint:
         best_mode: Literal["min", "max"] = "min",
         preemptible: bool = False,
         storage_options: Mapping[str, object] | None = None,
+        skip_frozen: bool = False,
     ) -> None:
         if not re.fullmatch(r"[^/\\\0]+", checkpoint_name):
             raise ValueError(f"checkpoint_name={checkpoint_name!r} must be the name of a file, without a folder.")
@@ -97,7 +110,7 @@ class Checkpoint:
             checkpoint_name,
         )
         self._retention = _make_retention(max_to_keep, keep_best, best_mode)
-        self._options = dict(storage_options or {})
+        self._options, self._skips_frozen = dict(storage_options or {}), skip_frozen
         # Users' pickles of a `Checkpoint` hold this attribute under this name.
         self._series = CheckpointDirectory(self.base_directory, checkpoint_name, self._options)
         self._side_state = dict(side_state or {})
@@ -169,21 +182,30 @@ class Checkpoint:
             self.save(state)
         return is_preempted
 
-    def restore_or_initialize(self, state: S) -> S:
-        """Restore the newest checkpoint. If there is none, save `state` as number 1 and return it."""
-        coordinator = self._make_coordinator("restore_or_initialize")
+    def restore_or_initialize(self, state: S, *, missing: Missing = "error") -> S:
+        """Restore the newest checkpoint as `restore` does. If there is none, save `state` as number 1 and return it."""
+        coordinator, keeps_missing = self._make_coordinator("restore_or_initialize"), _parse_missing(missing)
         if coordinator.run_on_rank_zero(self._is_new_run):
             self._current = self._head = None
             self._save(state, coordinator, None, blocking=True)
             return state
-        return self._restore({"state": state}, None, coordinator)  # type: ignore[return-value]
+        return self._restore({"state": state, "side": self._side_state}, None, coordinator, None, keeps_missing)  # type: ignore[return-value]
 
-    def restore(self, state: S, checkpoint: PathLike | None = None) -> S:
+    def restore(
+        self,
+        state: S,
+        checkpoint: PathLike | None = None,
+        *,
+        only: Collection[object] | None = None,
+        missing: Missing = "error",
+    ) -> S:
         """Restore `state`, the side state and the random generators. Nothing changes unless everything fits.
 
         Args:
             state: The template. Its models, optimizers and tensors are filled in place.
             checkpoint: The path of a checkpoint. The default is the newest intact one.
+            only: The fields of `state` to restore. The others stay as they are, and their tensors are not read.
+            missing: With `"keep"`, a field that the checkpoint lacks keeps its value, and is no error.
 
         Returns:
             A copy of `state` that also has the saved plain values.
@@ -192,21 +214,35 @@ class Checkpoint:
             FileNotFoundError: If there is no such checkpoint.
             ValueError: If the checkpoint is damaged or does not fit `state`.
         """
-        return self._restore({"state": state}, checkpoint, self._make_coordinator("restore"))  # type: ignore[return-value]
+        states, coordinator = {"state": state, "side": self._side_state}, self._make_coordinator("restore")
+        return self._restore(states, checkpoint, coordinator, only, _parse_missing(missing))  # type: ignore[return-value]
 
     def restore_dict(self, checkpoint: PathLike | None = None) -> StateDict:
         """Restore as `restore` does, but without a template. Each object is returned as its `state_dict`."""
-        return self._restore({}, checkpoint, self._make_coordinator("restore_dict"))  # type: ignore[return-value]
+        return self._restore({"side": self._side_state}, checkpoint, self._make_coordinator("restore_dict"))  # type: ignore[return-value]
 
-    def load_state(self, state: S, checkpoint: PathLike | None = None) -> S:
+    def load_state(
+        self,
+        state: S,
+        checkpoint: PathLike | None = None,
+        *,
+        only: Collection[object] | None = None,
+        missing: Missing = "error",
+    ) -> S:
         """Restore as `restore` does, but leave the side state, the random state and `current_checkpoint` unchanged."""
-        return self._restore({"state": state}, checkpoint, self._make_coordinator("load_state"), resumes=False)  # type: ignore[return-value]
+        coordinator = self._make_coordinator("load_state")
+        return self._restore({"state": state}, checkpoint, coordinator, only, _parse_missing(missing))  # type: ignore[return-value]
 
     def _join_ranks(self) -> None:
         start_heartbeat()
 
-    def _make_coordinator(self, call: str) -> Coordinator:
+    def _prepare_call(self) -> None:
         self.wait()
+        if self._preemption is not None:
+            self._preemption.listen()
+
+    def _make_coordinator(self, call: str) -> Coordinator:
+        self._prepare_call()
         flush_xla()
         return make_coordinator(call)
 
@@ -220,31 +256,46 @@ class Checkpoint:
         return ()
 
     def _make_commit(self, token: str, receipts: Sequence[Receipt], metric: float | None) -> Commit:
-        return Commit(token, tuple(receipts), metric)
+        return Commit(token, tuple(receipts), metric, best_mode=None if metric is None else self._retention.mode)
 
     def _continue_from(self, number: int, head: Head) -> None:
         self._current, self._head = number, head
 
-    def _build_trees(self, states: Mapping[str, object]) -> dict[str, Branch]:
+    def _build_trees(self, states: Mapping[str, object], only: Collection[object] | None = None) -> dict[str, Branch]:
         places = {"state": "state", "side": "side_state"}
         trees = {name: build_tree(state, places[name], is_side_state=name == "side") for name, state in states.items()}
+        if only is not None:
+            trees["state"] = select_fields(trees["state"], only)
         if "side" in trees:
             mark_saved_streams(trees)
+        for adapter in list_adapters(trees):
+            adapter.gathers = self._gathers
         return {**trees, "metrics": find_module_metrics(trees)}
 
     def _restore(
-        self, states: dict[str, object], checkpoint: PathLike | None, coordinator: Coordinator, *, resumes: bool = True
+        self,
+        states: Mapping[str, object],
+        checkpoint: PathLike | None,
+        coordinator: Coordinator,
+        only: Collection[object] | None = None,
+        keeps_missing: bool = False,
     ) -> object:
-        trees = coordinator.run_on_all(
-            lambda: self._build_trees({**states, "side": self._side_state} if resumes else states)
-        )
+        trees = coordinator.run_on_all(lambda: self._build_trees(states, only))
         coordinator.run_on_all(lambda: inspect_state(trees))
-        folder, numbers, head = self._series, *coordinator.run_on_rank_zero(lambda: self._list_candidates(checkpoint))
-        if checkpoint is not None:
-            folder = self._find_directory(checkpoint)
-        number, state = _restore_newest_intact(folder, numbers, trees, coordinator)
-        if resumes and folder is self._series:
+        for module in list_modules(trees) if self._skips_frozen else ():
+            note_frozen_weights(module.target, module.before, coordinator)
+        folder = self._series if checkpoint is None else self._find_directory(checkpoint)
+        while True:
+            numbers, head = coordinator.run_on_rank_zero(lambda: self._list_candidates(checkpoint))
+            try:
+                number, state = Restore(trees, coordinator, keeps_missing).run_on_newest_intact(folder, numbers)
+                break
+            except RetiredCheckpointError:
+                if checkpoint is not None:
+                    raise
+        if "side" in trees and folder is self._series:
             self._continue_from(number, head)
+            continue_logs()
         return state
 
     def _list_candidates(self, checkpoint: PathLike | None) -> tuple[Sequence[int], Head]:
@@ -256,7 +307,7 @@ class Checkpoint:
 
     def _find_directory(self, checkpoint: PathLike) -> CheckpointDirectory:
         """Return the folder of a checkpoint. Restoring one of another run leaves this run's numbers as they are."""
-        other = _open_parent_directory(_parse_path(checkpoint), self._options)
+        other = open_parent_directory(_parse_path(checkpoint), self._options)
         return (
             self._series
             if other.name == self.checkpoint_name and other.storage.is_same(self._series.storage)
@@ -265,11 +316,9 @@ class Checkpoint:
 
     def _save(self, state: object, coordinator: Coordinator, metric: SupportsFloat | None, *, blocking: bool) -> str:
         blocking = blocking or not coordinator.works_in_background
-        trees = coordinator.run_on_all(lambda: self._build_trees({"state": state, "side": self._side_state}))
-        full_snapshot, score = coordinator.run_on_all(
-            lambda: (take_snapshot(trees), None if metric is None else float(metric))
-        )
-        own = _drop_tensors_of_rank_zero(full_snapshot, coordinator)
+        score = coordinator.run_on_all(lambda: None if metric is None else float(metric))
+        own = self._take_snapshot(state, coordinator)
+        flush_logs()
         snapshot = own if blocking else coordinator.run_on_all(lambda: self._staging.copy_snapshot(own))
         number = (self._current or 0) + 1
         token = coordinator.run_on_rank_zero(self._claim)
@@ -279,6 +328,13 @@ class Checkpoint:
             path = self._series.path(number)
             self._background = BackgroundSave(lambda: self._write(snapshot, number, token, score, coordinator), path)
         return self._series.path(number)
+
+    def _take_snapshot(self, state: object, coordinator: Coordinator) -> Snapshot:
+        trees = coordinator.run_on_all(lambda: self._build_trees({"state": state, "side": self._side_state}))
+        states = coordinator.run_on_all(lambda: collect_states(trees))
+        for module in list_modules(trees) if self._skips_frozen else ():
+            leave_out_frozen_weights(module.target, states[module.place], coordinator)
+        return drop_tensors_of_rank_zero(coordinator.run_on_all(lambda: take_snapshot(trees, states)), coordinator)
 
     def _claim(self) -> str:
         is_empty = not self._check_no_other_writer() and self._current is None
@@ -291,7 +347,7 @@ class Checkpoint:
         return make_token()
 
     def _check_no_other_writer(self) -> dict[int, Commit | None]:
-        commits = self._series.commits()
+        commits = self._series.recall_commits()
         if (head := find_head(commits)) is None or head == self._head:
             return commits
         if self._current is None:
@@ -310,10 +366,15 @@ class Checkpoint:
         def commit(receipts: list[Receipt]) -> None:
             self._commit(number, self._make_commit(token, receipts, metric))
 
+        def write() -> Receipt:
+            try:
+                return write_payload(self._series, number, token, coordinator.rank, snapshot)
+            except FileNotFoundError:  # A writer that has committed first deletes the files of other saves.
+                self._check_no_other_writer()
+                raise
+
         try:
-            coordinator.gather_then(
-                lambda: write_payload(self._series, number, token, coordinator.rank, snapshot), commit
-            )
+            coordinator.gather_then(write, commit)
         except Exception:
             if coordinator.rank == 0:
                 self._discard_failed_save(number, token)
@@ -334,7 +395,7 @@ class Checkpoint:
         commits = self._check_no_other_writer()
         try:
             self._series.commit(number, commit, commits)
-        except FileExistsError:
+        except (FileExistsError, FileNotFoundError):
             self._check_no_other_writer()
             raise
         except OSError:
@@ -350,22 +411,9 @@ class Checkpoint:
 
     def _delete_expired(self) -> None:
         try:
-            commits, spared = self._series.commits(), self._numbers_to_spare()
-            for number in self._retention.list_expired(commits):
-                if number not in spared:
-                    self._series.retire(number)
-                    del commits[number]
-            self._series.sweep(commits)
+            self._series.rotate(self._retention, self._numbers_to_spare)
         except OSError as error:  # The new checkpoint is safe, and the next save tries again.
             warn_user(f"Cannot delete old checkpoints in {self.base_directory}: {error}", RuntimeWarning)
-
-
-def _drop_tensors_of_rank_zero(snapshot: Snapshot, coordinator: Coordinator) -> Snapshot:
-    if coordinator.size == 1:
-        return snapshot
-    own = coordinator.run_on_all(snapshot.signatures)
-    first = coordinator.run_on_rank_zero(lambda: own)
-    return snapshot.without({key for key, value in own.items() if coordinator.rank and first.get(key) == value})
 
 
 def _make_retention(max_to_keep: int | None, keep_best: int, mode: object) -> Retention:
@@ -378,49 +426,14 @@ def _make_retention(max_to_keep: int | None, keep_best: int, mode: object) -> Re
     return Retention(max_to_keep, keep_best, mode)
 
 
+def _parse_missing(missing: object) -> bool:
+    if missing not in ("error", "keep"):
+        raise ValueError(f'missing={missing!r} must be "error" or "keep".')
+    return missing == "keep"
+
+
 def _parse_path(checkpoint: PathLike) -> CheckpointInfo:
     try:
         return CheckpointInfo.from_path(safe_normpath(checkpoint))
     except ValueError:
         raise FileNotFoundError(f"Checkpoint {os.fspath(checkpoint)} does not exist") from None
-
-
-def _open_parent_directory(info: CheckpointInfo, options: Mapping[str, object]) -> CheckpointDirectory:
-    directory, name = posixpath.split(info.prefix)
-    return CheckpointDirectory(directory or ".", name, options)
-
-
-def _restore_newest_intact(
-    folder: CheckpointDirectory, numbers: Sequence[int], trees: Mapping[str, Branch], coordinator: Coordinator
-) -> tuple[int, object]:
-    for number in numbers[:-1]:
-        try:
-            return number, restore_checkpoint(folder, number, trees, coordinator)
-        except DamagedCheckpointError as error:
-            if coordinator.rank == 0:
-                warn_user(f"{error}. Falling back to the one before.", RuntimeWarning)
-    return numbers[-1], restore_checkpoint(folder, numbers[-1], trees, coordinator)
-
-
-def load_state_dict(
-    base_directory: PathLike, *, checkpoint_name: str = "ckpt", storage_options: Mapping[str, object] | None = None
-) -> StateDict:
-    """Read the main state of a checkpoint as plain values, in one process.
-
-    Args:
-        base_directory: A folder, whose newest intact checkpoint is read, or the path of one checkpoint.
-        checkpoint_name: The name that was given to `Checkpoint`.
-        storage_options: Options for the file system of fsspec.
-
-    Raises:
-        FileNotFoundError: If there is no checkpoint.
-    """
-    path, options = safe_normpath(base_directory), storage_options or {}
-    folder = CheckpointDirectory(path, checkpoint_name, options)
-    numbers = sorted(folder.commits(), reverse=True)
-    if not numbers and folder.is_checkpoint_itself():
-        info = CheckpointInfo.from_path(path)
-        folder, numbers = _open_parent_directory(info, options), [info.number]
-    if not numbers:
-        raise FileNotFoundError(f"No checkpoint found at {path}")
-    return _restore_newest_intact(folder, numbers, {}, Coordinator())[1]  # type: ignore[return-value]

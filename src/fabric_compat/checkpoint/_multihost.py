@@ -5,10 +5,12 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from fabric_compat.checkpoint._checkpoint import Checkpoint, Head, PathLike
+from fabric_compat.checkpoint._checkpoint import Checkpoint, Head
 from fabric_compat.checkpoint._paths import safe_normpath
+from fabric_compat.checkpoint.reading import PathLike
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Commit, DamagedCheckpointError, Receipt
 from fabric_compat.checkpoint.store.storage import Storage
 from fabric_compat.comm.collectives import is_distributed
@@ -30,6 +32,8 @@ class MultihostCheckpoint(Checkpoint):
         max_to_keep: As for `Checkpoint`, but at least 2, because one host may be a save ahead.
         options: The other keywords of `Checkpoint`.
     """
+
+    _gathers = True
 
     def __init__(
         self,
@@ -62,11 +66,11 @@ class MultihostCheckpoint(Checkpoint):
         pass
 
     def _make_coordinator(self, call: str) -> Coordinator:
-        self.wait()
+        self._prepare_call()
         return Coordinator()
 
     def _make_commit(self, token: str, receipts: Sequence[Receipt], metric: float | None) -> Commit:
-        return Commit(token, tuple(receipts), metric, self._num_hosts, self._abandons)
+        return replace(super()._make_commit(token, receipts, metric), hosts=self._num_hosts, abandons=self._abandons)
 
     def _continue_from(self, number: int, head: Head) -> None:
         super()._continue_from(number, head)
@@ -75,9 +79,12 @@ class MultihostCheckpoint(Checkpoint):
             commit.token for commits in others for at, commit in commits.items() if commit and at > number
         )
 
+    def _locate_base(self) -> str:
+        return self._series.storage.locate(self.base_directory).removesuffix(f"-{self.host_id}")
+
     def _read_hosts(self) -> Hosts:
         """Return the commits of the hosts that have a folder, and of those that should have one."""
-        parent, name = posixpath.split(self.multihost_base_directory)
+        parent, name = posixpath.split(self._locate_base())
         pattern = rf"{re.escape(name)}-(0|[1-9][0-9]*)"
         found = filter(None, (re.fullmatch(pattern, entry) for entry in Storage(parent or ".", self._options).names()))
         hosts = {host: self._read_host(host) for host in {self.host_id, *(int(match[1]) for match in found)}}
@@ -87,7 +94,7 @@ class MultihostCheckpoint(Checkpoint):
         }
 
     def _read_host(self, host: int) -> tuple[CheckpointDirectory, Mapping[int, Commit | None]]:
-        folder = CheckpointDirectory(f"{self.multihost_base_directory}-{host}", self.checkpoint_name, self._options)
+        folder = CheckpointDirectory(f"{self._locate_base()}-{host}", self.checkpoint_name, self._options)
         return folder, folder.commits()
 
     def _is_new_run(self) -> bool:

@@ -3,6 +3,7 @@
 import click
 
 from fabric_compat.cli._check import check
+from fabric_compat.cli._checkpoint import checkpoint
 from fabric_compat.cli._convert import convert
 from fabric_compat.cli._doctor import doctor
 from fabric_compat.cli._explain import explain
@@ -14,7 +15,7 @@ __all__: list[str] = []
 
 
 @click.group(
-    commands=[run, doctor, explain, check, migrate, verify, convert],
+    commands=[run, doctor, explain, check, migrate, verify, convert, checkpoint],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="fabric-compat")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import click
 
@@ -25,6 +26,17 @@ def short_errors() -> Iterator[None]:
         failure = click.ClickException(str(error))
         failure.exit_code = 2  # type: ignore[misc]
         raise failure from None
+
+
+@contextmanager
+def show_progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances a bar by some bytes. The bar is on stderr, and only if that is a terminal."""
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    console, columns = Console(stderr=True), (*Progress.get_default_columns(), DownloadColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        yield partial(bar.advance, bar.add_task(what, total=total))
 
 
 class PassesArguments(click.Command):

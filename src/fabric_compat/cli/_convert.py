@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fabric_compat.cli._common import format_count, short_errors
+from fabric_compat.cli._common import format_count, short_errors, show_progress
 
 if TYPE_CHECKING:
     from fabric_compat.weights.planning.plan import ConversionPlan
@@ -67,15 +67,10 @@ def _list(plan: ConversionPlan) -> None:
 
 
 def _write(plan: ConversionPlan, destination: Path, workers: int | None) -> None:
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
-
     from fabric_compat.weights.jobs import write_plan
 
-    console, columns = Console(stderr=True), (*Progress.get_default_columns(), DownloadColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Writing", total=plan.size)
-        write_plan(plan, destination, workers, lambda size: bar.advance(task, size))
+    with show_progress("Writing", plan.size) as advance:
+        write_plan(plan, destination, workers, advance)
 
 
 def _summarize(plan: ConversionPlan) -> str:

@@ -8,14 +8,15 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import get_ident
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
+from fabric_compat.utils.classes import has_base_named
 from fabric_compat.utils.tree import leaves
 
 T = TypeVar("T")
@@ -62,11 +63,26 @@ class Layout(Protocol):
 next_tick = itertools.count().__next__
 
 
+class ResumePoint(NamedTuple):
+    """Where a resumed iteration begins."""
+
+    # The step of its first batch.
+    step: int
+    # How many samples of the order of all ranks were trained on before step 1, under another split.
+    origin: int = 0
+
+
 class ResumableLoader:
     """A loader whose iteration may start in the middle, after a checkpoint was restored."""
 
-    def _pop_resumed_step(self) -> int | None:
+    def _pop_resume_point(self) -> ResumePoint | None:
         raise NotImplementedError
+
+
+def _find_resume_point_getter(loader: Any) -> Callable[[], ResumePoint | None] | None:
+    if has_base_named(type(loader), "torchdata", "StatefulDataLoader"):
+        return lambda: ResumePoint(loader._iterator._num_yielded)
+    return loader._pop_resume_point if isinstance(loader, ResumableLoader) else None
 
 
 class IteratorWrapper:
@@ -79,22 +95,30 @@ class LoaderIteration:
     """One `for` loop over a loader. Times are ticks of `next_tick`."""
 
     def __init__(self, loader: object, layout: Layout, created: int) -> None:
-        self.layout, self.thread = layout, get_ident()
-        # Returns the step of the first batch after a restore.
-        self.pop_resumed_step = loader._pop_resumed_step if isinstance(loader, ResumableLoader) else None
+        self._whole_layout, self.thread = layout, get_ident()
+        self._set_layout(layout)
+        self.pop_resume_point = _find_resume_point_getter(loader)
         # When the loader yielded its latest batch, and the one before.
         self.latest = self.previous = created
         self.step, self.is_used = 0, False
-        # The tensors of one batch are remembered, to detect them if they reach a metric in another step.
-        self.marked_step = None if layout.padded_length is None else layout.last_step or 1
         self.marked: list[weakref.ref[Tensor]] = []
         # For each metric, the rows that it got in batches of this loader's size after the loop ended. `None` once
         # another loop has begun.
         self.late_rows: Counter[int] | None = None
 
+    def _set_layout(self, layout: Layout) -> None:
+        self.layout = layout
+        # The tensors of one batch are remembered, to detect them if they reach a metric in another step.
+        self.marked_step = None if layout.padded_length is None else layout.last_step or 1
+
     def record_batch(self, batch: T) -> T:
         self.previous, self.latest = self.latest, next_tick()
-        self.step = (self.pop_resumed_step and self.pop_resumed_step()) or self.step + 1
+        self.step += 1
+        if self.pop_resume_point is not None and (point := self.pop_resume_point()) is not None:
+            self.step, whole = point.step, self._whole_layout
+            self._set_layout(
+                whole.skip_samples(point.origin) if point.origin and hasattr(whole, "skip_samples") else whole
+            )
         if self.step == self.marked_step:
             self.marked = [weakref.ref(leaf) for leaf in leaves(batch) if isinstance(leaf, Tensor)]
         return batch
@@ -122,7 +146,7 @@ def track_iteration(loader: object, current: LoaderIteration) -> Iterator[None]:
         current.check_end()
     finally:
         _live.remove(current)
-        current.pop_resumed_step = None  # It refers to the loader, which could then never be freed.
+        current.pop_resume_point = None  # It refers to the loader, which could then never be freed.
         if current.layout.padded_length is not None:
             _ended[loader], current.late_rows = current, Counter()
 

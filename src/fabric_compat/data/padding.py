@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from numbers import Integral
 from typing import Any
@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Seque
 
 from fabric_compat.data.datasets import DatasetShard, IterableDatasetShard
 from fabric_compat.data.iterations import Batch, Layout, UnknownPadding
+from fabric_compat.data.samplers import is_sampler_wrapper
 from fabric_compat.utils.classes import Reduction, make_subclass, reduce_as
 
 _RECORD = "_fabric_compat_record"
@@ -57,6 +58,8 @@ class _InOrder:
     shard: _Shard
     batch_size: int | None
     drop_last: bool
+    # The distributed sampler that has dealt out the samples, if one has.
+    sampler: Any = None
 
     @cached_property
     def padded_length(self) -> int | None:
@@ -66,6 +69,14 @@ class _InOrder:
     @property
     def last_step(self) -> int | None:
         return None if self.padded_length is None else -(-self.padded_length // (self.batch_size or 1))
+
+    def skip_samples(self, skipped: int) -> _InOrder:
+        """Return the layout of an iteration that goes on after `skipped` samples of the order of all ranks."""
+        if (sampler := self.sampler) is None:
+            return self
+        rest, count = max(len(sampler.dataset) - skipped, 0), sampler.num_replicas
+        rest -= rest % count if sampler.drop_last else 0
+        return replace(self, shard=_shard_round_robin(-(-rest // count), rest, sampler.rank, count))
 
     def batch(self, step: int) -> Batch:
         start = (step - 1) * (self.batch_size or 1)
@@ -196,7 +207,7 @@ def _find_in_stream(loader: DataLoader[object], stream: IterableDatasetShard) ->
 
 
 def _find_in_sampler(loader: DataLoader[object], source: object, sampler: Any) -> Layout:
-    if getattr(type(sampler), "__iter__", None) is not DistributedSampler.__iter__ and not _is_sampler_wrapper(sampler):
+    if getattr(type(sampler), "__iter__", None) is not DistributedSampler.__iter__ and not is_sampler_wrapper(sampler):
         if not _may_pad(sampler):
             return _Unknown()
         why = "has its own `__iter__` and may pad (if it does not, set its `total_size` to the dataset's length)"
@@ -206,7 +217,8 @@ def _find_in_sampler(loader: DataLoader[object], source: object, sampler: Any) -
     is_direct = _find_ordering_sampler(loader, source) is sampler
     if shard.any_padded and not is_direct and loader.batch_sampler is None:
         return _Unknown(f"{type(source).__name__} stands between the loader and a sampler that pads", shard.length)
-    return _choose_layout(loader, source, shard, is_direct, lambda: _find_repeated_indices(sampler, shard.real))
+    layout = _choose_layout(loader, source, shard, is_direct, lambda: _find_repeated_indices(sampler, shard.real))
+    return replace(layout, sampler=sampler) if isinstance(layout, _InOrder) else layout
 
 
 def _find_in_dataset(loader: Any, source: object) -> Layout:
@@ -244,7 +256,8 @@ def _find_ordering_sampler(loader: DataLoader[object], source: Any) -> object:
 
 def _is_plain_batch_sampler(source: object) -> bool:
     own = type(source).__base__ if type(source).__module__ == __name__ else type(source)
-    return getattr(own, "__iter__", None) is BatchSampler.__iter__
+    is_torchdatas = own is not None and own.__name__ == "BatchSampler" and own.__module__.startswith("torchdata.")
+    return is_torchdatas or getattr(own, "__iter__", None) is BatchSampler.__iter__
 
 
 def _may_pad(sampler: Any) -> bool:
@@ -260,14 +273,7 @@ def _find_repeated_indices(sampler: Any, real: int) -> list[int]:
     The order depends only on the seed and the epoch, so this draws nothing.
     """
     positions = list(DistributedSampler.__iter__(sampler))[real:]
-    return [int(sampler.dataset[position]) for position in positions] if _is_sampler_wrapper(sampler) else positions
-
-
-def _is_sampler_wrapper(sampler: object) -> bool:
-    """Return whether the sampler iterates as the `DistributedSamplerWrapper` of either copy of Fabric does."""
-    iterate = getattr(type(sampler), "__iter__", None)
-    name = f"{getattr(iterate, '__module__', '')}.{getattr(iterate, '__qualname__', '')}"
-    return name.endswith("fabric.utilities.distributed.DistributedSamplerWrapper.__iter__")
+    return [int(sampler.dataset[position]) for position in positions] if is_sampler_wrapper(sampler) else positions
 
 
 def _find_distributed_sampler(source: object, depth: int = _DEPTH) -> object:

@@ -18,6 +18,13 @@ class OldSamplerWrapper(DistributedSamplerWrapper):
         self.epoch = epoch
 
 
+def is_sampler_wrapper(sampler: object) -> bool:
+    """Return whether the sampler iterates as the `DistributedSamplerWrapper` of either copy of Fabric does."""
+    iterate = getattr(type(sampler), "__iter__", None)
+    name = f"{getattr(iterate, '__module__', '')}.{getattr(iterate, '__qualname__', '')}"
+    return name.endswith("fabric.utilities.distributed.DistributedSamplerWrapper.__iter__")
+
+
 def has_own_plain_batch_sampler(loader: DataLoader[object]) -> bool:
     return type(loader.batch_sampler) is BatchSampler and loader.batch_size is None
 

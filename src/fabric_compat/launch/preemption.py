@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import faulthandler
+import multiprocessing
 import os
 import signal
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial, wraps
 from types import FrameType
+from typing import Any
 
 from fabric_compat.comm.peers import find_all_ranks
 from fabric_compat.launch.supervisor.signals import SignalTap
 from fabric_compat.utils import patches
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+# The iterators whose constructors start a loader's workers.
+_WORKER_STARTERS = (
+    ("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter"),
+    ("torchdata.stateful_dataloader.stateful_dataloader", "_StatefulMultiProcessingDataLoaderIter"),
+)
 
 
 class Preemption:
@@ -23,9 +31,20 @@ class Preemption:
 
     # Outside the main thread, what the pipe of `_listen_from_thread` had received before this object existed.
     _earlier_bytes: int | None = None
+    # The process that listens.
+    _pid: int | None = None
 
     def __init__(self) -> None:
         self._was_signalled = False
+        self.listen()
+
+    def listen(self) -> None:
+        """Start to listen in this process, which may be a rank that has got this object from its parent."""
+        if self._pid == os.getpid():
+            return
+        self._pid, self._earlier_bytes = os.getpid(), None
+        _stop_listening_in_forks()
+        _shield_loader_workers()
         if threading.current_thread() is threading.main_thread():
             self._previous_handlers = {
                 int(number): patches.PREEMPTION.set_signal_handler(number, self._on_signal) for number in _SIGNALS
@@ -39,6 +58,7 @@ class Preemption:
             previous(number, frame)
 
     def has_reached_any_rank(self) -> bool:
+        self.listen()
         if self._earlier_bytes is not None and _listen_from_thread().count_bytes() > self._earlier_bytes:
             self._was_signalled = True
         call = "`Checkpoint.save_if_preempted`"
@@ -85,33 +105,72 @@ def _listen_from_thread() -> _SignalPipe:
         return _pipes[os.getpid()]
 
 
-@contextmanager
-def block_signals_in_new_workers() -> Iterator[bool]:
-    """Block the preemption signals in loader workers that start inside the block.
+@cache
+def _stop_listening_in_forks() -> None:
+    """Give a forked child the handlers from before ours, so that `terminate()` ends it, as a `Pool` expects.
 
-    A scheduler signals every process of a job, and torch fails the rank when a worker dies of that signal. If this
-    yields `True`, each worker must call `exit_only_on_parent_signal`.
+    The signals are blocked until then, because Python forgets one that arrives right after the fork.
     """
-    owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-    is_listening = isinstance(owner, Preemption) or os.getpid() in _pipes
-    if not (is_listening and hasattr(signal, "sigwaitinfo")):
-        yield False
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    try:
-        yield True
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    masks = threading.local()
+
+    def block() -> None:
+        masks.before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.before)
+
+    def reset_handlers() -> None:
+        for number in _SIGNALS:
+            if os.getppid() in _pipes:
+                faulthandler.unregister(number)
+            handler = current = signal.getsignal(number)
+            while isinstance(owner := getattr(handler, "__self__", None), Preemption):
+                handler = owner._previous_handlers[number]
+            if handler is not current:
+                signal.signal(number, signal.SIG_DFL if handler is None or _is_supervisors(handler) else handler)
+        unblock()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset_handlers)
 
 
-def exit_only_on_parent_signal() -> None:
+def _shield_loader_workers() -> None:
+    """Make the workers of every loader outlast the signals, from its next iteration on.
+
+    A scheduler signals every process of a job, and torch fails the rank when a worker dies of that signal.
+    """
+    for module, name in _WORKER_STARTERS if hasattr(signal, "sigwaitinfo") else ():
+        cls = getattr(sys.modules.get(module), name, None)
+        if cls is not None and not hasattr(cls.__init__, "shields_workers"):
+            patches.PREEMPTION.set_attribute(cls, "__init__", _start_shielded(cls.__init__))
+
+
+def _start_shielded(start: Callable[..., None]) -> Callable[..., None]:
+    @wraps(start)
+    def start_workers(iterator: object, loader: Any, *args: object, **kwargs: object) -> None:
+        own, before = loader.worker_init_fn, signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        loader.worker_init_fn = partial(_start_worker, own)
+        try:
+            start(iterator, loader, *args, **kwargs)
+        finally:
+            loader.worker_init_fn = own
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    vars(start_workers)["shields_workers"] = True
+    return start_workers
+
+
+def _start_worker(initialise: Callable[[int], object] | None, worker: int) -> None:
     """Make this worker exit on a SIGTERM from its own rank, and ignore the scheduler's signals."""
 
     def listen() -> None:
         while True:
             received = signal.sigwaitinfo(_SIGNALS)
-            if (received.si_signo, received.si_pid) == (signal.SIGTERM, os.getppid()):
+            if (received.si_signo, received.si_pid) == (signal.SIGTERM, rank):
                 os._exit(0)
 
+    rank = getattr(multiprocessing.parent_process(), "pid", None)
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     threading.Thread(target=listen, name="fabric-compat-signals", daemon=True).start()
+    if initialise is not None:
+        initialise(worker)

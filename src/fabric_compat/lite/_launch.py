@@ -37,6 +37,7 @@ from fabric_compat.lite._old_command import was_started_by_command
 from fabric_compat.lite._state import LiteState
 from fabric_compat.utils import patches
 from fabric_compat.utils.exiting import pause_at_exit
+from fabric_compat.utils.loggers import flush_logs, register_loggers
 from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_states, set_states
 from fabric_compat.utils.types import StateDict
 
@@ -69,6 +70,7 @@ def start_here(state: LiteState, *, reseed: bool = True) -> None:
             # The old launcher slept a random time after each child, which moved rank 0's generator on.
             np.random.random_sample(started)
     state.started = True
+    register_loggers(state.fabric.loggers)
     state.fabric.mark_launched()
     start = "spawn" if spawns(state) else start_method(strategy)
     if reseed and start in state.release.reseeds_on_start:
@@ -134,6 +136,7 @@ def _call_as_run(state: LiteState, function: Callable[[], object]) -> object:
             patches.LOADER_ARGUMENTS.record(partial(recording.__exit__, None, None, None))
         stack.enter_context(record_errors_of_run())
         stack.enter_context(_mark_running(state))
+        stack.callback(flush_logs, state.fabric.loggers)
         return function()
 
 

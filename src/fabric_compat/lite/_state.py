@@ -33,6 +33,7 @@ from fabric_compat.translate.spec import ObjectSpec, quote_keywords
 from fabric_compat.translate.steps import translate_with_overrides
 from fabric_compat.utils import patches
 from fabric_compat.utils.classes import list_fabric_bases
+from fabric_compat.utils.loggers import register_loggers
 
 _BACKEND_VARIABLE = "PL_TORCH_DISTRIBUTED_BACKEND"
 
@@ -89,6 +90,7 @@ def build_state(
     if not environments:
         plugins.append(_choose_cluster_environment(arguments, host))
     fabric = InnerFabric(**keywords, callbacks=_as_list(callbacks), loggers=_as_list(loggers))
+    register_loggers(fabric.loggers)
     precision = fabric.strategy.precision
     if arguments.precision is not None and type(precision) is MixedPrecision:
         # Given an accelerator object, Fabric assumes CUDA, and autocast then does nothing on any other device.

@@ -38,8 +38,14 @@ def save_file(content: object, target: str | os.PathLike[str]) -> None:
         raise OSError(error.errno, f"Cannot save a checkpoint: {error.strerror}", os.fspath(target)) from None
 
 
+def _is_writable(path: Path) -> bool:
+    return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+
+
 def _save_local(content: object, path: Path) -> None:
-    if path.exists() and not path.is_file():  # /dev/null or a pipe must not be replaced, and a folder fails here.
+    # /dev/null or a pipe must not be replaced. A folder or a read-only file fails here, as it does with `torch.save`.
+    # In a read-only folder, a file can only be written in place.
+    if path.exists() and not (path.is_file() and _is_writable(path) and _is_writable(path.parent)):
         with path.open("wb") as file:
             _stream(content, file)
         return

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
+
+from fabric_compat.strategies.shards import Shard
+from fabric_compat.utils.types import StateDict
 
 OPTIMIZER_STATE = "`optimizer.state_dict()`"
 MODEL_STATE = "`model.state_dict()`"
@@ -47,6 +51,18 @@ class ShardedStrategy:
     owns_gradients = False
     # Called when the program clips sharded gradients with torch's own functions.
     on_clipping_by_hand: Callable[[], None] = staticmethod(lambda: None)
+
+    def get_optimizer_shards(self, optimizer: Optimizer) -> StateDict | None:
+        """Return the full state with a `Shard` for each sharded tensor, or `None` if the state has to be gathered."""
+        return None
+
+    def locate_optimizer_state(self, optimizer: Optimizer) -> Mapping[Tensor, Shard]:
+        """Return, for each parameter whose state is sharded, the part that this rank keeps."""
+        return {}
+
+    def reads_optimizer_state(self, optimizer: Optimizer) -> bool:
+        """Return whether `load_optimizer_state` takes an `UnreadTensor` for a tensor of its parameter's shape."""
+        return False
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, object]) -> None:
         optimizer.load_state_dict(state)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from lightning.fabric.strategies import DDPStrategy
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 
@@ -17,6 +19,7 @@ from fabric_compat.comm.collectives import all_gather_to_cpu
 from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardedStrategy, forbid_direct_use
 from fabric_compat.strategies.parameters import check_group_sizes, list_parameters
+from fabric_compat.strategies.shards import Shard, add_outlines_of_other_ranks
 from fabric_compat.utils.types import StateDict
 
 
@@ -46,7 +49,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         vars(self._plain)["_opt_called"] = True  # Otherwise its scheduler warns that it was never stepped.
         return super().step(closure, **kwargs)
 
-    def _index_parameters(self) -> dict[torch.Tensor, int]:
+    def _index_parameters(self) -> dict[Tensor, int]:
         return {param: index for index, param in enumerate(list_parameters(self))}
 
     def _gather_state(self) -> dict[object, object]:
@@ -55,6 +58,20 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         own = {indices.get(key, key): state for key, state in self.optim.state.items()}
         full = {key: state for shard in all_gather_to_cpu(own) for key, state in shard.items()}
         return {key: full[key] for key in sorted(full, key=lambda key: (isinstance(key, str), key))}
+
+    def get_shards(self) -> StateDict:
+        """Return the state with a `Shard` for each tensor, which is empty except on the rank that steps it."""
+
+        def to_shard(tensor: Tensor) -> object:
+            is_dense = tensor.ndim and tensor.layout is torch.strided
+            return Shard(tuple(tensor.shape), tensor.detach()) if is_dense else tensor
+
+        indices = self._index_parameters()
+        own = {
+            indices.get(key, key): state if isinstance(key, str) else apply_to_collection(state, Tensor, to_shard)
+            for key, state in self.optim.state.items()
+        }
+        return {"state": add_outlines_of_other_ranks(own), "param_groups": Optimizer.state_dict(self)["param_groups"]}
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Gather the state. Call this on all ranks; until the next step, any rank may then call `state_dict` alone."""
@@ -98,3 +115,12 @@ class DDPShardedStrategy(ShardedStrategy, DDPStrategy):
             if isinstance(optimizer, ShardedOptimizer)
             else super().get_optimizer_state(optimizer)
         )
+
+    def get_optimizer_shards(self, optimizer: Optimizer) -> StateDict | None:
+        return optimizer.get_shards() if isinstance(optimizer, ShardedOptimizer) else None
+
+    def locate_optimizer_state(self, optimizer: Optimizer) -> Mapping[Tensor, Shard]:
+        if not isinstance(optimizer, ShardedOptimizer):
+            return {}
+        others = set(list_parameters(optimizer)) - set(list_parameters(optimizer.optim))
+        return {weight: Shard(tuple(weight.shape), weight.detach()).make_empty() for weight in others}

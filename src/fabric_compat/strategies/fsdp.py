@@ -104,7 +104,7 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
         module, optimizers, scheduler = super().setup_module_and_optimizers(module, optimizers, scheduler)
         return module, [self.setup_optimizer(optimizer) for optimizer in optimizers], scheduler
 
-    def _find_model(self, optimizer: Optimizer) -> Module:
+    def find_model(self, optimizer: Optimizer) -> Module:
         weights = set(map(id, list_parameters(optimizer)))
         for model in self._models:
             if weights <= set(map(id, model.parameters())):
@@ -113,11 +113,11 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
 
     def get_optimizer_state(self, optimizer: Optimizer) -> StateDict:
         require_all_ranks(OPTIMIZER_STATE)
-        return gather_optimizer_state(self._find_model(optimizer), optimizer)
+        return gather_optimizer_state(self.find_model(optimizer), optimizer)
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, object]) -> None:
         require_all_ranks("`optimizer.load_state_dict()`")
-        model = self._find_model(optimizer)
+        model = self.find_model(optimizer)
         optimizer.load_state_dict(shard_optimizer_state(model, optimizer, state))
 
 

@@ -230,8 +230,15 @@ EXIT_PAUSE = Patch(
 )
 PREEMPTION = Patch(
     when="`preemptible=True`",
-    target="The handlers of SIGTERM and SIGUSR1",
-    reason="The job saves a checkpoint before it ends.",
+    target="The handlers of SIGTERM and SIGUSR1, and the start of a loader's workers",
+    reason="The job saves a checkpoint before it ends, so its workers have to outlast the signal.",
+    undone="The handlers, in a forked child",
+)
+CSV_LOG = Patch(
+    when="A restore, with a `CSVLogger` of a fixed version",
+    target="The check with which that logger deletes its old file",
+    reason="A resumed run appends to its log.",
+    undone="Once the logger has started",
 )
 GRADIENT_CLIPPING = Patch(
     when="FSDP, DeepSpeed, XLA and meshes",

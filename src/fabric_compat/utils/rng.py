@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ from fabric_compat.utils.types import StateDict
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 # The CPU's default generators, from which a sampler or a dataset draws unless it has its own. The keys are stored.
 GLOBAL_GENERATORS: dict[str, object] = {"torch": torch.default_generator, "python": random, "numpy": np.random}
+# The Mersenne Twister's 624 words, and its position among them.
+_TWISTER_BYTES = 4 * 625
 
 
 def get_process_generators() -> dict[str, object]:
@@ -76,6 +79,31 @@ def _replace_arrays(state: object) -> object:
     if isinstance(state, dict):
         return {key: _replace_arrays(value) for key, value in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+class StateProbe:
+    """Reads one generator's state again and again.
+
+    NumPy's old generator takes long to give its state, so it is asked only when the bytes of that state have changed.
+    """
+
+    def __init__(self, generator: object) -> None:
+        self._generator, self._is_numpys = generator, generator is np.random
+        self._last: tuple[bytes | None, object] = (None, None)
+
+    def _peek(self) -> bytes | None:
+        bits: Any = np.random.get_bit_generator() if self._is_numpys else None  # type: ignore[attr-defined]
+        return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if type(bits) is np.random.MT19937 else None
+
+    def read(self) -> object:
+        """Return what `get_state` does."""
+        if (data := self._peek()) is None or data != self._last[0]:
+            self._last = (data, get_state(self._generator))
+        return self._last[1]
+
+    def has_moved_from(self, state: object) -> bool:
+        now = self.read()
+        return now is not state and now != state
 
 
 def get_states(generators: Mapping[str, object]) -> StateDict:

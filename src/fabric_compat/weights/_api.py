@@ -66,7 +66,8 @@ def export_hf_safetensors(
     Args:
         src_dir: The converted folder. With `rules`, it may also be the Hugging Face model that `weights` started from.
         dst_dir: The folder to write.
-        weights: A `state_dict`, or a file that holds one, to export in place of the folder's own tensors.
+        weights: A `state_dict`, a file that holds one, or the folder of a `Checkpoint` or the path of one of its
+            checkpoints. It is exported in place of the folder's own tensors.
         rules: The rules, in any form that a conversion accepts. A converted folder has recorded its own.
         config_changes: Entries to change in `config.json`.
         workers: At most this many shards are written at a time.

@@ -1,24 +1,28 @@
 """A registered loader yields what it did before, and continues from any point as if nothing had happened."""
 
 import copy
+import itertools
 import pickle
 
 import lightning.fabric
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, Sampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Sampler, WeightedRandomSampler
 
 from fabric_compat.checkpoint import Checkpoint
 from fabric_compat.data.resume import sampler_replay as _draws
 from support.loaders import (
     SIZE,
     Augmented,
+    Counting,
     Lazy,
+    Seeking,
     Stream,
     assert_continues_from_every_point,
     assert_rewinds_in_place,
     noise,
+    read_after_resume,
     shuffled,
     start,
     train,
@@ -53,6 +57,8 @@ LOADERS = {
     "own stream": lambda: DataLoader(Augmented(), 2, sampler=OwnStream()),
     "subclass": lambda: Doubling(Augmented(), 2, shuffle=True),
     "iterable": lambda: DataLoader(Stream(), 2),
+    "seeking": lambda: DataLoader(Seeking(), 2),
+    "with replacement": lambda: DataLoader(Augmented(), None, sampler=RandomSampler(range(SIZE), True, 4)),
     "lite": lambda: on_cpu().setup_dataloaders(with_epochs()),
     "lite 1.7": lambda: on_cpu("1.7").setup_dataloaders(shuffled()),
     "fabric": lambda: lightning.fabric.Fabric(accelerator="cpu").setup_dataloaders(with_epochs()),
@@ -122,11 +128,35 @@ def halfway(folder, loader):
     ckpt.save({})
 
 
-def test_another_batch_size_is_reported_and_starts_the_pass_again(tmp_path):
+def test_another_dataset_is_reported_and_starts_the_pass_again(tmp_path):
     halfway(tmp_path, shuffled())
-    with pytest.warns(RuntimeWarning, match=r"position of side_state\['data'\] \(batch_size was 2\)"):
-        Checkpoint(tmp_path, {"data": (loader := DataLoader(Augmented()))}).restore({})
-    assert len(list(loader)) == SIZE
+    with pytest.warns(RuntimeWarning, match=r"position of side_state\['data'\] \(len\(dataset\) was 7\)"):
+        Checkpoint(tmp_path, {"data": (loader := DataLoader(range(10), 2))}).restore({})
+    assert len(list(loader)) == 5
+
+
+def test_torchs_samplers_jump_to_their_position(tmp_path, monkeypatch):
+    def make():
+        return DataLoader(range(1000), 2, shuffle=True)
+
+    ckpt, batches = Checkpoint(tmp_path, {"data": (loader := make())}), iter(loader)
+    list(itertools.islice(batches, 400)), ckpt.save({})
+    Checkpoint(tmp_path, {"data": (loader := make())}).restore({})
+    draws, stock = [], _draws.SamplerReplay.draw
+    monkeypatch.setattr(_draws.SamplerReplay, "draw", lambda *args: (draws.append(1), stock(*args))[1])
+    resumed = iter(loader)
+    assert len(draws) < 5
+    assert torch.equal(torch.cat(list(resumed)), torch.cat(list(batches)))
+
+
+def test_a_jump_into_another_order_is_reported(tmp_path):
+    def make(seed):
+        return DataLoader(range(100), 4, sampler=DistributedSampler(range(100), 1, 0, seed=seed))
+
+    halfway(tmp_path, make(0))
+    Checkpoint(tmp_path, {"data": (loader := make(1))}).restore({})
+    with pytest.warns(RuntimeWarning, match="gave other indices"):
+        iter(loader)
 
 
 def test_a_sampler_that_cannot_be_played_again_is_reported(tmp_path):
@@ -157,3 +187,16 @@ def test_loaders_without_a_position_are_refused(tmp_path):
         Checkpoint(tmp_path, {"data": shuffled(num_workers=1, in_order=False)})
     with pytest.raises(TypeError, match="Register it"):
         Checkpoint(tmp_path).save({"data": shuffled()})
+
+
+def test_a_stream_with_a_state_seeks(tmp_path):
+    assert read_after_resume(tmp_path, lambda: DataLoader(Counting(50), None), 30) == [0, 31, 1]
+
+
+@pytest.mark.parametrize("state", [{"epoch": 0}, {"file": object()}], ids=["no position", "cannot be stored"])
+def test_a_stream_whose_state_is_of_no_use_is_read_again(tmp_path, state):
+    class Vague(Counting):
+        def state_dict(self):
+            return {**state, "position": self.position} if "file" in state else state
+
+    assert read_after_resume(tmp_path, lambda: DataLoader(Vague(50), None), 30) == [0, 31, 31]

@@ -2,12 +2,15 @@
 
 import argparse
 import collections
+import contextlib
 import errno
 import os
 import pickle
 import resource
 import stat
+import tempfile
 import uuid
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -254,3 +257,19 @@ def test_a_later_format_is_refused(lite, path, monkeypatch):
         lite.save(lite.setup(sample_model()), path)
     with pytest.raises(ValueError, match=f"format {later}.*Upgrade fabric-compat"):
         lite.load(path)
+
+
+@pytest.mark.parametrize(("read_only", "expected"), [("file", "old"), ("folder", "new")])
+def test_permissions_count_as_they_do_for_torch_save(lite, read_only, expected):
+    user = os.geteuid()
+    with tempfile.TemporaryDirectory() as name:
+        lite.save("old", path := Path(name, "last.pt"))
+        path.chmod(0o444 if read_only == "file" else 0o666)
+        path.parent.chmod(0o777 if read_only == "file" else 0o555)
+        os.seteuid(user or 65534)  # Root may write anything.
+        try:
+            with pytest.raises(PermissionError) if read_only == "file" else contextlib.nullcontext():
+                lite.save("new", path)
+        finally:
+            os.seteuid(user)
+        assert torch.load(path) == expected

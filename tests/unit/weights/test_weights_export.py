@@ -1,9 +1,12 @@
 """Taking weights back to Hugging Face's layout after training."""
 
+import os
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from fabric_compat.checkpoint import Checkpoint
 from fabric_compat.weights import convert_hf_safetensors_multiprocess as convert
 from fabric_compat.weights import export_hf_safetensors as export
 from support.hf_folders import (
@@ -55,6 +58,8 @@ FORMS = {
     "checkpoint": lambda state, root: saved(
         {"model": state, "step": 3, "optimizer": {"state": {}}}, root / "last.ckpt"
     ),
+    "run": lambda state, root: os.path.dirname(Checkpoint(root / "run").save({"net": state, "step": 3})),
+    "one of a run": lambda state, root: Checkpoint(root / "run").save({"model": state, "ema": {"a": torch.ones(1)}}),
 }
 
 

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
+from fabric_compat.checkpoint.state.filling import fill_state
 from fabric_compat.checkpoint.state.freezing import plan_freezing
+from fabric_compat.checkpoint.state.frozen_weights import check_frozen_weights
+from fabric_compat.checkpoint.state.memory import list_memory
+from fabric_compat.checkpoint.state.metrics import MetricAdapter
 from fabric_compat.checkpoint.state.restore_plan import RestorePlan, read_fields
-from fabric_compat.checkpoint.state.snapshot import Branch, fill_state, list_modules
-from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Commit
-from fabric_compat.checkpoint.store.payload import Payload
+from fabric_compat.checkpoint.state.tree import Branch, Node, list_adapters, list_modules
+from fabric_compat.checkpoint.store.directory import CheckpointDirectory, DamagedCheckpointError
+from fabric_compat.checkpoint.store.reader import CheckpointReader
+from fabric_compat.checkpoint.store.values import decode
 from fabric_compat.comm.coordinator import Coordinator
 from fabric_compat.comm.data_axis import get_data_shards
 from fabric_compat.diagnostics.warning import warn_user
@@ -19,66 +26,111 @@ from fabric_compat.utils.types import Json
 _NOTHING = Branch({}, "", {})
 
 
-def restore_checkpoint(
-    folder: CheckpointDirectory, number: int, trees: Mapping[str, Branch], coordinator: Coordinator
-) -> object:
-    """Return the main state, filled if `trees` has it and as plain values otherwise. Side state is rewound in place."""
-    plan, state = coordinator.run_on_all(lambda: _plan_restore(folder, number, trees, coordinator))
-    try:
-        coordinator.run_on_all(plan.run_reversible)
-    except Exception:
-        plan.undo_reversible()
-        raise
-    if plan.reports and coordinator.rank == 0:
-        message = f"Resuming from {folder.path(number)} is not exact. Not restored: {'; '.join(plan.reports)}."
-        warn_user(message, RuntimeWarning)
-    coordinator.run_on_all(plan.finish)
-    flush_xla()
-    return state
+class RetiredCheckpointError(FileNotFoundError):
+    """The job that writes the folder has deleted a checkpoint since it was listed."""
 
 
-def _read_data_shards(folder: CheckpointDirectory, number: int, commit: Commit, coordinator: Coordinator) -> list[int]:
-    """Return the data shard of each rank that saved. A rank's own state belongs to its data shard."""
-    if len(commit.ranks) == 1:  # Also one host of a `MultihostCheckpoint`.
-        return [0]
-    with Payload(folder, number, commit, coordinator.rank if coordinator.rank < len(commit.ranks) else 0) as payload:
-        return payload.tree.get("data_shards") or list(range(len(commit.ranks)))
+@dataclass(frozen=True)
+class Restore:
+    """One call that restores. Without a "state" in `trees`, it returns plain values. Side state is rewound in place."""
 
+    trees: Mapping[str, Branch]
+    coordinator: Coordinator
+    keeps_missing: bool = False
 
-def _plan_restore(
-    folder: CheckpointDirectory, number: int, trees: Mapping[str, Branch], coordinator: Coordinator
-) -> tuple[RestorePlan, object]:
-    commit = folder.read_commit(number)
-    saved = _read_data_shards(folder, number, commit, coordinator)
-    now = (coordinator.size > 1 and get_data_shards()) or list(range(coordinator.size))
-    has_same_ranks = max(saved) == max(now)
-    source = coordinator.rank if saved == now else saved.index(now[coordinator.rank]) if has_same_ranks else 0
-    claimed: set[int] = set()
-    with Payload(folder, number, commit, source) as payload:
+    def run_on_newest_intact(self, folder: CheckpointDirectory, numbers: Sequence[int]) -> tuple[int, object]:
+        """Restore the first of `numbers` that is not damaged, and return its number and the main state."""
+        for number in numbers[:-1]:
+            try:
+                return number, self._run(folder, number)
+            except DamagedCheckpointError as error:
+                if self.coordinator.rank == 0:
+                    warn_user(f"{error}. Falling back to the one before.", RuntimeWarning)
+        return numbers[-1], self._run(folder, numbers[-1])
+
+    def _run(self, folder: CheckpointDirectory, number: int) -> object:
+        coordinator = self.coordinator
+        with ExitStack() as files:
+            plan, state = coordinator.run_on_all(lambda: self._plan_unless_retired(folder, number, files))
+            check_frozen_weights(plan.frozen, coordinator)
+            try:
+                coordinator.run_on_all(plan.run_reversible)
+            except Exception:
+                plan.undo_reversible()
+                raise
+            if plan.reports and coordinator.rank == 0:
+                message = f"Resuming from {folder.path(number)} is not exact. Not restored: {'; '.join(plan.reports)}."
+                warn_user(message, RuntimeWarning)
+            coordinator.run_on_all(plan.finish)
+        flush_xla()
+        return state
+
+    def _plan_unless_retired(
+        self, folder: CheckpointDirectory, number: int, files: ExitStack
+    ) -> tuple[RestorePlan, object]:
+        try:
+            return self._plan(folder, number, files)
+        except (FileNotFoundError, DamagedCheckpointError):
+            if number in folder.commits():
+                raise
+            raise RetiredCheckpointError(f"Checkpoint {folder.path(number)} does not exist") from None
+
+    def _plan(self, folder: CheckpointDirectory, number: int, files: ExitStack) -> tuple[RestorePlan, object]:
+        trees, rank, commit = self.trees, self.coordinator.rank, folder.read_commit(number)
+        first = rank if rank < len(commit.ranks) else 0
+        reader = files.enter_context(CheckpointReader(folder, number, commit, first))
+        # The data shard of each rank, to which its own state belongs. One host of a `MultihostCheckpoint` is alone.
+        saved = (len(commit.ranks) > 1 and reader.tree.get("data_shards")) or list(range(len(commit.ranks)))
+        now = (self.coordinator.size > 1 and get_data_shards()) or list(range(self.coordinator.size))
+        source = rank if saved == now else saved.index(now[rank]) if max(saved) == max(now) else 0
+        reader = reader if source == first else reader.open_rank(source)
         # A job whose models are on the CPU gets no tensor on a GPU, even if the machine has one.
         may_use_gpu = bool(list_used_gpus()) or not list_modules(trees)
-        plan, data = RestorePlan(payload, has_same_ranks=has_same_ranks, may_use_gpu=may_use_gpu), payload.tree["state"]
-        state = fill_state(trees["state"], data, plan, claimed) if "state" in trees else plan.read_full(data)
-        counted = read_fields(payload.tree["metrics"], plan)
+        counts = (max(saved) + 1, max(now) + 1)
+        plan = RestorePlan(reader, counts, may_use_gpu=may_use_gpu, keeps_missing=self.keeps_missing)
+        # A bare tensor may be a model's own, as in `{"best": model.state_dict()}`. It must not overwrite the model.
+        plan.claimed.update(*(list_memory(module.target) for module in list_modules(trees)))
+        if not plan.has_same_ranks:
+            self._read_inherited_counts(plan, reader, [saved.index(old) for old in range(now[rank], *counts)])
+        data = reader.tree["state"]
+        state = fill_state(trees["state"], data, plan) if "state" in trees else plan.read_full(data)
+        counted = read_fields(reader.tree["metrics"])
         for place in counted.keys() & trees.get("metrics", _NOTHING).children.keys():
-            fill_state(trees["metrics"].children[place], counted[place], plan, claimed)
+            fill_state(trees["metrics"].children[place], counted[place], plan)
         if "side" in trees:
-            _rewind_side_state(trees["side"], payload.tree["side"], plan, claimed)
-            for module in list_modules(trees):
-                if (freezing := payload.tree.get("freezing", {}).get(module.place)) is not None:
-                    plan_freezing(module.target, module.place, freezing, plan)
-            if has_same_ranks:
-                generators = plan.read_full(payload.tree["random"])
-                plan.add_change(lambda: rng.set_process_states(generators))
-            elif "state" in trees or trees["side"].children:
-                unit = (
-                    "process(es)" if all(len(set(names)) == len(names) for names in (saved, now)) else "data shard(s)"
-                )
-                plan.report(f"the random state, since it was saved on {max(saved) + 1} {unit}, not {max(now) + 1}")
-    return plan, state
+            is_mesh = any(len(set(shards)) < len(shards) for shards in (saved, now))
+            self._plan_rewinding(plan, reader.tree, "data shard(s)" if is_mesh else "process(es)")
+        plan.verify()
+        return plan, state
+
+    def _read_inherited_counts(self, plan: RestorePlan, reader: CheckpointReader, ranks: Sequence[int]) -> None:
+        places = (adapter.place for adapter in list_adapters(self.trees) if isinstance(adapter, MetricAdapter))
+        plan.inherited_counts = {place: [] for place in places}
+        for rank in ranks if plan.inherited_counts else ():
+            with reader.open_rank(rank) as other:
+                for name, tree in self.trees.items():
+                    for place, data in _find_metrics(tree, other.tree[name]):
+                        plan.inherited_counts[place].append(decode(data, other.read))
+
+    def _plan_rewinding(self, plan: RestorePlan, saved: Json, unit: str) -> None:
+        """Plan what only a run that resumes needs. The program may leave out side state that was saved."""
+        side = self.trees["side"]
+        fill_state(replace(side, is_partial=True), saved["side"], plan, is_side_state=True)
+        for module in list_modules(self.trees):
+            if (freezing := saved.get("freezing", {}).get(module.place)) is not None:
+                plan_freezing(module.target, module.place, freezing, plan)
+        if plan.has_same_ranks:
+            generators = plan.read_full(saved["random"])
+            plan.add_change(lambda: rng.set_process_states(generators))
+        elif "state" in self.trees or side.children:
+            plan.report(f"the random state, since it was saved on {plan.saved_shards} {unit}, not {plan.shards}")
 
 
-def _rewind_side_state(side: Branch, data: Json, plan: RestorePlan, claimed: set[int]) -> None:
-    """Rewind the side state. The program may leave out saved side state, but cannot add any."""
-    wanted = {**data, "value": [pair for pair in data["value"] if plan.read_outline(pair[0]) in side.children]}
-    fill_state(side, wanted, plan, claimed, is_side_state=True)
+def _find_metrics(node: Node, data: object) -> Iterator[tuple[str, object]]:
+    """Yield the place and the saved data of each metric in a tree."""
+    if isinstance(node, MetricAdapter):
+        yield node.place, data
+    elif isinstance(node, Branch):
+        for key, field in (read_fields(data) or {}).items():
+            if key in node.children:
+                yield from _find_metrics(node.children[key], field)

@@ -7,7 +7,7 @@ import math
 import re
 import secrets
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -43,6 +43,8 @@ class Commit:
     hosts: int | None = None
     # The tokens of other hosts' checkpoints that lay ahead when this host resumed, and so belong to another timeline.
     abandons: tuple[str, ...] = ()
+    # Whether the lowest or the highest metric is best.
+    best_mode: Literal["min", "max"] | None = None
 
     def to_json(self) -> bytes:
         fields = {
@@ -55,6 +57,7 @@ class Commit:
             "metric": self.metric,
             "hosts": self.hosts,
             "abandons": self.abandons,
+            **({} if self.best_mode is None else {"best_mode": self.best_mode}),
         }
         return json.dumps({**fields, "crc": _compute_crc(fields)}, indent=1).encode()
 
@@ -81,16 +84,19 @@ class Retention:
 
     def list_expired(self, commits: Mapping[int, Commit | None]) -> list[int]:
         older = [] if self.last is None else sorted(commits)[: -self.last]
-        best = self.rank_by_metric(commits)[: self.best]
+        best = self.rank_by_metric(commits)[: self.best] if older and self.best else []
         return [candidate for candidate in older if candidate not in best]
 
 
 class CheckpointDirectory:
+    # The commits as this object's last save left them, so that the next one need not read every marker again.
+    _known: dict[int, Commit | None] | None = None
+
     def __init__(self, directory: str, name: str, options: Mapping[str, object]) -> None:
         self.directory, self.name, self.storage = directory, name, Storage(directory, options)
 
     def path(self, number: int) -> str:
-        return str(CheckpointInfo(f"{self.directory.removesuffix('/')}/{self.name}", number))
+        return str(CheckpointInfo(f"{self.storage.locate(self.directory).removesuffix('/')}/{self.name}", number))
 
     def file(self, number: int, *parts: str) -> str:
         return "/".join([f"{self.name}-{number}", *parts])
@@ -122,12 +128,20 @@ class CheckpointDirectory:
         if not (is_intact and _TOKEN.fullmatch(fields["token"])):
             raise DamagedCheckpointError(f"{self.path(number)} is damaged: {MARKER} is not as it was written")
         ranks = tuple(Receipt(rank["data_size"], rank["index_size"], rank["index_crc"]) for rank in fields["ranks"])
-        return Commit(fields["token"], ranks, fields["metric"], fields["hosts"], tuple(fields["abandons"]))
+        abandons = tuple(fields["abandons"])
+        return Commit(fields["token"], ranks, fields["metric"], fields["hosts"], abandons, fields.get("best_mode"))
 
     def commits(self) -> dict[int, Commit | None]:
         """Return the commits by rising number, with `None` for one whose marker is damaged."""
+        started = self._list_started()
+        # A writer may retire all that was listed before it is read. It has then committed a later one.
+        while not (found := self._read_commits(started)) and started != (now := self._list_started()):
+            started = now
+        return found
+
+    def _read_commits(self, numbers: Iterable[int]) -> dict[int, Commit | None]:
         found: dict[int, Commit | None] = {}
-        for number in self._list_started():
+        for number in numbers:
             try:
                 found[number] = self.read_commit(number)
             except DamagedCheckpointError:
@@ -135,6 +149,17 @@ class CheckpointDirectory:
             except FileNotFoundError:
                 continue
         return found
+
+    def recall_commits(self) -> dict[int, Commit | None]:
+        """Return what `commits` does. If this object wrote the newest checkpoint, only that marker is read."""
+        if self._known:
+            self.storage.forget_listings()
+            newest = next(reversed(self._known))
+            found = {at: commit and commit.token for at, commit in self._read_commits([newest, newest + 1]).items()}
+            if (own := self._known[newest]) is not None and found == {newest: own.token}:
+                return self._known
+        self._known = None
+        return self.commits()
 
     def check_sizes(self, number: int, commit: Commit, ranks: Collection[int]) -> None:
         for rank in ranks:
@@ -152,17 +177,34 @@ class CheckpointDirectory:
 
         Later numbers are retired first, from the top, so that a kill leaves one unbroken history.
         """
+        known, self._known = self._known, None
         for later in sorted((found for found in existing if found > number), reverse=True):
             self.retire(later)
         draft = self.file(number, commit.token, "draft")
         self.storage.publish(self.file(number, MARKER), commit.to_json(), draft, replaces=number in existing)
+        if known and next(reversed(known)) == number - 1:
+            known[number] = commit
+            self._known = known
+
+    def rotate(self, retention: Retention, list_spared: Callable[[], Collection[int]]) -> None:
+        """Delete the checkpoints that have expired with the latest commit, and what killed saves have left."""
+        commits = self.recall_commits()
+        was_swept, self._known = self._known is not None, None
+        expired = retention.list_expired(commits)
+        expired = sorted({*expired} - {*list_spared()}) if expired else []
+        for number in expired:
+            self.retire(number)
+            del commits[number]
+        self._sweep([*expired, next(reversed(commits))] if was_swept else self._list_started(), commits)
+        # A best checkpoint stays when another writer goes on, so its marker would not show that.
+        self._known = None if retention.best and retention.last is not None else commits
 
     def retire(self, number: int) -> None:
         self.storage.remove(self.file(number, MARKER), durably=True)
 
-    def sweep(self, kept: Mapping[int, Commit | None]) -> None:
+    def _sweep(self, numbers: Iterable[int], kept: Mapping[int, Commit | None]) -> None:
         """Delete the files that no marker names: those of retired checkpoints, and of saves that were killed."""
-        for number in self._list_started():
+        for number in numbers:
             commit = kept.get(number)
             if number in kept and commit is None:
                 continue

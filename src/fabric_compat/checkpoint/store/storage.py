@@ -21,6 +21,19 @@ class Storage:
         self._files, self._root = fsspec.core.url_to_fs(url, **options)
         self._is_local = isinstance(self._files, LocalFileSystem)
 
+    @property
+    def is_local(self) -> bool:
+        return self._is_local
+
+    def locate(self, url: str) -> str:
+        """Return `url`, which this object was made from, or the absolute path if the working directory has changed."""
+        is_relative = self._is_local and "://" not in url and not os.path.isabs(os.path.expanduser(url))
+        return self._root if is_relative and os.path.abspath(url) != os.path.normpath(self._root) else url
+
+    def forget_listings(self) -> None:
+        """Make the next call ask the store again, because other processes write there too."""
+        self._files.invalidate_cache()
+
     def _full(self, path: str) -> str:
         return posixpath.join(self._root, path) if path else str(self._root)
 
@@ -30,7 +43,7 @@ class Storage:
         return bool((self._files.protocol, self._root) == (other._files.protocol, other._root))
 
     def names(self, folder: str = "") -> list[str]:
-        self._files.invalidate_cache()  # Other processes write here too.
+        self.forget_listings()
         try:
             paths = (
                 os.listdir(self._full(folder)) if self._is_local else self._files.ls(self._full(folder), detail=False)

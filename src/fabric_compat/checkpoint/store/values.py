@@ -8,19 +8,22 @@ import collections
 import datetime
 import enum
 import pathlib
-from collections.abc import Callable, Mapping, MutableSequence
+from collections.abc import Callable, Iterable, Mapping, MutableSequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fabric_compat.strategies.shards import Shard
 from fabric_compat.utils.devices import name_device
 
 MAX_DEPTH = 100
-Keep = Callable[[str, Tensor], None]
+Keep = Callable[[str, Tensor | Shard], None]
 
+_SCALARS = frozenset((type(None), bool, int, float, str))
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"counter": collections.Counter, "ordered": collections.OrderedDict, "dict": dict}
 # The type, how it is written, and how it is read.
@@ -55,6 +58,20 @@ class TensorRef:
     dim_order: tuple[int, ...] | None = None
 
 
+@dataclass(frozen=True)
+class FrozenRef:
+    """A frozen weight that a checkpoint has left out."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    checksum: int
+
+
+def has_only_scalars(values: object) -> bool:
+    """Return whether this is a list or a tuple that JSON holds as it is. A long one then needs no walk."""
+    return isinstance(values, (list, tuple)) and _SCALARS.issuperset(map(type, values))
+
+
 def format_dtype(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -78,10 +95,18 @@ def encode_value(value: object, place: str, keep: Keep, depth: int = 0) -> objec
     def inner(item: object, key: object) -> object:
         return encode_value(item, f"{place}[{key!r}]", keep, depth + 1)
 
+    def encode_items(items: Iterable[object]) -> list[object]:
+        return list(items) if has_only_scalars(items) else [inner(item, index) for index, item in enumerate(items)]
+
     if depth > MAX_DEPTH:
         raise TypeError(f"Cannot serialize {place[:80]}...: it holds itself, or is over {MAX_DEPTH} levels deep.")
-    if value is None or type(value) in (bool, int, float, str):
+    if type(value) in _SCALARS:
         return value
+    if isinstance(value, FrozenRef):
+        return {"type": "frozen", **_describe(value), "checksum": value.checksum}
+    if isinstance(value, Shard):
+        keep(place, value)
+        return {"type": "tensor", "key": place, **_describe(value), "kind": "tensor", **_name_device(value.values)}
     if isinstance(value, (Tensor, np.ndarray, np.generic)):
         return _encode_tensor(value, place, keep)
     if isinstance(value, enum.Enum):
@@ -89,7 +114,7 @@ def encode_value(value: object, place: str, keep: Keep, depth: int = 0) -> objec
     if isinstance(value, (int, float, str)):
         return next(kind(value) for kind in (int, float, str) if isinstance(value, kind))
     if isinstance(value, list):
-        return [inner(item, index) for index, item in enumerate(value)]
+        return encode_items(value)
     if isinstance(value, Mapping):
         tag = next((name for name, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
         pairs = [[_encode_key(key, place), inner(item, key)] for key, item in value.items()]
@@ -101,12 +126,12 @@ def encode_value(value: object, place: str, keep: Keep, depth: int = 0) -> objec
         return {"type": "deque", "value": encode_value(list(value), place, keep, depth + 1), "limit": value.maxlen}
     for tag, kind in _SEQUENCES.items():
         if isinstance(value, kind):
-            return {"type": tag, "value": [inner(item, index) for index, item in enumerate(value)]}
+            return {"type": tag, "value": encode_items(value)}
     for tag, (kind, write, _) in _SIMPLE.items():
         if isinstance(value, kind):
             return {"type": tag, "value": write(value)}
     if isinstance(value, MutableSequence) and not isinstance(value, bytearray):  # Such as a configuration's list.
-        return [inner(item, index) for index, item in enumerate(value)]
+        return encode_items(value)
     raise _make_unsupported_error(value, place)
 
 
@@ -133,17 +158,26 @@ def _encode_tensor(value: Any, place: str, keep: Keep) -> dict[str, object]:
     return {
         "type": "tensor",
         "key": place,
-        "shape": list(tensor.shape),
-        "dtype": format_dtype(tensor.dtype),
+        **_describe(tensor),
         "kind": kind,
         **({} if tensor.is_contiguous() else {"dim_order": list(tensor.dim_order())}),
-        **({} if tensor.is_cpu else {"device": name_device(tensor.device)}),
+        **_name_device(tensor),
     }
 
 
-def decode(data: object, fetch: Callable[[TensorRef], object]) -> Any:
+def _describe(tensor: Tensor | Shard | FrozenRef) -> dict[str, object]:
+    return {"shape": list(tensor.shape), "dtype": format_dtype(tensor.dtype)}
+
+
+def _name_device(tensor: Tensor) -> dict[str, object]:
+    return {} if tensor.is_cpu else {"device": name_device(tensor.device)}
+
+
+def decode(data: object, fetch: Callable[[TensorRef], object], *, keeps_frozen: bool = False) -> Any:
+    """Reverse `encode_value`. Frozen weights are left out of their mapping, or else stay a `FrozenRef`."""
+    inner = partial(decode, fetch=fetch, keeps_frozen=keeps_frozen)
     if isinstance(data, list):
-        return [decode(item, fetch) for item in data]
+        return list(data) if has_only_scalars(data) else list(map(inner, data))
     if not isinstance(data, dict):
         return data
     tag = data["type"]
@@ -151,13 +185,15 @@ def decode(data: object, fetch: Callable[[TensorRef], object]) -> Any:
         shape, dtype = tuple(data["shape"]), parse_dtype(data["dtype"])
         order = tuple(data["dim_order"]) if "dim_order" in data else None
         return fetch(TensorRef(data["key"], shape, dtype, data["kind"], data.get("device"), order))
+    if tag == "frozen":
+        return FrozenRef(tuple(data["shape"]), parse_dtype(data["dtype"]), data["checksum"])
     if tag in _SIMPLE:
         return _SIMPLE[tag][2](data["value"])
-    value = decode(data["value"], fetch)
+    value = inner(data["value"])
     if tag in _MAPPINGS:
-        result = _MAPPINGS[tag](dict(value))
+        result = _MAPPINGS[tag]({key: item for key, item in value if keeps_frozen or not isinstance(item, FrozenRef)})
         if tag == "ordered" and data["versions"] is not None:
-            result._metadata = decode(data["versions"], fetch)
+            result._metadata = inner(data["versions"])
         return result
     if tag == "namespace":
         return argparse.Namespace(**value)

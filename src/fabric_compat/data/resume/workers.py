@@ -1,4 +1,4 @@
-"""Save and restore the random state of a loader's workers. Each batch carries its worker's state back."""
+"""Save and restore the state of a loader's workers. Each batch carries its worker's state back."""
 
 from __future__ import annotations
 
@@ -8,35 +8,49 @@ from dataclasses import dataclass
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from fabric_compat.data.resume.streams import dump_stream
 from fabric_compat.internals.torch_data import _MultiProcessingDataLoaderIter
-from fabric_compat.launch.preemption import exit_only_on_parent_signal
-from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_states, set_states
+from fabric_compat.utils.rng import GLOBAL_GENERATORS, StateProbe, set_states
+from fabric_compat.utils.types import StateDict
 
 
-@dataclass(frozen=True)
-class CollateWithRngState:
-    collate: Callable[[object], object]
+class CollateWithState:
+    """Adds to each batch its worker's number, its random state, and the state of its stream.
+
+    The states are sent as bytes, which `pin_memory` skips. Only the worker's own rank unpickles them.
+    """
+
+    def __init__(self, collate: Callable[[object], object], batch_size: int | None, *, sends_stream: bool) -> None:
+        self._collate, self._batch_size, self._sends_stream = collate, batch_size, sends_stream
+        self._probes: dict[str, StateProbe] = {}
+        self._last_sent: tuple[StateDict, bytes] = ({}, b"")
 
     def __call__(self, samples: list[object]) -> list[object]:
-        batch, worker = self.collate(samples), get_worker_info()
+        batch, worker = self._collate(samples), get_worker_info()
         assert worker is not None
-        # The state is sent as bytes, which `pin_memory` skips. Only the worker's own rank unpickles it.
-        return [batch, worker.id, pickle.dumps(get_states(GLOBAL_GENERATORS))]
+        self._probes = self._probes or {name: StateProbe(source) for name, source in GLOBAL_GENERATORS.items()}
+        if (states := {name: probe.read() for name, probe in self._probes.items()}) != self._last_sent[0]:
+            self._last_sent = states, pickle.dumps(states)
+        # After a short batch the stream has ended, and its state may be that of its next beginning.
+        is_short = self._batch_size is not None and len(samples) < self._batch_size
+        stream = dump_stream(worker.dataset) if self._sends_stream and not is_short else None
+        return [batch, worker.id, self._last_sent[1], stream]
 
 
 @dataclass(frozen=True)
-class RestoreWorkerRng:
+class RestoreWorker:
     initialise: Callable[[int], None] | None
-    states: Mapping[int, bytes]
-    is_shielded: bool
+    # By the number of the worker.
+    random_states: Mapping[int, bytes]
+    streams: Mapping[int, bytes]
 
     def __call__(self, worker: int) -> None:
-        if self.is_shielded:
-            exit_only_on_parent_signal()
         if self.initialise is not None:
             self.initialise(worker)
-        if worker in self.states:
-            set_states(GLOBAL_GENERATORS, pickle.loads(self.states[worker]))
+        if worker in self.streams:
+            get_worker_info().dataset.load_state_dict(pickle.loads(self.streams[worker]))  # type: ignore[union-attr]
+        if worker in self.random_states:
+            set_states(GLOBAL_GENERATORS, pickle.loads(self.random_states[worker]))
 
 
 class ShiftedIterator(_MultiProcessingDataLoaderIter):

@@ -7,7 +7,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from fabric_compat.data.iterations import ResumableLoader
+from fabric_compat.data.iterations import ResumableLoader, ResumePoint
 from fabric_compat.utils.classes import Reduction, has_base_named, make_subclass, reduce_as
 
 
@@ -40,8 +40,8 @@ class _InStep(ResumableLoader):
             xla.sync()
         xla.sync()
 
-    def _pop_resumed_step(self) -> int | None:
-        return self._loader._pop_resumed_step() if isinstance(self._loader, ResumableLoader) else None
+    def _pop_resume_point(self) -> ResumePoint | None:
+        return self._loader._pop_resume_point() if isinstance(self._loader, ResumableLoader) else None
 
     def __reduce_ex__(self, protocol: object) -> Reduction:
         return reduce_as(type(self).__bases__[1], vars(self))

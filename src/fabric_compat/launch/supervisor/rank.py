@@ -25,6 +25,7 @@ from fabric_compat.launch.supervisor.status_directory import (
 from fabric_compat.launch.supervisor.workers import end_workers_with_their_rank
 from fabric_compat.utils import patches
 from fabric_compat.utils.exiting import call_after_exit_handlers, exit_now
+from fabric_compat.utils.saves import list_running_saves, wait_for_saves
 
 # The signal that stops a rank. A program may answer SIGTERM by requeueing its job, whereas SIGURG does nothing by
 # default.
@@ -152,9 +153,14 @@ class ThisRank:
         if self._exit_status is not None and self.is_this_process:
             self._exit()
 
+    def _may_finish_save(self) -> bool:
+        return bool(list_running_saves()) and self.status.has_rank_raised()
+
     def _exit(self) -> NoReturn:
         assert self._exit_status is not None
         with self._exit_lock:
+            if self._may_finish_save():
+                wait_for_saves(CLEANUP_SECONDS)
             exit_now(self._exit_status[0], self._exit_status[1]())
 
 
@@ -195,6 +201,8 @@ class ChildRank(ThisRank):
             self.status.post(f"term-{self.rank}", time.time())
         if signal.SIGINT in signals and not is_in_collective():
             self.status.post_answer(self.rank)  # A long operation will end, and the program may then save.
+        if STOP in signals and self._may_finish_save():
+            self.status.post_answer(self.rank)
 
     def _is_orphan(self) -> bool:
         if self._parent.is_alive():

@@ -116,6 +116,11 @@ class StatusDirectory:
         fields = self.read(f"failure-{rank}")
         return None if fields is None else Failure(**fields)
 
+    def has_rank_raised(self) -> bool:
+        """Whether a rank has failed by an error of its own. Unlike a killed rank, it can still finish a save."""
+        ranks = (int(path.name.removeprefix("failure-")) for path in Path(self.folder).glob("failure-*"))
+        return any(failure and not failure.is_secondary for failure in map(self.failure, ranks))
+
     def post_answer(self, rank: int) -> None:
         self.post(f"answer-{rank}", time.time())
 

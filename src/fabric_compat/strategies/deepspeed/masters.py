@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fabric_compat.strategies.deepspeed.engine import Engine
+from fabric_compat.strategies.shards import Shard
 
 _PART_SIZE = 2**22
 
@@ -31,6 +32,10 @@ class Fragment:
     def within(self, full: Tensor) -> Tensor:
         """Return this rank's slice of a tensor that has the parameter's full shape."""
         return full.reshape(-1)[self.start : self.start + self.size]
+
+    def to_shard(self, flat: Tensor, weight: Tensor, *, is_replica: bool = False) -> Shard:
+        """Return the same view as `of`, with its place in the parameter."""
+        return Shard(tuple(get_full_shape(weight)), self.of(flat), self.start, is_replica)
 
 
 def get_full_shape(weight: Tensor) -> torch.Size:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from fabric_compat.strategies.deepspeed.engine import Engine
 from fabric_compat.strategies.deepspeed.masters import Fragment, get_full_shape, locate_fragments
 from fabric_compat.strategies.parameters import check_group_sizes
+from fabric_compat.strategies.shards import Shard, UnreadTensor
 from fabric_compat.utils.types import StateDict
 
 STATE_FORMAT = 1
@@ -46,8 +47,8 @@ def _is_per_value(key: str, value: object, size: int) -> bool:
     return True
 
 
-def gather_full_state(engine: Engine, layout: Layout) -> dict[str, object]:
-    """Return the full state. Every rank must call this, unless the engine is at stage 0."""
+def get_full_state(engine: Engine, layout: Layout, *, gathers: bool) -> dict[str, object]:
+    """Return the full state, with gathered tensors or with a `Shard` for each. Gathering needs every rank."""
     base = engine.basic_optimizer
     weights = [weight for _, members in layout for weight in members]
     if engine.optimizer is base:
@@ -55,7 +56,7 @@ def gather_full_state(engine: Engine, layout: Layout) -> dict[str, object]:
     else:
         by_weight = locate_fragments(engine)
         found = {
-            index: _gather_parameter_state(engine, weight, by_weight[weight])
+            index: _get_parameter_state(engine, weight, by_weight[weight], gathers)
             for index, weight in enumerate(weights)
             if weight in by_weight
         }
@@ -66,22 +67,31 @@ def gather_full_state(engine: Engine, layout: Layout) -> dict[str, object]:
     return {"state": state, "param_groups": groups}
 
 
-def _gather_parameter_state(engine: Engine, weight: Tensor, fragment: Fragment) -> StateDict:
+def _get_parameter_state(engine: Engine, weight: Tensor, fragment: Fragment, gathers: bool) -> StateDict:
     values = dict(engine.basic_optimizer.state.get(fragment.master, {}))
     # Skip this before the first step, because optimizers take any entry to mean that their state is initialized.
     if weight.dtype is not fragment.master.dtype and (values or engine.global_steps > engine.skipped_steps):
         values[MASTER_KEY] = fragment.master
-    result = {}
+    result: StateDict = {}
     for key, value in values.items():
-        if _is_per_value(key, value, fragment.master.numel()):
+        if not _is_per_value(key, value, fragment.master.numel()):
+            result[key] = copy.deepcopy(value)
+        elif gathers:
             full = torch.zeros(get_full_shape(weight), dtype=value.dtype, device=engine.device)
             fragment.within(full).copy_(fragment.of(value))
             if engine.zero_optimization():
                 dist.all_reduce(full)
             result[key] = full.cpu()
         else:
-            result[key] = copy.deepcopy(value)
+            is_replica = not engine.zero_optimization() and engine.global_rank > 0
+            result[key] = fragment.to_shard(value, weight, is_replica=is_replica)
     return result
+
+
+def locate_state(engine: Engine) -> dict[Tensor, Shard]:
+    """Return this rank's part of each parameter's state. Without master weights, every rank has all of it."""
+    fragments = {} if engine.optimizer is engine.basic_optimizer else locate_fragments(engine)
+    return {weight: fragment.to_shard(fragment.master, weight) for weight, fragment in fragments.items()}
 
 
 def _get_engine_state(engine: Engine) -> dict[str, object]:
@@ -158,13 +168,20 @@ def _load_fragment(values: StateDict, state: StateDict, fragment: Fragment, weig
     for key, value in state.items():
         if key == MASTER_KEY:
             if fragment.master is not weight:
-                fragment.of(fragment.master).copy_(fragment.within(value))
-        elif _is_per_value(key, value, get_full_shape(weight).numel()):
+                _copy_fragment(value, fragment, fragment.master, weight)
+        elif isinstance(value, UnreadTensor) or _is_per_value(key, value, get_full_shape(weight).numel()):
             if key not in values:
                 values[key] = _make_zeros(fragment.master, spare.get(key))
-            fragment.of(values[key]).copy_(fragment.within(value))
+            _copy_fragment(value, fragment, values[key], weight)
         else:
             values[key] = copy.deepcopy(value)
+
+
+def _copy_fragment(value: Tensor | UnreadTensor, fragment: Fragment, flat: Tensor, weight: Tensor) -> None:
+    if isinstance(value, UnreadTensor):
+        value.read_into(fragment.to_shard(flat, weight))
+    else:
+        fragment.of(flat).copy_(fragment.within(value))
 
 
 def _make_zeros(master: Tensor, spare: object) -> Tensor:

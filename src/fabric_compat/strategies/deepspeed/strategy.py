@@ -29,7 +29,8 @@ from fabric_compat.strategies.deepspeed import gradients, weights
 from fabric_compat.strategies.deepspeed.binding import EngineBinding
 from fabric_compat.strategies.deepspeed.config import fill_defaults, for_frozen_model, read_config, with_cast_buffers
 from fabric_compat.strategies.deepspeed.engine import Engine
-from fabric_compat.strategies.deepspeed.state import gather_full_state, load_full_state
+from fabric_compat.strategies.deepspeed.state import get_full_state, load_full_state, locate_state
+from fabric_compat.strategies.shards import Shard
 from fabric_compat.utils import patches
 from fabric_compat.utils.types import StateDict
 
@@ -166,7 +167,20 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
             require_all_ranks(OPTIMIZER_STATE)
         with binding.with_engine() as engine:
             binding.update_master_weights()
-            return gather_full_state(engine, binding.layout)
+            return get_full_state(engine, binding.layout, gathers=True)
+
+    def get_optimizer_shards(self, optimizer: Optimizer) -> StateDict:
+        binding = self._get_binding(optimizer)
+        with binding.with_engine() as engine:
+            binding.update_master_weights()
+            return get_full_state(engine, binding.layout, gathers=False)
+
+    def locate_optimizer_state(self, optimizer: Optimizer) -> Mapping[Tensor, Shard]:
+        with self._get_binding(optimizer).with_engine() as engine:
+            return locate_state(engine)
+
+    def reads_optimizer_state(self, optimizer: Optimizer) -> bool:
+        return self._get_binding(optimizer).engine.optimizer is not optimizer
 
     def load_optimizer_state(self, optimizer: Optimizer, state: dict[str, object]) -> None:
         binding = self._get_binding(optimizer)

@@ -10,12 +10,16 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
+from typing import Any
 
+import torch.distributed as dist
+from torch import Tensor
 from torch.nn import Module, Parameter
 
 from fabric_compat.comm.all_ranks import require_all_ranks
 from fabric_compat.strategies.base import MODEL_LOADING, MODEL_STATE
 from fabric_compat.strategies.deepspeed.engine import Engine
+from fabric_compat.strategies.shards import Shard
 from fabric_compat.utils import patches
 from fabric_compat.utils.types import StateDict
 
@@ -25,6 +29,35 @@ _GATHERED_BY_CALLER = "_ds_z3_gathered_param_context_depth"
 
 def _find_partitioned(layer: Module) -> dict[str, Parameter]:
     return {name: param for name, param in layer._parameters.items() if param is not None and hasattr(param, "ds_id")}
+
+
+def _release_gathered_parameters() -> None:
+    """A forward pass leaves small parameters gathered, and prefetches under way."""
+    for engine in ENGINES:
+        if hasattr(engine.optimizer, "empty_partition_cache"):
+            engine.optimizer.empty_partition_cache()
+
+
+def _keeps_plain_slice(weight: Any) -> bool:
+    """Return whether `ds_tensor` is in memory, is not quantized, and is this rank's only copy."""
+    part = weight.ds_tensor
+    is_plain = part.final_location != "nvme" and part.dtype == weight.dtype and weight.ds_secondary_tensor is None
+    return bool(is_plain and weight.ds_status.name == "NOT_AVAILABLE")
+
+
+def find_zero_shards(model: Module) -> dict[Tensor, Shard] | None:
+    """Return the shard of each partitioned parameter, or `None` if the model's state has to be gathered."""
+    weights: list[Any] = [weight for weight in model.parameters() if hasattr(weight, "ds_id")]
+    if any(getattr(weight, _GATHERED_BY_CALLER, 0) for weight in weights):
+        return None
+    if weights:
+        _release_gathered_parameters()
+    return {weight: _find_shard(weight) for weight in weights} if all(map(_keeps_plain_slice, weights)) else None
+
+
+def _find_shard(weight: Any) -> Shard:
+    start = weight.ds_tensor.ds_numel * dist.get_rank(weight.ds_process_group)
+    return Shard(tuple(weight.ds_shape), weight.ds_tensor.detach()[: max(weight.ds_numel - start, 0)], start)
 
 
 class _LayerGatherer:
@@ -46,9 +79,7 @@ class _LayerGatherer:
             require_all_ranks(self.what)
             # Hold a `state_dict` weakly, because it is large. Plain lists and dicts have no weak references.
             self.token = (lambda: token) if type(token) in (list, dict) else weakref.ref(token)
-            for engine in ENGINES:
-                if hasattr(engine.optimizer, "empty_partition_cache"):
-                    engine.optimizer.empty_partition_cache()  # A forward pass leaves prefetches under way.
+            _release_gathered_parameters()
         with deepspeed.zero.GatheredParameters(needed, modifier_rank):
             yield
 

@@ -1,4 +1,4 @@
-"""Read fine-tuned weights from a mapping or a file, as tensors that an export can write."""
+"""Read fine-tuned weights from a mapping, a file or a checkpoint, as tensors that an export can write."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def read_tuned_tensors(weights: object) -> dict[str, TensorEntry]:
     if isinstance(weights, (str, os.PathLike)):
         if (path := Path(weights).expanduser()).suffix == SUFFIX:
             return {tensor.key: tensor for tensor in read_header(path).tensors}
-        weights = _load(path)
+        weights = _load_from_checkpoint(weights) if path.is_dir() or "://" in str(weights) else _load(path)
     if not isinstance(weights, Mapping):
         raise ValueError(
             f"weights is a {type(weights).__name__}. Pass a file, or `model.state_dict()` taken on every rank."
@@ -46,6 +46,23 @@ def _load(path: Path) -> object:
             f"{path} is damaged, or holds more than tensors and plain values. "
             "Read it with Lite's `load`, and pass the model's state_dict from it."
         ) from error
+
+
+def _load_from_checkpoint(location: str | os.PathLike[str]) -> object:
+    from fabric_compat.checkpoint.exporting import ModelExport
+    from fabric_compat.checkpoint.reading import find_checkpoints
+
+    try:
+        folder, numbers = find_checkpoints(location)
+    except FileNotFoundError as error:
+        raise ValueError(f"{error}. Pass the folder of a `Checkpoint`, a file, or the state_dict itself.") from None
+    with ModelExport(folder, numbers[0], None) as model:
+        if model.frozen:
+            raise ValueError(
+                f"{folder.path(numbers[0])} was saved with skip_frozen=True, and lacks {format_some(model.frozen)}. "
+                "Restore it into the model, and pass the model's state_dict."
+            )
+        return {key: model.read_tensor(key) for key in model.tensors}
 
 
 def _is_array(value: object) -> bool:

@@ -1,0 +1,92 @@
+"""One rank's part of a tensor, in a form that all strategies share, so that it is saved without gathering."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from fabric_compat.comm.collectives import all_gather_to_cpu
+
+Offsets = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    """A rectangular part of a tensor."""
+
+    offsets: Offsets
+    shape: tuple[int, ...]
+
+
+def split_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """Yield, in order, the few boxes that make up the values from `start` to `stop` of a flattened tensor."""
+    if start >= stop:
+        return
+    if not shape:
+        yield Box((), ())
+        return
+    row = math.prod(shape[1:])
+    first, last = -(-start // row), stop // row
+
+    def split_row(index: int) -> Iterator[Box]:
+        inner = split_range(shape[1:], max(start - index * row, 0), min(stop - index * row, row))
+        return (Box((index, *box.offsets), (1, *box.shape)) for box in inner)
+
+    yield from split_row(first - 1)
+    if first < last:
+        yield Box((first, *(0 for _ in shape[1:])), (last - first, *shape[1:]))
+    if first <= last:
+        yield from split_row(last)
+
+
+# Not frozen, because `apply_to_collection` rebuilds the dataclasses that it passes.
+@dataclass
+class Shard:
+    """This rank's part of a tensor of `shape`: all of it, or the flattened values from `start` on, or none."""
+
+    shape: tuple[int, ...]
+    values: Tensor
+    start: int = 0
+    # Whether a lower rank holds the same values.
+    is_replica: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    def make_empty(self) -> Shard:
+        return Shard(self.shape, torch.empty(0, dtype=self.dtype, device="cpu"))
+
+    def list_pieces(self) -> Iterator[tuple[Offsets, Tensor]]:
+        """Yield views of the values, each with its place in the full tensor."""
+        if self.values.shape == self.shape:
+            yield (0,) * len(self.shape), self.values
+            return
+        boxes = list(split_range(self.shape, self.start, self.start + self.values.numel()))
+        parts = self.values.split_with_sizes([math.prod(box.shape) for box in boxes])
+        yield from ((box.offsets, part.view(box.shape)) for box, part in zip(boxes, parts, strict=True))
+
+
+@dataclass(frozen=True)
+class UnreadTensor:
+    """A tensor in a checkpoint, which is read straight into its destination."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read_into: Callable[[Tensor | Shard], None]
+
+
+def add_outlines_of_other_ranks(own: Mapping[Any, object]) -> dict[Any, Any]:
+    """Complete an optimizer's `state` with the parameters that only other ranks step. Call this on all ranks.
+
+    Their plain values are copied, and each `Shard` is an empty one.
+    """
+
+    outlines = all_gather_to_cpu(apply_to_collection(own, Shard, Shard.make_empty))
+    full = {key: state for outline in (*reversed(outlines), own) for key, state in outline.items()}
+    return {key: full[key] for key in sorted(full, key=lambda key: (isinstance(key, str), key))}
