@@ -32,19 +32,24 @@ LIBRARIES = ("torch", "lightning", "pytorch_lightning", "deepspeed")
 NAMES = {
     "lightning/fabric": """
         _backward_sync_control _checkpoint_io _config_initialized _configure_launcher _dataloader _ddp_kwargs
-        _deepspeed_engine _desired_dtype _fabric _fabric_module_initialized _fabric_optimizers _format_config
+        _deepspeed_engine _ExperimentWriter _experiment _fs _desired_dtype _fabric _fabric_module_initialized _fabric_optimizers _format_config
         _forward_methods _forward_module _fsdp_kwargs _in_fabric_backward _init_deepspeed_distributed _launched
         _launcher _load_config _loader _num_iter_calls _original_module _precision _redirection_through_forward
         _set_deepspeed_activation_checkpointing _setup_distributed _start_method _strategy _sync_module_states
     """,
     "torch/nn/modules/module.py": """
         _apply _buffers _load_from_state_dict _metadata _modules _non_persistent_buffers_set
-        _parameters _save_to_state_dict
+        _parameters _save_to_state_dict _load_state_dict_post_hooks _load_state_dict_pre_hooks _state_dict_hooks
+        _state_dict_pre_hooks
     """,
     "torch/utils/data/dataloader.py": """
-        _BaseDataLoaderIter _get_iterator _reset _try_put_index _worker_queue_idx_cycle
+        _BaseDataLoaderIter _dataset_fetcher _get_iterator _reset _try_put_index _worker_queue_idx_cycle
     """,
-    "torch/distributed/fsdp": "_flat_param _fsdp_flattened",
+    "torch/distributed/fsdp": """
+        _contiguities _flat_param _fsdp_flattened _handle _inter_node_pg _local_shard _param_extensions _params _shapes
+        _shard_param_infos _training_state _use_orig_params
+    """,
+    "torchdata/stateful_dataloader": "_finished _initial_iter_for_state_dict _iterator _num_yielded",
     "torch/optim/lr_scheduler.py": "_opt_called",
     "torch/amp/grad_scaler.py": "_unscale_grads_",
     "torch/_C/__init__.pyi": "_base _version",
@@ -64,6 +69,7 @@ NOT_LISTED = {
     "_exit",
     "_getframe",
     "_reconstructor",
+    "_register_atexit",
     "_xoptions",
     "_C",
     "_nn",

@@ -213,6 +213,16 @@ def test_frozen_shards_are_left_out_and_checked_under_any_strategy(ranks, tmp_pa
     assert run("ddp", "cut", ()) == whole
 
 
+def skip_frozen_weights_of_one_rank(lite, folder):
+    state = {"teacher": torch.nn.Linear(1, 1).requires_grad_(False) if lite.is_global_zero else None, "step": 3}
+    (ckpt := Checkpoint(folder, skip_frozen=True)).save(state)
+    return ckpt.restore({**state, "step": 0})["step"]
+
+
+def test_the_ranks_may_have_different_frozen_models(ranks, tmp_path):
+    assert ranks(2).run(under_ddp, skip_frozen_weights_of_one_rank, tmp_path) == [3, 3]
+
+
 def save_on_each_host(lite, engine, folder):
     state = state_of(lite, engine, START)
     weights = trained(lite, engine, state, range(2))

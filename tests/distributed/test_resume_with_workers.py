@@ -10,6 +10,8 @@ from support.loaders import (
     Eager,
     Lazy,
     Seeking,
+    Shuffling,
+    StartingAt,
     Stream,
     assert_continues_from_every_point,
     assert_rewinds_in_place,
@@ -28,7 +30,8 @@ LOADERS = {
     "workers, iterable": lambda: DataLoader(Stream(), 2, **FORK),
     "workers, iterable, persistent": lambda: DataLoader(Stream(), 2, **FORK, persistent_workers=True),
     "workers, seeking": lambda: DataLoader(Seeking(), 2, **FORK),
-    "workers, seeking, persistent": lambda: DataLoader(Seeking(), None, **FORK, persistent_workers=True),
+    "workers, seeking, persistent": lambda: DataLoader(StartingAt(), 2, **FORK, persistent_workers=True),
+    "workers, with a state, but shuffling": lambda: DataLoader(Shuffling(), 2, **FORK),
 }
 
 

@@ -46,13 +46,34 @@ class Seeking(IterableDataset):
         self.position = 0
 
     def make_sample(self, worker):
-        return 100 * worker + 10 * self.position + noise()
+        return 100 * worker + self.position - 1
 
     def state_dict(self):
         return {"position": self.position}
 
     def load_state_dict(self, state):
         self.position = state["position"]
+
+
+class StartingAt(Seeking):
+    """Keeps a loaded position for good, as Hugging Face's streams do."""
+
+    start = 0
+
+    def __iter__(self):
+        self.position = self.start
+        return super().__iter__()
+
+    def load_state_dict(self, state):
+        self.start = state["position"]
+
+
+class Shuffling(Seeking):
+    """Its state lacks the order that it has drawn."""
+
+    def __iter__(self):
+        order = torch.randperm(SIZE)
+        yield from (order[index % 100] for index in super().__iter__())
 
 
 class Counting(Seeking):

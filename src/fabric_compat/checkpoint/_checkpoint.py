@@ -161,7 +161,8 @@ class Checkpoint:
             TypeError: If a value cannot be stored.
         """
         coordinator = self._make_coordinator("save")
-        return self._save(state, coordinator, metric, blocking=blocking)
+        score = coordinator.run_on_all(lambda: None if metric is None else float(metric))
+        return self._save(self._take_snapshot(state, coordinator), coordinator, score, blocking=blocking)
 
     def wait(self) -> None:
         """Wait for a save in the background, and raise its error. Saves and restores begin with this."""
@@ -187,7 +188,7 @@ class Checkpoint:
         coordinator, keeps_missing = self._make_coordinator("restore_or_initialize"), _parse_missing(missing)
         if coordinator.run_on_rank_zero(self._is_new_run):
             self._current = self._head = None
-            self._save(state, coordinator, None, blocking=True)
+            self._save(self._take_snapshot(state, coordinator, is_start_of_run=True), coordinator, None, blocking=True)
             return state
         return self._restore({"state": state, "side": self._side_state}, None, coordinator, None, keeps_missing)  # type: ignore[return-value]
 
@@ -282,8 +283,10 @@ class Checkpoint:
     ) -> object:
         trees = coordinator.run_on_all(lambda: self._build_trees(states, only))
         coordinator.run_on_all(lambda: inspect_state(trees))
-        for module in list_modules(trees) if self._skips_frozen else ():
-            note_frozen_weights(module.target, module.before, coordinator)
+        if self._skips_frozen:
+            note_frozen_weights(
+                {module.place: (module.target, module.before) for module in list_modules(trees)}, coordinator
+            )
         folder = self._series if checkpoint is None else self._find_directory(checkpoint)
         while True:
             numbers, head = coordinator.run_on_rank_zero(lambda: self._list_candidates(checkpoint))
@@ -314,10 +317,8 @@ class Checkpoint:
             else other
         )
 
-    def _save(self, state: object, coordinator: Coordinator, metric: SupportsFloat | None, *, blocking: bool) -> str:
+    def _save(self, own: Snapshot, coordinator: Coordinator, score: float | None, *, blocking: bool) -> str:
         blocking = blocking or not coordinator.works_in_background
-        score = coordinator.run_on_all(lambda: None if metric is None else float(metric))
-        own = self._take_snapshot(state, coordinator)
         flush_logs()
         snapshot = own if blocking else coordinator.run_on_all(lambda: self._staging.copy_snapshot(own))
         number = (self._current or 0) + 1
@@ -329,11 +330,12 @@ class Checkpoint:
             self._background = BackgroundSave(lambda: self._write(snapshot, number, token, score, coordinator), path)
         return self._series.path(number)
 
-    def _take_snapshot(self, state: object, coordinator: Coordinator) -> Snapshot:
+    def _take_snapshot(self, state: object, coordinator: Coordinator, *, is_start_of_run: bool = False) -> Snapshot:
         trees = coordinator.run_on_all(lambda: self._build_trees({"state": state, "side": self._side_state}))
         states = coordinator.run_on_all(lambda: collect_states(trees))
-        for module in list_modules(trees) if self._skips_frozen else ():
-            leave_out_frozen_weights(module.target, states[module.place], coordinator)
+        if self._skips_frozen:
+            models = {module.place: (module.target, states[module.place]) for module in list_modules(trees)}
+            leave_out_frozen_weights(models, coordinator, is_start_of_run=is_start_of_run)
         return drop_tensors_of_rank_zero(coordinator.run_on_all(lambda: take_snapshot(trees, states)), coordinator)
 
     def _claim(self) -> str:

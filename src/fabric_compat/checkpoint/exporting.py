@@ -7,15 +7,13 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fabric_compat.checkpoint.reading import read_outline
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory
 from fabric_compat.checkpoint.store.reader import CheckpointReader
-from fabric_compat.checkpoint.store.values import FrozenRef, TensorRef
+from fabric_compat.checkpoint.store.values import FrozenRef, TensorRef, read_outline
 from fabric_compat.utils.atomic import replace_file, sync_folder
 from fabric_compat.utils.tree import children, leaves, rebuild
 from fabric_compat.utils.types import StateDict
@@ -101,13 +99,13 @@ def _list_models(value: object, name: str) -> Iterator[tuple[str, StateDict]]:
     """Yield each `state_dict` of a module, and each other mapping that holds only tensors, with its dotted name."""
     if not isinstance(value, (dict, list, tuple)) or (isinstance(value, dict) and "with_gradients" in value):
         return  # The last kind is an optimizer.
-    items: dict[Any, object] = dict(value) if isinstance(value, dict) else dict(enumerate(value))
+    items = children(value) or {}
     tensors = {key: item for key, item in items.items() if isinstance(item, (TensorRef, FrozenRef))}
     is_model = hasattr(value, "_metadata") or (
         len(tensors) == len(items) and all(isinstance(key, str) for key in items)
     )
     if name and tensors and is_model:
-        yield name, tensors
+        yield name, value if isinstance(value, dict) else tensors
     else:
         for key, item in items.items():
             yield from _list_models(item, f"{name}.{key}" if name else str(key))

@@ -7,11 +7,11 @@ import reprlib
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from fabric_compat.checkpoint.reading import find_checkpoints, read_outline
+from fabric_compat.checkpoint.reading import find_checkpoints
 from fabric_compat.checkpoint.state.restore_plan import read_fields
 from fabric_compat.checkpoint.store.directory import DamagedCheckpointError, Retention
 from fabric_compat.checkpoint.store.reader import CheckpointReader
-from fabric_compat.checkpoint.store.values import FrozenRef, TensorRef, format_dtype
+from fabric_compat.checkpoint.store.values import FrozenRef, TensorRef, format_dtype, read_outline
 from fabric_compat.utils.tree import children, leaves
 from fabric_compat.utils.types import Json
 
@@ -20,7 +20,10 @@ class Run:
     """The checkpoints in a folder, or the one at a path. `mode` replaces the run's own `best_mode`."""
 
     def __init__(self, location: str, name: str, mode: Literal["min", "max"] | None) -> None:
-        self.folder, numbers = find_checkpoints(location, name)
+        try:
+            self.folder, numbers = find_checkpoints(location, name)
+        except FileNotFoundError as error:
+            raise ValueError(f"{error}. If the run has another checkpoint_name than {name!r}, pass --name.") from None
         self.commits = {number: commit for number, commit in self.folder.commits().items() if number in numbers}
         modes = [commit.best_mode for commit in self.commits.values() if commit and commit.best_mode]
         retention = Retention(None, 0, mode or (modes[-1] if modes else "min"))
@@ -54,10 +57,18 @@ class Run:
                 "bytes": commit and sum(rank.data_size + rank.index_size for rank in commit.ranks),
                 "latest": number == max(self.commits),
                 "best": self._knows_mode and number == self._best,
-                "damaged": commit is None,
+                "damaged": self._has_wrong_sizes(number),
             }
             for number, commit in self.commits.items()
         ]
+
+    def _has_wrong_sizes(self, number: int) -> bool:
+        try:
+            commit = self.folder.read_commit(number)
+            self.folder.check_sizes(number, commit, range(len(commit.ranks)))
+        except DamagedCheckpointError:
+            return True
+        return False
 
     def describe_fields(self, number: int) -> list[Json]:
         """Describe each tensor and plain value of the main state, and name the side state."""

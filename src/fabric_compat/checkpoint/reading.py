@@ -6,12 +6,10 @@ import os
 import posixpath
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from fabric_compat.checkpoint._paths import CheckpointInfo, safe_normpath
 from fabric_compat.checkpoint.state.restoring import Restore, RetiredCheckpointError
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory
-from fabric_compat.checkpoint.store.values import decode
 from fabric_compat.comm.coordinator import Coordinator
 from fabric_compat.utils.types import StateDict
 
@@ -53,8 +51,3 @@ def load_state_dict(
         folder, numbers = find_checkpoints(base_directory, checkpoint_name, storage_options or {})
         with suppress(RetiredCheckpointError):
             return Restore({}, Coordinator()).run_on_newest_intact(folder, numbers)[1]  # type: ignore[return-value]
-
-
-def read_outline(data: object) -> Any:
-    """Return a saved value with a `TensorRef` or a `FrozenRef` in place of each tensor."""
-    return decode(data, lambda stored: stored, keeps_frozen=True)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler
 
@@ -59,7 +59,7 @@ class _InOrder:
     batch_size: int | None
     drop_last: bool
     # The distributed sampler that has dealt out the samples, if one has.
-    sampler: Any = None
+    sampler: DistributedSampler[object] | None = None
 
     @cached_property
     def padded_length(self) -> int | None:
@@ -74,7 +74,7 @@ class _InOrder:
         """Return the layout of an iteration that goes on after `skipped` samples of the order of all ranks."""
         if (sampler := self.sampler) is None:
             return self
-        rest, count = max(len(sampler.dataset) - skipped, 0), sampler.num_replicas
+        rest, count = max(len(cast("Sized", sampler.dataset)) - skipped, 0), sampler.num_replicas
         rest -= rest % count if sampler.drop_last else 0
         return replace(self, shard=_shard_round_robin(-(-rest // count), rest, sampler.rank, count))
 

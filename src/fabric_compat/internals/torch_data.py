@@ -7,9 +7,9 @@ from typing import Any
 from fabric_compat.internals.missing import explain_missing_name
 
 with explain_missing_name("torch", needed_for="Prefetching or resuming a loader"):
-    from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+    from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
-__all__ = ["_MultiProcessingDataLoaderIter"]
+__all__ = ["_BaseDataLoaderIter", "_MultiProcessingDataLoaderIter"]
 
 
 def replace_result_queue(iterator: _MultiProcessingDataLoaderIter, wrapper_class: type[Any]) -> Any:

@@ -12,11 +12,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial, wraps
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fabric_compat.comm.peers import find_all_ranks
 from fabric_compat.launch.supervisor.signals import SignalTap
 from fabric_compat.utils import patches
+
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 # The iterators whose constructors start a loader's workers.
@@ -147,7 +150,7 @@ def _shield_loader_workers() -> None:
 
 def _start_shielded(start: Callable[..., None]) -> Callable[..., None]:
     @wraps(start)
-    def start_workers(iterator: object, loader: Any, *args: object, **kwargs: object) -> None:
+    def start_workers(iterator: object, loader: DataLoader[object], *args: object, **kwargs: object) -> None:
         own, before = loader.worker_init_fn, signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         loader.worker_init_fn = partial(_start_worker, own)
         try:

@@ -67,7 +67,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
             return Shard(tuple(tensor.shape), tensor.detach()) if is_dense else tensor
 
         indices = self._index_parameters()
-        own = {
+        own: dict[int | str, StateDict] = {
             indices.get(key, key): state if isinstance(key, str) else apply_to_collection(state, Tensor, to_shard)
             for key, state in self.optim.state.items()
         }

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from fabric_compat.comm.collectives import all_gather_to_cpu
+from fabric_compat.utils.types import StateDict
 
 Offsets = tuple[int, ...]
 
@@ -81,7 +82,7 @@ class UnreadTensor:
     read_into: Callable[[Tensor | Shard], None]
 
 
-def add_outlines_of_other_ranks(own: Mapping[Any, object]) -> dict[Any, Any]:
+def add_outlines_of_other_ranks(own: Mapping[int | str, StateDict]) -> dict[int | str, StateDict]:
     """Complete an optimizer's `state` with the parameters that only other ranks step. Call this on all ranks.
 
     Their plain values are copied, and each `Shard` is an empty one.

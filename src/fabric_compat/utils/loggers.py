@@ -17,7 +17,7 @@ def register_loggers(loggers: Iterable[object]) -> None:
     _LOGGERS.update({id(logger): logger for logger in loggers if hasattr(type(logger), "__weakref__")})
 
 
-def flush_logs(loggers: Iterable[Any] | None = None) -> None:
+def flush_logs(loggers: Iterable[object] | None = None) -> None:
     """Write what these loggers, or by default all, have buffered. One that was never used creates no folder."""
     for logger in list(_LOGGERS.values()) if loggers is None else loggers:
         if getattr(logger, "_experiment", True) is not None and hasattr(logger, "save"):

@@ -92,7 +92,7 @@ class StateProbe:
         self._last: tuple[bytes | None, object] = (None, None)
 
     def _peek(self) -> bytes | None:
-        bits: Any = np.random.get_bit_generator() if self._is_numpys else None  # type: ignore[attr-defined]
+        bits = np.random.get_bit_generator() if self._is_numpys else None  # type: ignore[attr-defined]
         return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if type(bits) is np.random.MT19937 else None
 
     def read(self) -> object:

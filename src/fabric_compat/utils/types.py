@@ -1,8 +1,8 @@
-"""Type aliases for values whose content only their owner knows."""
+"""Types for values whose content only their owner knows."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 # What `state_dict()` returns, of a model, an optimizer or any other object.
 StateDict = dict[str, Any]
@@ -13,3 +13,9 @@ Kwargs = dict[str, Any]
 
 # The positional arguments of such a function.
 Args = tuple[Any, ...]
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> StateDict: ...
+
+    def load_state_dict(self, state: StateDict, /) -> object: ...

@@ -59,17 +59,10 @@ def measure_saves(lite, folder):
 
 
 @two_cards
-@pytest.mark.parametrize("strategy", list_strategies(leaving_out=["fsdp_unwrapped"]))
+@pytest.mark.parametrize("strategy", list_strategies())
 def test_a_save_takes_at_most_one_shard_of_the_weights_and_the_largest_tensor(cards, strategy):
     peaks = cards.run(run_on_cards, strategy, "32-true", measure_saves, uuid.uuid4().hex)
     assert max(peaks) <= DEPTH * LAYER_BYTES / 2 + LAYER_BYTES
-
-
-@two_cards
-def test_without_a_wrapping_policy_the_largest_tensor_of_fsdp_is_the_whole_model(cards):
-    peaks = cards.run(run_on_cards, "fsdp_unwrapped", "32-true", measure_saves, uuid.uuid4().hex)
-    shard_of_adams_state = 2 * DEPTH * LAYER_BYTES / 2
-    assert max(peaks) <= shard_of_adams_state + DEPTH * LAYER_BYTES
 
 
 def measure_steps_around_restore(lite, folder):

@@ -112,6 +112,27 @@ def test_a_template_that_aliases_the_model_does_not_overwrite_it(tmp_path):
     Checkpoint(tmp_path).save({"model": (last := make_state(3)["model"]), "best": (best := network().state_dict())})
     state = Checkpoint(tmp_path).restore({"model": (model := network()), "best": model.state_dict()})
     assert_close([model.state_dict(), state["best"]], [last.state_dict(), best])
+    Checkpoint(tmp_path).load_state({"model": model, "best": model.state_dict()}, only=["best"])
+    assert_close(model.state_dict(), last.state_dict())
+
+
+class Flattening(torch.optim.SGD):
+    """Keeps its momentum in another shape than its weight has, as Muon does, and has a key of its own."""
+
+    def state_dict(self):
+        return {**super().state_dict(), "scaler": 2}
+
+    def load_state_dict(self, state):
+        self.scale = state["scaler"]
+        super().load_state_dict(state)
+
+
+def test_an_optimizer_may_reshape_its_state_and_add_keys(tmp_path):
+    saved, restored = (Flattening([nn.Parameter(torch.ones(2, 2, 2))]) for _ in range(2))
+    saved.state[saved.param_groups[0]["params"][0]] = {"momentum_buffer": torch.ones(2, 4)}
+    Checkpoint(tmp_path).save({"optimizer": saved})
+    Checkpoint(tmp_path).restore({"optimizer": restored})
+    assert (restored.scale, restored.state_dict()["state"][0]["momentum_buffer"].tolist()) == (2, [[1] * 4] * 2)
 
 
 @st.composite
@@ -190,6 +211,16 @@ def test_a_frozen_weight_that_has_changed_is_saved_from_then_on(tmp_path):
         checkpoint.save({"model": model})
     assert_close(model[0].bias, make_adapted()[0].bias + 1)
     assert list(load_state_dict(tmp_path)["model"]) == ["0.bias", "1.weight", "1.bias"]
+
+
+def test_a_frozen_copy_of_the_model_that_is_first_seen_in_a_save_is_kept(tmp_path):
+    state = {
+        "model": network(),
+        "average": network().requires_grad_(False),
+        "base": nn.Linear(1, 1).requires_grad_(False),
+    }
+    saved = load_state_dict(Checkpoint(tmp_path, skip_frozen=True).save(state))
+    assert [len(saved[name]) for name in state] == [4, 4, 0]
 
 
 @pytest.mark.parametrize("kind", [Checkpoint, MultihostCheckpoint])

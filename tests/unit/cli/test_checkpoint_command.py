@@ -77,6 +77,18 @@ def test_export_joins_the_shards_of_format_1(tmp_path):
     assert_close(torch.load("a.pt"), load_state_dict("mesh")["model"])
 
 
+class WithExtraState(nn.Linear):
+    def get_extra_state(self):
+        return {"scale": torch.ones(1)}
+
+
+def test_export_keeps_extra_state_where_the_format_can():
+    Checkpoint("extra").save({"model": (model := WithExtraState(1, 1))})
+    assert command("export extra a.pt").stderr == ""
+    assert_close(torch.load("a.pt"), model.state_dict())
+    assert "lacks 1 key, such as '_extra_state'" in command("export extra a.safetensors").stderr
+
+
 def test_export_warns_of_frozen_weights_that_were_left_out():
     (model := nn.Linear(2, 2)).weight.requires_grad_(False)
     Checkpoint("adapted", skip_frozen=True).save({"model": model})

@@ -18,6 +18,8 @@ from support.loaders import (
     Counting,
     Lazy,
     Seeking,
+    Shuffling,
+    StartingAt,
     Stream,
     assert_continues_from_every_point,
     assert_rewinds_in_place,
@@ -40,6 +42,11 @@ class OwnStream(Sampler):
         return iter(self.stream.permutation(SIZE).tolist())
 
 
+class ShufflingAtOnce(Shuffling):
+    def __iter__(self):
+        return map(torch.randperm(SIZE).__getitem__, Seeking.__iter__(self))
+
+
 class Doubling(DataLoader):
     def __iter__(self):
         return (2 * index for index in super().__iter__())
@@ -58,6 +65,9 @@ LOADERS = {
     "subclass": lambda: Doubling(Augmented(), 2, shuffle=True),
     "iterable": lambda: DataLoader(Stream(), 2),
     "seeking": lambda: DataLoader(Seeking(), 2),
+    "seeking, with a starting point": lambda: DataLoader(StartingAt(), 2),
+    "with a state, but shuffling": lambda: DataLoader(Shuffling(), 2),
+    "with a state, but shuffling as it starts": lambda: DataLoader(ShufflingAtOnce(), 2),
     "with replacement": lambda: DataLoader(Augmented(), None, sampler=RandomSampler(range(SIZE), True, 4)),
     "lite": lambda: on_cpu().setup_dataloaders(with_epochs()),
     "lite 1.7": lambda: on_cpu("1.7").setup_dataloaders(shuffled()),

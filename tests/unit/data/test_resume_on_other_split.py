@@ -60,18 +60,20 @@ def test_the_samples_come_in_the_order_of_the_uninterrupted_iteration(kind, spli
     assert len(seen) - SIZE < splits[-1][0], "only the last step is padded"
 
 
-@pytest.mark.parametrize("generator", [None, torch.Generator()])
-def test_another_batch_size_continues_and_can_be_interrupted_again(tmp_path, generator):
+@pytest.mark.parametrize("has_generator", [False, True])
+def test_another_batch_size_continues_and_can_be_interrupted_again(tmp_path, has_generator):
     def read(batch_size, steps, folder="run"):
+        """Without `steps`, read the rest of the epoch and the next one, and draw a number."""
         torch.manual_seed(0)
-        loader = DataLoader(range(SIZE), batch_size, shuffle=True, generator=generator and generator.manual_seed(0))
+        generator = torch.Generator().manual_seed(0) if has_generator else None
+        loader = DataLoader(range(SIZE), batch_size, shuffle=True, generator=generator)
         (checkpoint := Checkpoint(tmp_path / folder, {"data": loader})).restore_or_initialize({})
-        seen = torch.cat(list(itertools.islice(batches := iter(loader), steps))).tolist()
+        batches = iter(loader)
+        seen = torch.cat(list(itertools.islice(batches, steps))).tolist()
         checkpoint.save({})
-        del batches
-        return seen
+        return seen if steps else [*seen, *torch.cat(list(loader)).tolist(), torch.rand(()).item()]
 
-    assert read(2, 3) + read(5, 1) + read(5, 1) + read(3, None) == read(1, None, "whole")
+    assert read(2, 3) + read(5, 1) + read(3, 1) + read(3, None) == read(1, None, "whole")
 
 
 def test_a_stream_starts_again_with_another_batch_size(tmp_path):

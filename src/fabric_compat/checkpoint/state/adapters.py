@@ -11,6 +11,7 @@ from fabric_compat.checkpoint.state.restore_plan import RestorePlan
 from fabric_compat.checkpoint.store.shards import is_sharded
 from fabric_compat.checkpoint.store.values import encode_value
 from fabric_compat.utils.rng import get_state, set_state
+from fabric_compat.utils.types import StateDict
 
 
 @dataclass
@@ -34,7 +35,7 @@ class StateAdapter:
 
     def inspect(self) -> None:
         """Record the object's present state, before a restore."""
-        state, tensors = self.get_saved_state(), dict[str, Any]()
+        state, tensors = self.get_saved_state(), StateDict()
         with suppress(TypeError):  # A state that cannot be saved may still be restored into.
             encode_value(state, self.place, tensors.__setitem__)
         self._devices = {key: tensor.device for key, tensor in tensors.items() if not is_sharded(tensor)}
@@ -45,7 +46,7 @@ class StateAdapter:
         state = plan.read_onto_devices(data, self._devices)
         plan.add_reversible(lambda: self.load(state), lambda: self.load(self.before))
 
-    def load(self, state: object) -> None:
+    def load(self, state: StateDict) -> None:
         self.target.load_state_dict(state)
 
 

@@ -20,7 +20,7 @@ from fabric_compat.checkpoint.state.adapters import (
 from fabric_compat.checkpoint.state.memory import is_writable, locate_memory
 from fabric_compat.checkpoint.state.restore_plan import RestorePlan, check_fields, check_shape, read_fields
 from fabric_compat.checkpoint.state.tree import Leaf, Node
-from fabric_compat.checkpoint.store.values import TensorRef
+from fabric_compat.checkpoint.store.values import TensorRef, read_outline
 from fabric_compat.utils.tree import children as get_children
 from fabric_compat.utils.tree import is_dataclass_instance, rebuild_sequence, set_children
 
@@ -71,7 +71,7 @@ def _fill_leaf(leaf: Leaf, data: object, plan: RestorePlan, is_side_state: bool)
         plan.add_change(target.clear)
         plan.add_change(lambda: target.extend(value) if isinstance(target, list) else target.update(value))
         return target
-    if not isinstance(stored := plan.read_outline(data), TensorRef):
+    if not isinstance(stored := read_outline(data), TensorRef):
         if target.ndim and not (isinstance(stored, np.ndarray) and stored.shape == target.shape):
             check_shape(stored, target.shape, leaf.place)
         return plan.read_full(data)  # A number has taken the place of a tensor, or the array holds text.

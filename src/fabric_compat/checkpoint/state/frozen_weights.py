@@ -18,6 +18,8 @@ from fabric_compat.comm.coordinator import Coordinator
 from fabric_compat.strategies.shards import Offsets, Shard, split_range
 from fabric_compat.utils.types import StateDict
 
+# By its place, each model with its `state_dict`.
+Models = Mapping[str, tuple[Module, StateDict]]
 _BLOCK_VALUES = 2**18
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # The checksum of each frozen weight when a checkpoint first saw its model, which is what a restarted program builds.
@@ -67,30 +69,52 @@ def compute_checksums(
     return {key: totals.get(key, value) % 2**64 for key, value in own.items()}
 
 
-def _compute_frozen_checksums(model: Module, state: StateDict, coordinator: Coordinator) -> dict[str, int]:
+def _compute_frozen_checksums(models: Models, coordinator: Coordinator) -> dict[str, dict[str, int]]:
+    """Return the checksums by the place of each model. The ranks may have different models, so they meet only once."""
+
     def is_plain(value: object) -> bool:
         is_dense = isinstance(value, Shard) or (isinstance(value, Tensor) and is_writable(value))
         return is_dense and not value.dtype.is_complex  # type: ignore[attr-defined]
 
-    weights = model.named_parameters(remove_duplicate=False)
-    names = (remove_wrappers(name) for name, weight in weights if not weight.requires_grad)
-    frozen = {name: (state[name], state[name].dtype) for name in names if is_plain(state.get(name))}
-    return compute_checksums(frozen, coordinator)
+    def list_frozen(model: Module, state: StateDict) -> list[str]:
+        weights = model.named_parameters(remove_duplicate=False)
+        names = (remove_wrappers(name) for name, weight in weights if not weight.requires_grad)
+        return [name for name in names if is_plain(state.get(name))]
+
+    names = {place: list_frozen(*pair) for place, pair in models.items()}
+    weights = {f"{place}{name}": state[name] for place, (_, state) in models.items() for name in names[place]}
+    checksums = compute_checksums({key: (weight, weight.dtype) for key, weight in weights.items()}, coordinator)
+    return {place: {name: checksums[f"{place}{name}"] for name in names[place]} for place in models}
 
 
-def note_frozen_weights(model: Module, state: StateDict, coordinator: Coordinator) -> None:
+def note_frozen_weights(models: Models, coordinator: Coordinator) -> None:
     """Remember the frozen weights that the program has built, before a restore can change them."""
-    if model not in _CHECKSUMS_AT_START:
-        _CHECKSUMS_AT_START[model] = _compute_frozen_checksums(model, state, coordinator)
+    new = {place: pair for place, pair in models.items() if pair[0] not in _CHECKSUMS_AT_START}
+    for place, checksums in _compute_frozen_checksums(new, coordinator).items():
+        _CHECKSUMS_AT_START[new[place][0]] = checksums
 
 
-def leave_out_frozen_weights(model: Module, state: StateDict, coordinator: Coordinator) -> None:
+def leave_out_frozen_weights(models: Models, coordinator: Coordinator, *, is_start_of_run: bool) -> None:
     """Replace by a `FrozenRef` each frozen weight that has not changed. A moving average is frozen too, but changes."""
-    checksums = _compute_frozen_checksums(model, state, coordinator)
-    at_start = _CHECKSUMS_AT_START.setdefault(model, checksums)
-    for name, checksum in checksums.items():
-        if at_start.get(name) == checksum:
-            state[name] = FrozenRef(tuple(state[name].shape), state[name].dtype, checksum)
+    averages = set[str]() if is_start_of_run else _find_frozen_twins(models)
+    for place, checksums in _compute_frozen_checksums(models, coordinator).items():
+        model, state = models[place]
+        at_start = _CHECKSUMS_AT_START.setdefault(model, {} if place in averages else checksums)
+        for name, checksum in checksums.items():
+            if at_start.get(name) == checksum:
+                state[name] = FrozenRef(tuple(state[name].shape), state[name].dtype, checksum)
+
+
+def _find_frozen_twins(models: Models) -> set[str]:
+    """Return the frozen models with the shapes of a trained one. If first seen mid-run, they may have changed."""
+    shapes = {
+        place: [tuple(value.shape) for value in state.values() if isinstance(value, (Tensor, Shard)) and value.shape]
+        for place, (_, state) in models.items()
+    }
+    trained = {
+        place for place, (model, _) in models.items() if any(weight.requires_grad for weight in model.parameters())
+    }
+    return {place for place in models.keys() - trained if any(shapes[place] == shapes[other] for other in trained)}
 
 
 def check_frozen_weights(frozen: Mapping[str, tuple[FrozenRef, Tensor | Shard]], coordinator: Coordinator) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
@@ -69,16 +69,15 @@ class ShardedModel:
                 yield from self._list_parts(child, prefix if name in _WRAPPED_CHILDREN else f"{prefix}{name}.")
 
     def get_state(self) -> StateDict:
-        state: Any = collections.OrderedDict()
-        state._metadata = collections.OrderedDict()
+        state = _attach_versions({}, versions := StateDict())
         for prefix, layer, has_shards in self.parts:
             if not has_shards:
                 layer.state_dict(destination=state, prefix=prefix)
                 continue
-            state._metadata[prefix[:-1]] = {"version": layer._version}
+            versions[prefix[:-1]] = {"version": layer._version}
             layer._save_to_state_dict(own := StateDict(), prefix, keep_vars=True)
             state.update({key: self._shards.get(tensor) or tensor.detach() for key, tensor in own.items()})
-        return state  # type: ignore[no-any-return]
+        return state
 
     def load_rest(self, state: StateDict) -> None:
         """Load all but the shards, which have been overwritten in place."""
@@ -91,13 +90,19 @@ class ShardedModel:
                 for key in own.keys() & rest.keys():
                     own[key].detach().copy_(rest[key])
             elif inner := _select(rest, prefix):
-                inner._metadata = {name[:-1]: value for name, value in _select(versions, prefix).items()}
-                layer.load_state_dict(inner)
+                own_versions = {name[:-1]: value for name, value in _select(versions, prefix).items()}
+                layer.load_state_dict(_attach_versions(inner, own_versions))
 
 
-def _select(entries: StateDict, prefix: str) -> Any:
-    pairs = ((key.removeprefix(prefix), value) for key, value in entries.items() if key.startswith(prefix))
-    return collections.OrderedDict(pairs)
+def _select(entries: StateDict, prefix: str) -> StateDict:
+    return {key.removeprefix(prefix): value for key, value in entries.items() if key.startswith(prefix)}
+
+
+def _attach_versions(entries: StateDict, versions: StateDict) -> StateDict:
+    """Return a `state_dict` as torch makes one, with the version of each layer."""
+    state = collections.OrderedDict(entries)
+    vars(state)["_metadata"] = versions
+    return state
 
 
 def find_sharded_model(model: Module) -> ShardedModel | None:

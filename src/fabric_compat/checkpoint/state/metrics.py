@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from functools import reduce
 from itertools import starmap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -15,8 +15,12 @@ from torch import Tensor
 
 from fabric_compat.checkpoint.state.adapters import StateAdapter
 from fabric_compat.checkpoint.state.restore_plan import RestorePlan, check_fields
+from fabric_compat.checkpoint.store.values import read_outline
 from fabric_compat.utils.classes import has_base_named
 from fabric_compat.utils.types import StateDict
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 # Our own attributes of a metric that has been set up. See `metrics/_link.py`.
 _UPDATE_ATTRIBUTES = ("_rows_by_update", "_refusal")
@@ -57,7 +61,7 @@ class MetricAdapter(StateAdapter):
         return {name: _get_counts(metric) for name, metric in self.metrics().items()}
 
     def plan_restore(self, data: object, plan: RestorePlan) -> None:
-        saved, expected = plan.read_outline(data), dict.fromkeys(map(self._to_template_name, self.before))
+        saved, expected = read_outline(data), dict.fromkeys(map(self._to_template_name, self.before))
         is_dict = isinstance(saved, dict)
         check_fields(
             dict.fromkeys(map(self._to_template_name, saved)) if is_dict else saved,
@@ -90,7 +94,7 @@ class MetricAdapter(StateAdapter):
         }
         plan.add_change(lambda: self.load(first | merged))
 
-    def load(self, state: Any) -> None:
+    def load(self, state: StateDict) -> None:
         self._resize_trackers(state)
         for name, metric in (pair for pair in self.metrics().items() if pair[0] in state):
             stale = dict.fromkeys(
@@ -108,7 +112,7 @@ def _match_step(tracker: str) -> str:
     return rf"^({re.escape(tracker and tracker + '.')})(\d+)(?=\.|$)"
 
 
-def _get_counts(metric: Any) -> dict[str, object]:
+def _get_counts(metric: Metric) -> dict[str, object]:
     """Return a metric's states, and the plain attributes in which wrappers such as `MinMaxMetric` keep some."""
     attributes = {**dict(metric.named_buffers(recurse=False)), **vars(metric)}
     tensors = [name for name, value in attributes.items() if isinstance(value, Tensor) and not name.startswith("_")]
@@ -120,12 +124,15 @@ def _get_counts(metric: Any) -> dict[str, object]:
     }
 
 
-def _can_merge(metric: Any, name: str, value: object) -> bool:
-    reduction = getattr(metric._reductions[name], "__name__", None)
-    return isinstance(value, list) or (isinstance(value, Tensor) and reduction in _MERGES)
+def _name_reduction(metric: Metric, name: str) -> str:
+    return getattr(metric._reductions[name], "__name__", "")
 
 
-def _merge_counts(metric: Any, first: StateDict, shares: Sequence[StateDict]) -> StateDict:
+def _can_merge(metric: Metric, name: str, value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, Tensor) and _name_reduction(metric, name) in _MERGES)
+
+
+def _merge_counts(metric: Metric, first: StateDict, shares: Sequence[StateDict]) -> StateDict:
     """Return the state of a rank that takes over these ranks' counts. What does not add up is the `first` rank's."""
     counts = copy.deepcopy({name: metric._defaults[name] for name in first["counts"]})
     for name in counts if shares else ():
@@ -135,7 +142,7 @@ def _merge_counts(metric: Any, first: StateDict, shares: Sequence[StateDict]) ->
         elif all(isinstance(value, list) for value in values):
             counts[name] = [item for value in values for item in value]
         else:
-            counts[name] = reduce(_MERGES[metric._reductions[name].__name__], values)
+            counts[name] = reduce(_MERGES[_name_reduction(metric, name)], values)
     others = {**first["others"], "_update_count": sum(share["others"].get("_update_count", 0) for share in shares)}
     if "_rows_by_update" in others:
         others["_rows_by_update"] = [-1]  # The order of the samples is no longer known.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,11 +16,13 @@ from fabric_compat.checkpoint.state.layers import ShardedModel, find_sharded_mod
 from fabric_compat.checkpoint.state.memory import list_memory, locate_memory
 from fabric_compat.checkpoint.state.restore_plan import RestorePlan, check_fields, check_shape, read_fields
 from fabric_compat.checkpoint.store.shards import is_sharded
-from fabric_compat.checkpoint.store.values import FrozenRef, TensorRef
+from fabric_compat.checkpoint.store.values import FrozenRef, TensorRef, read_outline
 from fabric_compat.internals.unwrap import is_deepspeed_engine, unwrap_for_state_dict
 from fabric_compat.strategies.fsdp_state import is_fsdp, use_full_state
 from fabric_compat.strategies.shards import Shard
-from fabric_compat.utils.types import StateDict
+from fabric_compat.utils.types import StateDict, Stateful
+
+T = TypeVar("T")
 
 
 def _unwrap(model: Module, place: str) -> Module:
@@ -37,15 +39,17 @@ class ModuleAdapter(StateAdapter):
         self._sharded: ShardedModel | None = None
         note_start(self.target)
 
-    def _call(self, function: Callable[[], object]) -> Any:
+    def _call(self, function: Callable[[], T]) -> T:
         if not self.is_fsdp:
             return function()
         with use_full_state(self.target):
             return function()
 
-    def get_saved_state(self) -> Any:
+    def get_saved_state(self) -> StateDict:
         self._sharded = None if self.gathers else find_sharded_model(self.target)
-        return self._call(self.target.state_dict) if self._sharded is None else self._sharded.get_state()
+        return (
+            self._call(cast("Stateful", self.target).state_dict) if self._sharded is None else self._sharded.get_state()
+        )
 
     def inspect(self) -> None:
         self.before = self.get_saved_state()
@@ -66,7 +70,7 @@ class ModuleAdapter(StateAdapter):
         return tuple(remove_wrappers(name and f"{name}.") for name, layer in layers if condition(layer))
 
     def plan_restore(self, data: object, plan: RestorePlan) -> None:
-        check_fields(saved := plan.read_outline(data), self.before, self.place, keeps_missing=plan.keeps_missing)
+        check_fields(saved := read_outline(data), self.before, self.place, keeps_missing=plan.keeps_missing)
         shapes = {key: shape for key, shape in self._list_fixed_shapes().items() if key in saved}
         own_way = self._list_prefixes(loads_in_own_way)
         resized = [key for key, shape in shapes.items() if getattr(saved[key], "shape", None) != shape]
@@ -100,7 +104,7 @@ class ModuleAdapter(StateAdapter):
                 state[key] = plan.read_full(fields[key], {entry.key: live} if isinstance(entry, TensorRef) else {})
         return state
 
-    def load(self, state: Any) -> None:
+    def load(self, state: StateDict) -> None:
         if self._sharded is None:
             self._call(lambda: self.target.load_state_dict(state))
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from fabric_compat.checkpoint.state.memory import locate_memory
 from fabric_compat.checkpoint.state.models import ModuleAdapter
 from fabric_compat.checkpoint.state.restore_plan import RestorePlan, check_shape, read_fields
 from fabric_compat.checkpoint.store.shards import is_sharded
-from fabric_compat.checkpoint.store.values import TensorRef
+from fabric_compat.checkpoint.store.values import TensorRef, read_outline
 from fabric_compat.strategies.fsdp_shards import find_fsdp_shards, get_fsdp_optimizer_shards
 from fabric_compat.strategies.fsdp_state import gather_optimizer_state, shard_optimizer_state, use_full_state
 from fabric_compat.strategies.parameters import check_group_sizes, list_parameters
@@ -61,22 +62,22 @@ class OptimizerAdapter(StateAdapter):
         with use_full_state(self.fsdp_root):
             return gather_optimizer_state(self.fsdp_root, self.target)
 
-    def _get_optimizer_state(self) -> Any:
+    def _get_optimizer_state(self) -> StateDict:
         if self._needs_fsdp_to_gather():
             state = self._gather_from_fsdp()
             return _rename_params(state, {name: index for index, name in enumerate(_list_param_ids(state))})
         if self._fsdp_shards is not None:
             return get_fsdp_optimizer_shards(self.target, self._fsdp_shards)
         if self.sharding is None:
-            return self.target.state_dict()
+            return StateDict(self.target.state_dict())
         shards = None if self.gathers else self.sharding.get_optimizer_shards(self.target)
-        return shards or self.sharding.get_optimizer_state(self.target)
+        return StateDict(shards or self.sharding.get_optimizer_state(self.target))
 
     def get_saved_state(self) -> StateDict:
         state = self._get_optimizer_state()
         # Where `zero_grad` leaves zeros, momentum goes on moving a weight that once had a gradient.
         with_gradients = [index for index, weight in enumerate(self.weights) if weight.grad is not None]
-        scaler = {} if self.scaler is None else {"scaler": self.scaler.state_dict()}
+        scaler = {} if self.scaler is None else {"fabric_scaler": self.scaler.state_dict()}
         return {**state, **scaler, "with_gradients": with_gradients, "class": self._class_name()}
 
     def _class_name(self) -> str:
@@ -87,7 +88,7 @@ class OptimizerAdapter(StateAdapter):
         self.sizes, self.names = [len(group["params"]) for group in groups], _list_param_ids({"param_groups": groups})
 
     def plan_restore(self, data: object, plan: RestorePlan) -> None:
-        saved = plan.read_outline(data)
+        saved = read_outline(data)
         if not isinstance(saved, dict) or "with_gradients" not in saved:
             raise ValueError(f"{self.place} is an optimizer, but something else was saved under that name.")
         has_torchs_layout = _has_torchs_layout(saved)
@@ -102,9 +103,13 @@ class OptimizerAdapter(StateAdapter):
         if has_torchs_layout:
             state["state"] = self._plan_reading(saved, fields.pop("state"), plan)
         state |= {key: plan.read_onto_devices(field) for key, field in fields.items() if key != "class"}
-        self._plan_scaler_restore(state.pop("scaler", None), plan)
+        self._plan_scaler_restore(state.pop("fabric_scaler", None), plan)
         with_gradients = state.pop("with_gradients")
-        plan.add_change(lambda: self.load(state))
+        if has_torchs_layout or self.sharding is not None or self.is_flattened:
+            plan.add_change(lambda: self.load(state))
+        else:  # Only the optimizer can tell whether this fits, so it is loaded first, and put back if anything fails.
+            before = copy.deepcopy(self.target.state_dict())
+            plan.add_reversible(lambda: self.load(state), lambda: self.load(before))
         has_own_gradients = self.sharding is None or not self.sharding.owns_gradients
         if plan.has_same_ranks and not self.is_flattened and has_own_gradients:
             plan.add_change(lambda: self._zero_gradients(set(with_gradients)))
@@ -143,14 +148,14 @@ class OptimizerAdapter(StateAdapter):
         """Return whether the strategy has a place for each value, because it steps copies of the weights."""
         return self.sharding is not None and bool(self.sharding.reads_optimizer_state(self.target))
 
-    @staticmethod
-    def _list_weight_shaped(outline: StateDict, weight: Tensor, part: Tensor | Shard, place: str) -> set[str]:
-        """Return the names of the tensors that have a value for each weight. Factored and flat ones are not checked."""
+    def _list_weight_shaped(self, outline: StateDict, weight: Tensor, part: Tensor | Shard, place: str) -> set[str]:
+        """Return the names of the tensors that have a value for each weight. In torch's optimizers, some must."""
         if torch.nn.parameter.is_lazy(weight):
             return set()
         shape = tuple(getattr(weight, "ds_shape", part.shape))
         tensors = {name: value for name, value in outline.items() if isinstance(value, TensorRef) and name != "step"}
-        for name in tensors.keys() & _PER_VALUE:
+        is_torchs = type(getattr(self.target, "optim", self.target)).__module__.startswith("torch.optim")
+        for name in tensors.keys() & _PER_VALUE if is_torchs else ():
             check_shape(tensors[name], shape, f"{place}[{name!r}]")
         if not (shape or is_sharded(weight)):
             return set()  # Beside a single number, every counter has the weight's shape.
@@ -164,8 +169,8 @@ class OptimizerAdapter(StateAdapter):
         for name, value in values.items():
             if not isinstance(value, UnreadTensor):
                 continue
-            tensor: Any = live.get(name)
-            if locate_memory(tensor) in used or not _has_layout(tensor, weight, value.dtype):
+            tensor = live.get(name)
+            if tensor is None or locate_memory(tensor) in used or not _has_layout(tensor, weight, value.dtype):
                 # What was on the CPU stays there, for an optimizer that keeps it so. torch's own will move it.
                 device = None if outline[name].device or is_sharded(weight) else "cpu"
                 tensor = torch.empty_like(weight.detach(), dtype=value.dtype, device=device)
@@ -173,7 +178,7 @@ class OptimizerAdapter(StateAdapter):
             value.read_into(replace(part, values=tensor) if isinstance(part, Shard) else tensor)
             values[name] = tensor
 
-    def load(self, state: Any) -> None:
+    def load(self, state: StateDict) -> None:
         if self.fsdp_root is not None and self._fsdp_shards is None:
             state = _rename_params(state, dict(zip(_list_param_ids(state), self.names, strict=True)))
             with use_full_state(self.fsdp_root):

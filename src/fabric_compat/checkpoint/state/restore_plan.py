@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fabric_compat.checkpoint.store.reader import CheckpointReader, SavedPiece
-from fabric_compat.checkpoint.store.values import FrozenRef, TensorRef, decode
+from fabric_compat.checkpoint.store.values import FrozenRef, TensorRef, decode, read_outline
 from fabric_compat.strategies.shards import Shard, UnreadTensor
 from fabric_compat.utils.devices import find_named_device
 from fabric_compat.utils.types import StateDict
@@ -47,10 +47,6 @@ class RestorePlan:
         self.inherited_counts: dict[str, list[StateDict]] = {}
         # The memory that is already due to be overwritten.
         self.claimed: set[object] = set()
-
-    def read_outline(self, data: object) -> Any:
-        """Return the saved value with a `TensorRef` or a `FrozenRef` in place of each tensor, so that none is read."""
-        return decode(data, lambda stored: stored, keeps_frozen=True)
 
     def read_full(self, data: object, templates: Mapping[str, object] = {}) -> Any:
         """Return the saved value with its tensors. A tensor with an entry in `templates` is sharded like that entry."""
@@ -114,7 +110,7 @@ def read_fields(data: object) -> Any:
     if not isinstance(data, dict) or data["type"] not in ("dict", "ordered", "counter", "tuple"):
         return None
     pairs = enumerate(data["value"]) if data["type"] == "tuple" else data["value"]
-    return {decode(key, lambda stored: stored): value for key, value in pairs}
+    return {read_outline(key): value for key, value in pairs}
 
 
 def check_fields(saved: object, expected: Collection[object], place: str, *, keeps_missing: bool = False) -> None:
@@ -123,7 +119,10 @@ def check_fields(saved: object, expected: Collection[object], place: str, *, kee
     if unknown := [key for key in saved if key not in expected]:
         raise ValueError(f"Unknown field {_format_keys(unknown)}: it was saved, but {place} lacks it.")
     if not keeps_missing and (missing := [key for key in expected if key not in saved]):
-        raise ValueError(f"Missing field {_format_keys(missing)}: {place} has it, but it was not saved.")
+        raise ValueError(
+            f"Missing field {_format_keys(missing)}: {place} has it, but it was not saved. "
+            'If the program has gained it since, pass missing="keep".'
+        )
 
 
 def _format_keys(keys: Sequence[object]) -> str:

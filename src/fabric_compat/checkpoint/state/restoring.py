@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from fabric_compat.checkpoint.state.filling import fill_state
 from fabric_compat.checkpoint.state.freezing import plan_freezing
 from fabric_compat.checkpoint.state.frozen_weights import check_frozen_weights
-from fabric_compat.checkpoint.state.memory import list_memory
 from fabric_compat.checkpoint.state.metrics import MetricAdapter
 from fabric_compat.checkpoint.state.restore_plan import RestorePlan, read_fields
-from fabric_compat.checkpoint.state.tree import Branch, Node, list_adapters, list_modules
+from fabric_compat.checkpoint.state.tree import Branch, Node, list_adapters, list_modules, list_reserved_memory
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory, DamagedCheckpointError
 from fabric_compat.checkpoint.store.reader import CheckpointReader
 from fabric_compat.checkpoint.store.values import decode
@@ -88,8 +87,7 @@ class Restore:
         may_use_gpu = bool(list_used_gpus()) or not list_modules(trees)
         counts = (max(saved) + 1, max(now) + 1)
         plan = RestorePlan(reader, counts, may_use_gpu=may_use_gpu, keeps_missing=self.keeps_missing)
-        # A bare tensor may be a model's own, as in `{"best": model.state_dict()}`. It must not overwrite the model.
-        plan.claimed.update(*(list_memory(module.target) for module in list_modules(trees)))
+        plan.claimed = list_reserved_memory(trees)
         if not plan.has_same_ranks:
             self._read_inherited_counts(plan, reader, [saved.index(old) for old in range(now[rank], *counts)])
         data = reader.tree["state"]

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from fabric_compat.checkpoint.state.adapters import StateAdapter, is_stateful
 from fabric_compat.checkpoint.state.restore_plan import RestorePlan
+from fabric_compat.checkpoint.store.values import read_outline
 from fabric_compat.utils.types import StateDict
 
 # Stored in the place of code, and of an optimizer or a model. On a restore, the live scheduler provides those.
@@ -24,12 +25,12 @@ class SchedulerAdapter(StateAdapter):
         return {**_replace_objects(self.target.state_dict()), "class": type(self.target).__name__}
 
     def plan_restore(self, data: object, plan: RestorePlan) -> None:
-        saved, own = plan.read_outline(data), type(self.target).__name__
+        saved, own = read_outline(data), type(self.target).__name__
         if (was := saved.get("class") if isinstance(saved, dict) else type(saved).__name__) != own:
             raise ValueError(f"{self.place} is of the class {own}, but was saved from {was}.")
         super().plan_restore(data, plan)
 
-    def load(self, state: Any) -> None:
+    def load(self, state: StateDict) -> None:
         saved = {key: value for key, value in state.items() if key != "class"}
         super().load(_put_objects_back(saved, self.target.state_dict(), self.place))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from fabric_compat.checkpoint.state.adapters import (
     is_stateful,
 )
 from fabric_compat.checkpoint.state.loaders import LoaderAdapter, StatefulLoaderAdapter
+from fabric_compat.checkpoint.state.memory import list_memory, locate_memory
 from fabric_compat.checkpoint.state.metrics import MetricAdapter
 from fabric_compat.checkpoint.state.models import ModuleAdapter
 from fabric_compat.checkpoint.state.optimizers import OptimizerAdapter
@@ -40,11 +41,12 @@ class Branch:
 
     target: Any
     place: str
-    children: dict[Any, Node]
+    children: dict[Hashable, Node]
     # True for a list of tensors whose saved length may differ, such as a loss history. It is then replaced.
     may_grow: bool = False
     # Whether `children` holds only some fields. The others are neither read nor changed.
     is_partial: bool = False
+    left_out: tuple[Node, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +84,8 @@ def select_fields(tree: Branch, names: Collection[object]) -> Branch:
     if unknown := [name for name in names if name not in tree.children]:
         raise ValueError(f"only= names {unknown[0]!r}, but the fields of {tree.place} are {list(tree.children)}.")
     children = {name: child for name, child in tree.children.items() if name in names}
-    return dataclasses.replace(tree, children=children, is_partial=True)
+    left_out = tuple(child for name, child in tree.children.items() if name not in names)
+    return dataclasses.replace(tree, children=children, is_partial=True, left_out=left_out)
 
 
 def _make_adapter(value: object, place: str) -> StateAdapter | None:
@@ -132,8 +135,10 @@ def find_module_metrics(trees: Mapping[str, Branch]) -> Branch:
     """Return the metrics that are attributes of modules. They are stored apart from the modules' own keys."""
     modules = list_modules(trees)
     adapters = {module.place: MetricAdapter(module.target, f"the metrics in {module.place}") for module in modules}
-    holders: dict[Any, Node] = {place: adapter for place, adapter in adapters.items() if adapter.metrics()}
-    return Branch({place: adapters[place].target for place in holders}, "metrics", holders)
+    holders: dict[Hashable, Node] = {place: adapter for place, adapter in adapters.items() if adapter.metrics()}
+    return Branch(
+        {place: adapter.target for place, adapter in adapters.items() if place in holders}, "metrics", holders
+    )
 
 
 def _walk(node: Node) -> Iterator[Node]:
@@ -148,6 +153,17 @@ def list_adapters(trees: Mapping[str, Branch]) -> list[StateAdapter]:
 
 def list_modules(trees: Mapping[str, Branch]) -> list[ModuleAdapter]:
     return [adapter for adapter in list_adapters(trees) if isinstance(adapter, ModuleAdapter)]
+
+
+def list_reserved_memory(trees: Mapping[str, Branch]) -> set[object]:
+    """Return the memory that no bare tensor may be restored into: that of models, and of fields that are left out.
+
+    A bare tensor may be a model's own, as in `{"best": model.state_dict()}`.
+    """
+    left_out = [node for tree in trees.values() for child in tree.left_out for node in _walk(child)]
+    models = (node.target for node in (*list_modules(trees), *left_out) if isinstance(node, ModuleAdapter))
+    tensors = {locate_memory(node.target) for node in left_out if isinstance(node, Leaf)}
+    return tensors.union(*map(list_memory, models))
 
 
 def mark_saved_streams(trees: Mapping[str, Branch]) -> None:

@@ -10,7 +10,8 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from io import BufferedIOBase
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -45,7 +46,7 @@ class CheckpointReader(ExitStack):
         super().__init__()
         self._folder, self._number, self._commit, self._rank = folder, number, commit, rank
         self._entries: dict[int, dict[str, list[Json]]] = {}
-        self._files: dict[int, Any] = {}
+        self._files: dict[int, BufferedIOBase] = {}
         self._lock = threading.Lock()
         self.tree: Json = self._read_index(rank)
 
@@ -111,7 +112,7 @@ class CheckpointReader(ExitStack):
         with self._lock:
             if piece.rank not in self._files:
                 path = self._path(f"rank-{piece.rank}.bin")
-                self._files[piece.rank] = self.enter_context(self._folder.storage.open(path))
+                self._files[piece.rank] = cast("BufferedIOBase", self.enter_context(self._folder.storage.open(path)))
             file = self._files[piece.rank]
             file.seek(piece.start + position)
             if file.readinto(block) != len(block):
@@ -177,9 +178,9 @@ class CheckpointReader(ExitStack):
                 if 0 not in (common := intersect(part, inside)).shape:
                     select(target, inside.offsets, common).copy_(select(flat.view(part.shape), part.offsets, common))
 
-    def read(self, stored: TensorRef, like: Any = None) -> object:
+    def read(self, stored: TensorRef, like: object = None) -> object:
         """Read and check a tensor. It is on the CPU, unless `like` is a DTensor, whose sharding it then has."""
-        if is_sharded(like):
+        if isinstance(like, Tensor) and is_sharded(like):
             tensor = torch.empty_like(like.detach(), dtype=stored.dtype)
         else:
             tensor = allocate(stored, like, torch.device("cpu"))

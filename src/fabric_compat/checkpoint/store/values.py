@@ -202,6 +202,11 @@ def decode(data: object, fetch: Callable[[TensorRef], object], *, keeps_frozen: 
     return collections.deque(value, data["limit"]) if tag == "deque" else _SEQUENCES[tag](value)
 
 
+def read_outline(data: object) -> Any:
+    """Return a saved value with a `TensorRef` or a `FrozenRef` in place of each tensor, so that none is read."""
+    return decode(data, lambda stored: stored, keeps_frozen=True)
+
+
 def restore_kind(tensor: Tensor, kind: str) -> object:
     if kind in ("array", "scalar"):
         return tensor.numpy() if kind == "array" else tensor.numpy()[()]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 import itertools
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fabric_compat.data.iterations import IteratorWrapper, ResumePoint
 from fabric_compat.data.resume import streams
@@ -25,25 +25,21 @@ from fabric_compat.data.resume.sampler_replay import (
     compute_checksum,
     read_position,
 )
-from fabric_compat.data.resume.samplers import draws_only_at_start, iterates_as, remove_batching
+from fabric_compat.data.resume.samplers import (
+    Indices,
+    draws_only_at_start,
+    find_generators,
+    iterates_as,
+)
 from fabric_compat.data.resume.tracker import LoaderTracker
 from fabric_compat.data.resume.workers import CollateWithState, RestoreWorker, ShiftedIterator
 from fabric_compat.diagnostics.warning import warn_user
-from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_state, set_state
+from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_state, get_states, preserve_states, set_state
 from fabric_compat.utils.types import StateDict
 
+T = TypeVar("T")
 _OTHER_INDICES = "its sampler gave other indices than before"
 _TOO_MANY_DRAWS = f"it drew from the shared generators in more than {MAX_RECORDS} batches of one epoch"
-
-
-class _Indices:
-    """The sampler that torch sees. torch may ask it for an iterator twice, and then uses the second."""
-
-    def __init__(self, source: Callable[[], Iterator[object]]) -> None:
-        self.source = source
-
-    def __iter__(self) -> Iterator[object]:
-        return self.source()
 
 
 class TrackedIterator(IteratorWrapper):
@@ -52,6 +48,7 @@ class TrackedIterator(IteratorWrapper):
     draws: SamplerReplay
     # How many iterations the wrapper had counted before this one.
     _number: int
+    _drew_when_started = False
 
     def __init__(self, tracker: LoaderTracker) -> None:
         self._tracker, self._loader = tracker, tracker.loader
@@ -80,7 +77,7 @@ class TrackedIterator(IteratorWrapper):
             raise StopIteration
         return batch
 
-    def _next(self) -> Any:
+    def _next(self) -> object:
         batch: Any = self.draws.draw(lambda: next(self.inner, END)) if self.is_iterable else next(self.inner, END)
         if batch is not END:
             self.draws.position.batches += 1
@@ -94,7 +91,9 @@ class TrackedIterator(IteratorWrapper):
     def _record_own_stream(self) -> None:
         # After a short batch the stream has ended, and its state may be that of its next beginning.
         has_ended = getattr(getattr(self.inner, "_dataset_fetcher", None), "ended", False)
-        self._streams.record(0, None if has_ended else streams.dump_stream(self._loader.dataset))
+        has_drawn = self.draws.has_drawn_for_batches or self._drew_when_started
+        is_usable = not has_ended and (not has_drawn or streams.is_from_hugging_face(self._loader.dataset))
+        self._streams.record(0, streams.dump_stream(self._loader.dataset) if is_usable else None)
 
     def describe_position(self) -> StateDict:
         """Return the entries of the loader's state that belong to an iteration that is under way."""
@@ -119,9 +118,13 @@ class TrackedIterator(IteratorWrapper):
         self._number = getattr(tracker.wrapper, "_num_iter_calls", 0) - 1
         self.is_over, self.draws, self._streams = False, self._make_replay(), streams.StreamPositions()
         seeks = earlier is not None and tracker.describe_stream() is not None and saved.get("has_stream_moved", True)
-        if (saved or tracker.has_sought) and not seeks:
-            streams.forget_seek(self._loader.dataset)
-        self.stream_at_start, tracker.has_sought = None if seeks else tracker.describe_stream(), seeks
+        if tracker.end_seek is not None and not seeks:
+            tracker.end_seek()
+        if saved and not seeks:
+            streams.forget_loaded_state(self._loader.dataset)
+        # A Hugging Face stream that is in the checkpoint itself has loaded its state there.
+        tracker.end_seek = partial(streams.forget_loaded_state, self._loader.dataset) if seeks else None
+        self.stream_at_start = None if seeks else tracker.describe_stream()
         if earlier is None:
             self.inner = self.draws.draw(self._make_iterator) if self.is_iterable else self._make_iterator()
         elif self.is_iterable:
@@ -145,9 +148,6 @@ class TrackedIterator(IteratorWrapper):
             tracker.workers = {worker: pickle.dumps(state) for worker, state in saved["workers"].items()}
         elif tracker.persistent is None:
             tracker.seeding, tracker.workers = None, {}
-        if tracker.has_sought and not is_resumed and streams.is_from_hugging_face(self._loader.dataset):
-            # `forget_seek` cannot reach the copies in persistent workers, so new workers take their place.
-            self._continues, tracker.persistent = self._continues or tracker.persistent is not None, None
         self.workers, self.workers_at_start = tracker.workers, dict(tracker.workers)
 
     def _make_replay(self) -> SamplerReplay:
@@ -167,10 +167,10 @@ class TrackedIterator(IteratorWrapper):
         ):
             return False
         states = {worker: pickle.dumps(state) for worker, state in saved["states"].items()}
-        self._streams, self._tracker.has_sought = streams.StreamPositions(states, saved["last_worker"]), True
+        self._streams = streams.StreamPositions(states, saved["last_worker"])
         self.workers.update({worker: pickle.dumps(state) for worker, state in saved["random_states"].items()})
         if not self._loader.num_workers:
-            dataset.load_state_dict(pickle.loads(states[0]))
+            self._tracker.end_seek = streams.seek(dataset, states[0])
         return True
 
     def _resume_stream(self, earlier: Position, *, has_sought: bool) -> None:
@@ -210,7 +210,9 @@ class TrackedIterator(IteratorWrapper):
     def _resume_from_order(self, earlier: Position, *, is_split_anew: bool) -> None:
         """Deal out the rest of the saved order, which may have begun on other ranks or with another batch size."""
         order, skipped = Order(**earlier.order or {}), earlier.batches
-        samples = list_samples(order, self._loader)
+        # The first listing leaves the sampler's own generators where the iteration would have, and they are saved so.
+        with preserve_states({} if is_split_anew else self._tracker.find_own_generators()):
+            samples = list_samples(order, self._loader)
         last = deal_out(samples, order, skipped=(earlier.drawn or 1) - 1, drop_last=False)
         if earlier.drawn and compute_checksum(next(last, None)) != earlier.last_checksum:
             _warn_of_inexact(f"{_OTHER_INDICES}, so its iteration starts again")
@@ -229,7 +231,16 @@ class TrackedIterator(IteratorWrapper):
         _record_seeding(self._tracker)
         self.inner = self._make_iterator(indices, skipped)
 
-    def _make_iterator(self, rest: Iterator[object] | None = None, skipped: int = 0) -> Any:
+    def _start_seeking_stream(self, view: DataLoader[object]) -> Iterator[object]:
+        """Make torch's iterator, and note whether the stream draws as it starts, beyond torch's one seed."""
+        with preserve_states({**GLOBAL_GENERATORS, **find_generators(view)}):
+            iter(DataLoader(range(0), generator=view.generator))  # type: ignore[arg-type]
+            expected = get_states(GLOBAL_GENERATORS)
+        iterator = view._get_iterator()
+        self._drew_when_started = get_states(GLOBAL_GENERATORS) != expected
+        return iterator
+
+    def _make_iterator(self, rest: Iterator[object] | None = None, skipped: int = 0) -> Iterator[object]:
         tracker, draws = self._tracker, self.draws
         if tracker.persistent is not None:
             iterator, indices = tracker.persistent
@@ -237,7 +248,7 @@ class TrackedIterator(IteratorWrapper):
             iterator._reset(self._loader)
             return iterator
         view = copy.copy(self._loader)
-        indices = _Indices(_make_sampler_starter(tracker, draws, self._continues) if rest is None else lambda: rest)
+        indices = Indices(_make_sampler_starter(tracker, draws, self._continues) if rest is None else lambda: rest)
         if self.is_iterable:
             _record_seeding(tracker)
         else:
@@ -246,36 +257,34 @@ class TrackedIterator(IteratorWrapper):
             view.generator = torch.Generator()
             set_state(view.generator, tracker.seeding)
         if not view.num_workers:
-            return view._get_iterator()
+            return self._start_seeking_stream(view) if self._can_seek else view._get_iterator()
         view.collate_fn = CollateWithState(view.collate_fn, view.batch_size, sends_stream=self._can_seek)
         sought = {worker: state for worker, state in self._streams.latest.items() if state is not None}
-        view.worker_init_fn = RestoreWorker(view.worker_init_fn, dict(tracker.workers), sought)
+        view.worker_init_fn = RestoreWorker(view.worker_init_fn, dict(tracker.workers), sought, view.collate_fn)
         iterator = ShiftedIterator(view, skipped) if skipped else view._get_iterator()
         tracker.persistent = (iterator, indices) if self._persists else None
         return iterator
 
 
-def _jump(draws: SamplerReplay, source: Any, batches: int) -> Iterator[object]:
+def _jump(draws: SamplerReplay, source: Iterable[object], batches: int) -> Iterator[object]:
     """Start a sampler and skip samples, without putting them into batches."""
-    is_batched = iterates_as(source, BatchSampler)
-    count = batches * (source.batch_size if is_batched else 1)
-    # A batch sampler starts the one inside it only for its first batch.
-    started = draws.draw(lambda: None if is_batched else iter(source))
 
-    def skip() -> Iterator[Any]:
-        samples: Iterator[Any] = iter(remove_batching(source)) if started is None else started
+    def skip(samples: Iterator[T], count: int) -> Iterator[T]:
         next(itertools.islice(samples, count, count), None)
         return samples
 
-    rest = draws.draw(skip)
-    return iter(BatchSampler(rest, source.batch_size, source.drop_last)) if is_batched else rest
+    if not (isinstance(source, BatchSampler) and iterates_as(source, BatchSampler)):
+        return draws.draw(partial(skip, draws.draw(lambda: iter(source)), batches))
+    draws.draw(lambda: None)  # A batch sampler starts the one inside it only for its first batch.
+    rest = draws.draw(lambda: skip(iter(source.sampler), batches * source.batch_size))
+    return iter(BatchSampler(rest, source.batch_size, source.drop_last))
 
 
 def _warn_of_inexact(why: str) -> None:
     warn_user(f"A loader does not continue exactly, because {why}.", RuntimeWarning)
 
 
-def _describe_order(loader: object) -> StateDict | None:
+def _describe_order(loader: DataLoader[object]) -> StateDict | None:
     order = describe_order(loader)
     return None if order is None else dict(vars(order))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -73,8 +74,9 @@ class _Watched:
     `zip` may drop its iterator before the first batch, which ends the iteration.
     """
 
-    def __iter__(self: Any) -> Any:
-        batches, tracker = super().__iter__(), vars(_unwrap(self)).get(_TRACKER)  # type: ignore[misc]
+    def __iter__(self) -> Iterator[object]:
+        batches: Iterator[object] = super().__iter__()  # type: ignore[misc]
+        tracker = vars(_unwrap(self)).get(_TRACKER)
         if tracker is not None and tracker.pending is not None and tracker.pending["position"] is not None:
             weakref.finalize(batches, tracker.end_pending_iteration, tracker.pending)
         return batches

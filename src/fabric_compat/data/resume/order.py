@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from fabric_compat.data.resume.samplers import find_generators, get_index_source, iterates_as, remove_batching
 from fabric_compat.data.samplers import is_sampler_wrapper
@@ -45,7 +45,7 @@ def _is_distributed(sampler: object) -> bool:
     return is_sampler_wrapper(sampler) or iterates_as(sampler, DistributedSampler)
 
 
-def _find_base(sampler: Any) -> Any:
+def _find_base(sampler: Any) -> object:
     """Return the sampler that gives the indices before they are dealt out, or `None` if they count up."""
     if iterates_as(sampler, DistributedSampler):
         return None
@@ -53,12 +53,12 @@ def _find_base(sampler: Any) -> Any:
     return None if iterates_as(base, SequentialSampler) else base
 
 
-def describe_order(loader: Any) -> Order | None:
+def describe_order(loader: DataLoader[object]) -> Order | None:
     """Return the order that the loader is about to draw, or `None` if its batches are not slices of one."""
-    batches = loader.batch_sampler
+    batches: Any = loader.batch_sampler
     if batches is not None and not iterates_as(batches, BatchSampler):
         return None
-    sampler = loader.sampler if batches is None else batches.sampler
+    sampler: Any = loader.sampler if batches is None else batches.sampler
     base, is_split = _find_base(sampler), _is_distributed(sampler)
     if base is not None and (not hasattr(base, "__len__") or hasattr(base, "num_replicas")):
         return None  # It may be endless, or it splits the data in a way of its own.
@@ -74,21 +74,23 @@ def describe_order(loader: Any) -> Order | None:
     )
 
 
-def _make_base(order: Order, loader: Any) -> Any:
+def _make_base(order: Order, loader: DataLoader[object]) -> Any:
     """Return the sampler that gave the order's indices, or `None` if this loader has none like it."""
     own = _find_base(remove_batching(get_index_source(loader)))
     if own is not None and type(own).__name__ == order.sampler:
         return own
     if order.sampler == "RandomSampler":  # `setup_dataloaders` has replaced it.
-        return RandomSampler(loader.dataset, generator=torch.Generator() if "generator" in order.generators else None)
-    return range(len(loader.dataset)) if order.sampler is None else None
+        return RandomSampler(
+            cast("Sized", loader.dataset), generator=torch.Generator() if "generator" in order.generators else None
+        )
+    return range(len(cast("Sized", loader.dataset))) if order.sampler is None else None
 
 
-def can_list_samples(order: Order, loader: Any) -> bool:
+def can_list_samples(order: Order, loader: DataLoader[object]) -> bool:
     return _make_base(order, loader) is not None
 
 
-def list_samples(order: Order, loader: Any) -> Sequence[object]:
+def list_samples(order: Order, loader: DataLoader[object]) -> Sequence[object]:
     """Return the indices of all ranks, in order. The global generators stay as they are."""
     base = _make_base(order, loader)
     if order.epoch is not None and hasattr(base, "epoch"):

@@ -59,6 +59,7 @@ class SamplerReplay:
         self.generators, self.position = generators, position
         self._probes = {name: StateProbe(generator) for name, generator in generators.items()}
         self._later_probes = {name: self._probes[name] for name in later_generators}
+        self.has_drawn_for_batches = False
         self._after_last_draw: dict[str, object] = {}
         self._records_to_replay: Mapping[int, Mapping[str, object]] = {}
 
@@ -77,6 +78,7 @@ class SamplerReplay:
         result, moved = function(), {}
         for (name, probe), state in zip(probes.items(), before, strict=True):
             if probe.has_moved_from(state):
+                self.has_drawn_for_batches = self.has_drawn_for_batches or position.draws >= FIRST_BATCH
                 if state != self._after_last_draw.get(name):
                     moved[name] = state
                 self._after_last_draw[name] = probe.read()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import (
     BatchSampler,
+    DataLoader,
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
@@ -21,20 +23,20 @@ _STOCK = (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomS
 _MAX_DEPTH = 8
 
 
-def iterates_as(sampler: object, cls: Any) -> bool:
+def iterates_as(sampler: object, cls: type[Iterable[object]]) -> bool:
     return getattr(type(sampler), "__iter__", None) is cls.__iter__
 
 
-def get_index_source(loader: Any) -> Any:
+def get_index_source(loader: DataLoader[object]) -> Iterable[object]:
     """Return what the loader asks for the indices of a batch."""
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def remove_batching(source: Any) -> Any:
-    return source.sampler if iterates_as(source, BatchSampler) else source
+def remove_batching(source: Iterable[object]) -> Iterable[object]:
+    return source.sampler if isinstance(source, BatchSampler) and iterates_as(source, BatchSampler) else source
 
 
-def draws_only_at_start(source: object) -> bool:
+def draws_only_at_start(source: Iterable[object]) -> bool:
     """Return whether the sampler is known to use the global generators only for its first batch."""
     sampler = remove_batching(source)
     return is_sampler_wrapper(sampler) or any(iterates_as(sampler, cls) for cls in (*_STOCK, list, tuple, range))
@@ -45,13 +47,23 @@ def find_generators(holder: object) -> StateDict:
     return {name: value for name, value in fields.items() if isinstance(value, GENERATOR_TYPES)}
 
 
+class Indices:
+    """The sampler that torch sees. torch may ask it for an iterator twice, and then uses the second."""
+
+    def __init__(self, source: Callable[[], Iterator[object]]) -> None:
+        self.source = source
+
+    def __iter__(self) -> Iterator[object]:
+        return self.source()
+
+
 class LoaderSettings:
     """What a checkpoint holds of a loader apart from its position."""
 
-    loader: Any
+    loader: DataLoader[object]
 
     @property
-    def sampler(self) -> Any:
+    def sampler(self) -> Iterable[object]:
         return get_index_source(self.loader)
 
     def _list_samplers(self) -> list[Any]:
@@ -59,7 +71,7 @@ class LoaderSettings:
 
         Their depth is a key in checkpoints, so the order must not change.
         """
-        found = [self.sampler]
+        found: list[object] = [self.sampler]
         while len(found) < _MAX_DEPTH:
             holder = getattr(found[-1], "dataset", None) if not hasattr(found[-1], "sampler") else found[-1]
             if (inner := getattr(holder, "sampler" if holder is found[-1] else "_sampler", None)) is None:

@@ -45,19 +45,20 @@ def _make_recording_class(cls: type) -> type:
 
 class StatefulLoader(LoaderSettings):
     def __init__(self, wrapper: Any) -> None:
-        self._wrapper, self.loader = wrapper, wrapper._dataloader
-        self._start: Any = _RecordsStart()
-        if is_sampler_wrapper(self.loader.sampler):
-            self._start = self.loader.sampler.dataset
+        self._wrapper, self._stateful = wrapper, wrapper._dataloader
+        self.loader = self._stateful
+        self._start = _RecordsStart()
+        if is_sampler_wrapper(self._stateful.sampler):
+            self._start = self._stateful.sampler.dataset
             self._start.__class__ = _make_recording_class(self._start.__class__)
 
     def state_dict(self) -> StateDict:
-        iterator = self.loader._iterator
-        is_under_way = iterator is not None and not (iterator._finished or self.loader._initial_iter_for_state_dict)
+        iterator = self._stateful._iterator
+        is_under_way = iterator is not None and not (iterator._finished or self._stateful._initial_iter_for_state_dict)
         return {
             "layout": self.layout(),
             # Asking a loader that has not started would start it, before the wrapper has set the epoch.
-            "own_state": None if iterator is None else self.loader.state_dict(),
+            "own_state": None if iterator is None else self._stateful.state_dict(),
             "passes": self._wrapper._num_iter_calls - is_under_way,
             "epochs": self.epochs(),
             "generators": get_states(self.find_own_generators()),
@@ -67,13 +68,13 @@ class StatefulLoader(LoaderSettings):
     def load_state_dict(self, state: StateDict) -> None:
         self._wrapper._num_iter_calls, self._start.states_at_start = state["passes"], state["sampler_start"]
         self.set_epochs(state["epochs"])
-        self.loader.load_state_dict(state["own_state"] or {})
+        self._stateful.load_state_dict(state["own_state"] or {})
         if state["own_state"] is not None:
             # This makes the iterator. If that were left to the loop, it would draw from the restored generators.
             self._start.is_replaying = True
             try:
                 with preserve_states(GLOBAL_GENERATORS):
-                    self.loader.state_dict()
+                    self._stateful.state_dict()
             finally:
                 self._start.is_replaying = False
         set_states(self.find_own_generators(), state["generators"])

@@ -1,15 +1,20 @@
-"""Let an iterable dataset with a `state_dict` seek, instead of being read again up to the position."""
+"""Let an iterable dataset with a `state_dict` seek, instead of being read again up to the position.
+
+A stream that draws from the global generators is read again all the same. It may have drawn its order when it began,
+and its state would not hold that.
+"""
 
 from __future__ import annotations
 
+import itertools
 import pickle
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import cast
 
 from torch.utils.data import IterableDataset
 
-from fabric_compat.utils.classes import has_base_named
-from fabric_compat.utils.types import StateDict
+from fabric_compat.utils.classes import has_base_named, make_subclass
+from fabric_compat.utils.types import StateDict, Stateful
 
 
 def is_from_hugging_face(dataset: object) -> bool:
@@ -21,28 +26,63 @@ def _has_shuffle_buffer(stage: object) -> bool:
     return type(stage).__name__ == "BufferShuffledExamplesIterable" or any(map(_has_shuffle_buffer, inner))
 
 
-def can_seek(dataset: Any) -> bool:
+def can_seek(dataset: object) -> bool:
     """Return whether the dataset has a full state. That of a shuffled Hugging Face stream lacks its buffer."""
     has_state = all(callable(getattr(type(dataset), name, None)) for name in ("state_dict", "load_state_dict"))
-    is_lossy = is_from_hugging_face(dataset) and _has_shuffle_buffer(dataset._ex_iterable)
+    is_lossy = is_from_hugging_face(dataset) and _has_shuffle_buffer(vars(dataset)["_ex_iterable"])
     return isinstance(dataset, IterableDataset) and has_state and not is_lossy
 
 
-def accepts(dataset: Any, state: StateDict) -> bool:
+def accepts(dataset: object, state: StateDict) -> bool:
     """Return whether the dataset would seek. A Hugging Face stream ignores the state of another epoch."""
-    return not is_from_hugging_face(dataset) or state.get("epoch", dataset.epoch) == dataset.epoch
+    epoch = getattr(dataset, "epoch", None)
+    return not is_from_hugging_face(dataset) or state.get("epoch", epoch) == epoch
 
 
-def forget_seek(dataset: Any) -> None:
-    """Make a Hugging Face stream start from its beginning. It would start from a loaded state in every iteration."""
+def forget_loaded_state(dataset: object) -> None:
+    """Make a Hugging Face stream start from its beginning, whatever state it has loaded."""
     if is_from_hugging_face(dataset):
-        dataset._starting_state_dict = None
+        vars(dataset)["_starting_state_dict"] = None
 
 
-def dump_stream(dataset: Any) -> bytes | None:
+def seek(dataset: object, state: bytes) -> Callable[[], None]:
+    """Load a state, and return the function to call before the iteration that follows the resumed one.
+
+    Many streams keep the loaded position as a starting point, from which every later iteration would start too. So
+    that function puts back each attribute that the loading has changed and the iteration has left alone.
+    """
+    fields = getattr(dataset, "__dict__", {})
+    before = dict(fields)
+    cast("Stateful", dataset).load_state_dict(pickle.loads(state))
+    loaded = {name: value for name, value in fields.items() if name not in before or value is not before[name]}
+
+    def undo() -> None:
+        for name in (name for name, value in loaded.items() if name in fields and fields[name] is value):
+            if name in before:
+                fields[name] = before[name]
+            elif hasattr(type(dataset), name):  # The class has the default.
+                del fields[name]
+
+    return undo
+
+
+def seek_in_worker(dataset: object, state: bytes) -> None:
+    """Do what `seek` does, in a worker that may persist, and so iterate over its copy again."""
+    own, undo, iterations = type(dataset), seek(dataset, state), itertools.count()
+
+    def iterate(self: Iterable[object]) -> Iterator[object]:
+        if next(iterations) == 1:
+            undo()
+        return cast("type[Iterable[object]]", own).__iter__(self)
+
+    members = {"__iter__": iterate, "__slots__": ()}
+    dataset.__class__ = make_subclass(own.__name__, (own,), module=own.__module__, reduce=None, members=members)
+
+
+def dump_stream(dataset: object) -> bytes | None:
     """Return a copy of the dataset's state, or `None` if it has none to give."""
     try:
-        return pickle.dumps(dataset.state_dict())
+        return pickle.dumps(cast("Stateful", dataset).state_dict())
     except Exception:  # The stream is then read again, which needs no state.
         return None
 

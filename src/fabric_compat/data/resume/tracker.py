@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import pickle
 import weakref
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, cast
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from fabric_compat.data.iterations import ResumePoint
 from fabric_compat.data.resume.order import Order, can_list_samples, describe_order
-from fabric_compat.data.resume.samplers import LoaderSettings
+from fabric_compat.data.resume.samplers import Indices, LoaderSettings
 from fabric_compat.data.resume.streams import can_seek
+from fabric_compat.internals.torch_data import _BaseDataLoaderIter
 from fabric_compat.utils.rng import get_states, set_states
-from fabric_compat.utils.types import StateDict
+from fabric_compat.utils.types import StateDict, Stateful
 
 
 class LiveIterator(Protocol):
@@ -28,7 +30,7 @@ class LoaderTracker(LoaderSettings):
     # Whether the checkpoint saves and restores the dataset's own state.
     is_dataset_saved = False
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: DataLoader[object]) -> None:
         self.loader = loader
         # Lite's or Fabric's wrapper, which counts the iterations and sets the sampler's epoch from that count.
         self.wrapper: Any = None
@@ -36,21 +38,21 @@ class LoaderTracker(LoaderSettings):
         self.pending: StateDict | None = None
         # Where a resumed iteration has begun, until the wrapper has read it.
         self.resume_point: ResumePoint | None = None
-        # Whether the stream has loaded a position, which the next iteration must not start from.
-        self.has_sought = False
+        # If the stream has loaded a position, what keeps the next iteration from starting there too.
+        self.end_seek: Callable[[], None] | None = None
         # The iterators that the program still holds, with the most recently used one last.
         self._iterators: weakref.WeakValueDictionary[int, LiveIterator] = weakref.WeakValueDictionary()
         # The generator state from which torch drew the workers' seeds, and the random state of each worker.
         self.seeding: bytes | None = None
         self.workers: dict[int, bytes] = {}
         # torch's iterator and our stand-in for its sampler, if the workers persist.
-        self.persistent: tuple[Any, Any] | None = None
+        self.persistent: tuple[_BaseDataLoaderIter, Indices] | None = None
 
     def describe_stream(self) -> str | None:
         """Return the state of a saved iterable dataset that is read in this process, for comparing it."""
         dataset = self.loader.dataset
         is_read_here = can_seek(dataset) and not self.loader.num_workers
-        return repr(dataset.state_dict()) if self.is_dataset_saved and is_read_here else None
+        return repr(cast("Stateful", dataset).state_dict()) if self.is_dataset_saved and is_read_here else None
 
     def mark_used(self, current: LiveIterator) -> None:
         self._iterators.pop(id(current), None)
@@ -103,7 +105,9 @@ class LoaderTracker(LoaderSettings):
         old = Order(**position["order"])
         if shards not in (None, (old.count, now.count)) or not can_list_samples(old, self.loader):
             return None
-        return {**restarted, "position": position, "is_split_anew": True}
+        # The seed of the workers was drawn before the save, and drawing it again would move the restored generator.
+        seeding = state["seeding"] if shards is None else None
+        return {**restarted, "position": position, "seeding": seeding, "is_split_anew": True}
 
 
 def restart_iteration(state: dict[str, object]) -> StateDict:

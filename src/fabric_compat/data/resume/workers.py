@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from fabric_compat.data.resume.streams import dump_stream
+from fabric_compat.data.resume.streams import dump_stream, is_from_hugging_face, seek_in_worker
 from fabric_compat.internals.torch_data import _MultiProcessingDataLoaderIter
 from fabric_compat.utils.rng import GLOBAL_GENERATORS, StateProbe, set_states
 from fabric_compat.utils.types import StateDict
@@ -20,17 +20,29 @@ class CollateWithState:
     The states are sent as bytes, which `pin_memory` skips. Only the worker's own rank unpickles them.
     """
 
-    def __init__(self, collate: Callable[[object], object], batch_size: int | None, *, sends_stream: bool) -> None:
+    def __init__(
+        self, collate: Callable[[list[object]], object], batch_size: int | None, *, sends_stream: bool
+    ) -> None:
         self._collate, self._batch_size, self._sends_stream = collate, batch_size, sends_stream
         self._probes: dict[str, StateProbe] = {}
         self._last_sent: tuple[StateDict, bytes] = ({}, b"")
 
+    def start(self) -> None:
+        """Note the worker's random state before it reads anything."""
+        self._probes = {name: StateProbe(generator) for name, generator in GLOBAL_GENERATORS.items()}
+        self._update_random_state()
+
+    def _update_random_state(self) -> bool:
+        states = {name: probe.read() for name, probe in self._probes.items()}
+        if has_changed := states != self._last_sent[0]:
+            self._last_sent = states, pickle.dumps(states)
+        return has_changed
+
     def __call__(self, samples: list[object]) -> list[object]:
         batch, worker = self._collate(samples), get_worker_info()
         assert worker is not None
-        self._probes = self._probes or {name: StateProbe(source) for name, source in GLOBAL_GENERATORS.items()}
-        if (states := {name: probe.read() for name, probe in self._probes.items()}) != self._last_sent[0]:
-            self._last_sent = states, pickle.dumps(states)
+        if self._update_random_state() and not is_from_hugging_face(worker.dataset):
+            self._sends_stream = False
         # After a short batch the stream has ended, and its state may be that of its next beginning.
         is_short = self._batch_size is not None and len(samples) < self._batch_size
         stream = dump_stream(worker.dataset) if self._sends_stream and not is_short else None
@@ -43,14 +55,17 @@ class RestoreWorker:
     # By the number of the worker.
     random_states: Mapping[int, bytes]
     streams: Mapping[int, bytes]
+    # The worker gets this and its own collate function in one pickle, so they are still the same object.
+    collate: CollateWithState
 
     def __call__(self, worker: int) -> None:
         if self.initialise is not None:
             self.initialise(worker)
         if worker in self.streams:
-            get_worker_info().dataset.load_state_dict(pickle.loads(self.streams[worker]))  # type: ignore[union-attr]
+            seek_in_worker(getattr(get_worker_info(), "dataset", None), self.streams[worker])
         if worker in self.random_states:
             set_states(GLOBAL_GENERATORS, pickle.loads(self.random_states[worker]))
+        self.collate.start()
 
 
 class ShiftedIterator(_MultiProcessingDataLoaderIter):

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from enum import Enum
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -35,3 +38,25 @@ class Engine(Protocol):
     def gradient_accumulation_steps(self) -> int: ...
     def is_gradient_accumulation_boundary(self) -> bool: ...
     def get_data_types(self) -> tuple[torch.dtype, torch.dtype]: ...
+
+
+class Partition(Protocol):
+    """One rank's part of a parameter under stage 3. It is a flat tensor with some more attributes."""
+
+    ds_numel: int
+    dtype: torch.dtype
+    final_location: str | None
+
+    def detach(self) -> Tensor: ...
+
+
+class PartitionedParameter(Protocol):
+    """The attributes that stage 3 gives a parameter."""
+
+    ds_tensor: Partition
+    ds_secondary_tensor: Tensor | None
+    ds_shape: torch.Size
+    ds_numel: int
+    ds_status: Enum
+    ds_process_group: ProcessGroup
+    dtype: torch.dtype

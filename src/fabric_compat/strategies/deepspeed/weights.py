@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import Any
+from typing import cast
 
 import torch.distributed as dist
 from torch import Tensor
@@ -18,7 +18,7 @@ from torch.nn import Module, Parameter
 
 from fabric_compat.comm.all_ranks import require_all_ranks
 from fabric_compat.strategies.base import MODEL_LOADING, MODEL_STATE
-from fabric_compat.strategies.deepspeed.engine import Engine
+from fabric_compat.strategies.deepspeed.engine import Engine, PartitionedParameter
 from fabric_compat.strategies.shards import Shard
 from fabric_compat.utils import patches
 from fabric_compat.utils.types import StateDict
@@ -38,7 +38,7 @@ def _release_gathered_parameters() -> None:
             engine.optimizer.empty_partition_cache()
 
 
-def _keeps_plain_slice(weight: Any) -> bool:
+def _keeps_plain_slice(weight: PartitionedParameter) -> bool:
     """Return whether `ds_tensor` is in memory, is not quantized, and is this rank's only copy."""
     part = weight.ds_tensor
     is_plain = part.final_location != "nvme" and part.dtype == weight.dtype and weight.ds_secondary_tensor is None
@@ -47,15 +47,18 @@ def _keeps_plain_slice(weight: Any) -> bool:
 
 def find_zero_shards(model: Module) -> dict[Tensor, Shard] | None:
     """Return the shard of each partitioned parameter, or `None` if the model's state has to be gathered."""
-    weights: list[Any] = [weight for weight in model.parameters() if hasattr(weight, "ds_id")]
+    weights: dict[Tensor, PartitionedParameter] = {
+        weight: cast("PartitionedParameter", weight) for weight in model.parameters() if hasattr(weight, "ds_id")
+    }
     if any(getattr(weight, _GATHERED_BY_CALLER, 0) for weight in weights):
         return None
     if weights:
         _release_gathered_parameters()
-    return {weight: _find_shard(weight) for weight in weights} if all(map(_keeps_plain_slice, weights)) else None
+    is_plain = all(map(_keeps_plain_slice, weights.values()))
+    return {weight: _find_shard(partitioned) for weight, partitioned in weights.items()} if is_plain else None
 
 
-def _find_shard(weight: Any) -> Shard:
+def _find_shard(weight: PartitionedParameter) -> Shard:
     start = weight.ds_tensor.ds_numel * dist.get_rank(weight.ds_process_group)
     return Shard(tuple(weight.ds_shape), weight.ds_tensor.detach()[: max(weight.ds_numel - start, 0)], start)
 
