@@ -63,6 +63,8 @@ NAMES = {
         _release_preflattened_grad_buffers _running_engine_backward _support_torch_style_backward
     """,
 }
+# The environment with the oldest torch lacks these libraries.
+MARKS = {"deepspeed": pytest.mark.deepspeed, "torchdata": pytest.mark.slow}
 # Those of the standard library, of torch-xla, and torch's own private packages.
 NOT_LISTED = {
     "_current_frames",
@@ -99,7 +101,7 @@ def test_only_internals_imports_private_names():
 
 
 @pytest.mark.parametrize(
-    "place", [pytest.param(place, marks=[pytest.mark.deepspeed] * ("deepspeed" in place)) for place in NAMES]
+    "place", [pytest.param(place, marks=MARKS.get(place.partition("/")[0], ())) for place in NAMES]
 )
 def test_the_library_has_the_listed_names(place):
     path = Path(find_spec(place.partition("/")[0]).origin).parents[1] / place

@@ -82,7 +82,7 @@ def resume_stateful_loader(folder, options, strategy):
 
     def resume(lite):
         def make():
-            return lite.setup_dataloaders(StatefulDataLoader(range(7), 2, shuffle=True, **options))
+            return lite.setup_dataloaders(StatefulDataLoader(range(7), batch_size=2, shuffle=True, **options))
 
         assert_continues_from_every_point(folder, make, again_every=3)
 

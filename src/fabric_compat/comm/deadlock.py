@@ -81,10 +81,13 @@ class RankState:
 
 
 def find_deadlock(states: Sequence[RankState]) -> Cause | None:
-    """Return the cause if no rank can ever go on, and otherwise `None`. `states` has one entry for each rank."""
+    """Return the cause if the job can never go on, and otherwise `None`. `states` has one entry for each rank."""
     waits = [(rank, wait) for rank, state in enumerate(states) for wait in state.waits]
     blockers = {wait: _find_blockers(wait, states) for wait in {wait for _, wait in waits}}
-    if not waits or not all(blockers.values()):
+    if not all(blockers.values()):
+        # A rank that needs one that has ended is lost, whatever the others wait for.
+        blockers = _keep_waits_of_stranded_ranks(blockers, states)
+    if not blockers:
         return None
     return (
         _blame_caught_error(states)
@@ -92,6 +95,15 @@ def find_deadlock(states: Sequence[RankState]) -> Cause | None:
         or _blame_lone_forward(states)
         or _blame_odd_rank(waits, blockers, states)
     )
+
+
+def _keep_waits_of_stranded_ranks(
+    blockers: Mapping[Wait, list[int]], states: Sequence[RankState]
+) -> dict[Wait, list[int]]:
+    def needs_ended_rank(wait: Wait) -> bool:
+        return isinstance(wait, Collective) and any(not states[rank].waits for rank in blockers[wait])
+
+    return {wait: blockers[wait] for state in states if all(map(needs_ended_rank, state.waits)) for wait in state.waits}
 
 
 def _find_blockers(wait: Wait, states: Sequence[RankState]) -> list[int]:

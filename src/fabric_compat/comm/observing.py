@@ -124,14 +124,16 @@ class ThreadObserver:
 
     def list_waits(self, collectives: tuple[Collective, ...] | None) -> tuple[Wait, ...]:
         """Return what the blocked thread waits for, or nothing if that is unknown."""
-        if (frame := sys._current_frames().get(self._thread)) is None or collectives is None:
+        if (frame := sys._current_frames().get(self._thread)) is None:
             return ()
         name, rank = frame.f_code.co_name, dist.get_rank()
+        if collectives is None:  # The peer is unknown. Naming this rank itself keeps the wait from proving anything.
+            return (Transfer("send or recv", (rank,)),)
         others = tuple(other for other in range(dist.get_world_size()) if other != rank)
         if frame.f_globals.get("__name__") == _C10D and name in ("send", "recv", "monitored_barrier"):
             peer = frame.f_locals.get("dst" if name == "send" else "src")
             return (Transfer(name, (peer,) if isinstance(peer, int) else others),)
-        return collectives
+        return collectives or ((Transfer("wait", others),) if _is_waiting_for_work(frame) else ())
 
     def may_other_thread_communicate(self) -> bool:
         """Return whether another thread runs the program's code, and so could still begin a collective."""
@@ -163,3 +165,9 @@ def _is_in_standard_library(frame: FrameType) -> bool:
 def _is_in_wait_method(frame: FrameType) -> bool:
     """Return whether the frame is calling a native `wait`, as torch's `Work` has. Python's own have frames."""
     return not _is_in_standard_library(frame) and re.search(r"(?<!\bos)\.wait\(", _read_line(frame)) is not None
+
+
+def _is_waiting_for_work(frame: FrameType) -> bool:
+    """Return whether the frame calls `wait` on a variable that holds what `isend`, `irecv` or a collective returned."""
+    found = re.search(r"(?<![.\w])(\w+)\.wait\(", _read_line(frame))
+    return found is not None and isinstance(frame.f_locals.get(found[1]), dist.Work)

@@ -79,3 +79,11 @@ def test_a_transfer_with_a_living_peer_proves_nothing():
 
 def test_without_torchs_record_nothing_is_proven():
     assert find_deadlock([wait_in("barrier"), wait_in("barrier"), RankState((), begun=None)]) is None
+
+
+def test_a_rank_that_needs_an_ended_one_is_lost_whatever_the_others_wait_for():
+    def find(begun_by_ended):
+        stranded = RankState((Collective("pair", (0, 2), 1, "all_reduce"),), {"pair": 1})
+        return find_deadlock([stranded, RankState((Transfer("recv", (0,)),)), RankState((), {"pair": begun_by_ended})])
+
+    assert (find(0).rank, find(1)) == (2, None)

@@ -48,9 +48,13 @@ class StatefulLoader(LoaderSettings):
         self._wrapper, self._stateful = wrapper, wrapper._dataloader
         self.loader = self._stateful
         self._start = _RecordsStart()
-        if is_sampler_wrapper(self._stateful.sampler):
-            self._start = self._stateful.sampler.dataset
+        for sampler in filter(is_sampler_wrapper, self._list_samplers()):
+            self._start = sampler.dataset
             self._start.__class__ = _make_recording_class(self._start.__class__)
+
+    def layout(self) -> StateDict:
+        # A loader that `setup_dataloaders` has rebuilt keeps its batch size only in its batch sampler.
+        return {**super().layout(), "batch_size": getattr(self.sampler, "batch_size", None)}
 
     def state_dict(self) -> StateDict:
         iterator = self._stateful._iterator

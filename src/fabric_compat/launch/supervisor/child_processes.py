@@ -82,10 +82,15 @@ class ChildProcesses:
         return bool(final) or any(self.poll_exit_codes().values())
 
     def find_first_cause(self) -> Failure:
-        if (cause := self._guess_cause()).is_secondary:
+        if (cause := self._guess_cause()).is_secondary or self._may_blame_dying_rank(cause):
             time.sleep(_SETTLE_SECONDS)
             cause = self._guess_cause()
         return self._blame_finished_rank(cause) if cause.is_secondary else cause
+
+    def _may_blame_dying_rank(self, cause: Failure) -> bool:
+        """Return whether the failure names a rank that has not finished, and whose own end is yet to be seen."""
+        culprit = cause.culprit
+        return culprit is not None and culprit != cause.rank and self.status.read_finish_time(culprit) is None
 
     def _blame_finished_rank(self, lost_connection: Failure) -> Failure:
         """Explain a lost connection by the rank that had finished before it, if one had."""
@@ -114,8 +119,11 @@ class ChildProcesses:
             for rank, code in codes.items()
             if code and rank not in current
         ]
+        # A rank that has noticed another's death does not know how it died.
+        witnesses = {rank for rank, failure in current.items() if any(dead.rank == failure.culprit for dead in silent)}
         return min(
-            [*current.values(), *silent] or recorded.values(), key=lambda failure: (failure.is_secondary, failure.time)
+            [*(failure for rank, failure in current.items() if rank not in witnesses), *silent] or recorded.values(),
+            key=lambda failure: (failure.is_secondary, failure.time),
         )
 
     def end(self, *, since: float | None = None, number: int | None = STOP) -> None:
