@@ -32,10 +32,11 @@ LIBRARIES = ("torch", "lightning", "pytorch_lightning", "deepspeed")
 NAMES = {
     "lightning/fabric": """
         _backward_sync_control _checkpoint_io _config_initialized _configure_launcher _dataloader _ddp_kwargs
-        _deepspeed_engine _ExperimentWriter _experiment _fs _desired_dtype _fabric _fabric_module_initialized _fabric_optimizers _format_config
+        _deepspeed_engine _desired_dtype _fabric _fabric_module_initialized _fabric_optimizers _format_config
         _forward_methods _forward_module _fsdp_kwargs _in_fabric_backward _init_deepspeed_distributed _launched
         _launcher _load_config _loader _num_iter_calls _original_module _precision _redirection_through_forward
         _set_deepspeed_activation_checkpointing _setup_distributed _start_method _strategy _sync_module_states
+        _experiment _ExperimentWriter _fs
     """,
     "torch/nn/modules/module.py": """
         _apply _buffers _load_from_state_dict _metadata _modules _non_persistent_buffers_set

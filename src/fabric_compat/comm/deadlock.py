@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fabric_compat.comm.abort import Cause
 from fabric_compat.comm.waiting import name_ranks
@@ -95,6 +95,15 @@ def find_deadlock(states: Sequence[RankState]) -> Cause | None:
         or _blame_lone_forward(states)
         or _blame_odd_rank(waits, blockers, states)
     )
+
+
+def find_stranding(own: RankState, rank: int, ended: Mapping[int, RankState], world_size: int) -> Cause | None:
+    """Return the cause if this rank waits for one of those that have ended. The other ranks may still be running."""
+
+    def assume_running(other: int) -> RankState:
+        return replace(own, waits=(Transfer("work", (other,)),), begun=None)  # A wait for itself proves nothing.
+
+    return find_deadlock([own if at == rank else ended.get(at) or assume_running(at) for at in range(world_size)])
 
 
 def _keep_waits_of_stranded_ranks(

@@ -124,11 +124,9 @@ class ThreadObserver:
 
     def list_waits(self, collectives: tuple[Collective, ...] | None) -> tuple[Wait, ...]:
         """Return what the blocked thread waits for, or nothing if that is unknown."""
-        if (frame := sys._current_frames().get(self._thread)) is None:
+        if (frame := sys._current_frames().get(self._thread)) is None or collectives is None:
             return ()
         name, rank = frame.f_code.co_name, dist.get_rank()
-        if collectives is None:  # The peer is unknown. Naming this rank itself keeps the wait from proving anything.
-            return (Transfer("send or recv", (rank,)),)
         others = tuple(other for other in range(dist.get_world_size()) if other != rank)
         if frame.f_globals.get("__name__") == _C10D and name in ("send", "recv", "monitored_barrier"):
             peer = frame.f_locals.get("dst" if name == "send" else "src")

@@ -93,7 +93,9 @@ class RankMonitor:
         tally = self.board.read_tally(store)
         # Until a rank has ended, the host cannot be about to leave, and need not be probed.
         self._last_contact = 0.0 if tally.ended else time.monotonic()
-        deadlock = self.board.read_deadlock(store) if tally.blocked + tally.ended == self._world_size else None
+        if tally.blocked + tally.ended < self._world_size:
+            return self._confirm(self.board.read_stranding(store, tally), _CONFIRMING_BEATS)
+        deadlock = self.board.read_deadlock(store)
         if deadlock is None or deadlock.version != tally.version or deadlock.absent:
             return self._confirm(None, _CONFIRMING_BEATS)
         return self._confirm(deadlock.cause, _CONFIRMING_BEATS)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from fabric_compat.comm.abort import Cause
-from fabric_compat.comm.deadlock import Call, RankState, find_deadlock
+from fabric_compat.comm.deadlock import Call, Collective, RankState, find_deadlock, find_stranding
 
 # A count of ranks fits below this.
 COUNT_LIMIT = 2**19
@@ -39,6 +39,8 @@ class StateBoard:
         self._rank, self._world_size = rank, world_size
         self.own_state: RankState | None = None
         self.own_version = 0
+        # The version of the tally at which `read_stranding` last looked, and what it found.
+        self._stranding: tuple[int, Cause | None] = (-1, None)
 
     def post(self, store: dist.Store, state: RankState | None) -> None:
         """Post what this rank waits for, or `None` if it runs. Posting the same state again costs nothing."""
@@ -64,6 +66,17 @@ class StateBoard:
         """Return the latest deadlock, if this rank's present state is part of it."""
         deadlock: Deadlock | None = pickle.loads(store.get("deadlock")) if store.check(["deadlock"]) else None
         return deadlock if deadlock is not None and deadlock.version >= self.own_version else None
+
+    def read_stranding(self, store: dist.Store, tally: Tally) -> Cause | None:
+        """Return the cause if this rank waits in a collective that an ended rank has never begun."""
+        own = self.own_state
+        if own is None or not tally.ended or not all(isinstance(wait, Collective) for wait in own.waits):
+            return None
+        if self._stranding[0] != tally.version:
+            states = self.read_states(store, sorted({rank for wait in own.waits for rank in wait.ranks}))
+            ended = {rank: state for rank, state in states.items() if state is not None and not state.waits}
+            self._stranding = tally.version, find_stranding(own, self._rank, ended, self._world_size)
+        return self._stranding[1]
 
     def read_states(self, store: dist.Store, ranks: Sequence[int]) -> dict[int, RankState | None]:
         keys = {rank: f"state/{rank}" for rank in ranks}

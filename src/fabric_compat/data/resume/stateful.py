@@ -8,6 +8,8 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from fabric_compat.data.resume.samplers import LoaderSettings, find_generators
 from fabric_compat.data.samplers import is_sampler_wrapper
 from fabric_compat.utils.classes import has_base_named, make_subclass, reduce_as
@@ -19,7 +21,7 @@ def is_stateful_loader(value: object) -> bool:
     return has_base_named(type(getattr(value, "_dataloader", None)), "torchdata", "StatefulDataLoader")
 
 
-class _RecordsStart:
+class _RecordsStart(Dataset[object]):
     """A mixin for the dataset inside Fabric's sampler wrapper, which lists the indices when an iteration starts."""
 
     _sampler: object
