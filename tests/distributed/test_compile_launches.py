@@ -3,11 +3,12 @@
 import sys
 
 import pytest
+import torch
 from torch.testing import assert_close
 
 from fabric_compat.config.settings import SWITCHES_VARIABLE
 from support import PROGRAMS, compiling, execute, run, write
-from support.training import every_release, network, on_cpu, train, with_optimizer
+from support.training import X, every_release, network, on_cpu, train, with_optimizer
 
 graphs = compiling.graphs
 
@@ -57,3 +58,12 @@ def test_the_switches_reach_every_rank(tmp_path, release, strategy, module, key)
     expected = {"graphs": [1, 1], "error": pytest.approx(0, abs=1e-6), "module": module, "key": key}
     assert finished.result == {**expected, "kept gradients local": True}
     assert finished.stderr.count("(`prefetch=True`) has no effect") == 1
+
+
+@pytest.mark.full
+def test_inductor_trains_like_plain_torch():
+    torch.compiler.reset()
+    lite = on_cpu(compile=True)
+    model, optimizer = lite.setup(*with_optimizer(kind=torch.optim.SGD))
+    assert "Compiled" in model(X).grad_fn.name()
+    assert_close(train(model, optimizer, lite.backward), train(*with_optimizer(kind=torch.optim.SGD)))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import _random
 import ctypes
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -81,29 +83,39 @@ def _replace_arrays(state: object) -> object:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
+def _peek_at_numpy() -> object:
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if type(bits) is np.random.MT19937 else None
+
+
+def _peek_at_python(generator: random.Random) -> object:
+    """Return the memory of the object itself, in which CPython keeps the twister."""
+    header = object.__basicsize__
+    twister = ctypes.string_at(id(generator) + header, _random.Random.__basicsize__ - header)
+    return twister, vars(generator).get("gauss_next")
+
+
 class StateProbe:
     """Reads one generator's state again and again.
 
-    NumPy's old generator takes long to give its state, so it is asked only when the bytes of that state have changed.
+    Python and NumPy take tens of microseconds to give a state, so they are asked only when its memory has changed.
     """
 
     def __init__(self, generator: object) -> None:
-        self._generator, self._is_numpys = generator, generator is np.random
-        self._last: tuple[bytes | None, object] = (None, None)
-
-    def _peek(self) -> bytes | None:
-        bits = np.random.get_bit_generator() if self._is_numpys else None  # type: ignore[attr-defined]
-        return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if type(bits) is np.random.MT19937 else None
+        self._generator = generator
+        self._state: object = None
+        self._memory: object = None
+        self._peek: Callable[[], object] = _peek_at_numpy if generator is np.random else lambda: None
+        if type(instance := getattr(getattr(generator, "getstate", None), "__self__", None)) is random.Random:
+            self._peek = partial(_peek_at_python, instance)
 
     def read(self) -> object:
-        """Return what `get_state` does."""
-        if (data := self._peek()) is None or data != self._last[0]:
-            self._last = (data, get_state(self._generator))
-        return self._last[1]
-
-    def has_moved_from(self, state: object) -> bool:
-        now = self.read()
-        return now is not state and now != state
+        """Return what `get_state` does. It is the same object as before if the state is known not to have changed."""
+        if (memory := self._peek()) is None or memory != self._memory:
+            self._state = get_state(self._generator)
+            # NumPy keeps a spare normal number elsewhere, and would hand it out without a change of that memory.
+            self._memory = None if isinstance(self._state, dict) and self._state.get("has_gauss") else memory
+        return self._state
 
 
 def get_states(generators: Mapping[str, object]) -> StateDict:

@@ -13,7 +13,7 @@ from fabric_compat import Lite
 from fabric_compat.config.settings import SWITCHES_VARIABLE
 from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
 from support import compiling
-from support.training import X, network, on_cpu, train, with_optimizer
+from support.training import X, network, on_cpu
 
 graphs = compiling.graphs
 
@@ -123,12 +123,3 @@ def test_a_variable_that_we_did_not_write():
     os.environ[SWITCHES_VARIABLE] = "fast"
     with pytest.raises(ValueError, match=f"{SWITCHES_VARIABLE}='fast'.*Unset it"):
         on_cpu()
-
-
-@pytest.mark.full
-def test_inductor_trains_like_plain_torch():
-    torch.compiler.reset()
-    lite = on_cpu(compile=True)
-    model, optimizer = lite.setup(*with_optimizer(kind=torch.optim.SGD))
-    assert "Compiled" in model(X).grad_fn.name()
-    assert_close(train(model, optimizer, lite.backward), train(*with_optimizer(kind=torch.optim.SGD)))

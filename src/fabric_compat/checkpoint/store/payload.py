@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Receipt
+from fabric_compat.checkpoint.store.storage import HelperThread
 from fabric_compat.strategies.shards import Offsets
 from fabric_compat.utils.types import Json
 
@@ -69,30 +69,21 @@ def write_payload(folder: CheckpointDirectory, number: int, token: str, rank: in
     entries: list[dict[str, object]] = []
     size = 0
 
-    def data(helper: ThreadPoolExecutor) -> Iterator[memoryview]:
+    def data(helper: HelperThread) -> Iterator[memoryview]:
         nonlocal size
         for piece in snapshot.pieces:
             start, crc = size, 0
             parts = (piece.tensor,) if piece.staged is None else piece.staged
             for block in chain.from_iterable(map(split_into_blocks, parts)):
-                summed = helper.submit(zlib.crc32, block, crc) if len(block) > 2**20 else None
+                # The checksum is computed while the block is being written.
+                summed = helper.try_to_start(partial(zlib.crc32, block, crc)) if len(block) > 2**20 else None
                 yield block
                 size, crc = size + len(block), summed.result() if summed else zlib.crc32(block, crc)
             shape = list(piece.tensor.shape)
             entries.append({"key": piece.key, "offsets": piece.offsets, "shape": shape, "start": start, "crc": crc})
 
-    with _ChecksumThread(1) as helper:
+    with HelperThread() as helper:
         folder.storage.write(folder.file(number, token, f"rank-{rank}.bin"), data(helper))
     index = json.dumps({"tree": snapshot.tree, "tensors": entries}).encode()
     folder.storage.write(folder.file(number, token, f"rank-{rank}.json"), [index])
     return Receipt(size, len(index), zlib.crc32(index))
-
-
-class _ChecksumThread(ThreadPoolExecutor):
-    """Computes a block's checksum while the block is being written."""
-
-    def submit(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().submit(*args, **kwargs)
-        except RuntimeError:  # The interpreter is ending, while a save in the background goes on.
-            return None

@@ -4,14 +4,47 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import IO
+from functools import partial
+from typing import IO, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from fabric_compat.utils.atomic import publish_file, sync_folder
+
+T = TypeVar("T")
+_SYNC_BYTES = 2**25
+
+
+class HelperThread(ThreadPoolExecutor):
+    """Does some work beside a write."""
+
+    def __init__(self) -> None:
+        super().__init__(1)
+
+    def try_to_start(self, work: Callable[[], T]) -> Future[T] | None:
+        try:
+            return self.submit(work)
+        except RuntimeError:  # The interpreter is ending.
+            return None
+
+
+def _write_and_sync_meanwhile(file: IO[bytes], pieces: Iterable[bytes | memoryview]) -> None:
+    """Keep the disk busy from the start. The system would wait for the last sync before it writes anything."""
+    syncs: list[Future[None]] = []
+    with HelperThread() as helper:
+        unsynced = 0
+        for piece in pieces:
+            file.write(piece)
+            unsynced += len(piece)
+            if unsynced >= _SYNC_BYTES and (not syncs or syncs[-1].done()):
+                syncs += filter(None, [helper.try_to_start(partial(os.fsync, file.fileno()))])
+                unsynced = 0
+    for sync in syncs:
+        sync.result()  # The system reports a failed write to only one sync.
 
 
 class Storage:
@@ -72,8 +105,7 @@ class Storage:
             return
         _make_folder(os.path.dirname(full))
         with open(full, "wb") as file:
-            for piece in pieces:
-                file.write(piece)
+            _write_and_sync_meanwhile(file, pieces)
             file.flush()
             os.fsync(file.fileno())
         sync_folder(os.path.dirname(full))

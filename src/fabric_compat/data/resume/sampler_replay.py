@@ -77,11 +77,11 @@ class SamplerReplay:
         position, before = self.position, [probe.read() for probe in probes.values()]
         result, moved = function(), {}
         for (name, probe), state in zip(probes.items(), before, strict=True):
-            if probe.has_moved_from(state):
+            if (now := probe.read()) is not state and now != state:
                 self.has_drawn_for_batches = self.has_drawn_for_batches or position.draws >= FIRST_BATCH
                 if state != self._after_last_draw.get(name):
                     moved[name] = state
-                self._after_last_draw[name] = probe.read()
+                self._after_last_draw[name] = now
         if moved:
             position.has_all_records = len(position.records) < MAX_RECORDS
             position.records.update({position.draws: moved} if position.has_all_records else {})
