@@ -71,7 +71,10 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
             indices.get(key, key): state if isinstance(key, str) else apply_to_collection(state, Tensor, to_shard)
             for key, state in self.optim.state.items()
         }
-        return {"state": add_outlines_of_other_ranks(own), "param_groups": Optimizer.state_dict(self)["param_groups"]}
+        return {
+            "state": add_outlines_of_other_ranks(own, own),
+            "param_groups": Optimizer.state_dict(self)["param_groups"],
+        }
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Gather the state. Call this on all ranks; until the next step, any rank may then call `state_dict` alone."""

@@ -70,7 +70,9 @@ def get_fsdp_optimizer_shards(optimizer: Optimizer, shards: Mapping[Tensor, Shar
         for index, values in state["state"].items()
         if isinstance(index, str) or values
     }
-    full = add_outlines_of_other_ranks(own)
+    # The rank that holds a parameter's first value describes it.
+    firsts = {index for index, weight in enumerate(weights) if weight in shards and not shards[weight].start}
+    full = add_outlines_of_other_ranks(own, {index: own[index] for index in firsts & own.keys()})
     for index, weight in enumerate(weights):
         for name, value in full.get(index, {}).items() if weight in shards else ():
             if isinstance(value, Tensor) and value.numel() > 1:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from fabric_compat.comm.collectives import all_gather_to_cpu
 from fabric_compat.utils.types import StateDict
 
 Offsets = tuple[int, ...]
+OptimizerState = Mapping[int | str, StateDict]
 
 
 class Box(NamedTuple):
@@ -45,6 +47,11 @@ def split_range(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
         yield from split_row(last)
 
 
+@cache
+def _make_empty_values(dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu")
+
+
 # Not frozen, because `apply_to_collection` rebuilds the dataclasses that it passes.
 @dataclass
 class Shard:
@@ -61,7 +68,7 @@ class Shard:
         return self.values.dtype
 
     def make_empty(self) -> Shard:
-        return Shard(self.shape, torch.empty(0, dtype=self.dtype, device="cpu"))
+        return Shard(self.shape, _make_empty_values(self.dtype))
 
     def list_pieces(self) -> Iterator[tuple[Offsets, Tensor]]:
         """Yield views of the values, each with its place in the full tensor."""
@@ -82,12 +89,11 @@ class UnreadTensor:
     read_into: Callable[[Tensor | Shard], None]
 
 
-def add_outlines_of_other_ranks(own: Mapping[int | str, StateDict]) -> dict[int | str, StateDict]:
+def add_outlines_of_other_ranks(own: OptimizerState, sent: OptimizerState) -> dict[int | str, StateDict]:
     """Complete an optimizer's `state` with the parameters that only other ranks step. Call this on all ranks.
 
-    Their plain values are copied, and each `Shard` is an empty one.
+    Each rank describes the entries in `sent` to the others. Plain values are copied, and each `Shard` is an empty one.
     """
-
-    outlines = all_gather_to_cpu(apply_to_collection(own, Shard, Shard.make_empty))
+    outlines = all_gather_to_cpu(apply_to_collection(sent, Shard, Shard.make_empty))
     full = {key: state for outline in (*reversed(outlines), own) for key, state in outline.items()}
     return {key: full[key] for key in sorted(full, key=lambda key: (isinstance(key, str), key))}

@@ -89,28 +89,41 @@ class Stream(IterableDataset):
         self.position = state["position"]
 
 
-def train(folder, stops, memory_format, is_fused, is_wrapped, make_scheduler, unfreezes_at, seeks):
+def train(folder, stops, memory_format, is_fused, is_wrapped, make_scheduler, unfreezes_at, data, dtype):
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 3, 2).requires_grad_(False), Centring(), nn.Dropout(0.2), nn.Conv2d(3, 2, 2)
     model = nn.Sequential(*layers).to(memory_format=memory_format)
     optimizer = torch.optim.AdamW(model.parameters(), 0.05, fused=is_fused)
     optimizer = Lookahead(optimizer) if is_wrapped else optimizer
-    loader = DataLoader(Stream(seeks), batch_size=2)
-    checkpoint = Checkpoint(folder, {"data": loader, "stream": loader.dataset})
-    scheduler = make_scheduler(optimizer)
-    state = checkpoint.restore_or_initialize({"model": model, "optimizer": optimizer, "rates": scheduler, "step": 0})
+    loader = (
+        DataLoader(list(Stream(False)), 2, shuffle=True)
+        if data == "shuffled"
+        else DataLoader(Stream(data != "plain"), 2)
+    )
+    checkpoint = Checkpoint(
+        folder, {"data": loader, **({"stream": loader.dataset} if data in ("plain", "registered") else {})}
+    )
+    scheduler, scaler = (
+        make_scheduler(optimizer),
+        torch.amp.GradScaler("cpu", 4.0, growth_interval=2, enabled=dtype is torch.half),
+    )
+    state = {"model": model, "optimizer": optimizer, "rates": scheduler, "scaler": scaler, "step": 0}
+    state = checkpoint.restore_or_initialize(state)
     for batch in loader:
         if state["step"] == unfreezes_at:
             model[0].requires_grad_(True)
         optimizer.zero_grad()
-        (model(batch) - 1).square().mean().backward()
-        optimizer.step()
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            outputs = model(batch)
+        scaler.scale((outputs.float() - 1).square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
         scheduler.step()
         state["step"] += 1
         if state["step"] in stops:
             checkpoint.save(state)
             break
-    return state["step"], {name: value.tolist() for name, value in model.state_dict().items()}
+    return state["step"], scaler.get_scale(), {name: value.tolist() for name, value in model.state_dict().items()}
 
 
 @settings(max_examples=25, derandomize=True, database=None, deadline=None)
@@ -122,7 +135,8 @@ def train(folder, stops, memory_format, is_fused, is_wrapped, make_scheduler, un
         st.booleans(),
         st.sampled_from([WarmUp, partial(lr_scheduler.ExponentialLR, gamma=0.9)]),
         st.integers(0, STEPS),
-        st.booleans(),
+        st.sampled_from(["plain", "seeking", "registered", "shuffled"]),
+        st.sampled_from([None, torch.bfloat16, torch.half]),
     ),
 )
 def test_an_interrupted_run_ends_as_a_whole_one(tmp_path_factory, stops, parts):
