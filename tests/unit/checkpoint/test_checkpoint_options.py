@@ -116,6 +116,14 @@ def test_a_template_that_aliases_the_model_does_not_overwrite_it(tmp_path):
     assert_close(model.state_dict(), last.state_dict())
 
 
+def test_a_template_that_aliases_the_optimizer_does_not_overwrite_it(tmp_path):
+    last, best = make_state(3)["optimizer"], make_state(2)["optimizer"].state_dict()["state"]
+    Checkpoint(tmp_path).save({"optimizer": last, "best": best})
+    live = make_state(1)["optimizer"]
+    state = Checkpoint(tmp_path).restore({"optimizer": live, "best": live.state_dict()["state"]})
+    assert_close([live.state_dict()["state"], state["best"]], [last.state_dict()["state"], best])
+
+
 class Flattening(torch.optim.SGD):
     """Keeps its momentum in another shape than its weight has, as Muon does, and has a key of its own."""
 

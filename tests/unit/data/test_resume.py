@@ -210,3 +210,23 @@ def test_a_stream_whose_state_is_of_no_use_is_read_again(tmp_path, state):
             return {**state, "position": self.position} if "file" in state else state
 
     assert read_after_resume(tmp_path, lambda: DataLoader(Vague(50), None), 30) == [0, 31, 31]
+
+
+def test_a_stream_that_has_sought_keeps_the_rest_of_its_state(tmp_path):
+    class Numbered(Seeking):
+        epoch = 0
+
+        def __iter__(self):
+            self.epoch += self.position == 0
+            return (100 * self.epoch + sample for sample in super().__iter__())
+
+        def state_dict(self):
+            return {**super().state_dict(), "epoch": self.epoch}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    ckpt = Checkpoint(tmp_path, {"data": (loader := DataLoader(Numbered(3), None))})
+    list(loader), next(batches := iter(loader)), next(batches), ckpt.save({})
+    Checkpoint(tmp_path, {"data": (loader := DataLoader(Numbered(3), None))}).restore({})
+    assert [*loader, *loader] == [202, 300, 301, 302]

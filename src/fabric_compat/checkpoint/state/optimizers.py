@@ -141,7 +141,7 @@ class OptimizerAdapter(StateAdapter):
                 for name, entry in read_fields(entries).items()
             }
             if not self._reads_for_itself():
-                plan.add_change(partial(self._read_values, values, outline, weight, part))
+                plan.add_change(partial(self._read_values, values, outline, weight, part, plan.claimed))
         return state
 
     def _reads_for_itself(self) -> bool:
@@ -162,19 +162,25 @@ class OptimizerAdapter(StateAdapter):
         return {name for name, value in tensors.items() if value.shape == shape and value.kind == "tensor"}
 
     def _read_values(
-        self, values: StateDict, outline: Mapping[str, TensorRef], weight: Tensor, part: Tensor | Shard
+        self,
+        values: StateDict,
+        outline: Mapping[str, TensorRef],
+        weight: Tensor,
+        part: Tensor | Shard,
+        claimed: set[object],
     ) -> None:
         """Replace each `UnreadTensor` by a tensor like the weight: the optimizer's present one, if that fits."""
-        live, used = getattr(self.target, "state", {}).get(weight) or {}, {None, locate_memory(weight)}
+        live = getattr(self.target, "state", {}).get(weight) or {}
+        claimed.update((None, locate_memory(weight)))
         for name, value in values.items():
             if not isinstance(value, UnreadTensor):
                 continue
             tensor = live.get(name)
-            if tensor is None or locate_memory(tensor) in used or not _has_layout(tensor, weight, value.dtype):
+            if tensor is None or locate_memory(tensor) in claimed or not _has_layout(tensor, weight, value.dtype):
                 # What was on the CPU stays there, for an optimizer that keeps it so. torch's own will move it.
                 device = None if outline[name].device or is_sharded(weight) else "cpu"
                 tensor = torch.empty_like(weight.detach(), dtype=value.dtype, device=device)
-            used.add(locate_memory(tensor))
+            claimed.add(locate_memory(tensor))
             value.read_into(replace(part, values=tensor) if isinstance(part, Shard) else tensor)
             values[name] = tensor
 

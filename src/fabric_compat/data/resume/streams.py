@@ -49,7 +49,8 @@ def seek(dataset: object, state: bytes) -> Callable[[], None]:
     """Load a state, and return the function to call before the iteration that follows the resumed one.
 
     Many streams keep the loaded position as a starting point, from which every later iteration would start too. So
-    that function puts back each attribute that the loading has changed and the iteration has left alone.
+    that function puts back each attribute that the loading has changed, the iteration has left alone, and the state
+    does not show.
     """
     fields = getattr(dataset, "__dict__", {})
     before = dict(fields)
@@ -57,11 +58,14 @@ def seek(dataset: object, state: bytes) -> Callable[[], None]:
     loaded = {name: value for name, value in fields.items() if name not in before or value is not before[name]}
 
     def undo() -> None:
+        at_end = dump_stream(dataset)
         for name in (name for name, value in loaded.items() if name in fields and fields[name] is value):
             if name in before:
                 fields[name] = before[name]
             elif hasattr(type(dataset), name):  # The class has the default.
                 del fields[name]
+            if dump_stream(dataset) != at_end:
+                fields[name] = loaded[name]
 
     return undo
 
