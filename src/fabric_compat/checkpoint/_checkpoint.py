@@ -1,4 +1,4 @@
-"""`Checkpoint`, which coordinates the ranks through a save or a restore."""
+"""`Checkpoint`, which coordinates the ranks through a save or a restore, and `load_state_dict`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Literal, SupportsFloat, TypeVar
 
 from fabric_compat.checkpoint._background import BackgroundSave
 from fabric_compat.checkpoint._paths import CheckpointInfo, safe_normpath
-from fabric_compat.checkpoint.reading import PathLike, open_parent_directory
+from fabric_compat.checkpoint.locating import PathLike, find_checkpoints, open_parent_directory
 from fabric_compat.checkpoint.state.frozen_weights import leave_out_frozen_weights, note_frozen_weights
 from fabric_compat.checkpoint.state.restoring import Restore, RetiredCheckpointError
 from fabric_compat.checkpoint.state.snapshot import drop_tensors_of_rank_zero, take_snapshot
@@ -439,3 +439,22 @@ def _parse_path(checkpoint: PathLike) -> CheckpointInfo:
         return CheckpointInfo.from_path(safe_normpath(checkpoint))
     except ValueError:
         raise FileNotFoundError(f"Checkpoint {os.fspath(checkpoint)} does not exist") from None
+
+
+def load_state_dict(
+    base_directory: PathLike, *, checkpoint_name: str = "ckpt", storage_options: Mapping[str, object] | None = None
+) -> StateDict:
+    """Read the main state of a checkpoint as plain values, in one process.
+
+    Args:
+        base_directory: A folder, whose newest intact checkpoint is read, or the path of one checkpoint.
+        checkpoint_name: The name that was given to `Checkpoint`.
+        storage_options: Options for the file system of fsspec.
+
+    Raises:
+        FileNotFoundError: If there is no checkpoint.
+    """
+    while True:
+        folder, numbers = find_checkpoints(base_directory, checkpoint_name, storage_options or {})
+        with suppress(RetiredCheckpointError):
+            return Restore({}, Coordinator()).run_on_newest_intact(folder, numbers)[1]  # type: ignore[return-value]

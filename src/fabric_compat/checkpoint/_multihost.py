@@ -10,7 +10,7 @@ from typing import Any
 
 from fabric_compat.checkpoint._checkpoint import Checkpoint, Head
 from fabric_compat.checkpoint._paths import safe_normpath
-from fabric_compat.checkpoint.reading import PathLike
+from fabric_compat.checkpoint.locating import PathLike
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Commit, DamagedCheckpointError, Receipt
 from fabric_compat.checkpoint.store.storage import Storage
 from fabric_compat.comm.collectives import is_distributed

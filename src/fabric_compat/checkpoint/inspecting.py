@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from fabric_compat.checkpoint.reading import find_checkpoints
+from fabric_compat.checkpoint.locating import find_checkpoints
 from fabric_compat.checkpoint.state.restore_plan import read_fields
 from fabric_compat.checkpoint.store.directory import DamagedCheckpointError, Retention
 from fabric_compat.checkpoint.store.reader import CheckpointReader

@@ -50,7 +50,7 @@ def _load(path: Path) -> object:
 
 def _load_from_checkpoint(location: str | os.PathLike[str]) -> object:
     from fabric_compat.checkpoint.exporting import ModelExport
-    from fabric_compat.checkpoint.reading import find_checkpoints
+    from fabric_compat.checkpoint.locating import find_checkpoints
 
     try:
         folder, numbers = find_checkpoints(location)
