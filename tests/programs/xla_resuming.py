@@ -1,6 +1,5 @@
 """Training with `Checkpoint` on each TPU core, for `xla_one_core.py` and `xla_two_cores.py`."""
 
-import os
 import signal
 
 import torch
@@ -21,18 +20,22 @@ def train(lite, kind, folder, seed, preempted_at=None):
     model, optimizer = lite.setup(net, torch.optim.SGD(net.parameters(), 0.1, momentum=0.9))
     loader = lite.setup_dataloaders(DataLoader(DATA, batch_size=3))
     checkpoint = kind(folder, {"data": loader}, preemptible=True)
-    state = checkpoint.restore_or_initialize({"model": model, "optimizer": optimizer, "seen": []})
+    state = checkpoint.restore_or_initialize(
+        {"model": model, "optimizer": optimizer, "seen": [], "total": torch.zeros(2, device=lite.device)}
+    )
     for batch in loader:
         optimizer.zero_grad()
         lite.backward(torch.nn.functional.dropout(model(batch), 0.5).square().mean())
         optimizer.step()
         state["seen"].append(batch.sum())
+        state["total"] += batch.sum(0)
         lite.barrier()
         if len(state["seen"]) == preempted_at and lite.global_rank == lite.world_size - 1:
-            os.kill(os.getpid(), signal.SIGUSR1)
+            signal.raise_signal(signal.SIGUSR1)
         if checkpoint.save_if_preempted(state):
             break
-    return {"weights": net.weight.tolist(), "seen": [(total.device.type, total.item()) for total in state["seen"]]}
+    seen = [(total.device.type, total.item()) for total in state["seen"]]
+    return {"weights": net.weight.tolist(), "seen": seen, "total": state["total"].tolist()}
 
 
 def resuming(lite):

@@ -177,9 +177,7 @@ class OptimizerAdapter(StateAdapter):
                 continue
             tensor = live.get(name)
             if tensor is None or locate_memory(tensor) in claimed or not _has_layout(tensor, weight, value.dtype):
-                # What was on the CPU stays there, for an optimizer that keeps it so. torch's own will move it.
-                device = None if outline[name].device or is_sharded(weight) else "cpu"
-                tensor = torch.empty_like(weight.detach(), dtype=value.dtype, device=device)
+                tensor = _allocate_like(weight, outline[name])
             claimed.add(locate_memory(tensor))
             value.read_into(replace(part, values=tensor) if isinstance(part, Shard) else tensor)
             values[name] = tensor
@@ -202,6 +200,14 @@ class OptimizerAdapter(StateAdapter):
                 weight.grad = torch.zeros_like(weight)
             else:
                 weight.grad.detach().zero_()
+
+
+def _allocate_like(weight: Tensor, stored: TensorRef) -> Tensor:
+    """State that was on the CPU stays there, for an optimizer that keeps it so. torch's own move it as they load."""
+    if weight.is_cpu or is_sharded(weight) or (weight.is_cuda and stored.device):
+        return torch.empty_like(weight.detach(), dtype=stored.dtype)
+    order = range(weight.ndim) if weight.is_contiguous() else weight.dim_order()
+    return torch.empty_permuted(weight.shape, list(order), dtype=stored.dtype, device="cpu")
 
 
 def _has_layout(tensor: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:

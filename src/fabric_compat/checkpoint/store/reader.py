@@ -149,8 +149,9 @@ class CheckpointReader(ExitStack):
         """Copy this rank's part of a saved tensor into `target`. Call `verify` on its pieces first."""
         pieces = self.find_pieces(stored, target)
         for offsets, local in list_local_pieces(target):
-            # XLA would compile a program for each part that is copied.
-            staged = local if local.is_cpu or local.is_cuda else torch.empty_like(local, device="cpu")
+            # XLA would compile a program for each part. Its `empty_like` gives no plain memory, even on the CPU.
+            is_direct = local.is_cpu or local.is_cuda
+            staged = local if is_direct else torch.empty(local.shape, dtype=local.dtype, device="cpu")
             for piece in pieces:
                 if 0 not in (common := intersect(piece.box, Box(offsets, tuple(local.shape)))).shape:
                     self._copy_box(piece, stored.dtype, common, select(staged, offsets, common))
