@@ -69,17 +69,18 @@ def test_a_node_leaves_and_joins_under_torchrun(ranks, tmp_path):
     meeting = [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
     timing = "--rdzv-conf=last_call_timeout=10,keep_alive_interval=1"
     command = [*TORCHRUN, "--nnodes=1:2", "--max-restarts=5", *meeting, timing, PROGRAMS / "elastic.py"]
+    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # Without it, torchrun's own agents time out when one joins.
     for step in (2, 4, 7):
         (tmp_path / f"pause-{step}").touch()
-    with Job(command, tmp_path) as first:
+    with Job(command, tmp_path, env) as first:
         first.wait_for((tmp_path / "paused-2").exists)
-        with Job(command, tmp_path) as second:
+        with Job(command, tmp_path, env) as second:
             first.wait_for((tmp_path / "paused-4").exists)
             os.kill(second.process.pid, signal.SIGTERM)
             second.finish()
         (tmp_path / "pause-4").unlink()  # The worker that is left goes on, and finds its peer gone.
         first.wait_for((tmp_path / "paused-7").exists)
-        with Job(command, tmp_path) as third:
+        with Job(command, tmp_path, env) as third:
             (result,) = first.finish().results + third.finish().results
     assert result["sizes"] == [1, 1, 2, 2, 1, 1, 1, 2, 2, 2]
     assert result["epochs"] == list_epochs(60)

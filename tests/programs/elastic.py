@@ -62,4 +62,6 @@ def pause(step):
 if __name__ == "__main__":
     lite = Lite("cpu", "ddp", 1, num_nodes=int(os.environ["WORLD_SIZE"]), release="2")
     lite.launch()
-    lite.print("RESULT", json.dumps(train(lite, "run", should_stop=pause)))
+    result = train(lite, "run", should_stop=pause)
+    if lite.is_global_zero:
+        print("RESULT", json.dumps(result))
