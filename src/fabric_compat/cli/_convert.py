@@ -57,13 +57,13 @@ def convert(
 
 
 def _list(plan: ConversionPlan) -> None:
+    from fabric_compat.weights.files.text import format_key
+
     for shard in plan.shards:
         click.echo(shard.name)
         for output in shard.outputs:
-            sources = " + ".join(source.key for source in output.sources)
-            click.echo(
-                f"  {output.key} {output.dtype} {list(output.shape)} <- {'part of ' * bool(output.span)}{sources}"
-            )
+            sources = "part of " * bool(output.span) + " + ".join(format_key(source.key) for source in output.sources)
+            click.echo(f"  {format_key(output.key)} {output.dtype} {list(output.shape)} <- {sources}")
 
 
 def _write(plan: ConversionPlan, destination: Path, workers: int | None) -> None:

@@ -173,6 +173,12 @@ def find_current_batch(data: object, reader: object, *, in_this_thread: bool) ->
     return batch
 
 
+def is_padding_ahead() -> bool:
+    """Return whether the loop that has advanced last is at its first batch, and will end with a padded one."""
+    current = max(_live, key=lambda iteration: iteration.latest, default=None)
+    return current is not None and current.step == 1 and current.layout.padded_length is not None
+
+
 def _identify_batch(current: LoaderIteration, live: list[LoaderIteration]) -> Batch | None:
     current.is_used = True
     if current.thread != get_ident() and current.layout.padded_length is not None:

@@ -1,8 +1,9 @@
-"""Shard a model over a mesh of ranks by naming its weights. The API follows that of `keras.distribution`."""
+"""Shard a model over a mesh of ranks. The API follows that of `keras.distribution`."""
 
 from fabric_compat.distribution._distributions import (
     DataParallel,
     Distribution,
+    FullyShard,
     ModelParallel,
     distribution,
     set_distribution,
@@ -15,6 +16,7 @@ __all__ = [
     "DataParallel",
     "DeviceMesh",
     "Distribution",
+    "FullyShard",
     "LayoutMap",
     "ModelParallel",
     "TensorLayout",

@@ -1,4 +1,4 @@
-"""`DataParallel`, `ModelParallel`, their base class, and the active distribution."""
+"""`DataParallel`, `FullyShard`, `ModelParallel`, their base class, and the active distribution."""
 
 from __future__ import annotations
 
@@ -16,9 +16,8 @@ from fabric_compat.distribution._mesh import (
     TensorLayout,
     check_axis,
     check_process_count,
-    get_axis_sizes,
 )
-from fabric_compat.distribution._protocol import list_data_shards
+from fabric_compat.distribution._protocol import Block, list_data_shards
 from fabric_compat.utils.interfaces import MakesStrategy
 
 if TYPE_CHECKING:
@@ -43,7 +42,9 @@ def set_distribution(value: Distribution | None) -> None:
         TypeError: If `value` is not a distribution.
     """
     if not (value is None or isinstance(value, Distribution)):
-        raise TypeError(f"`set_distribution` takes a `DataParallel`, a `ModelParallel` or None, not {value!r}.")
+        raise TypeError(
+            f"`set_distribution` takes a `DataParallel`, a `ModelParallel`, a `FullyShard` or None, not {value!r}."
+        )
     _ACTIVE.set(value)
 
 
@@ -61,6 +62,9 @@ class Distribution(MakesStrategy):
 
     _allow_unused_rules = False
     _fits_any_job = False
+    _blocks: tuple[Block, ...] | None = None
+    _replicated_axis: str | None = None
+    _shards_every_weight = False
 
     def __init__(
         self, device_mesh: DeviceMesh, batch_dim_name: str | None = None, auto_shard_dataset: bool = True
@@ -75,6 +79,8 @@ class Distribution(MakesStrategy):
     @property
     def device_mesh(self) -> DeviceMesh:
         """The mesh over which weights and batches are spread."""
+        if self._fits_any_job and self.num_processes not in (1, self._device_mesh.devices.size):
+            self._device_mesh = DeviceMesh((self.num_processes,), self._device_mesh.axis_names)
         return self._device_mesh
 
     @property
@@ -142,9 +148,8 @@ class Distribution(MakesStrategy):
         from fabric_compat.data.datasets import shard_data
 
         check_process_count(self.device_mesh, self.num_processes)
-        return shard_data(
-            dataset, list_data_shards(self)[self.process_id], get_axis_sizes(self.device_mesh)[self.batch_dim_name]
-        )
+        shards = list_data_shards(self)
+        return shard_data(dataset, shards[self.process_id], max(shards) + 1)
 
     def as_strategy(self, **options: object) -> Strategy:
         """Return a strategy for plain Fabric or `Lite`.
@@ -203,19 +208,66 @@ class DataParallel(Distribution):
             device_mesh = DeviceMesh((np.size(devices),), ["batch"], devices)
         super().__init__(device_mesh, None, auto_shard_dataset)
 
-    @property
-    def device_mesh(self) -> DeviceMesh:
-        """The mesh. Its first axis is the data axis."""
-        if self._fits_any_job and self.num_processes not in (1, self._device_mesh.devices.size):
-            self._device_mesh = DeviceMesh((self.num_processes,), ["batch"])
-        return self._device_mesh
-
     def as_strategy(self, **options: object) -> Strategy:
         """Return a `DDPStrategy` with these options."""
         from fabric_compat.distribution.dtensor.strategy import ReplicatedStrategy
 
         is_plain = self.device_mesh.shape[0] == self.device_mesh.devices.size
         return ReplicatedStrategy(self, **options) if is_plain else super().as_strategy(**options)
+
+
+class FullyShard(Distribution):
+    """Shards every weight of any model over the data axis, and gathers one block at a time, as FSDP does.
+
+    Args:
+        device_mesh: A mesh with one axis, or two with `replicated_axis`. Without it, a job of any size fits.
+        blocks: The modules whose weights are gathered together, as classes, names of classes, or patterns such as
+            `"layers.*"` for names from `named_modules()`. By default they are the blocks that a transformers model
+            names, or else the members of the outermost `ModuleList`s. All other weights are gathered with the model.
+        replicated_axis: For hybrid sharding, the axis along which the shards are repeated. Every rank still gets its
+            own batches.
+        auto_shard_dataset: Whether `distribute_dataset` and `setup_dataloaders` split the data.
+
+    Raises:
+        ValueError: If the mesh has another axis besides the data axis and `replicated_axis`.
+
+    Example:
+        >>> from fabric_compat.distribution import DeviceMesh, FullyShard
+        >>> FullyShard(DeviceMesh((4, 8), ["machine", "gpu"]), replicated_axis="machine").batch_dim_name
+        'gpu'
+    """
+
+    _shards_every_weight = True
+
+    def __init__(
+        self,
+        device_mesh: DeviceMesh | None = None,
+        *,
+        blocks: Sequence[Block] | None = None,
+        replicated_axis: str | None = None,
+        auto_shard_dataset: bool = True,
+    ) -> None:
+        self._fits_any_job = device_mesh is None
+        mesh = DeviceMesh((len(list_devices()),), ["data"]) if device_mesh is None else device_mesh
+        super().__init__(mesh, None, auto_shard_dataset)
+        if device_mesh is not None and replicated_axis is not None:
+            check_axis(replicated_axis, mesh, "Invalid replicated_axis")
+        sharded = [name for name in mesh.axis_names if name != replicated_axis]
+        if len(sharded) != 1 or (device_mesh is None and replicated_axis is not None):
+            raise ValueError(
+                f"`FullyShard` needs one axis to shard over, but got {device_mesh} and {replicated_axis=}. For hybrid "
+                'sharding, write `FullyShard(DeviceMesh((2, 8), ["replica", "data"]), replicated_axis="replica")`. '
+                "For a model axis, use `ModelParallel`."
+            )
+        self._batch_dim_name, self._replicated_axis, self._blocks = sharded[0], replicated_axis, _parse_blocks(blocks)
+
+
+def _parse_blocks(blocks: object) -> tuple[Block, ...] | None:
+    if blocks is None:
+        return None
+    if not isinstance(blocks, (list, tuple, set)) or not all(isinstance(block, (type, str)) for block in blocks):
+        raise TypeError(f'blocks is a list of module classes or names, as in `blocks=["layers.*"]`, not {blocks!r}.')
+    return tuple(blocks)
 
 
 class ModelParallel(Distribution):
@@ -226,6 +278,7 @@ class ModelParallel(Distribution):
         batch_dim_name: The data axis. The default is the mesh's first axis.
         auto_shard_dataset: Whether `distribute_dataset` and `setup_dataloaders` split the data.
         allow_unused_rules: Accept a rule that matches nothing. Set this if the rules are for several models.
+        blocks: The modules whose weights are gathered together over the data axis, as for `FullyShard`.
 
     Raises:
         ValueError: If `layout_map` is missing or has no mesh.
@@ -245,11 +298,13 @@ class ModelParallel(Distribution):
         batch_dim_name: str | None = None,
         auto_shard_dataset: bool = True,
         allow_unused_rules: bool = False,
+        blocks: Sequence[Block] | None = None,
     ) -> None:
         if not isinstance(layout_map, LayoutMap) or layout_map.device_mesh is None:
             raise ValueError(f"You must specify a layout_map argument: `LayoutMap(mesh)`, not {layout_map!r}.")
         super().__init__(layout_map.device_mesh, batch_dim_name, auto_shard_dataset)
         self._layout_map, self._allow_unused_rules = layout_map, allow_unused_rules
+        self._blocks = _parse_blocks(blocks)
 
     @property
     def layout_map(self) -> LayoutMap:

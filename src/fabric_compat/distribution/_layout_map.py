@@ -15,6 +15,14 @@ if TYPE_CHECKING:
 _REQUIRED = object()
 
 
+class DefaultRule(str):
+    """A rule that applies only to a weight that no ordinary rule matches."""
+
+
+def is_default(rule: object) -> bool:
+    return isinstance(rule, DefaultRule)
+
+
 class LayoutMap(MutableMapping[str, Any]):
     """An ordered mapping from rules to layouts. A rule is a parameter's name, or a pattern that is searched in it.
 
@@ -39,15 +47,23 @@ class LayoutMap(MutableMapping[str, Any]):
 
     @classmethod
     def from_tp_plan(
-        cls, model: Module, device_mesh: DeviceMesh, *, model_axis: str = "model", data_axis: str | None = None
+        cls,
+        model: Module,
+        device_mesh: DeviceMesh,
+        *,
+        model_axis: str = "model",
+        data_axis: str | None = None,
+        expert_axis: str | None = None,
     ) -> LayoutMap:
         """Make the rules from a transformers model's `tp_plan`.
 
         Args:
-            model: The model, which may be on the meta device.
+            model: The model, which may be on the meta device, and may have peft's adapters.
             device_mesh: The mesh.
             model_axis: The axis over which the plan's layers are sharded.
-            data_axis: If given, each weight's other dimension is sharded over this axis.
+            data_axis: If given, each weight's other dimension is sharded over this axis, and so is every matrix
+                that the plan does not name, unless you add a rule for it.
+            expert_axis: The axis over which the experts of a mixture are split. The default is `model_axis`.
 
         Raises:
             ValueError: If the model has no plan, or the plan uses a style that has no layout here.
@@ -55,7 +71,8 @@ class LayoutMap(MutableMapping[str, Any]):
         from fabric_compat.distribution.planning.tp_plan import convert_tp_plan
 
         layouts = cls(device_mesh)
-        layouts.update(convert_tp_plan(model, model_axis, data_axis))
+        rules, defaults = convert_tp_plan(model, device_mesh, model_axis, data_axis, expert_axis or model_axis)
+        layouts.update([*rules.items(), *((DefaultRule(rule), axes) for rule, axes in defaults.items())])
         return layouts
 
     @property
@@ -70,6 +87,8 @@ class LayoutMap(MutableMapping[str, Any]):
     def __setitem__(self, rule: str, layout: TensorLayout | Axes) -> None:
         if not isinstance(rule, str):
             raise TypeError(f"A rule is a string, not {rule!r}.")
+        if any(is_default(known) and known == rule for known in self._layouts):
+            del self._layouts[rule]
         if rule in self._layouts:
             raise ValueError(f"{rule} already exists in the layout map, as {self._layouts[rule]}. Delete it first.")
         layout = TensorLayout(layout) if isinstance(layout, tuple) else layout
@@ -123,6 +142,7 @@ def matches(rule: str, path: str) -> bool:
 
 def find_rule(path: str, rules: Iterable[str]) -> str | None:
     found = [rule for rule in rules if matches(rule, path)]
+    found = [rule for rule in found if not is_default(rule)] or found
     if path in found:
         return path
     if len(found) > 1:

@@ -36,7 +36,7 @@ class DeviceMesh:
 
     def __init__(self, shape: Sequence[int], axis_names: Sequence[str], devices: object = None) -> None:
         given = f"Got shape={shape!r} and axis_names={axis_names!r}."
-        if isinstance(axis_names, str) or isinstance(shape, Integral):
+        if (isinstance(axis_names, str) and axis_names) or isinstance(shape, Integral):
             raise TypeError(f'Shape and axis_names are sequences, as in `DeviceMesh((4,), ["data"])`. {given}')
         if shape is None or axis_names is None or len(shape) == 0 or len(axis_names) == 0:
             raise ValueError(f"Shape and axis_names cannot be empty. {given}")

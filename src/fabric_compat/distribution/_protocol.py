@@ -8,10 +8,16 @@ import numpy as np
 
 from fabric_compat.distribution._mesh import DeviceMesh, TensorLayout, list_ranks
 
+# A module class, the name of one, or a pattern for names from `named_modules()`.
+Block = type | str
+
 
 class DistributionLike(Protocol):
     _allow_unused_rules: bool
     _fits_any_job: bool
+    _blocks: tuple[Block, ...] | None
+    _replicated_axis: str | None
+    _shards_every_weight: bool
 
     @property
     def device_mesh(self) -> DeviceMesh: ...
@@ -28,5 +34,7 @@ class DistributionLike(Protocol):
 def list_data_shards(distribution: DistributionLike) -> tuple[int, ...]:
     """Return the data shard of each rank, which is the rank's index along the data axis."""
     mesh = distribution.device_mesh
+    if distribution._replicated_axis is not None:
+        return tuple(range(mesh.devices.size))
     along = np.indices(mesh.shape)[mesh.axis_names.index(distribution.batch_dim_name)]
     return tuple(along.ravel()[list_ranks(mesh).ravel().argsort()].tolist())

@@ -12,9 +12,8 @@ from fabric_compat.utils import patches
 from fabric_compat.utils.types import Args, Kwargs
 
 
-def initialize_fsdp_root(root: Any) -> None:
-    """Initialize `root` as the root of FSDP. Otherwise FSDP takes the first module that is called for the root."""
-    root._get_fsdp_state()._lazy_init()
+def set_local_tensor(dtensor: Any, local: torch.Tensor) -> None:
+    dtensor._local_tensor = local
 
 
 def intercept_sharded(dtensor_class: Any, name: str, interceptor: Callable[..., object]) -> None:

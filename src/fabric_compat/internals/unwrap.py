@@ -55,7 +55,7 @@ def unwrap_layer(layer: Module) -> Module:
     """
     if is_lite_module(layer):
         return unwrap_layer(_get_weights_owner(layer))
-    if isinstance(layer, (DistributedDataParallel, DataParallel)):
+    if isinstance(layer, (DistributedDataParallel, DataParallel, ParallelWrapper)):
         return unwrap_layer(layer.module)
     for name in _WRAPPED_CHILDREN:
         if (child := layer._modules.get(name)) is not None:

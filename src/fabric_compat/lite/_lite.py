@@ -28,6 +28,7 @@ from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
 from fabric_compat.internals.fabric_strategies import _Sharded
 from fabric_compat.internals.fabric_wrappers import WRAPPER_GLOBALS
+from fabric_compat.lite._building import ModelFunction, build_model, make_init_context
 from fabric_compat.lite._launch import (
     launch,
     set_up_environment,
@@ -39,8 +40,14 @@ from fabric_compat.lite._launch import (
 from fabric_compat.lite._metrics import check_gather, gather_samples, set_up_metrics
 from fabric_compat.lite._module import _LiteModule
 from fabric_compat.lite._old_command import follow_old_command
-from fabric_compat.lite._reducing import all_reduce
-from fabric_compat.lite._setup import needs_distributed_sampler, set_up_loaders, set_up_model, set_up_optimizers
+from fabric_compat.lite._reducing import all_reduce, resolve_group
+from fabric_compat.lite._setup import (
+    list_data_shards,
+    needs_distributed_sampler,
+    set_up_loaders,
+    set_up_model,
+    set_up_optimizers,
+)
 from fabric_compat.lite._shortcuts import adds_nothing
 from fabric_compat.lite._speed_options import check_speed_options
 from fabric_compat.lite._state import LiteState, build_state
@@ -213,6 +220,18 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         """Whether this is the first process of the job."""
         return self.__held.hides_ranks or self.__held.fabric.is_global_zero
 
+    @overridable_property
+    def data_rank(self) -> int:
+        """The index of this process's data shard. On a mesh, the ranks that compute a model together share one."""
+        shards = list_data_shards(self.__held)
+        return self.global_rank if shards is None else shards[self.global_rank]
+
+    @overridable_property
+    def data_world_size(self) -> int:
+        """The number of data shards, each of which gets its own batches. Without a mesh it is `world_size`."""
+        shards = list_data_shards(self.__held)
+        return self.world_size if shards is None else max(shards) + 1
+
     def setup(
         self,
         model: Module | None = None,
@@ -248,6 +267,39 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         """Prepare a model whose optimizer is built afterwards, and return its wrapper. See `setup`."""
         return set_up_model(self, self.__held, module, (), None, move_to_device)[0]
 
+    def setup_pretrained(
+        self,
+        model_class: type,
+        source: PathOrUrl,
+        *,
+        adapt: ModelFunction[Module] | None = None,
+        optimizer: ModelFunction[Optimizer] | None = None,
+        **options: object,
+    ) -> Any:
+        """Build a transformers model on the meta device, set it up, and load its weights. Call this on every rank.
+
+        On a mesh, each rank reads only its own slices. The model is in training mode, and has the dtype of `precision`.
+
+        Args:
+            model_class: A class such as `AutoModelForCausalLM` or `LlamaForCausalLM`.
+            source: A folder, or the name of a model on the hub.
+            adapt: A function that changes the model before it is sharded and returns it, as `get_peft_model` does.
+            optimizer: A function that takes the model and returns its optimizer.
+            options: Entries of the config, such as `num_labels`, and the arguments `dtype`, `attn_implementation`,
+                `experts_implementation` and `ignore_mismatched_sizes` of `from_pretrained`.
+
+        Returns:
+            What `setup` returns for the model, and for the optimizer if there is one.
+
+        Example::
+
+            model, optimizer = self.setup_pretrained(
+                AutoModelForCausalLM, "openai-community/gpt2", optimizer=lambda model: AdamW(model.parameters())
+            )
+        """
+        model = build_model(self.__held, model_class, source, adapt, options)
+        return Lite.setup(self, model, *([] if optimizer is None else [optimizer(model)]))
+
     def setup_optimizers(self, *optimizers: Optimizer) -> Any:
         """Prepare optimizers that were built after `setup_module`. Returns the wrapper, or a tuple for several."""
         wrapped = set_up_optimizers(self.__held, optimizers)
@@ -259,6 +311,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         replace_sampler: bool | None = None,
         move_to_device: bool = True,
         use_distributed_sampler: bool | None = None,
+        split_iterable: bool = False,
     ) -> Any:
         """Add a distributed sampler to each loader and move its batches to this process's device.
 
@@ -267,6 +320,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
             replace_sampler: The old name of `use_distributed_sampler`.
             move_to_device: Whether to move the batches.
             use_distributed_sampler: Pass `False` if the loader already gives each rank its own samples.
+            split_iterable: Give each data shard every n-th item of an `IterableDataset`, which otherwise stays whole.
 
         Returns:
             The wrapped loader, or a list if you passed several.
@@ -286,7 +340,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
             )
             use_distributed_sampler = replace_sampler
         distribute = use_distributed_sampler is None or use_distributed_sampler
-        wrapped = set_up_loaders(self, self.__held, dataloaders, distribute, move_to_device)
+        wrapped = set_up_loaders(self, self.__held, dataloaders, distribute, move_to_device, split_iterable)
         return wrapped[0] if len(wrapped) == 1 else wrapped
 
     def setup_metrics(self, *metrics: Module) -> Any:
@@ -366,8 +420,13 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         return strategy.module_sharded_context() if isinstance(strategy, _Sharded) else nullcontext()
 
     def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[object]:
-        """Create the block's layers directly on the device and at the chosen precision."""
-        return self.__held.fabric.init_module(empty_init)
+        """Create the block's layers directly on the device and at the chosen precision.
+
+        Args:
+            empty_init: On a mesh and under FSDP, create them on the meta device. `setup` then repeats what the block
+                did to each weight, so build and initialize the whole model inside the block.
+        """
+        return make_init_context(self.__held, empty_init)
 
     def init_tensor(self) -> AbstractContextManager[object]:
         """Create the block's tensors directly on the device and at the chosen precision."""
@@ -403,7 +462,7 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
         if isinstance(self.__held.strategy, XLAStrategy) and self.__held.release.concatenated_gathers_on_tpu:
             warn(Note("FC407", "all_gather(tensor)", "`all_gather(tensor).flatten(0, 1)` if the tensor has an axis"))
         start_if_never_launched(self.__held)
-        check_gather(self.__held, data, group)
+        check_gather(self.__held, data, group := resolve_group(self.__held.strategy, group))
         return self.__held.fabric.all_gather(data, group, sync_grads)
 
     def gather_for_metrics(self, data: object, use_gather_object: bool = False) -> Any:
@@ -425,9 +484,11 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
     def all_reduce(self, data: Any, group: object = None, reduce_op: Any = "mean") -> Any:
         """Reduce each tensor or number in `data` over the processes, in place, and return the result.
 
-        The mean of integers is returned as floats, except under release `"2"`, where Fabric truncates it.
+        With `group="data"`, each data shard counts once, however many ranks it has. The mean of integers is returned as
+        floats, except under release `"2"`, where Fabric truncates it.
         """
         state = self.__held
+        group = resolve_group(state.strategy, group)
         if not state.release.has_old_strategy_methods:
             return state.fabric.all_reduce(data, group, reduce_op)
         start_if_never_launched(state)

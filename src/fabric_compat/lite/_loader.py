@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from fabric_compat.data.iterations import LoaderIteration, next_tick, track_iter
 from fabric_compat.data.moving import make_object_mover, make_tensor_mover, map_plain
 from fabric_compat.data.padding import find_padding
 from fabric_compat.data.prefetch import prefetch_batches
+from fabric_compat.data.repeats import warn_of_repeated_batches
 from fabric_compat.data.samplers import advance_epoch, has_own_plain_batch_sampler
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
@@ -29,6 +30,8 @@ class _LiteDataLoader(_FabricDataLoader):
     """A loader that moves each batch to the device, and has the attributes of the loader inside it."""
 
     _lite_prefetches = False
+    # Whether the next batch is compared with those of the other data shards.
+    _lite_looks_for_repeats = False
 
     def __init__(
         self,
@@ -52,13 +55,16 @@ class _LiteDataLoader(_FabricDataLoader):
         loader, device = self._dataloader, self._device
         current = LoaderIteration(loader, find_padding(loader), created)
         with track_iteration(self, current):
+            batches: Iterable[object] = loader
+            if self._lite_looks_for_repeats:
+                batches, self._lite_looks_for_repeats = warn_of_repeated_batches(loader), False
             if device is None:
-                yield from map(current.record_batch, loader)
+                yield from map(current.record_batch, batches)
             elif self._lite_prefetches:
-                yield from map(current.record_batch, prefetch_batches(iter(loader), device))
+                yield from map(current.record_batch, prefetch_batches(iter(batches), device))
             else:
                 on_tensor, on_other = make_tensor_mover(device), make_object_mover(device)
-                for batch in loader:
+                for batch in batches:
                     yield current.record_batch(map_plain(on_tensor, on_other, batch))
 
 

@@ -11,10 +11,20 @@ from lightning.fabric.utilities.apply_func import convert_to_tensors
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from fabric_compat.comm.data_axis import get_data_axis
 from fabric_compat.utils.overriding import find_stock_class
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies import Strategy
+
+
+def resolve_group(strategy: Strategy, group: object) -> object:
+    """Return the process group that `"data"` stands for. Any other group is returned as it is."""
+    if not isinstance(group, str):
+        return group
+    if group != "data":
+        raise ValueError(f'{group=} is no process group. Pass "data" for one rank of each data shard, or a group.')
+    return get_data_axis(strategy).group
 
 
 def _is_mean(reduce_op: object) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from lightning.fabric.plugins import DoublePrecision
@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from fabric_compat.data.datasets import DatasetShard
+from fabric_compat.data.datasets import DatasetShard, IterableDatasetShard, shard_data
 from fabric_compat.data.samplers import check_num_replicas, find_epoch_samplers, find_sampler_to_shard
 from fabric_compat.diagnostics.errors import convert_errors
 from fabric_compat.diagnostics.notes import Note
@@ -32,6 +32,7 @@ from fabric_compat.lite._optimizer import wrap_optimizer
 from fabric_compat.lite._speed_options import can_prefetch
 from fabric_compat.lite._state import LiteState
 from fabric_compat.lite._strategy_methods import set_up_with_strategy
+from fabric_compat.strategies.averaged_model import patch_averaged_model
 from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.strategies.deepspeed.strategy import DeepSpeedStrategy
 from fabric_compat.utils.overriding import is_overridden
@@ -78,6 +79,7 @@ def set_up_model(
     wrapped = _wrap_optimizers(state, optimizers)
     if isinstance(strategy, ShardedStrategy):
         wrapper._lite_set_sharding(strategy)
+        patch_averaged_model()
     # With DeepSpeed and two counted models, Fabric's `backward` requires `model=`. A frozen model has no loss, so it is
     # not counted.
     if not isinstance(strategy, DeepSpeedStrategy) or strategy.trains(forward):
@@ -137,11 +139,15 @@ def _notify_model(lite: LiteHooks, state: LiteState, wrapper: _LiteModule, optim
 
 
 def set_up_loaders(
-    lite: LiteHooks, state: LiteState, loaders: Sequence[DataLoader[object]], distribute: bool, move: bool
+    lite: LiteHooks, state: LiteState, loaders: Sequence[DataLoader[object]], distribute: bool, move: bool, split: bool
 ) -> list[_LiteDataLoader]:
     with convert_errors(state.release):
         state.fabric.require_launched()
         mesh_axis = getattr(state.strategy, "data_axis", None)
+        if split and not distribute:
+            raise ValueError(
+                "split_iterable=True splits the data, which use_distributed_sampler=False forbids. Pass one."
+            )
         if not loaders and state.release.requires_a_loader:
             raise ValueError("`setup_dataloaders` needs at least one loader.")
         for loader in loaders:
@@ -153,7 +159,13 @@ def set_up_loaders(
         samplers = [_choose_sampler(lite, state, loader) if distribute else None for loader in loaders]
     device = lite.device if move and not isinstance(state.strategy, XLAStrategy) else None
     wrapped = []
+    shard = getattr(state.strategy, "distributed_sampler_kwargs", None) if distribute else None
     for loader, sampler in zip(loaders, samplers, strict=True):
+        is_whole_stream = isinstance(loader.dataset, IterableDataset) and not isinstance(
+            loader.dataset, IterableDatasetShard
+        )
+        if is_whole_stream and split and shard is not None:
+            loader = cast("DataLoader[object]", shard_data(loader, shard["rank"], shard["num_replicas"]))
         # The workers of one data shard have to draw the same random numbers.
         loader = prepare_loader(
             loader, sampler, state.release, lite.global_rank if mesh_axis is None else mesh_axis.index
@@ -163,6 +175,7 @@ def set_up_loaders(
         wrapped.append(
             _LiteDataLoader(state.strategy.process_dataloader(loader), device, with_epochs, prefetch=prefetch)
         )
+        wrapped[-1]._lite_looks_for_repeats = is_whole_stream and not split and shard is not None
     return wrapped
 
 
@@ -174,6 +187,12 @@ def _check_loader(loader: object) -> None:
             f"`setup_dataloaders` takes torch DataLoaders, not {type(loader).__name__}. "
             "Pass several as separate arguments, and move batches of other iterables with `to_device`."
         )
+
+
+def list_data_shards(state: LiteState) -> tuple[int, ...] | None:
+    """Return the data shard of each rank of a mesh, or `None` if every rank is one."""
+    shards: tuple[int, ...] | None = getattr(state.strategy, "data_shards", None)
+    return None if state.hides_ranks else shards
 
 
 def needs_distributed_sampler(state: LiteState, loader: DataLoader[object]) -> bool:

@@ -19,6 +19,7 @@ LATER_NAMES = (
     *("accelerator", "all_reduce", "call", "clip_gradients", "init_module", "init_tensor", "launch", "load_raw"),
     *("log", "log_dict", "logger", "loggers", "no_backward_sync", "rank_zero_first", "setup_module"),
     *("setup_optimizers", "sharded_model", "strategy", "setup_metrics", "gather_for_metrics"),
+    *("data_rank", "data_world_size", "setup_pretrained"),
     *("_accelerator_connector", "_connector", "_precision", "_precision_plugin"),
 )
 

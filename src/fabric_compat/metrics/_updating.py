@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from torchmetrics.wrappers import Running
 
-from fabric_compat.data.iterations import Batch, UnknownPadding, find_current_batch
+from fabric_compat.data.iterations import Batch, UnknownPadding, find_current_batch, is_padding_ahead
+from fabric_compat.diagnostics.warning import warn_on_rank_zero
 from fabric_compat.metrics._link import list_metrics
 from fabric_compat.metrics._trimming import Arguments, trim_arguments
 
@@ -38,6 +39,8 @@ def call_without_padding(root: Any, method: Callable[..., object], arguments: Ar
         batch = find_current_batch(arguments, root, in_this_thread=peers.is_xla)
         if batch is not None and batch.is_padded and batch.size is not None:
             args, kwargs = trim_arguments(args, kwargs, batch)
+        elif batch is not None and batch.size is not None and is_padding_ahead():
+            _warn_if_no_rows(root, arguments)
     except UnknownPadding as error:
         raise _reject_update(root, metrics, error) from None
     with _updating():
@@ -48,6 +51,19 @@ def call_without_padding(root: Any, method: Callable[..., object], arguments: Ar
             value = method(*args, **kwargs)
     _record_rows(metrics, batch)
     return value
+
+
+def _warn_if_no_rows(root: object, arguments: Arguments) -> None:
+    """Announce at the first batch the error of the last. The program may leave its loop before that one."""
+    if all(map(_is_number, (*arguments[0], *arguments[1].values()))):
+        warn_on_rank_zero(
+            f"{type(root).__name__} gets one value for the whole batch, so it will raise an error at this loader's "
+            "last batch, which has repeated samples. Give it one value for each sample."
+        )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float)) or getattr(value, "ndim", None) == 0
 
 
 @contextmanager

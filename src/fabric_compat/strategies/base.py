@@ -47,6 +47,8 @@ class ShardedStrategy:
     copies_models = True
     # Whether `setup_module` brings the weights to the device itself, because the full model may not fit there.
     moves_models = False
+    # Whether `setup_module` gives memory and values to a model that was built on the meta device.
+    materializes_models = False
     # Whether the strategy keeps the gradients itself, instead of leaving them in each parameter's `.grad`.
     owns_gradients = False
     # Called when the program clips sharded gradients with torch's own functions.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import filterfalse
 from typing import Any
@@ -25,8 +25,12 @@ from fabric_compat.comm.forward_counter import count_forwards
 from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.internals.fabric_launchers import _SubprocessScriptLauncher
 from fabric_compat.internals.torch_fsdp import _is_fsdp_flattened
+from fabric_compat.strategies.adapters import refuse_merging, wrap_merging
 from fabric_compat.strategies.base import MODEL_LOADING, MODEL_STATE, OPTIMIZER_STATE, ShardedStrategy
 from fabric_compat.strategies.clipping import BY_NORM, clip_by_norm, register_clipping
+from fabric_compat.strategies.deferred.materializing import materialize_layer
+from fabric_compat.strategies.deferred.recipes import forget_recipes
+from fabric_compat.strategies.deferred.recording import record_construction
 from fabric_compat.strategies.fsdp_state import gather_optimizer_state, make_full_state_settings, shard_optimizer_state
 from fabric_compat.strategies.parameters import list_parameters
 from fabric_compat.utils.types import Kwargs, StateDict
@@ -51,6 +55,7 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
     checkpoint_io = Strategy.checkpoint_io
     wrapper_holds_weights = True
     copies_models = False
+    materializes_models = True
     _models: tuple[Module, ...] = ()
 
     def _configure_launcher(self) -> None:
@@ -70,11 +75,20 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
             "mixed_precision": self.mixed_precision_config,
             "sharding_strategy": self.sharding_strategy,
             "device_id": self.root_device,
+            "param_init_fn": partial(materialize_layer, device=self.root_device),
             **self._fsdp_kwargs,
         }
 
     def module_sharded_context(self) -> AbstractContextManager[object]:
         return _enable_wrap_once(self._get_wrap_options())
+
+    def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[object]:
+        if not empty_init or "param_init_fn" in self._fsdp_kwargs:
+            return super().module_init_context(empty_init)
+        stack = ExitStack()
+        stack.enter_context(super().module_init_context(False))
+        stack.enter_context(record_construction(self.root_device))
+        return stack
 
     def setup_module(self, module: Module) -> Module:
         # Fabric 2 does not wrap the root if a layer is already wrapped, and the root's gradients are then not averaged.
@@ -89,6 +103,8 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
         FullyShardedDataParallel.set_state_dict_type(module, *make_full_state_settings(self.root_device.type))
         self._models += (module,)
         count_forwards(module)
+        forget_recipes(module)
+        wrap_merging(module, refuse_merging)
         if self.sharding_strategy is not ShardingStrategy.NO_SHARD:
             group: Any = module.process_group
             clip = partial(clip_by_norm, total_norm=partial(_compute_total_norm, group, self.root_device))

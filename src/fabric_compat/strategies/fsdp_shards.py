@@ -32,16 +32,14 @@ def _keeps_plain_slices(unit: Any) -> bool:
 
 def find_fsdp_shards(root: Module) -> dict[Tensor, Shard] | None:
     """Return the shard of each flattened parameter, or `None` if only FSDP itself can give this model's state."""
-    from fabric_compat.internals.torch_fsdp import _reshard
+    from fabric_compat.internals.torch_fsdp import free_gathered_weights
 
     if not all(map(_keeps_plain_slices, units := _list_units(root))):
         return None
     shards = {}
     for unit in units:
         flat, replicas = unit._handle.flat_param, getattr(unit, "_inter_node_pg", None)
-        # Without a backward pass, the full weights stay gathered, and the next forward pass would use them again.
-        if hasattr(flat, "_local_shard") and not unit._handle.needs_unshard():
-            _reshard(unit, unit._handle, True)
+        free_gathered_weights(unit)
         is_replica = replicas is not None and dist.get_rank(replicas) > 0
         for weight, shape, info in zip(flat._params, flat._shapes, flat._shard_param_infos, strict=True):
             shards[weight] = Shard(tuple(shape), weight.detach(), info.intra_param_start_idx or 0, is_replica)

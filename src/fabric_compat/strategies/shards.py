@@ -6,16 +6,21 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from fabric_compat.comm.collectives import all_gather_to_cpu
+from fabric_compat.utils.classes import is_dtensor
 from fabric_compat.utils.types import StateDict
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 Offsets = tuple[int, ...]
+Window = tuple[slice, ...]
 OptimizerState = Mapping[int | str, StateDict]
 
 
@@ -97,3 +102,40 @@ def add_outlines_of_other_ranks(own: OptimizerState, sent: OptimizerState) -> di
     outlines = all_gather_to_cpu(apply_to_collection(sent, Shard, Shard.make_empty))
     full = {key: state for outline in (*reversed(outlines), own) for key, state in outline.items()}
     return {key: full[key] for key in sorted(full, key=lambda key: (isinstance(key, str), key))}
+
+
+def find_window(key: str, tensor: Any) -> Window:
+    """Return this rank's slice of a tensor. It is empty on a rank outside the mesh of a `DTensor`."""
+    if not is_dtensor(tensor):
+        return tuple(slice(0, size) for size in tensor.shape)
+    from torch.distributed.tensor import Shard as ShardPlacement
+
+    mesh, window = tensor.device_mesh, [slice(0, size) for size in tensor.shape]
+    sharded_axes = [
+        (axis, placement) for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()
+    ]
+    # FSDP2 on top of tensor parallelism cuts last, although its axis comes first. It marks that with a split factor.
+    last = [
+        (axis, placement)
+        for axis, placement in sharded_axes
+        if getattr(placement, "split_factor", 0) == _count_later_shards(tensor, axis)
+    ]
+    first = [(axis, placement) for axis, placement in sharded_axes if type(placement) is ShardPlacement]
+    if len(last) > 1 or len(first) + len(last) != len(sharded_axes):
+        raise ValueError(f"{key} is placed as {tensor.placements}. Only Shard and Replicate can be loaded in slices.")
+    if (coordinate := mesh.get_coordinate()) is None:
+        return (slice(0, 0),)
+    for axis, placement in (*first, *last):
+        outer, at = window[placement.dim], coordinate[axis]
+        # As `torch.chunk` cuts, which leaves the last ranks less or nothing.
+        step = -(-(outer.stop - outer.start) // mesh.shape[axis])
+        window[placement.dim] = slice(*(min(outer.start + step * edge, outer.stop) for edge in (at, at + 1)))
+    if [span.stop - span.start for span in window] != list(tensor.to_local().shape):
+        raise ValueError(f"{key} is not cut as `distribute_tensor` cuts. Load the weights before sharding the model.")
+    return tuple(window)
+
+
+def _count_later_shards(tensor: DTensor, axis: int) -> int:
+    """Return into how many shards the later mesh axes divide the dimension that this axis shards."""
+    dims = [getattr(placement, "dim", None) for placement in tensor.placements]
+    return math.prod(tensor.device_mesh.shape[at] for at in range(axis + 1, len(dims)) if dims[at] == dims[axis])

@@ -262,8 +262,24 @@ DEEPSPEED_STATE_DICT = Patch(
 )
 DTENSOR_REDUCTIONS = Patch(
     when="Meshes",
-    target="DTensor's handlers of sums, norms and similar operators",
+    target="DTensor's handlers of sums, norms, `copy_` and similar operators",
     reason="A sum or norm of a sharded weight gives the value of the full weight.",
+)
+DTENSOR_ASSIGNMENTS = Patch(
+    when="Meshes",
+    target="`DTensor.data`",
+    reason="Assigning to it would leave a sharded weight as it was.",
+)
+AVERAGED_MODEL = Patch(
+    when="Meshes, FSDP and DeepSpeed",
+    target="`AveragedModel.update_parameters`",
+    reason="It would average shards with whole weights, or average nothing.",
+)
+RECORDED_CONSTRUCTION = Patch(
+    when="`init_module(empty_init=True)` on a mesh or under FSDP, and `setup_pretrained`",
+    target="torch's hooks for new parameters, buffers and submodules",
+    reason="They find the modules whose initialization is recorded.",
+    undone="At the end of the block",
 )
 MESH_OPTIMIZER_HOOK = Patch(
     when="Meshes",

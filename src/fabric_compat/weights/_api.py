@@ -57,17 +57,19 @@ def export_hf_safetensors(
     dst_dir: PathLike,
     *,
     weights: Mapping[str, Tensor] | PathLike | None = None,
+    adapter: PathLike | None = None,
     rules: object = None,
     config_changes: Mapping[str, object] | None = None,
     workers: int | None = None,
 ) -> Path:
-    """Turn a converted folder back into one that transformers loads. Call this in one process.
+    """Write a folder that transformers loads, from tuned weights or a converted folder. Call this in one process.
 
     Args:
-        src_dir: The converted folder. With `rules`, it may also be the Hugging Face model that `weights` started from.
+        src_dir: The Hugging Face model that `weights` or `adapter` started from, or a converted folder.
         dst_dir: The folder to write.
         weights: A `state_dict`, a file that holds one, or the folder of a `Checkpoint` or the path of one of its
             checkpoints. It is exported in place of the folder's own tensors.
+        adapter: The folder of an adapter that peft has saved. It is merged into the weights of `src_dir`.
         rules: The rules, in any form that a conversion accepts. A converted folder has recorded its own.
         config_changes: Entries to change in `config.json`.
         workers: At most this many shards are written at a time.
@@ -78,7 +80,7 @@ def export_hf_safetensors(
     Raises:
         ValueError: If a weight is missing or has another shape. Nothing is written then.
     """
-    return _write(lambda: jobs.plan_export_job(src_dir, weights, rules, config_changes), dst_dir, workers)
+    return _write(lambda: jobs.plan_export_job(src_dir, weights, rules, config_changes, adapter), dst_dir, workers)
 
 
 def _write(planning: Callable[[], ConversionPlan], dst_dir: object, workers: int | None) -> Path:
@@ -106,7 +108,8 @@ def load_hf_weights(
         src: A Hugging Face folder, the name of a model on the hub, or a converted folder.
         rules: The rules for Hugging Face weights. The default is the model's `weight_rules`, if it has any.
         config: As for `convert_hf_safetensors_multiprocess`.
-        strict: Whether a missing or an unexpected key is an error.
+        strict: Whether a missing or an unexpected key is an error. A transformers model may always have another head
+            than the checkpoint.
         num_hidden_layers: Load only this many layers, for a model that has only the first ones.
 
     Returns:

@@ -60,6 +60,8 @@ LITGPT = WeightRules(
     write_tied_head=True,
 )
 
+# The values of `model_type` in the configs of the models that both cover.
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 SCHEMES = {scheme.name: scheme for scheme in (MINDFORMERS, LITGPT)}
 
 

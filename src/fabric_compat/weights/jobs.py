@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import shutil
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from fabric_compat.utils.types import Json
 from fabric_compat.weights._rules import WeightRules
 from fabric_compat.weights._schemes import resolve_rules
 from fabric_compat.weights.files.destination import check_destination, staging
@@ -32,21 +34,43 @@ def plan_conversion_job(source: object, model: object, config: object) -> Conver
 
 
 def plan_export_job(
-    source: object, weights: object, model: object, changes: Mapping[str, object] | None
+    source: object, weights: object, model: object, config_changes: Mapping[str, object] | None, adapter: object = None
 ) -> ConversionPlan:
     rules = None if model is None else resolve_rules(model)
     try:
-        changes = json.loads(json.dumps(dict(changes or {})))
+        changes = json.loads(json.dumps(dict(config_changes or {})))
     except (TypeError, ValueError):
-        raise ValueError(f"config_changes must map names to values of JSON, but is {format_value(changes)}.") from None
+        raise ValueError(
+            f"config_changes must map names to values of JSON, but is {format_value(config_changes)}."
+        ) from None
     folder = read_folder(resolve_source(source, "src_dir"))
-    tuned = None
-    if weights is not None:
-        from fabric_compat.weights.live.tuned import read_tuned_tensors
+    if adapter is not None:
+        if weights is not None or rules is not None:
+            raise ValueError("adapter is merged into the weights of src_dir, so leave out `weights` and `rules`.")
+        from fabric_compat.weights.live.transformers_export import merge_adapter
 
-        tuned = read_tuned_tensors(weights)
-    manifest = _find_manifest(folder, rules, tuned)
-    return plan_export(folder, manifest, folder.tensors if tuned is None else tuned, changes or {})
+        weights, changes = merge_adapter(folder, adapter, changes)
+    if weights is None:
+        return plan_export(folder, _find_manifest(folder, rules, None), folder.tensors, changes)
+    return _plan_tuned_export(folder, weights, rules, changes)
+
+
+def _plan_tuned_export(folder: Folder, weights: object, rules: WeightRules | None, changes: Json) -> ConversionPlan:
+    from fabric_compat.weights.live.transformers_export import convert_to_saved_layout
+    from fabric_compat.weights.live.tuned import read_tuned_tensors
+
+    tuned = read_tuned_tensors(weights)
+    if any(".base_layer." in key for key in tuned):
+        raise ValueError(
+            "weights has peft's adapters. Save them with the model's `save_pretrained`, and pass that folder as "
+            "`adapter=` in place of `weights=`."
+        )
+    if rules is None and read_manifest(folder.path) is None:
+        saved = convert_to_saved_layout(folder, _get_manifest(plan_unchanged(folder)), tuned, changes)
+        if saved is not None:
+            plan = plan_export(folder, saved.manifest, saved.tensors, saved.changes)
+            return replace(plan, warnings=(*plan.warnings, *saved.warnings))
+    return plan_export(folder, _find_manifest(folder, rules, tuned), tuned, changes)
 
 
 def _find_manifest(folder: Folder, rules: WeightRules | None, tuned: Mapping[str, TensorEntry] | None) -> Manifest:
@@ -75,12 +99,13 @@ def write_plan(
     workers: int | None,
     on_written: Callable[[int], object] = lambda size: None,
 ) -> None:
-    files = [*(shard.name for shard in plan.shards), *(copy.name for copy in plan.copies), *plan.documents]
+    files = [*(shard.name for shard in plan.shards), *(copy.as_posix() for copy in plan.copies), *plan.documents]
     try:
         check_destination(destination, plan)
         with staging(destination, plan) as folder:
             for copy in plan.copies:
-                shutil.copyfile(copy, folder / copy.name)
+                (folder / copy).parent.mkdir(exist_ok=True)
+                shutil.copyfile(plan.source / copy, folder / copy)
             for name, table in plan.documents.items():
                 (folder / name).write_text(json.dumps(table, indent=2) + "\n", encoding="utf-8")
             (folder / MANIFEST).write_text(json.dumps(manifest_to_json(plan.manifest, files)) + "\n", encoding="utf-8")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fabric_compat.distribution.dtensor.data_sharding import DataSharding
 from fabric_compat.distribution.dtensor.groups import Axis, to_local
 from fabric_compat.internals.torch_autograd import call_after_backward
 
@@ -72,9 +74,13 @@ class GradientAverager:
     nothing, so gradients that were accumulated earlier stay right.
     """
 
-    def __init__(self, weights: Sequence[Tensor], statistics: Sequence[Tensor], axis: Axis, *, overlaps: bool) -> None:
+    def __init__(
+        self, weights: Sequence[Tensor], statistics: Sequence[Tensor], axis: Axis, data_sharding: DataSharding | None
+    ) -> None:
         self._weights = [weight for weight in weights if weight.is_floating_point() or weight.is_complex()]
-        self._statistics, self._axis, self._overlaps = statistics, axis, overlaps
+        self._statistics, self._axis, self._data_sharding = statistics, axis, data_sharding
+        # FSDP sends on the same group, so beside it all buckets wait for one turn at the end of the backward pass.
+        self._turn = None if data_sharding is None else data_sharding.lockstep.add_turn(self._join, -math.inf)
         self.is_enabled = True
         self._trained: list[bool] = []
         self._buckets: list[_Bucket] = []
@@ -97,7 +103,7 @@ class GradientAverager:
         bucket = self._bucket_of[id(weight)]
         bucket.ready.add(id(weight))
         bucket.is_stale = bucket.sent is not None
-        while self._overlaps and sent < len(self._buckets):
+        while self._turn is None and sent < len(self._buckets):
             if len((following := self._buckets[sent]).ready) < len(following.weights):
                 break
             following.send(self._axis)
@@ -105,14 +111,39 @@ class GradientAverager:
         self._sent = sent
 
     def _begin(self) -> int:
+        self._reset_buckets()
+        if self._data_sharding is None:
+            call_after_backward(self._finish)
+        else:
+            self._data_sharding.begin_backward()
+            self._data_sharding.lockstep.call_before_end(self._finish_in_turn)
+        return 0
+
+    def average_statistics_at_end(self) -> None:
+        """Average at the end of the running backward pass, even if none of our weights gets a gradient."""
+        if self._statistics and self.is_enabled and self._sent is None and not torch.is_grad_enabled():
+            self._sent = self._begin()
+
+    def _finish_in_turn(self) -> None:
+        assert self._data_sharding is not None and self._turn is not None
+        self._data_sharding.lockstep.take(self._turn)
+        self._join()
+        self._sent = None
+
+    def _join(self) -> None:
+        """Average what there is so far. Gradients that are yet to come get a turn of their own."""
+        sent, self._sent = self._sent, 0
+        self._reset_buckets()
+        self._finish()
+        self._sent = sent
+
+    def _reset_buckets(self) -> None:
         if (trained := [weight.requires_grad for weight in self._weights]) != self._trained:
             self._trained = trained
             self._buckets = list(_make_buckets([weight for weight in self._weights if weight.requires_grad]))
             self._bucket_of = {id(weight): bucket for bucket in self._buckets for weight in bucket.weights}
         for bucket in self._buckets:
             bucket.ready, bucket.sent, bucket.is_stale = set(), None, False
-        call_after_backward(self._finish)
-        return 0
 
     @torch.no_grad()
     def _finish(self) -> None:

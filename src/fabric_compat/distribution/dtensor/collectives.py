@@ -90,19 +90,6 @@ class GatherFromRegion(Function):
         return scatter_to_region(gradient, ctx.joins_over, ctx.dim), None, None, None
 
 
-class AverageGradient(Function):
-    """Averages the gradient of a weight that was gathered over the data axis, along which the losses differ."""
-
-    @staticmethod
-    def forward(ctx: _Context, weight: Tensor, axis: Axis) -> Tensor:
-        ctx.axis = axis
-        return weight.view_as(weight)
-
-    @staticmethod
-    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
-        return reduce_from_region(gradient, ctx.axis) / ctx.axis.size, None
-
-
 def copy_to_region(tensor: Tensor, axis: Axis) -> Tensor:
     return CopyToRegion.apply(tensor, axis) if tensor.requires_grad else tensor  # type: ignore[no-untyped-call]
 
@@ -117,7 +104,3 @@ def scatter_to_region(tensor: Tensor, axis: Axis, dim: int) -> Tensor:
 
 def gather_from_region(shard: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
     return GatherFromRegion.apply(shard, axis, dim, length)  # type: ignore[no-any-return, no-untyped-call]
-
-
-def average_gradient(weight: Tensor, axis: Axis) -> Tensor:
-    return AverageGradient.apply(weight, axis)  # type: ignore[no-any-return, no-untyped-call]

@@ -40,17 +40,21 @@ def span(length: int, index: int, count: int) -> tuple[int, int]:
 
 @dataclass(frozen=True, eq=False)
 class MeshGroups:
-    # The data axis comes first, as FSDP requires.
+    # The replicated axis and the data axis come first, as FSDP requires.
     mesh: TorchMesh
     axes: Mapping[str, Axis]
     data: Axis
+    # Under hybrid sharding, the axis along which the batches differ but the shards are the same.
+    replicas: Axis | None
+    # The ranks that get different batches: those of the data axis, and of the replicated axis if there is one.
+    batch: Axis
     device: torch.device
     # The ranks of this data shard.
     partners: tuple[int, ...]
 
     @property
     def model_axes(self) -> tuple[Axis, ...]:
-        return tuple(axis for axis in self.axes.values() if axis is not self.data)
+        return tuple(axis for axis in self.axes.values() if axis not in (self.data, self.replicas))
 
     def effective(self, axes: Axes) -> Axes:
         """Return the layout without the axes that have one rank, since those shard nothing."""
@@ -72,8 +76,12 @@ def _create_group(lines: Sequence[Sequence[int]], timeout: timedelta) -> Any:
     return made[lines, timeout]
 
 
-def create_mesh_groups(mesh: DeviceMesh, data_axis: str, device: torch.device, timeout: timedelta) -> MeshGroups:
-    names = [data_axis, *(name for name in mesh.axis_names if name != data_axis)]
+def create_mesh_groups(
+    mesh: DeviceMesh, data_axis: str, replicated_axis: str | None, device: torch.device, timeout: timedelta
+) -> MeshGroups:
+    """Create the groups. A mesh with a replicated axis has no other axis besides the data axis."""
+    first = [data_axis] if replicated_axis is None else [replicated_axis, data_axis]
+    names = [*first, *(name for name in mesh.axis_names if name not in first)]
     ranks = list_ranks(mesh).transpose([mesh.axis_names.index(name) for name in names])
     place = np.argwhere(ranks == dist.get_rank())[0].tolist()
     axes = {}
@@ -82,7 +90,11 @@ def create_mesh_groups(mesh: DeviceMesh, data_axis: str, device: torch.device, t
         axes[name] = Axis(name, place[position], size, _create_group(lines, timeout))
     process_groups, layout = [axis.group for axis in axes.values()], torch.tensor(ranks.tolist(), device="cpu")
     joined = TorchMesh.from_group(process_groups, device.type, layout, mesh_dim_names=tuple(names))
-    return MeshGroups(joined, axes, axes[data_axis], device, tuple(np.ravel(ranks[place[0]]).tolist()))
+    data = axes[data_axis]
+    if replicated_axis is None:
+        return MeshGroups(joined, axes, data, None, data, device, tuple(np.ravel(ranks[place[0]]).tolist()))
+    everyone = Axis("", dist.get_rank(), ranks.size, _create_group([ranks.ravel().tolist()], timeout))
+    return MeshGroups(joined, axes, data, axes[replicated_axis], everyone, device, (dist.get_rank(),))
 
 
 def to_placements(axes: Axes, mesh: TorchMesh) -> list[Placement]:

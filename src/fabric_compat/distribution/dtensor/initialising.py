@@ -1,4 +1,4 @@
-"""Initialize a model that was built on the meta device."""
+"""Initialize a model that was built on the meta device without `init_module`, by its initializer methods."""
 
 from __future__ import annotations
 
@@ -6,40 +6,20 @@ import inspect
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from fabric_compat.distribution.dtensor.groups import shard_like, to_local
+from fabric_compat.distribution.dtensor.groups import shard_like
 from fabric_compat.utils.types import Args, Kwargs
-
-_UNSET_BYTE = 0xA5
-
-
-def make_uninitialized_like(tensor: Tensor, device: torch.device) -> Tensor:
-    """Return a real tensor filled with a marker value, by which `is_uninitialized` recognizes it."""
-    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-    if blank.is_floating_point() or blank.is_complex():
-        blank.fill_(torch.nan)
-    else:
-        blank.view(-1).view(torch.uint8).fill_(_UNSET_BYTE)
-    if not isinstance(tensor, nn.Parameter):
-        return blank
-    parameter = nn.Parameter(blank, tensor.requires_grad)
-    vars(parameter).update(vars(tensor))
-    vars(parameter).pop("_is_hf_initialized", None)
-    return parameter
-
-
-def is_uninitialized(tensor: Tensor) -> bool:
-    part = to_local(tensor.detach())
-    if part.is_floating_point() or part.is_complex():
-        return bool(part.isnan().any())
-    return part.numel() > 0 and bool((part.reshape(-1).view(torch.uint8) == _UNSET_BYTE).all())
 
 
 def initialise(module: nn.Module, ancestors: Sequence[nn.Module]) -> None:
     """Call the module's `reset_parameters`, as in torch, and then `_init_weights`, as in transformers and nanoGPT."""
+    if len(ancestors) > 1 and ancestors[-2]._modules.get("lora_B") is ancestors[-1]:
+        for weight in module.parameters():  # peft does this in its constructor, so that an adapter starts as no change.
+            nn.init.zeros_(weight)
+        return
     own = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
     init_weights = next(
         filter(None, (getattr(owner, "_init_weights", None) for owner in (module, *ancestors[::-1]))), None

@@ -1,6 +1,6 @@
 """Compute with sharded weights. Parameters are DTensors, but a model's code sees only ordinary tensors.
 
-Linear layers and embeddings compute with their local shard. Any other use of a sharded weight gathers it.
+Linear layers, embeddings and experts compute with their local shard. Any other use of a sharded weight gathers it.
 """
 
 from __future__ import annotations
@@ -10,21 +10,22 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from fabric_compat.distribution._mesh import Axes
 from fabric_compat.distribution.dtensor.collectives import (
-    average_gradient,
     copy_to_region,
     gather_from_region,
     reduce_from_region,
     scatter_to_region,
 )
+from fabric_compat.distribution.dtensor.data_sharding import DataSharding
 from fabric_compat.distribution.dtensor.full_inputs import sum_gradients_of_full_inputs
-from fabric_compat.distribution.dtensor.groups import Axis, MeshGroups, get_shard_dims, to_trainable_local
-from fabric_compat.distribution.planning.layer_types import Features, find_features
+from fabric_compat.distribution.dtensor.groups import Axis, MeshGroups, get_shard_dims, span, to_trainable_local
+from fabric_compat.distribution.planning.layer_types import Features, find_features, is_experts_layer
 from fabric_compat.internals.torch_autograd import is_in_backward
 from fabric_compat.strategies.base import CANNOT_COPY
 
@@ -34,6 +35,7 @@ class ForwardState:
     """The state of a running forward pass, shared by all sharded layers of one model."""
 
     groups: MeshGroups
+    data_sharding: DataSharding | None
     # How many calls of its modules are open.
     depth: int = 0
     # During a trial (see `trial.py`), this gets each layer's local input and returns the input to use.
@@ -69,16 +71,17 @@ class LayerSharding:
         return {axis.name: dim for axis, dim in pairs if axis is not None}
 
 
-def get_local_weight(weight: Tensor, wanted: Mapping[str, int], groups: MeshGroups) -> Tensor:
+def get_local_weight(weight: Tensor, wanted: Mapping[str, int], forward_state: ForwardState) -> Tensor:
     """Return an ordinary tensor that is sharded as `wanted` says, and that passes its gradient on to `weight`."""
-    part, splits = to_trainable_local(weight), get_shard_dims(weight)
+    part, splits, groups = to_trainable_local(weight), get_shard_dims(weight), forward_state.groups
     if splits == wanted:
         return part
     for name, dim in splits.items():
-        if wanted.get(name) != dim:
+        # FSDP has gathered the data axis already, unless the weight is used outside its block.
+        if name == groups.data.name and forward_state.data_sharding is not None:
+            part = forward_state.data_sharding.gather(weight, part)
+        elif wanted.get(name) != dim:
             part = gather_from_region(part, groups.axes[name], dim, weight.shape[dim])
-            # FSDP has gathered this axis already, unless the weight is used outside its block.
-            part = average_gradient(part, groups.data) if name == groups.data.name else part
     for name, dim in wanted.items():
         if splits.get(name) != dim:
             part = scatter_to_region(part, groups.axes[name], dim)
@@ -87,11 +90,13 @@ def get_local_weight(weight: Tensor, wanted: Mapping[str, int], groups: MeshGrou
 
 class _GathersOnAccess(nn.Module):
     _mesh_forward_state: ForwardState
+    # The dimensions that stay sharded, by axis.
+    _mesh_kept_shards: Mapping[str, int] = {}
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
         if isinstance(value, DTensor) and self._mesh_forward_state.is_computing:
-            return get_local_weight(value, {}, self._mesh_forward_state.groups)
+            return get_local_weight(value, self._mesh_kept_shards, self._mesh_forward_state)
         return value
 
 
@@ -109,6 +114,8 @@ def _scatter_input(split: LayerSharding, axis: Axis, inputs: Tensor, forward_sta
     if inputs.shape[-1] * axis.size != length or not forward_state.is_computing:
         raise RuntimeError(f"{split.path} takes {length} features, but got the shape {tuple(inputs.shape)}.")
     if split.is_unaudited and inputs.requires_grad:
+        if torch.compiler.is_compiling():
+            raise RuntimeError(f"{split.path} is compiled, and was not checked. Remove the `/output` rules before it.")
         sum_gradients_of_full_inputs(inputs, axis, split.path, forward_state.summed_weights)
         split.is_unaudited = False
     return inputs
@@ -117,12 +124,12 @@ def _scatter_input(split: LayerSharding, axis: Axis, inputs: Tensor, forward_sta
 def _compute_linear(layer: Any, inputs: Tensor) -> Tensor:
     split, forward_state = layer._mesh_split, layer._mesh_forward_state
     weight, bias = (
-        get_local_weight(layer._parameters["weight"], split.wanted, forward_state.groups),
+        get_local_weight(layer._parameters["weight"], split.wanted, forward_state),
         layer._parameters["bias"],
     )
     weight = weight.t() if split.features.kind == "conv1d" else weight
     if bias is not None:
-        bias = get_local_weight(bias, {} if split.outputs is None else {split.outputs.name: 0}, forward_state.groups)
+        bias = get_local_weight(bias, {} if split.outputs is None else {split.outputs.name: 0}, forward_state)
     if split.inputs is not None:
         inputs = _scatter_input(split, split.inputs, inputs, forward_state)
     if forward_state.watch is not None:
@@ -137,7 +144,7 @@ def _compute_linear(layer: Any, inputs: Tensor) -> Tensor:
 
 def _compute_embedding(layer: Any, ids: Tensor) -> Tensor:
     split, forward_state = layer._mesh_split, layer._mesh_forward_state
-    weight, axis = get_local_weight(layer._parameters["weight"], split.wanted, forward_state.groups), split.inputs
+    weight, axis = get_local_weight(layer._parameters["weight"], split.wanted, forward_state), split.inputs
     if forward_state.watch is not None:
         forward_state.watch(split, ids)
     if axis is None:
@@ -166,20 +173,46 @@ class _SplitConv1D(nn.Module):
         return _compute_linear(self, x)
 
 
+class _SplitExperts(_GathersOnAccess):
+    """Computes this rank's experts for the tokens that chose them, and sums the results over the axis."""
+
+    num_experts: int
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        (name,), total = self._mesh_kept_shards, self.num_experts
+        axis = self._mesh_forward_state.groups.axes[name]
+        start, count = axis.span(total)
+        is_own = (top_k_index >= start) & (top_k_index < start + count)
+        # One pair is always computed, with a weight of zero if need be, so that every rank has a backward pass.
+        is_computed = is_own.clone()
+        is_computed[:1, :1] = True
+        tokens, choices = is_computed.nonzero(as_tuple=True)
+        hidden_states, weights = copy_to_region(hidden_states, axis), copy_to_region(top_k_weights, axis) * is_own
+        experts = (top_k_index[tokens, choices, None] - start).clamp(0, count - 1)
+        self.num_experts = count
+        try:
+            rows = super().forward(hidden_states[tokens], experts, weights[tokens, choices, None])
+        finally:
+            self.num_experts = total
+        return reduce_from_region(rows.new_zeros(hidden_states.shape).index_add(0, tokens, rows), axis)
+
+
 @cache
 def _sharded_class(own: type, kind: str | None) -> type:
     """Return the class for a sharded layer.
 
     Our `forward` comes after a subclass's, so its `super()` call reaches ours.
     """
+    # Libraries look modules up by the names of their classes.
+    names = {"__module__": own.__module__, "__qualname__": own.__qualname__}
     bases: tuple[type, ...] = (own,)
+    if kind == "experts":
+        return type(own)(own.__name__, (_SplitExperts, own), names)
     if kind == "conv1d":
         bases = (_SplitConv1D, own) if own.__name__ == "Conv1D" else bases
     elif kind is not None:
         ours = _SplitLinear if kind == "linear" else _SplitEmbedding
         bases = (ours,) if own is ours.__base__ else (own, ours)
-    # Libraries look modules up by the names of their classes.
-    names = {"__module__": own.__module__, "__qualname__": own.__qualname__}
     return type(own)(own.__name__, (_GathersOnAccess, *bases), names)
 
 
@@ -199,7 +232,19 @@ def find_sharding(layer: nn.Module, path: str, axes: Axes, groups: MeshGroups) -
 def compute_with_shards(layer: nn.Module, split: LayerSharding | None, forward_state: ForwardState) -> None:
     vars(layer).update(_mesh_split=split, _mesh_forward_state=forward_state)
     own: type = type(layer)
-    layer.__class__ = _sharded_class(own, None if split is None else split.features.kind)
+    kind: str | None = None if split is None else split.features.kind
+    if kept := _find_expert_shards(layer, forward_state.groups):
+        kind, vars(layer)["_mesh_kept_shards"] = "experts", kept
+    layer.__class__ = _sharded_class(own, kind)
+
+
+def _find_expert_shards(layer: nn.Module, groups: MeshGroups) -> dict[str, int]:
+    """Return the model axis that gives each rank some of the layer's experts, with the dimension 0, if there is one."""
+    for axis in groups.model_axes if is_experts_layer(layer) else ():
+        has_some = span(vars(layer)["num_experts"], axis.size - 1, axis.size)[1] > 0
+        if has_some and all(get_shard_dims(weight).get(axis.name) == 0 for weight in layer.parameters()):
+            return {axis.name: 0}
+    return {}
 
 
 def has_sharded_forward(layer: nn.Module) -> bool:

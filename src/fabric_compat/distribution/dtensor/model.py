@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import NoReturn
 
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fabric_compat.comm.forward_counter import count_forward
+from fabric_compat.distribution.dtensor.assigning import allow_assignments, gather_temporarily
 from fabric_compat.distribution.dtensor.averaging import GradientAverager
+from fabric_compat.distribution.dtensor.data_sharding import DataSharding
 from fabric_compat.distribution.dtensor.groups import MeshGroups, get_shard_dims
-from fabric_compat.distribution.dtensor.initialising import is_uninitialized
 from fabric_compat.distribution.dtensor.layers import (
     ForwardState,
     LayerSharding,
@@ -28,12 +30,14 @@ from fabric_compat.distribution.dtensor.placing import PlacedModel, place_model
 from fabric_compat.distribution.dtensor.randomness import ConsistencyCheck, share_generators
 from fabric_compat.distribution.dtensor.reductions import combine_reductions, keep_gradient_sharded
 from fabric_compat.distribution.dtensor.state import hook_model_state
-from fabric_compat.distribution.dtensor.trial import try_split_outputs
+from fabric_compat.distribution.dtensor.trial import audit_gradients, try_split_outputs
+from fabric_compat.distribution.planning.layer_types import list_autocast_weights
 from fabric_compat.distribution.planning.plan import ShardingPlan
 from fabric_compat.internals.torch_autograd import is_in_backward
-from fabric_compat.internals.torch_dtensor import initialize_fsdp_root
 from fabric_compat.internals.unwrap import ParallelWrapper
+from fabric_compat.strategies.adapters import wrap_merging
 from fabric_compat.strategies.base import CANNOT_COPY
+from fabric_compat.strategies.deferred.uninitialized import is_uninitialized
 from fabric_compat.strategies.parameters import was_replaced
 from fabric_compat.utils.types import Args
 
@@ -66,17 +70,25 @@ def check_not_sharded(model: nn.Module) -> None:
             )
 
 
-def shard_model(model: nn.Module, plan: ShardingPlan, groups: MeshGroups) -> ForwardHooks:
-    """Replace the model's parameters by shards as the plan says, and install the hooks."""
+def shard_model(
+    model: nn.Module, plan: ShardingPlan, groups: MeshGroups, gather_dtype: torch.dtype | None
+) -> ForwardHooks:
+    """Replace the model's parameters by shards as the plan says, and install the hooks.
+
+    With `gather_dtype`, the weights that autocast would round are gathered over the data axis in that dtype.
+    """
     before = dict(model.named_parameters())
     layouts = {name: groups.effective(weight.axes) for weight in plan.weights for name in weight.names}
     splits = {
         layer: find_sharding(layer, path, layouts.get(f"{path}.weight".lstrip("."), ()), groups)
         for path, layer in model.named_modules()
     }
-    placed = place_model(model, plan, groups)
+    rounded = list_autocast_weights(model)
+    placed = place_model(model, plan, groups, gather_dtype)
     track_replacements({before[name]: weight for name, weight in model.named_parameters()}, groups)
-    forward_state = ForwardState(groups)
+    exact = {weight for name, weight in model.named_parameters() if before[name] not in rounded}
+    data_sharding = DataSharding(model, groups, exact) if placed.units else None
+    forward_state = ForwardState(groups, data_sharding)
     for layer, split in splits.items():
         if any(isinstance(param, DTensor) for param in layer._parameters.values()):
             compute_with_shards(layer, split, forward_state)
@@ -84,6 +96,8 @@ def shard_model(model: nn.Module, plan: ShardingPlan, groups: MeshGroups) -> For
             split.may_stay_split = split.path in plan.split_outputs
     hook_model_state(model)
     combine_reductions(groups.axes)
+    allow_assignments(data_sharding)
+    wrap_merging(model, partial(gather_temporarily, data_sharding))
     for weight in model.parameters():
         if isinstance(weight, DTensor):
             keep_gradient_sharded(weight)
@@ -91,12 +105,16 @@ def shard_model(model: nn.Module, plan: ShardingPlan, groups: MeshGroups) -> For
     return ForwardHooks(model, placed, {layer: split for layer, split in splits.items() if split}, forward_state)
 
 
-def _make_averager(model: nn.Module, groups: MeshGroups, *, overlaps: bool) -> GradientAverager | None:
-    if groups.data.size == 1:
+def _make_averager(model: nn.Module, forward_state: ForwardState) -> GradientAverager | None:
+    groups, data_sharding = forward_state.groups, forward_state.data_sharding
+    if groups.batch.size == 1:
         return None
     weights: list[Tensor] = [param for param in model.parameters() if groups.data.name not in get_shard_dims(param)]
     statistics = [buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
-    return GradientAverager(weights, statistics, groups.data, overlaps=overlaps)
+    averager = GradientAverager(weights, statistics, groups.batch, data_sharding)
+    if data_sharding is not None:
+        data_sharding.on_backward = averager.average_statistics_at_end
+    return averager
 
 
 class ForwardHooks:
@@ -107,18 +125,19 @@ class ForwardHooks:
     ) -> None:
         groups = forward_state.groups
         self.model, self.placed, self.splits, self.forward_state = model, placed, splits, forward_state
-        # FSDP sends on the same group, and the order of the two has to be the same on every rank.
-        self.averager = _make_averager(model, groups, overlaps=not placed.units)
+        self.averager, self.data_sharding = _make_averager(model, forward_state), forward_state.data_sharding
         self.consistency_check = ConsistencyCheck(groups) if len(groups.partners) > 1 else None
         self.weights, self.is_sharded = list(model.parameters()), holds_shards(model)
-        self.syncs, self.has_run, self.is_open = True, False, False
+        self.syncs, self.has_run, self.is_open, self.has_succeeded = True, False, False, False
         self.trained: list[bool] = []
+        self.audited: set[nn.Module] = set()
         self.untried = {module for module in model.modules() if self._find_split_candidates(module)}
         for module in model.modules():
             if module is model or module in placed.units or (holds_shards(module) and not has_sharded_forward(module)):
                 # FSDP's own hooks lie between these two, because they have to see the parameters themselves.
                 module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
                 module.register_forward_pre_hook(self._enter)
+                module.register_forward_hook(self._succeed)
                 module.register_forward_hook(self._leave, always_call=True)
 
     def __reduce__(self) -> NoReturn:
@@ -132,13 +151,12 @@ class ForwardHooks:
         self.syncs = syncs
         if self.averager is not None:
             self.averager.is_enabled = syncs
-        for root in self.placed.roots:
-            root.set_requires_gradient_sync(syncs)
+        if self.data_sharding is not None:
+            self.data_sharding.set_sync(syncs)
 
     def reshard(self) -> None:
-        """Free the weights that FSDP keeps gathered for a backward pass. Without one, they would go stale."""
-        for root in self.placed.roots:
-            root.reshard()
+        if self.data_sharding is not None:
+            self.data_sharding.reshard()
 
     def _before(self, module: nn.Module, args: object, kwargs: object) -> None:
         if self.forward_state.depth == 0 and self.forward_state.watch is None:
@@ -146,6 +164,10 @@ class ForwardHooks:
 
     def _enter(self, *_: object) -> None:
         self.forward_state.depth += 1
+
+    def _succeed(self, *_: object) -> None:
+        if self.forward_state.depth == 1 and self.forward_state.watch is None:
+            self.has_succeeded = True
 
     def _leave(self, *_: object) -> None:
         forward_state = self.forward_state
@@ -164,7 +186,10 @@ class ForwardHooks:
         # A model without shards can be evaluated on one rank alone.
         if not (self.is_sharded or (module.training and torch.is_grad_enabled())):
             return
-        self.is_open = True
+        if self.data_sharding is not None:
+            self.data_sharding.check_no_weight_rebound()
+            self.data_sharding.lockstep.begin_forward()
+        self.is_open, self.has_succeeded = True, False
         if self.is_sharded:
             count_forward()
         if self.consistency_check is not None:
@@ -172,16 +197,27 @@ class ForwardHooks:
         if module in self.untried:
             try_split_outputs(module, arguments, self._find_split_candidates(module), self.forward_state)
             self.untried.discard(module)
-        if self.splits and (trained := [weight.requires_grad for weight in self.weights]) != self.trained:
-            self.trained = trained
+        if self.splits and torch.is_grad_enabled():
+            self._audit_if_changed(module, arguments)
+
+    def _audit_if_changed(self, module: nn.Module, arguments: Args) -> None:
+        """Check the gradients between split layers when they are first trained, and when a weight is thawed."""
+        if (trained := [weight.requires_grad for weight in self.weights]) != self.trained:
+            self.trained, self.audited = trained, set()
             for split in self.splits.values():
                 split.is_unaudited = True
+        if module not in self.audited:
+            self.audited.add(module)
+            if any(split.stays_split for split in self._find_split_candidates(module)):
+                audit_gradients(module, arguments, self.forward_state)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end(self) -> None:
         self.is_open = False
-        if not torch.is_grad_enabled():
-            self.reshard()
+        if self.data_sharding is not None:
+            self.data_sharding.lockstep.end_forward(has_failed=not self.has_succeeded)
+            if not torch.is_grad_enabled():
+                self.data_sharding.reshard(even_if_held=False)
         if self.consistency_check is not None:
             self.consistency_check.after_forward()
 
@@ -189,9 +225,9 @@ class ForwardHooks:
         tensors = dict(chain(self.model.named_parameters(), self.model.named_buffers()))
         if unset := [name for name in self.placed.unset if is_uninitialized(tensors[name])]:
             raise RuntimeError(
-                f"{', '.join(unset[:3])}{', ...' * (len(unset) > 3)} came from the meta device and got no values. Give "
-                "the module a `reset_parameters` method, or load its weights after `setup`."
+                f"{', '.join(unset[:3])}{', ...' * (len(unset) > 3)} came from the meta device and got no values. "
+                "Initialize the weights inside the block of `init_module`, or load them after `setup`."
             )
-        for root in self.placed.roots:
-            initialize_fsdp_root(root)
+        if self.data_sharding is not None:
+            self.data_sharding.initialize()
         self.has_run = True

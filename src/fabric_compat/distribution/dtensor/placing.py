@@ -8,29 +8,24 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from fabric_compat.comm.collectives import all_gather_objects
 from fabric_compat.distribution._mesh import Axes
-from fabric_compat.distribution.dtensor.groups import MeshGroups, shard_tensor, to_placements
-from fabric_compat.distribution.dtensor.initialising import initialise, is_uninitialized, make_uninitialized_like
+from fabric_compat.distribution.dtensor.groups import MeshGroups, shard_tensor, to_local, to_placements
+from fabric_compat.distribution.dtensor.initialising import initialise
 from fabric_compat.distribution.dtensor.randomness import use_rank_zero_generators
+from fabric_compat.distribution.planning.blocks import find_roots
 from fabric_compat.distribution.planning.plan import ShardingPlan
+from fabric_compat.strategies.deferred.recipes import UNKNOWN, Reader, Recipe, find_recipe, forget_recipes, replay
+from fabric_compat.strategies.deferred.uninitialized import is_uninitialized, make_uninitialized, wrap_like
+from fabric_compat.strategies.shards import find_window
 from fabric_compat.utils.classes import has_base_named
-
-if TYPE_CHECKING:
-    from torch.distributed.fsdp import FSDPModule
-
-
-# A layer of an `nn.Sequential` with at least this many values is an FSDP unit of its own.
-LARGE_LAYER = 2**22
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
 @dataclass(eq=False)
@@ -41,6 +36,16 @@ class _Slot:
     holders: list[tuple[nn.Module, str]]
     axes: Axes
     was_meta: bool
+    # How the constructor made its values, if it is on the meta device and that was recorded.
+    recipe: Recipe | None = None
+
+    @property
+    def needs_initializer(self) -> bool:
+        return self.was_meta and self.recipe is None
+
+    @property
+    def reader(self) -> Reader | None:
+        return None if self.recipe is None else self.recipe.reader
 
     @property
     def tensor(self) -> Tensor:
@@ -56,9 +61,8 @@ class _Slot:
 
 @dataclass(frozen=True)
 class PlacedModel:
-    # The modules to which FSDP was applied, and those of them that lie in no other.
-    units: tuple[object, ...]
-    roots: tuple[FSDPModule, ...]
+    # The modules to which FSDP was applied.
+    units: tuple[nn.Module, ...]
     # What was on the meta device and has no initialiser.
     unset: tuple[str, ...]
 
@@ -72,7 +76,7 @@ def _find_meta_on_rank_zero(model: nn.Module, plan: ShardingPlan) -> set[str]:
     outline = [
         (name, tuple(tensor.shape), tensor.dtype, tensor.requires_grad) for name, tensor in _named_tensors(model)
     ]
-    digest = zlib.crc32(repr((outline, plan.weights, plan.split_outputs)).encode())
+    digest = zlib.crc32(repr((outline, plan.weights, plan.split_outputs, plan.blocks)).encode())
     meta = {name for name, tensor in _named_tensors(model) if tensor.is_meta and dist.get_rank() == 0}
     found = all_gather_objects((digest, meta))
     if others := [rank for rank, (theirs, _) in enumerate(found) if theirs != found[0][0]]:
@@ -83,30 +87,18 @@ def _find_meta_on_rank_zero(model: nn.Module, plan: ShardingPlan) -> set[str]:
     return set(found[0][1])
 
 
-def _find_roots(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the modules that can be roots of FSDP. A `ModuleList` or `ModuleDict` has no `forward` to hook."""
-    if isinstance(module, _CONTAINERS) and type(module).forward is nn.Module.forward:
-        yield from (root for child in module.children() for root in _find_roots(child))
-    else:
-        yield module
-
-
-def _find_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the outermost repeated blocks. Inner ones, such as experts, may not run on every rank."""
-    for child in module.children():
-        has_parts = any(isinstance(layer, (*_CONTAINERS, nn.Sequential)) for layer in child.modules())
-        is_large = next(child.children(), None) is not None or sum(map(torch.numel, child.parameters())) >= LARGE_LAYER
-        if isinstance(module, nn.ModuleList):
-            yield from _find_roots(child)
-        elif isinstance(module, nn.Sequential) and is_large and not has_parts:
-            yield child
-        else:
-            yield from _find_blocks(child)
-
-
 class _Placer:
-    def __init__(self, model: nn.Module, plan: ShardingPlan, groups: MeshGroups, meta: Collection[str]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: ShardingPlan,
+        groups: MeshGroups,
+        meta: Collection[str],
+        gather_dtype: torch.dtype | None,
+    ) -> None:
         self.groups = groups
+        # Gradients are reduced in full precision, and the inputs are left to autocast.
+        self.policy = MixedPrecisionPolicy(gather_dtype, gather_dtype and torch.float32, cast_forward_inputs=False)
         layouts = {weight.names[0]: groups.effective(weight.axes) for weight in plan.weights}
         slots = {
             id(tensor): _Slot(name, [], layouts.get(name, ()), name in meta) for name, tensor in _named_tensors(model)
@@ -118,8 +110,10 @@ class _Placer:
                 if tensor is not None:
                     slots[id(tensor)].holders.append((module, name))
                     self.own.setdefault(module, []).append(slots[id(tensor)])
-        self.roots = list(_find_roots(model))
-        self.blocks = {block for root in self.roots for block in _find_blocks(root)}
+        for slot in self.slots:
+            slot.recipe = find_recipe(slot.holders) if slot.was_meta else None
+        self.roots = list(find_roots(model))
+        self.blocks = set(map(model.get_submodule, plan.blocks))
         self.units: list[nn.Module] = []
         self.managed: set[_Slot] = set()
         self.visits: Counter[_Slot] = Counter()
@@ -134,12 +128,10 @@ class _Placer:
             if child not in self.seen:
                 self.visit(child, (*ancestors, module))
         own, within = self.own.get(module, ()), self.slots_within(module)
-        for slot in own:
-            if slot.tensor.is_meta:
-                slot.put(make_uninitialized_like(slot.tensor, self.groups.device))
+        self.materialize([slot for slot in own if slot.tensor.is_meta])
         # An initialiser would overwrite weights that already have their values.
-        has_values = any(isinstance(other.tensor, nn.Parameter) and not other.was_meta for other in within)
-        if any(other.was_meta for other in within) and not has_values:
+        has_values = any(isinstance(other.tensor, nn.Parameter) and not other.needs_initializer for other in within)
+        if any(other.needs_initializer for other in within) and not has_values:
             initialise(module, ancestors)
         for slot in own:
             self.visits[slot] += 1
@@ -148,11 +140,32 @@ class _Placer:
         if module in self.blocks or module in self.roots:
             self.shard_over_data(module, within)
 
+    def materialize(self, slots: Sequence[_Slot]) -> None:
+        device = self.groups.device
+        replayed = {slot: slot.recipe for slot in slots if slot.recipe and slot.reader is None}
+        replayed = {slot: recipe for slot, recipe in replayed.items() if recipe is not UNKNOWN}
+        values = dict(zip(replayed, replay(list(replayed.values()), device), strict=True))
+        for slot in slots:
+            old = slot.tensor
+            if slot in values and is_uninitialized(values[slot]):
+                slot.recipe = None  # The constructor has left it empty, perhaps for `reset_parameters`.
+            if slot.reader is not None:
+                values[slot] = torch.empty_like(old, device=device)
+            slot.put(wrap_like(values[slot].to(old.dtype) if slot in values else make_uninitialized(old, device), old))
+
+    def read_slices(self) -> None:
+        """Fill this rank's slice of each weight that comes from a file."""
+        for slot in self.slots:
+            if slot.reader is not None and (part := to_local(slot.tensor.detach())).numel():
+                part.copy_(slot.reader(find_window(slot.name, slot.tensor)))
+
     def place(self, slot: _Slot) -> None:
         groups, tensor = self.groups, slot.tensor
         full = tensor.detach().to(groups.device)
-        sent = full.clone(memory_format=torch.contiguous_format) if any(slot.axes) else full.contiguous()
-        dist.broadcast(sent.view(-1).view(torch.uint8), 0)
+        is_copied = any(slot.axes) and not slot.was_meta
+        sent = full.clone(memory_format=torch.contiguous_format) if is_copied else full.contiguous()
+        if slot.reader is None:
+            dist.broadcast(sent.view(-1).view(torch.uint8), 0)
         if not any(slot.axes):
             tensor.data = full if sent is full else full.copy_(sent)
             return
@@ -179,7 +192,8 @@ class _Placer:
         }
         fully_shard(
             module,
-            mesh=self.groups.mesh[data],
+            mesh=self.groups.mesh[data] if self.groups.replicas is None else self.groups.mesh,
+            mp_policy=self.policy,
             shard_placement_fn=lambda weight: Shard(dims[id(weight)]),
             ignored_params=ignored,
         )
@@ -197,10 +211,12 @@ def _move_metrics(model: nn.Module, device: torch.device) -> None:
             layer.to(device)
 
 
-def place_model(model: nn.Module, plan: ShardingPlan, groups: MeshGroups) -> PlacedModel:
+def place_model(
+    model: nn.Module, plan: ShardingPlan, groups: MeshGroups, gather_dtype: torch.dtype | None
+) -> PlacedModel:
     meta = _find_meta_on_rank_zero(model, plan)
     _move_metrics(model, groups.device)
-    placer = _Placer(model, plan, groups, meta)
+    placer = _Placer(model, plan, groups, meta, gather_dtype)
     for slot in placer.slots:
         holders = {module for module, _ in slot.holders}
         if groups.data.name in slot.axes and not any(holders <= set(root.modules()) for root in placer.roots):
@@ -210,7 +226,7 @@ def place_model(model: nn.Module, plan: ShardingPlan, groups: MeshGroups) -> Pla
             )
     with use_rank_zero_generators(groups.device) if meta else nullcontext():
         placer.visit(model)
-    unset = tuple(slot.name for slot in placer.slots if slot.was_meta and is_uninitialized(slot.tensor))
-    return PlacedModel(
-        tuple(placer.units), tuple(cast("FSDPModule", unit) for unit in placer.units if unit in placer.roots), unset
-    )
+    placer.read_slices()
+    forget_recipes(model)
+    unset = (slot for slot in placer.slots if slot.was_meta and slot.reader is None and is_uninitialized(slot.tensor))
+    return PlacedModel(tuple(placer.units), tuple(slot.name for slot in unset))

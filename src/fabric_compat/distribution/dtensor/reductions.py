@@ -48,6 +48,10 @@ def combine_reductions(axis_names: Iterable[str]) -> None:
         intercept_sharded(DTensor, name, _reduce)
 
 
+def is_on_our_mesh(tensor: DTensor) -> bool:
+    return _axis_names.issuperset(tensor.device_mesh.mesh_dim_names or [""])
+
+
 @contextmanager
 def assume_all_ranks() -> Iterator[None]:
     """Mark work that all ranks are known to do, such as an optimizer step. It may mix DTensors and ordinary tensors."""
@@ -65,7 +69,7 @@ def _reduce(name: str, operator: Callable[..., Tensor], *args: object, **kwargs:
     inputs = [
         argument for argument in (args[0] if isinstance(args[0], list) else args) if isinstance(argument, DTensor)
     ]
-    if not inputs or not all(_axis_names.issuperset(tensor.device_mesh.mesh_dim_names or [""]) for tensor in inputs):
+    if not inputs or not all(map(is_on_our_mesh, inputs)):
         return operator(*args, **kwargs)
     if not _open_steps and not all(placement.is_replicate() for tensor in inputs for placement in tensor.placements):
         require_all_ranks("A sum or a norm of a split weight or gradient", because="each has a part of it", advice="")

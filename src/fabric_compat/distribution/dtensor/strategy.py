@@ -24,13 +24,17 @@ from fabric_compat.distribution.dtensor.reductions import assume_all_ranks
 from fabric_compat.distribution.planning.plan import plan_sharding
 from fabric_compat.internals.fabric_launchers import _IS_INTERACTIVE
 from fabric_compat.internals.fabric_strategies import _BackwardSyncControl, get_collective_timeout
+from fabric_compat.strategies.averaged_model import patch_averaged_model
 from fabric_compat.strategies.base import ShardedStrategy
+from fabric_compat.strategies.deferred.recording import record_construction
 from fabric_compat.utils.classes import combine_classes
 from fabric_compat.utils.interfaces import NeedsProcessCount
 from fabric_compat.utils.types import StateDict
 
 if TYPE_CHECKING:
     from lightning.fabric.utilities.types import Optimizable
+
+_AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class _DistributionStrategy(NeedsProcessCount, DDPStrategy):
@@ -73,6 +77,7 @@ class MeshStrategy(ShardedStrategy, _DistributionStrategy):
 
     copies_models = False
     moves_models = True
+    materializes_models = True
     _groups: MeshGroups | None = None
 
     def __init__(self, distribution: DistributionLike, **options: Any) -> None:
@@ -81,7 +86,7 @@ class MeshStrategy(ShardedStrategy, _DistributionStrategy):
             raise TypeError(f"{', '.join(self._ddp_kwargs)} would go to torch's DDP, which a mesh does not use.")
         list_ranks(distribution.device_mesh)
         self._backward_sync_control = _SyncControl()
-        self._used_rules: set[str] = set()
+        self._used_rules: set[object] = set()
 
     @property
     def groups(self) -> MeshGroups:
@@ -91,12 +96,17 @@ class MeshStrategy(ShardedStrategy, _DistributionStrategy):
 
     @cached_property
     def data_axis(self) -> DataAxis:
-        axis = self.groups.data
+        axis = self.groups.batch
         return DataAxis(axis.index, axis.size, axis.group, list_data_shards(self.distribution))
 
     @property
+    def data_shards(self) -> tuple[int, ...]:
+        """The data shard of each rank. It is known before the ranks have joined."""
+        return tuple(range(self.world_size)) if self.distribution._fits_any_job else list_data_shards(self.distribution)
+
+    @property
     def distributed_sampler_kwargs(self) -> Any:
-        shards = list_data_shards(self.distribution)
+        shards = self.data_shards
         arguments = {"num_replicas": max(shards) + 1, "rank": shards[self.global_rank]}
         return arguments if self.distribution.auto_shard_dataset else None
 
@@ -104,19 +114,21 @@ class MeshStrategy(ShardedStrategy, _DistributionStrategy):
         super().setup_environment()
         if self._groups is None:
             mesh, data_axis = self.distribution.device_mesh, self.distribution.batch_dim_name
+            replicated_axis, timeout = self.distribution._replicated_axis, get_collective_timeout(self)
             check_process_count(mesh, torch.distributed.get_world_size())
-            self._groups = create_mesh_groups(mesh, data_axis, self.root_device, get_collective_timeout(self))
+            self._groups = create_mesh_groups(mesh, data_axis, replicated_axis, self.root_device, timeout)
             self._models: WeakSet[ForwardHooks] = WeakSet()
         share_generators(self._groups)
         set_mesh_data_axis(self.data_axis)
         start_heartbeat()
+        patch_averaged_model()
 
     def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[object]:
         if not empty_init:
             return super().module_init_context(empty_init)
         stack = ExitStack()
-        stack.enter_context(torch.device("meta"))
         stack.enter_context(self.precision.module_init_context())
+        stack.enter_context(record_construction(self.root_device))
         return stack
 
     def module_to_device(self, module: Module) -> None:
@@ -127,7 +139,8 @@ class MeshStrategy(ShardedStrategy, _DistributionStrategy):
         check_not_sharded(module)
         plan = plan_sharding(module, self.distribution, self._used_rules)
         self._used_rules |= plan.used_rules
-        self._models.add(hooks := shard_model(module, plan, self.groups))
+        dtype = _AUTOCAST_DTYPES.get(self.precision.precision) if self.distribution._shards_every_weight else None
+        self._models.add(hooks := shard_model(module, plan, self.groups, dtype))
         return MeshModel(module, hooks)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:

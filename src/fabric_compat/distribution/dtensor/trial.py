@@ -61,19 +61,31 @@ def try_split_outputs(
         ) from cause
 
 
+def audit_gradients(module: nn.Module, arguments: object, forward_state: ForwardState) -> None:
+    """Run `module` with a graph that keeps no tensors, for `full_inputs.py` to read. A compiled one hides too much."""
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
+        _run_module(module, arguments, forward_state, lambda _, inputs: inputs, with_graph=True)
+
+
 def _set_stays_split(splits: Sequence[LayerSharding], stays_split: bool) -> None:
     for split in splits:
         split.stays_split = stays_split
 
 
 def _run_module(
-    module: nn.Module, arguments: object, forward_state: ForwardState, watch: Callable[[LayerSharding, Tensor], Tensor]
+    module: nn.Module,
+    arguments: object,
+    forward_state: ForwardState,
+    watch: Callable[[LayerSharding, Tensor], Tensor],
+    *,
+    with_graph: bool = False,
 ) -> list[Tensor]:
     args, kwargs = _copy_arguments(arguments)
     forward_state.watch = watch
     try:
         with (
-            torch.no_grad(),
+            torch.set_grad_enabled(with_graph),
+            torch.compiler.set_stance("force_eager"),
             preserve_states(get_device_generators(forward_state.groups.device)),
             _evaluate_layers(module),
         ):
@@ -85,7 +97,7 @@ def _run_module(
 
 def _copy_arguments(arguments: object) -> tuple[list[object], Kwargs]:
     """Copy the arguments, because a model may change them, as it does a key-value cache."""
-    args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), arguments)
+    args, kwargs = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad).clone(), arguments)
 
     def try_to_copy(value: object) -> object:
         try:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import nn
 
-from fabric_compat.distribution._layout_map import find_rule, matches
+from fabric_compat.distribution._layout_map import find_rule, is_default, matches
 from fabric_compat.distribution._mesh import (
     Axes,
     DeviceMesh,
@@ -17,7 +19,8 @@ from fabric_compat.distribution._mesh import (
     get_axis_sizes,
 )
 from fabric_compat.distribution._protocol import DistributionLike
-from fabric_compat.distribution.planning.layer_types import find_features, find_heads
+from fabric_compat.distribution.planning.blocks import choose_blocks, list_used_blocks
+from fabric_compat.distribution.planning.layer_types import can_shard, find_features, find_heads
 from fabric_compat.utils.suggest import suggest_nearest
 
 
@@ -42,10 +45,15 @@ class ShardingPlan:
     weights: tuple[Weight, ...]
     # The layers whose output stays split, and over which axis.
     split_outputs: Mapping[str, str]
-    used_rules: frozenset[str]
+    # The names of the modules whose weights are gathered together over the data axis.
+    blocks: tuple[str, ...]
+    # The rules, and the entries of `blocks=`, that have matched something.
+    used_rules: frozenset[object]
 
 
-def plan_sharding(model: nn.Module, distribution: DistributionLike, used_before: Collection[str] = ()) -> ShardingPlan:
+def plan_sharding(
+    model: nn.Module, distribution: DistributionLike, used_before: Collection[object] = ()
+) -> ShardingPlan:
     rules = distribution._get_rules()
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     outputs = [f"{name}/output" for name, _ in model.named_modules(remove_duplicate=False)]
@@ -53,18 +61,27 @@ def plan_sharding(model: nn.Module, distribution: DistributionLike, used_before:
     for_outputs = [
         rule for rule in rules if rule not in for_weights and any(matches(rule, output) for output in outputs)
     ]
+    given_blocks = distribution._blocks or ()
+    used_blocks = list_used_blocks(
+        model, given_blocks, given_blocks if distribution._allow_unused_rules else used_before
+    )
     if not distribution._allow_unused_rules:
         _check_no_unused_rules(
-            [rule for rule in rules if rule not in (*for_weights, *for_outputs, *used_before)], model, names
+            [rule for rule in rules if rule not in (*for_weights, *for_outputs, *used_before) and not is_default(rule)],
+            model,
+            names,
         )
     weights = _plan_biases(model, list(_plan_weights(model, distribution, for_weights)), distribution.batch_dim_name)
+    if distribution._shards_every_weight:
+        weights = _shard_all_weights(model, weights, distribution.batch_dim_name)
     for weight in weights:
         _check_split(model, weight, distribution)
     found = {path: rule for path in outputs if (rule := find_rule(path, for_outputs)) is not None}
     split = dict(
         _plan_split_outputs(model, weights, {path: (rule, rules[rule]) for path, rule in found.items()}, distribution)
     )
-    return ShardingPlan(tuple(weights), split, frozenset((*for_weights, *for_outputs)))
+    blocks = choose_blocks(model, distribution._blocks)
+    return ShardingPlan(tuple(weights), split, blocks, frozenset((*for_weights, *for_outputs, *used_blocks)))
 
 
 def _check_no_unused_rules(rules: Sequence[str], model: nn.Module, names: Sequence[str]) -> None:
@@ -85,7 +102,9 @@ def _plan_weights(model: nn.Module, distribution: DistributionLike, rules: Seque
             raise ValueError(f"{name} has no shape yet. Run one batch through the model before `setup`.")
         tied.setdefault(parameter, []).append(name)
     for parameter, names in tied.items():
-        given = [layout for name in names if (layout := _find_given_layout(parameter, name, distribution, rules))]
+        explicit = [name for name in names if not is_default(find_rule(name, rules))]
+        given = _find_given_layouts(parameter, explicit, distribution, rules)
+        given = given or _find_given_layouts(parameter, names, distribution, rules)[:1]
         if len({axes for axes, _ in given}) > 1:
             clash = " and ".join(f"{why} gives {axes}" for axes, why in given)
             raise ValueError(
@@ -94,6 +113,12 @@ def _plan_weights(model: nn.Module, distribution: DistributionLike, rules: Seque
             )
         axes, reason = given[0] if given else ((None,) * parameter.ndim, None)
         yield Weight(tuple(names), tuple(parameter.shape), parameter.itemsize, parameter.requires_grad, axes, reason)
+
+
+def _find_given_layouts(
+    parameter: nn.Parameter, names: Sequence[str], distribution: DistributionLike, rules: Sequence[str]
+) -> list[tuple[Axes, str]]:
+    return [layout for name in names if (layout := _find_given_layout(parameter, name, distribution, rules))]
 
 
 def _find_given_layout(
@@ -136,6 +161,23 @@ def _plan_biases(model: nn.Module, weights: Sequence[Weight], data_axis: str) ->
         return bias if axis in (None, data_axis) else replace(bias, axes=(axis,), reason="as its weight")
 
     return [plan_bias(weight) for weight in weights]
+
+
+def _shard_all_weights(model: nn.Module, weights: Sequence[Weight], data_axis: str) -> list[Weight]:
+    """Shard the first dimension of each weight that has no layout and that FSDP can take."""
+    parameters = [model.get_parameter(weight.names[0]) for weight in weights]
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in parameters:
+        sizes[parameter.dtype] += parameter.numel() * parameter.requires_grad
+
+    def plan_weight(weight: Weight, parameter: nn.Parameter) -> Weight:
+        # FSDP reduces the gradients of a block in one dtype.
+        has_odd_dtype = parameter.requires_grad and parameter.dtype != sizes.most_common(1)[0][0]
+        if weight.reason or has_odd_dtype or not all(can_shard(model, name) for name in weight.names):
+            return weight
+        return replace(weight, axes=(data_axis, *weight.axes[1:]))
+
+    return list(map(plan_weight, weights, parameters))
 
 
 def _check_split(model: nn.Module, weight: Weight, distribution: DistributionLike) -> None:

@@ -6,6 +6,7 @@ inside `run` is partitioned, even if it is never set up. Layers with full parame
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,11 +32,25 @@ def _find_partitioned(layer: Module) -> dict[str, Parameter]:
     return {name: param for name, param in layer._parameters.items() if param is not None and hasattr(param, "ds_id")}
 
 
-def _release_gathered_parameters() -> None:
+def release_gathered_parameters() -> None:
     """A forward pass leaves small parameters gathered, and prefetches under way."""
     for engine in ENGINES:
         if hasattr(engine.optimizer, "empty_partition_cache"):
             engine.optimizer.empty_partition_cache()
+
+
+@contextmanager
+def suspend_partitioning() -> Iterator[None]:
+    """Let the block build whole models, also inside `zero.Init`, which would need all ranks for each layer."""
+    module = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    if module is None:
+        yield
+        return
+    module.shutdown_init_context()
+    try:
+        yield
+    finally:
+        module.restore_init_context()
 
 
 def _keeps_plain_slice(weight: PartitionedParameter) -> bool:
@@ -53,7 +68,7 @@ def find_zero_shards(model: Module) -> dict[Tensor, Shard] | None:
     if any(getattr(weight, _GATHERED_BY_CALLER, 0) for weight in weights):
         return None
     if weights:
-        _release_gathered_parameters()
+        release_gathered_parameters()
     is_plain = all(map(_keeps_plain_slice, weights.values()))
     return {weight: _find_shard(partitioned) for weight, partitioned in weights.items()} if is_plain else None
 
@@ -82,7 +97,7 @@ class _LayerGatherer:
             require_all_ranks(self.what)
             # Hold a `state_dict` weakly, because it is large. Plain lists and dicts have no weak references.
             self.token = (lambda: token) if type(token) in (list, dict) else weakref.ref(token)
-            _release_gathered_parameters()
+            release_gathered_parameters()
         with deepspeed.zero.GatheredParameters(needed, modifier_rank):
             yield
 

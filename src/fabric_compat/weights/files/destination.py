@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fabric_compat.utils.atomic import replace_folder, sync_folder
-from fabric_compat.weights.files.folder import MANIFEST, list_weight_files
+from fabric_compat.weights.files.folder import MANIFEST, TEMPLATES, list_weight_files
 from fabric_compat.weights.files.manifest import CONVERSION, EXPORT, TAG, read_table
 from fabric_compat.weights.files.tensors import read_header
 from fabric_compat.weights.files.text import format_some
@@ -23,7 +23,8 @@ def real(path: Path) -> Path:
 
 def check_destination(path: Path, plan: ConversionPlan) -> None:
     target = real(path)
-    inputs = {*plan.copies, *(source.path for output in plan.outputs for source in output.sources if source.path)}
+    inputs = {source.path for output in plan.outputs for source in output.sources if source.path}
+    inputs.update(plan.source / copy for copy in plan.copies)
     if target.is_relative_to(real(plan.source)) or any(real(file).is_relative_to(target) for file in inputs):
         raise ValueError(f"Writing {path} would change the source, {plan.source}. {_ELSEWHERE}, outside it.")
     if not target.exists():
@@ -43,6 +44,9 @@ def _list_foreign_files(folder: Path, kind: str) -> list[str]:
     names, table = sorted(set(os.listdir(folder)) - {".DS_Store"}), read_table(folder)
     if table is None or table["kind"] != kind:
         return names
+    if TEMPLATES in names and (folder / TEMPLATES).is_dir():
+        names.remove(TEMPLATES)
+        names += [f"{TEMPLATES}/{name}" for name in sorted(set(os.listdir(folder / TEMPLATES)) - {".DS_Store"})]
     overwritten = [name for name in list_weight_files(folder) if kind == CONVERSION and _lacks_tag(folder / name)]
     return [name for name in names if name in overwritten or name not in (MANIFEST, *table["files"])]
 
@@ -63,5 +67,5 @@ def staging(path: Path, plan: ConversionPlan) -> Iterator[Path]:
         check_destination(path, plan)
         # A first conversion can be repeated. Waiting for the disk pays only where a crash would lose something.
         if (target / MANIFEST).exists() or not plan.reads_only_files:
-            for written in (*new.iterdir(), new):
+            for written in (*new.rglob("*"), new):
                 sync_folder(written)

@@ -18,6 +18,8 @@ INDEX = f"{SINGLE}.index.json"
 NAME_MAP = "param_name_map.json"
 CONFIG = "config.json"
 MANIFEST = "fabric-compat-weights.json"
+# The subfolder with a tokenizer's other chat templates, such as that for tools.
+TEMPLATES = "additional_chat_templates"
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 # What travels with the weights: settings, the tokenizer, the model's own code and its licence.
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.model.v*", "*.spm", "*.tiktoken", "*.jinja", "*.py", "*.md", "LICENSE*")
@@ -36,6 +38,7 @@ class Folder:
     tensors: Mapping[str, TensorEntry]
     index: Index | None
     config: Mapping[str, object] | None
+    # Relative to the folder.
     companions: tuple[Path, ...]
     warnings: tuple[str, ...]
 
@@ -95,7 +98,7 @@ def read_folder(path: Path) -> Folder:
         tensors,
         index,
         read_json(path / CONFIG) if CONFIG in names else None,
-        tuple(path / name for name in names if _is_companion(name)),
+        tuple(_list_companions(path, names)),
         (f"Left out, as not part of the model in {path}: {format_some(unused)}.",) * bool(unused),
     )
 
@@ -106,6 +109,14 @@ def _is_empty(path: Path) -> bool:
         return not read_header(path).tensors
     except ValueError:
         return False
+
+
+def _list_companions(folder: Path, names: list[str]) -> list[Path]:
+    templates = _list_files(folder / TEMPLATES) if (folder / TEMPLATES).is_dir() else []
+    return [
+        *map(Path, filter(_is_companion, names)),
+        *(Path(TEMPLATES, name) for name in filter(_is_companion, templates)),
+    ]
 
 
 def _is_companion(name: str) -> bool:

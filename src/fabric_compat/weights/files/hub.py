@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from fabric_compat.weights.files.folder import COMPANIONS, SUFFIX, parse_path
+from fabric_compat.weights.files.folder import COMPANIONS, SUFFIX, TEMPLATES, parse_path
 
 
 def resolve_source(source: object, argument: str) -> Path:
@@ -32,8 +32,13 @@ def _download(name: str) -> Path:
         ) from None
     try:
         # Mistral's repositories hold the weights twice, the second time as `consolidated`.
-        wanted, unwanted = [f"*{SUFFIX}", *COMPANIONS], ["*/*", "consolidated*"]
+        wanted, unwanted = [f"*{SUFFIX}", *COMPANIONS], [*_match_subfolders_except(TEMPLATES), "consolidated*"]
         return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted))
     except Exception as error:  # Their types change with the client's HTTP library.
         reason = " ".join(str(error).split())
         raise ValueError(f"There is no folder {name}, and the hub did not give that model: {reason}") from error
+
+
+def _match_subfolders_except(name: str) -> list[str]:
+    """Return patterns for the files in folders that differ from `name` at some letter. Patterns have no negation."""
+    return [f"{name[:index]}[!{letter}]*/*" for index, letter in enumerate(f"{name}/")]

@@ -85,6 +85,11 @@ def format_value(value: object) -> str:
     return short.repr(value)
 
 
+def format_key(key: str) -> str:
+    """Return a tensor's key for a message. One with a newline or another control character is quoted."""
+    return key if key.isprintable() else repr(key)
+
+
 def format_some(names: Iterable[str], most: int = 4) -> str:
     listed = list(names)
-    return ", ".join(listed[:most]) + f" and {len(listed) - most} more" * (len(listed) > most)
+    return ", ".join(map(format_key, listed[:most])) + f" and {len(listed) - most} more" * (len(listed) > most)

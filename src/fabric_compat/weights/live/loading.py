@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fabric_compat.comm.all_ranks import require_all_ranks
-from fabric_compat.diagnostics.warning import warn_user
+from fabric_compat.diagnostics.warning import warn_on_rank_zero, warn_user
 from fabric_compat.weights._rules import WeightRules
 from fabric_compat.weights._schemes import resolve_rules
 from fabric_compat.weights.files.folder import EMBEDDING, HEAD, Folder, read_folder
@@ -18,8 +18,16 @@ from fabric_compat.weights.files.hub import resolve_source
 from fabric_compat.weights.files.manifest import Manifest, check_same_rules, read_manifest
 from fabric_compat.weights.files.tensors import are_equal
 from fabric_compat.weights.files.text import format_some, format_value
+from fabric_compat.weights.live.peft_keys import check_adapters_ignore_weights, map_to_base_keys
 from fabric_compat.weights.live.slices import SliceReader, get_torch_dtype
 from fabric_compat.weights.live.targets import Target, fill, has_fsdp, list_targets, spans_ranks, unwrap
+from fabric_compat.weights.live.transformers_keys import (
+    is_ignored,
+    is_of_head,
+    list_ignored_patterns,
+    plan_for_transformers,
+)
+from fabric_compat.weights.live.transformers_models import PreTrained, find_transformers_model
 from fabric_compat.weights.planning.from_hf import plan_conversion
 from fabric_compat.weights.planning.names import changes_any, find_keys_beyond_layers
 from fabric_compat.weights.planning.plan import OutputTensor, index_by_key
@@ -34,42 +42,105 @@ class LoadedKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
+class LoadPlan(NamedTuple):
+    targets: dict[str, Target]
+    # The source of each tensor of the model, under the first of the tensor's names.
+    sources: dict[str, OutputTensor]
+    keys: LoadedKeys
+
+
 def load(model: Module, source: object, rules: object, config: object, strict: bool, layers: int | None) -> LoadedKeys:
     if not isinstance(model, Module):
         raise ValueError(f"model must be a torch.nn.Module, not {format_value(model)}.")
     asked, given = None if rules is None else resolve_rules(rules), parse_settings(config)
-    carried = None if asked or not hasattr(unwrap(model), "weight_rules") else resolve_rules(unwrap(model))
+    check_adapters_ignore_weights(model)
     folder = read_folder(resolve_source(source, "src"))
-    manifest = read_manifest(folder.path)
     if has_fsdp(model):
         _require_all_ranks()
-    targets = list_targets(model)
-    if manifest is not None:
-        _check_same_layout(manifest, asked, carried, given, folder)
-        outputs = _add_tied_head(_plan_unchanged(folder), manifest.tie, targets)
-    elif chosen := asked or (carried if carried and changes_any(folder.tensors, carried) else None):
-        outputs = _plan_converted(folder, chosen, given, targets)
-    elif given.known():
-        raise ValueError(f"config has no effect, since the weights of {folder.path} load as they are. Pass rules too.")
-    else:
-        outputs = _add_tied_head(
-            _plan_unchanged(folder), (HEAD, EMBEDDING) if folder.omits_tied_head else None, targets
-        )
-    if layers is not None:
-        outputs = _keep_first_layers(outputs, manifest, layers)
-    sources = _match_targets(targets, outputs)
-    keys = LoadedKeys(
-        [key for key, target in targets.items() if target.first_name not in sources],
-        [key for key in outputs if key not in targets and not key.endswith(_COMPUTED)],
-    )
-    if not sources or (strict and any(keys)):
-        raise ValueError(_describe_mismatch(keys, folder, has_matches=bool(sources)))
-    for warning in folder.warnings:
-        warn_user(warning)
+    plan = plan_load(model, list_targets(model), folder, asked, given, strict=strict, layers=layers)
     if spans_ranks(model):
         _require_all_ranks()
-    _copy(model, targets, sources)
-    return keys
+    _copy(model, plan.targets, plan.sources)
+    return plan.keys
+
+
+def plan_load(
+    model: Module,
+    targets: dict[str, Target],
+    folder: Folder,
+    asked: WeightRules | None,
+    given: Settings,
+    *,
+    strict: bool = True,
+    layers: int | None = None,
+    replaces_head: bool = False,
+) -> LoadPlan:
+    """Match the checkpoint with the model. With `replaces_head`, a head of another shape counts as a new one."""
+    base_keys, manifest = map_to_base_keys(model, targets), read_manifest(folder.path)
+    wanted = set(base_keys.values())
+    outputs, pretrained = _plan_outputs(model, wanted, folder, manifest, asked, given)
+    if layers is not None:
+        outputs = _keep_first_layers(outputs, manifest, layers)
+    found = {key: outputs[old] for key, old in base_keys.items() if old in outputs}
+    if replaces_head:
+        reshaped = [key for key, output in found.items() if output.shape != targets[key].shape]
+        found = {key: found[key] for key in found if key not in reshaped or not is_of_head(key, pretrained, wanted)}
+    sources = _match_targets(targets, found)
+    keys = LoadedKeys(
+        list(dict.fromkeys(old for key, old in base_keys.items() if targets[key].first_name not in sources)),
+        [key for key in outputs if key not in wanted and not key.endswith(_COMPUTED)],
+    )
+    faults = keys
+    if pretrained is not None:
+        keys, faults = _excuse_keys(keys, pretrained, wanted, folder, replaces_head)
+    if not sources or (strict and any(faults)):
+        raise ValueError(_describe_mismatch(faults, folder, has_matches=bool(sources)))
+    for warning in folder.warnings:
+        warn_user(warning)
+    if new := [key for key in keys.missing_keys if key not in faults.missing_keys]:
+        warn_on_rank_zero(f"{folder.path} lacks {format_some(new)}. They start from new values, so train them.")
+    return LoadPlan(targets, sources, keys)
+
+
+def _plan_outputs(
+    model: Module,
+    wanted: Collection[str],
+    folder: Folder,
+    manifest: Manifest | None,
+    asked: WeightRules | None,
+    given: Settings,
+) -> tuple[dict[str, OutputTensor], PreTrained | None]:
+    """Return the checkpoint's tensors in the model's layout, and the transformers model if that has chosen it."""
+    carried = None if asked or not hasattr(unwrap(model), "weight_rules") else resolve_rules(unwrap(model))
+    if manifest is not None:
+        _check_same_layout(manifest, asked, carried, given, folder)
+        return _add_tied_head(_plan_unchanged(folder), manifest.tie, wanted), None
+    if chosen := asked or (carried if carried and changes_any(folder.tensors, carried) else None):
+        return _plan_converted(folder, chosen, given, wanted), None
+    if given.known():
+        raise ValueError(f"config has no effect, since the weights of {folder.path} load as they are. Pass rules too.")
+    pretrained = find_transformers_model(model)
+    outputs = (
+        _plan_unchanged(folder) if pretrained is None else plan_for_transformers(pretrained, folder.tensors, wanted)
+    )
+    return _add_tied_head(outputs, (HEAD, EMBEDDING) if folder.omits_tied_head else None, wanted), pretrained
+
+
+def _excuse_keys(
+    keys: LoadedKeys, model: PreTrained, wanted: Collection[str], folder: Folder, replaces_head: bool
+) -> tuple[LoadedKeys, LoadedKeys]:
+    """Return the keys that transformers would report, and those of them that another head does not explain."""
+    missing, unexpected = (
+        [key for key in listed if not is_ignored(key, patterns)]
+        for listed, patterns in zip(keys, list_ignored_patterns(model), strict=True)
+    )
+    saved_as = (folder.config or {}).get("architectures") or ()
+    is_same_class = isinstance(saved_as, list) and any(cls.__name__ in saved_as for cls in type(model).__mro__)
+    may_lack_head = replaces_head or not is_same_class
+    return LoadedKeys(missing, unexpected), LoadedKeys(
+        [key for key in missing if not (may_lack_head and is_of_head(key, model, wanted))],
+        [key for key in unexpected if not is_of_head(key, model, folder.tensors)],
+    )
 
 
 def _require_all_ranks() -> None:
@@ -159,9 +230,8 @@ def _describe_mismatch(keys: LoadedKeys, folder: Folder, has_matches: bool) -> s
 
 def _copy(model: Module, targets: Mapping[str, Target], sources: Mapping[str, OutputTensor]) -> None:
     def values_of(key: str) -> Tensor | None:
-        window = targets[key].window if key in sources else None
-        is_empty = window is None or any(span.start == span.stop for span in window)
-        return None if window is None or is_empty else reader.read(sources[key], window)
+        has_part = key in sources and all(span.start < span.stop for span in targets[key].window)
+        return reader.read(sources[key], targets[key].window) if has_part else None
 
     with SliceReader() as reader:
         fill(model, values_of)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,28 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from fabric_compat.strategies.shards import Window
 from fabric_compat.weights.files.tensors import DTYPES, TensorEntry
 from fabric_compat.weights.planning.fusion import spans
 from fabric_compat.weights.planning.plan import OutputTensor
 
-Window = tuple[slice, ...]
+# The name in a file's header for each of torch's dtypes.
+CODES = {f"torch.{name}": code for code, name in DTYPES.items() if code != "F4"}
+ReadEntry = Callable[[TensorEntry, Window], Tensor]
 
 
-def get_torch_dtype(output: OutputTensor) -> torch.dtype:
+@dataclass(frozen=True)
+class ComputedTensor(OutputTensor):
+    """A tensor that a function computes from others. Its one source only describes the result."""
+
+    compute: Callable[[ReadEntry, Window], Tensor] = field(kw_only=True)
+
+
+def make_full_window(shape: Sequence[int]) -> Window:
+    return tuple(slice(0, size) for size in shape)
+
+
+def get_torch_dtype(output: OutputTensor | TensorEntry) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, DTYPES[output.dtype])
     return dtype
 
@@ -28,6 +44,8 @@ class SliceReader(ExitStack):
         self._files: dict[Path | None, Any] = {}
 
     def read(self, output: OutputTensor, window: Window) -> Tensor:
+        if isinstance(output, ComputedTensor):
+            return output.compute(self._read, window)
         if len(output.sources) == 1:
             return self._read(output.sources[0], window)
         result = torch.empty([span.stop - span.start for span in window], dtype=get_torch_dtype(output), device="cpu")

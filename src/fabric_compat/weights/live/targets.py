@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fabric_compat.internals.unwrap import is_deepspeed_engine, is_lite_module, unwrap_layer
 from fabric_compat.strategies.fsdp_state import is_fsdp
+from fabric_compat.strategies.shards import Window, find_window
 from fabric_compat.utils.classes import is_dtensor, is_instance_if_imported
-from fabric_compat.weights.live.slices import Window
-
-if TYPE_CHECKING:
-    from torch.distributed.tensor import DTensor
 
 
 @dataclass(frozen=True)
@@ -27,8 +23,7 @@ class Target:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    # None where this rank holds nothing of it.
-    window: Window | None
+    window: Window
     # The first of its names. Tied weights have several.
     first_name: str
 
@@ -73,17 +68,19 @@ def _list_own_tensors(layer: Module) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def list_targets(model: Module) -> dict[str, Target]:
+def list_targets(model: Module, *, needs_memory: bool = True) -> dict[str, Target]:
     targets: dict[str, Target] = {}
     # The tensors are kept so that no id is used twice.
     seen: dict[int, tuple[str, Tensor]] = {}
 
     def look(prefix: str, layer: Module) -> None:
         for name, tensor in _list_own_tensors(layer):
-            _check_has_memory(key := prefix + name, tensor)
+            key = prefix + name
+            if needs_memory:
+                _check_has_memory(key, tensor)
             if name not in layer._non_persistent_buffers_set:
                 shape = tuple(getattr(tensor, "ds_shape", tensor.shape))
-                window = _find_window(key, tensor) if is_dtensor(tensor) else tuple(slice(0, size) for size in shape)
+                window = find_window(key, tensor) if is_dtensor(tensor) else tuple(slice(0, size) for size in shape)
                 targets[key] = Target(shape, tensor.dtype, window, seen.setdefault(id(tensor), (key, tensor))[0])
 
     _visit(model, look, writes=False)
@@ -98,40 +95,6 @@ def _check_has_memory(key: str, tensor: Tensor) -> None:
             f"{key} is on the meta device, where it cannot hold values. Give the model memory first, with `setup` "
             "under a distribution or with `model.to_empty(device=...)`, and tie its weights again after the latter."
         )
-
-
-def _find_window(key: str, tensor: Any) -> Window | None:
-    from torch.distributed.tensor import Shard
-
-    mesh, window = tensor.device_mesh, [slice(0, size) for size in tensor.shape]
-    sharded_axes = [
-        (axis, placement) for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()
-    ]
-    # FSDP2 on top of tensor parallelism cuts last, although its axis comes first. It marks that with a split factor.
-    last = [
-        (axis, placement)
-        for axis, placement in sharded_axes
-        if getattr(placement, "split_factor", 0) == _count_later_shards(tensor, axis)
-    ]
-    first = [(axis, placement) for axis, placement in sharded_axes if type(placement) is Shard]
-    if len(last) > 1 or len(first) + len(last) != len(sharded_axes):
-        raise ValueError(f"{key} is placed as {tensor.placements}. Only Shard and Replicate can be loaded in slices.")
-    if (coordinate := mesh.get_coordinate()) is None:
-        return None
-    for axis, placement in (*first, *last):
-        outer, at = window[placement.dim], coordinate[axis]
-        # As `torch.chunk` cuts, which leaves the last ranks less or nothing.
-        step = -(-(outer.stop - outer.start) // mesh.shape[axis])
-        window[placement.dim] = slice(*(min(outer.start + step * edge, outer.stop) for edge in (at, at + 1)))
-    if [span.stop - span.start for span in window] != list(tensor.to_local().shape):
-        raise ValueError(f"{key} is not cut as `distribute_tensor` cuts. Load the weights before sharding the model.")
-    return tuple(window)
-
-
-def _count_later_shards(tensor: DTensor, axis: int) -> int:
-    """Return into how many shards the later mesh axes divide the dimension that this axis shards."""
-    dims = [getattr(placement, "dim", None) for placement in tensor.placements]
-    return math.prod(tensor.device_mesh.shape[at] for at in range(axis + 1, len(dims)) if dims[at] == dims[axis])
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ import os
 import pickle
 import re
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ import torch
 
 from fabric_compat.config.releases import KEY_PREFIX_PATTERN
 from fabric_compat.weights.files.folder import SUFFIX
-from fabric_compat.weights.files.tensors import DTYPES, Bytes, TensorEntry, read_header
+from fabric_compat.weights.files.tensors import Bytes, TensorEntry, read_header
 from fabric_compat.weights.files.text import format_some, format_value
+from fabric_compat.weights.live.slices import CODES
 
-_CODES = {f"torch.{name}": code for code, name in DTYPES.items() if code != "F4"}
 # What the wrappers of old Lightning releases and `torch.compile` put in a key.
 _WRAPPERS = re.compile(rf"{KEY_PREFIX_PATTERN}|(?<![^.])_orig_mod\.")
 
@@ -33,7 +33,7 @@ def read_tuned_tensors(weights: object) -> dict[str, TensorEntry]:
             f"weights is a {type(weights).__name__}. Pass a file, or `model.state_dict()` taken on every rank."
         )
     plain = {_WRAPPERS.sub("", str(key)): value for key, value in _find_state_dict(weights).items()}
-    return {key: _make_entry(key, value) for key, value in plain.items()}
+    return {key: make_entry(key, value) for key, value in plain.items()}
 
 
 def _load(path: Path) -> object:
@@ -81,7 +81,7 @@ def _find_state_dict(saved: Mapping[Any, Any]) -> Mapping[object, object]:
     return saved[inner[0]] if inner else saved
 
 
-def _make_entry(key: str, value: Any) -> TensorEntry:
+def make_entry(key: str, value: Any) -> TensorEntry:
     if not _is_array(value):
         raise ValueError(f"weights[{key!r}] is {format_value(value)}, not a tensor. Pass only the model's state_dict.")
     tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(value.copy())
@@ -90,11 +90,17 @@ def _make_entry(key: str, value: Any) -> TensorEntry:
             f"weights[{key!r}] is sharded. Gather it on every rank, as the state_dict of a model that Lite has set up "
             "does, and export on one."
         )
-    if tensor.is_meta or tensor.layout != torch.strided or str(tensor.dtype) not in _CODES:
+    if tensor.is_meta or tensor.layout != torch.strided or str(tensor.dtype) not in CODES:
         kind = f"{tensor.dtype}, {tensor.layout}, on {tensor.device}"
         raise ValueError(f"weights[{key!r}] ({kind}) cannot be written. Pass dense tensors that hold values.")
-    return TensorEntry(key, _CODES[str(tensor.dtype)], tuple(tensor.shape), tensor.nbytes, partial(_to_bytes, tensor))
+    return TensorEntry(key, CODES[str(tensor.dtype)], tuple(tensor.shape), tensor.nbytes, LiveBytes(tensor))
 
 
-def _to_bytes(tensor: torch.Tensor) -> Bytes:
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+@dataclass(eq=False)
+class LiveBytes:
+    """Returns the bytes of a tensor that this process holds."""
+
+    tensor: torch.Tensor
+
+    def __call__(self) -> Bytes:
+        return self.tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()

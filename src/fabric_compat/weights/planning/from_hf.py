@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fabric_compat.weights._rules import Fusion, WeightRules
+from fabric_compat.weights._schemes import FAMILIES, SCHEMES
 from fabric_compat.weights.files.folder import CONFIG, EMBEDDING, HEAD, NAME_MAP, Folder
 from fabric_compat.weights.files.manifest import FORMAT, TAG, Manifest, Origin, SourceTensor
 from fabric_compat.weights.files.tensors import TensorEntry
-from fabric_compat.weights.files.text import format_some
+from fabric_compat.weights.files.text import format_some, format_value, normalize_keys
 from fabric_compat.weights.planning import names
 from fabric_compat.weights.planning.fusion import count_groups
 from fabric_compat.weights.planning.plan import ConversionPlan, OutputTensor, Shard, files_by_key, index_by_key
@@ -58,11 +59,23 @@ def _make_plan(folder: Folder, rules: WeightRules, given: Settings, wanted: Coll
     shards = tuple(_plan_shards(outputs, folder, rules))
     warnings = list(folder.warnings)
     if unknown := [key for key in folder.tensors if not (rename(key).is_known or names.as_part(key, fusions))]:
+        _check_family(folder, rules, unknown)
         warnings.append(f"The rules ({rules.name}) do not know {format_some(unknown)}. They pass through.")
     if fusions and (differences := replace(given, qkv_concat=None).against(in_file)):
         warnings.append(f"config overrides {folder.path / CONFIG} with {', '.join(differences)}.")
     documents = {NAME_MAP: files_by_key(shards)} if folder.index else {}
     return ConversionPlan(folder.path, shards, folder.companions, documents, manifest, tuple(warnings))
+
+
+def _check_family(folder: Folder, rules: WeightRules, unknown: Sequence[str]) -> None:
+    """Refuse a model of a family for which built-in rules were not written, and whose keys they only half know."""
+    family = normalize_keys(folder.config or {}).get("model_type")
+    if rules in SCHEMES.values() and isinstance(family, str) and family.lower() not in FAMILIES:
+        raise ValueError(
+            f"{folder.path} is a {format_value(family)} model, but the rules ({rules.name}) cover "
+            f"{', '.join(FAMILIES)}. They do not know {format_some(unknown)}. Write rules of your own, as "
+            "`WeightRules` or a TOML file."
+        )
 
 
 def _choose_fusions(rules: WeightRules, qkv_concat: bool | None, wanted: Collection[str]) -> list[Fusion]:

@@ -51,6 +51,7 @@ class Shard:
 class ConversionPlan:
     source: Path
     shards: tuple[Shard, ...]
+    # The files that are copied, relative to the source.
     copies: tuple[Path, ...]
     documents: Mapping[str, object]
     # None for an export.

@@ -18,6 +18,14 @@ from fabric_compat.weights.planning.plan import ConversionPlan, OutputTensor, Sh
 from fabric_compat.weights.planning.settings import Settings, parse_count, read_settings
 
 _LAYERS = "num_hidden_layers"
+UNTIED = "The head is no longer a copy of the embedding, so the export does not tie them."
+
+
+def apply_changes(config: Mapping[str, object], changes: Json) -> Json:
+    changed = {**config, **changes}
+    if _LAYERS in changes and isinstance(changed.get("layer_types"), list):
+        changed["layer_types"] = changed["layer_types"][: parse_count(changes[_LAYERS], f"{_LAYERS} in config_changes")]
+    return changed
 
 
 def make_blank_manifest(folder: Folder, rules: WeightRules) -> Manifest:
@@ -31,15 +39,13 @@ def plan_export(
 ) -> ConversionPlan:
     if changes and folder.config is None:
         raise ValueError(f"There is no {folder.path / CONFIG} for config_changes to change. Add the file.")
-    config, warnings = {**(folder.config or {}), **changes}, list(folder.warnings)
+    config, warnings = apply_changes(folder.config or {}, changes), list(folder.warnings)
     settings = manifest.settings.over(read_settings(config, str(folder.path / CONFIG)))
     origins = {**manifest.origins, **_derive_origins(tensors, manifest, settings)}
     if _LAYERS in changes:
         count = parse_count(changes[_LAYERS], f"{_LAYERS} in config_changes")
         cut = names.find_keys_beyond_layers(count, {key: origin.parts[0].key for key, origin in origins.items()})
         origins = {key: origin for key, origin in origins.items() if key not in cut}
-        if isinstance(config.get("layer_types"), list):
-            config["layer_types"] = config["layer_types"][:count]
         if beyond := [key for key in tensors if key not in origins]:
             warnings.append(f"Left out, as beyond {_LAYERS}={count}: {format_some(beyond)}.")
     _check_weights_fit(origins, tensors, changes)
@@ -51,7 +57,7 @@ def plan_export(
     if HEAD in outputs and EMBEDDING in outputs and (manifest.tie or config.get("tie_word_embeddings")):
         if not are_equal(outputs[HEAD].sources[0], outputs[EMBEDDING].sources[0]):
             config["tie_word_embeddings"] = False
-            warnings.append("The head is no longer a copy of the embedding, so the export does not tie them.")
+            warnings.append(UNTIED)
         elif manifest.tie:
             del outputs[HEAD]
     config.update({**_choose_config_dtype(origins, tensors, manifest, config), **changes})
@@ -61,7 +67,7 @@ def plan_export(
     documents = dict(_plan_index(manifest, shards))
     if folder.config is not None and config != folder.config:
         documents[CONFIG] = config
-    copies = tuple(companion for companion in folder.companions if companion.name not in documents)
+    copies = tuple(companion for companion in folder.companions if companion.as_posix() not in documents)
     return ConversionPlan(folder.path, shards, copies, documents, None, tuple(warnings))
 
 

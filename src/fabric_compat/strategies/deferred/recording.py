@@ -1,0 +1,137 @@
+"""Run a constructor on the meta device, and record what it does to its tensors.
+
+`torch.device("meta")` is not used, because libraries such as transformers skip their initialization when they see it.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.nn.modules import module as module_hooks
+from torch.overrides import TorchFunctionMode
+
+from fabric_compat.internals.torch_dispatch import Operator, TorchDispatchMode, list_written_arguments
+from fabric_compat.strategies.deferred.recipes import Recipe, Step, attach_recipes, record_step, replay
+from fabric_compat.utils import patches
+from fabric_compat.utils.tree import leaves
+from fabric_compat.utils.types import Args, Kwargs
+
+# The functions that make a tensor of any size. What `tensor`, `arange` and the like make is small, and stays real.
+_FACTORIES = frozenset(
+    {torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.randint}
+)
+
+
+@contextmanager
+def record_construction(device: torch.device) -> Iterator[None]:
+    """Create the block's tensors on the meta device, with recipes. A value that the block reads is made on `device`."""
+    modules: dict[int, nn.Module] = {}
+
+    def note_module(module: nn.Module, *_: object) -> None:
+        modules[id(module)] = module
+
+    with patches.RECORDED_CONSTRUCTION.temporarily(), ExitStack() as stack:
+        for kind in ("parameter", "buffer", "module"):
+            register = getattr(module_hooks, f"register_module_{kind}_registration_hook")
+            patches.RECORDED_CONSTRUCTION.record(register(note_module).remove)
+        stack.enter_context(_CreateOnMeta())
+        stack.enter_context(_RecordOperators(device))
+        yield
+    # A layer that was copied has registered nothing, but its parent has.
+    for layer in nn.ModuleList(modules.values()).modules():
+        attach_recipes(layer)
+
+
+class _CreateOnMeta(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if function in _FACTORIES and kwargs.get("device") is None and kwargs.get("out") is None:
+            return function(*args, **{**kwargs, "device": "meta"})
+        result = function(*args, **kwargs)
+        if result is True and getattr(function, "__self__", None) is Tensor.is_meta:
+            _record_skipped_initializer(sys._getframe(1))
+        return result
+
+
+def _record_skipped_initializer(frame: FrameType) -> None:
+    """Record a call of a function such as `trunc_normal_`, which asks for `is_meta` and then does nothing."""
+    while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
+        frame = frame.f_back
+    if frame.f_globals.get("__name__") == "torch.nn.init":
+        call = inspect.getargvalues(frame)
+        kwargs = {name: call.locals[name] for name in call.args}
+        target = Recipe(kwargs.pop("tensor"))
+        record_step(Step(frame.f_globals[frame.f_code.co_name], (target,), kwargs, is_random=True), [target])
+
+
+def _is_meta(value: object) -> bool:
+    return (isinstance(value, Tensor) and value.is_meta) or (isinstance(value, torch.device) and value.type == "meta")
+
+
+class _RecordOperators(TorchDispatchMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device = device
+
+    def __torch_dispatch__(
+        self, operator: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if not any(map(_is_meta, leaves((args, kwargs)))):
+            return operator(*args, **kwargs)
+        written = list(leaves(list_written_arguments(operator, args, kwargs)))
+        targets = written or [kwargs.get("device") or torch.device("meta")]
+        if not all(map(_is_meta, targets)):
+            return self._run_on_values(operator, args, kwargs)
+        # Before the call, because it may change a shape.
+        recorded = apply_to_collection((args, kwargs), Tensor, _describe_input)
+        meta_args, meta_kwargs = apply_to_collection((args, kwargs), Tensor, _move_to_meta)
+        try:
+            result = operator(*meta_args, **meta_kwargs)
+        except RuntimeError:  # The result or its shape depends on the values, as with `item` and `nonzero`.
+            if written:
+                raise
+            return self._run_on_values(operator, args, kwargs)
+        _record_call(operator, recorded, result, written)
+        return result
+
+    def _run_on_values(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
+        real = (value.device for value in leaves((args, kwargs)) if isinstance(value, Tensor) and not value.is_meta)
+        device = next(real, torch.device("cpu"))
+
+        def make_real(tensor: Tensor) -> Tensor:
+            return replay([Recipe(tensor)], self._device)[0].to(device) if tensor.is_meta else tensor
+
+        args, kwargs = apply_to_collection((args, kwargs), Tensor, make_real)
+        return operator(*args, **kwargs)
+
+
+def _describe_input(tensor: Tensor) -> object:
+    return Recipe(tensor) if tensor.is_meta else tensor.detach().clone()
+
+
+def _move_to_meta(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_meta or tensor.ndim == 0 else tensor.to("meta")
+
+
+def _record_call(operator: Operator, recorded: tuple[Args, Kwargs], result: object, written: list[object]) -> None:
+    inputs = {value.memory for value in leaves(recorded) if isinstance(value, Recipe)}
+    results = [Recipe(value) if isinstance(value, Tensor) and value.is_meta else None for value in leaves(result)]
+    # A result in the memory of an input is a view, or that input itself.
+    results = [None if recipe is None or recipe.memory in inputs else recipe for recipe in results]
+    if "empty" in operator.__name__ or torch.Tag.inplace_view in operator.tags or not (written or any(results)):
+        return
+    args, kwargs = recorded
+    if results and results[0] is not None and not any(isinstance(value, (Recipe, Tensor)) for value in leaves(args)):
+        kwargs = {**kwargs, "dtype": results[0].dtype}  # The default dtype may be another by the time of the replay.
+    step = Step(operator, args, kwargs, results, is_random=torch.Tag.nondeterministic_seeded in operator.tags)
+    record_step(step, [Recipe(tensor) for tensor in written if isinstance(tensor, Tensor)])
