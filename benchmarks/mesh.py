@@ -1,21 +1,26 @@
 """A training step on a mesh, beside the same Llama parallelised by hand with torch's API. Run `make bench`.
 
-Both run in the same CPU processes, in turns. A ratio is the median over the rounds, with its quartiles.
+A second table has `FullyShard` beside `fully_shard` by hand and Fabric's FSDP strategy. All ways run in the same CPU
+processes, in turns. A ratio is the median over the rounds, with its quartiles.
 """
 
 import statistics
 import subprocess
 import sys
 import time
+from functools import partial
+from itertools import accumulate
 
 import torch
 import transformers
+from _measuring import heading, in_turns, ratio
+from lightning.fabric.strategies import FSDPStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from fabric_compat import Lite
-from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
+from fabric_compat.distribution import DeviceMesh, FullyShard, LayoutMap, ModelParallel
 
 ROUNDS = 60
 TARGET = 1.1
@@ -53,7 +58,11 @@ def by_rules(shape, shards_data):
     if shards_data:
         layouts["embed_tokens|lm_head"] = ("data", None)
         layouts[r"norm\.weight"] = ("data",)
-    lite = Lite("cpu", ModelParallel(layout_map=layouts), release="2")
+    return under(ModelParallel(layout_map=layouts), model)
+
+
+def under(strategy, model):
+    lite = Lite("cpu", strategy, torch.distributed.get_world_size(), release="2")
     lite.launch()
     return *lite.setup(model, torch.optim.AdamW(model.parameters())), lite.backward
 
@@ -88,23 +97,60 @@ def row(shape, shards_data):
     for _ in range(3):
         torch.testing.assert_close(*(step(way, tokens) for way in ways), rtol=1e-4, atol=0)
     times = [[seconds(way, tokens) for way in ways[:: 1 - 2 * (n % 2)]][:: 1 - 2 * (n % 2)] for n in range(ROUNDS)]
-    low, ratio, high = statistics.quantiles(ours / theirs for ours, theirs in times)
+    low, median, high = statistics.quantiles(ours / theirs for ours, theirs in times)
     ours, theirs = (collectives(way, tokens) for way in ways)
     mesh = f"{shape[0]}x{shape[1]}{', sharded over data' * shards_data}"
-    verdict = "met" if ratio <= TARGET and ours <= theirs else "missed"
-    return f"| {mesh} | {ratio:.2f} ({low:.2f} to {high:.2f}) | {ours} | {theirs} | {verdict} |"
+    verdict = "met" if median <= TARGET and ours <= theirs else "missed"
+    return f"| {mesh} | {median:.2f} ({low:.2f} to {high:.2f}) | {ours} | {theirs} | {verdict} |"
+
+
+def peak_bytes(way, tokens):
+    """This rank's weights and optimizer state, and the most that a step allocates on top of them."""
+    model, optimizer, _ = way
+    optimizer.zero_grad()
+    kept = [*model.parameters(), *(value for state in optimizer.state.values() for value in state.values())]
+    held = sum(getattr(tensor, "to_local", tensor.detach)().nbytes for tensor in kept)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        step(way, tokens)
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return held + max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def fully_sharded_rows():
+    count, layer = torch.distributed.get_world_size(), type(llama().model.layers[0])
+    ways = {
+        "`FullyShard`": under(FullyShard(), llama()),
+        "`fully_shard` by hand": by_hand((count, 1), shards_data=True),
+        "Fabric's FSDP": under(FSDPStrategy(auto_wrap_policy={layer}), llama()),
+    }
+    tokens = torch.randint(512, (4, 64), generator=torch.Generator().manual_seed(torch.distributed.get_rank()))
+    for _ in range(4):
+        first, *others = (step(way, tokens) for way in ways.values())
+        torch.testing.assert_close(others, [first] * 2, rtol=1e-4, atol=0)
+    times = in_turns({name: partial(seconds, way, tokens) for name, way in ways.items()}, 2 * ROUNDS)
+    fastest = min(list(times.values())[1:], key=statistics.median)
+    for name, way in ways.items():
+        cells = count, name, ratio(times[name], fastest), collectives(way, tokens), peak_bytes(way, tokens) / 2**20
+        yield "| {} | {} | {} | {} | {:.1f} |".format(*cells)
 
 
 class Rows(Lite, release="2"):
-    def run(self):
+    def run(self, table):
         torch.set_num_threads(1)
-        for job in JOBS[self.world_size]:
-            self.print(row(*job), flush=True)
+        for line in (row(*job) for job in JOBS[self.world_size]) if table == "meshes" else fully_sharded_rows():
+            self.print(line, flush=True)
 
+
+TABLES = {
+    "meshes": ("Mesh", "Step, over by hand", "Collectives", "By hand", f"Target {TARGET}"),
+    "fully_sharded": ("Processes", "Way", "Step, over the faster peer", "Collectives", "Peak MiB"),
+}
 
 if __name__ == "__main__" and sys.argv[1:]:
-    Rows("cpu", "ddp", int(sys.argv[1])).run()
+    Rows("cpu", "ddp", int(sys.argv[2])).run(sys.argv[1])
 elif __name__ == "__main__":
-    print(f"| Mesh | Step, over by hand | Collectives | By hand | Target {TARGET} |\n|---|---|---|---|---|", flush=True)
-    for processes in JOBS:
-        subprocess.run([sys.executable, __file__, str(processes)], check=True)
+    for name, columns in TABLES.items():
+        heading(*columns)
+        for processes in JOBS:
+            subprocess.run([sys.executable, __file__, name, str(processes)], check=True)
+        print(flush=True)

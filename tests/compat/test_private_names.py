@@ -1,7 +1,7 @@
 """The private names of other libraries that we use. A release that drops one fails here, by name.
 
 Private names are imported only in `internals`. Those used as attributes, overrides or strings are listed below.
-torch-xla's and transformers' are pinned by the tests that train through them, and the bridges' by their recordings.
+torch-xla's and `fully_shard`'s are pinned by the tests that train through them, and the bridges' by their recordings.
 """
 
 import ast
@@ -51,6 +51,12 @@ NAMES = {
         _shard_param_infos _training_state _use_orig_params
     """,
     "torchdata/stateful_dataloader": "_finished _initial_iter_for_state_dict _iterator _num_yielded",
+    "transformers/modeling_utils.py": """
+        _from_config _keep_in_fp32_modules _keep_in_fp32_modules_strict _keys_to_ignore_on_load_missing
+        _keys_to_ignore_on_load_unexpected _keys_to_ignore_on_save _no_split_modules
+    """,
+    "transformers/integrations/moe.py": "_is_expert_parallel",
+    "torch/nn/modules/rnn.py": "_flat_weight_refs _init_flat_weights",
     "torch/optim/lr_scheduler.py": "_opt_called",
     "torch/amp/grad_scaler.py": "_unscale_grads_",
     "torch/_C/__init__.pyi": "_base _version",
@@ -65,7 +71,7 @@ NAMES = {
     """,
 }
 # The environment with the oldest torch lacks these libraries.
-MARKS = {"deepspeed": pytest.mark.deepspeed, "torchdata": pytest.mark.slow}
+MARKS = {"deepspeed": pytest.mark.deepspeed, "torchdata": pytest.mark.slow, "transformers": pytest.mark.slow}
 # Those of the standard library, of torch-xla, and torch's own private packages.
 NOT_LISTED = {
     "_current_frames",

@@ -14,6 +14,8 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.nn import Module
 
+from fabric_compat.utils.tree import leaves
+
 
 def get_state(module: Module) -> Any:
     return module._get_fsdp_state()  # type: ignore[operator]
@@ -56,6 +58,7 @@ class WeightGroup:
         self._group = group = get_state(module)._fsdp_param_group
         self._unshard, self._post_backward, self._reshard = group.unshard, group.post_backward, group.reshard
         group.unshard, group.post_backward, group.reshard = self._on_unshard, self._on_post_backward, self._on_reshard
+        group._register_post_backward_hook = partial(_leave_unused_inputs_alone, group._register_post_backward_hook)
         # While this is set, gathered weights are not freed.
         self.is_held = False
 
@@ -154,6 +157,16 @@ class WeightGroup:
 
     def wait_for_reduction(self) -> None:
         self._group.finalize_backward()
+
+
+def _leave_unused_inputs_alone(register: Callable[..., object], *arguments: object) -> object:
+    """Keep FSDP from giving zeros to an input that its unit did not use. A weight would then decay."""
+    result = register(*arguments)
+    for leaf in leaves(result):
+        if type(node := getattr(leaf, "grad_fn", None)).__name__ == "RegisterPostBackwardFunctionBackward":
+            node.set_materialize_grads(False)  # type: ignore[union-attr]
+            break
+    return result
 
 
 def _init_without_cast(initialize: Callable[[object], None], policy: Any) -> None:

@@ -32,7 +32,7 @@ from fabric_compat.lite._optimizer import wrap_optimizer
 from fabric_compat.lite._speed_options import can_prefetch
 from fabric_compat.lite._state import LiteState
 from fabric_compat.lite._strategy_methods import set_up_with_strategy
-from fabric_compat.strategies.averaged_model import patch_averaged_model
+from fabric_compat.strategies.averaged_model import allow_averaging
 from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.strategies.deepspeed.strategy import DeepSpeedStrategy
 from fabric_compat.utils.overriding import is_overridden
@@ -79,7 +79,7 @@ def set_up_model(
     wrapped = _wrap_optimizers(state, optimizers)
     if isinstance(strategy, ShardedStrategy):
         wrapper._lite_set_sharding(strategy)
-        patch_averaged_model()
+        allow_averaging(forward)
     # With DeepSpeed and two counted models, Fabric's `backward` requires `model=`. A frozen model has no loss, so it is
     # not counted.
     if not isinstance(strategy, DeepSpeedStrategy) or strategy.trains(forward):

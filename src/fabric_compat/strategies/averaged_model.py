@@ -10,24 +10,35 @@ from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
 from torch.nn import Module
 from torch.optim.swa_utils import AveragedModel
 
+from fabric_compat.internals.unwrap import unwrap_for_state_dict
 from fabric_compat.strategies.deepspeed.weights import release_gathered_parameters
 from fabric_compat.strategies.fsdp_state import is_fsdp
 from fabric_compat.utils import patches
 from fabric_compat.utils.classes import is_dtensor, is_instance_if_imported
 
+_sharded_models: WeakSet[Module] = WeakSet()
+
+
+def allow_averaging(model: Module) -> None:
+    """Let an `AveragedModel` work with this model, which a sharding strategy has just set up."""
+    _sharded_models.add(model)
+    _patch_averaged_model()
+
 
 @cache
-def patch_averaged_model() -> None:
+def _patch_averaged_model() -> None:
     original: Callable[[object, object], None] = AveragedModel.update_parameters  # type: ignore[assignment]
 
     @wraps(original)
     def update_parameters(self: AveragedModel, model: Module) -> None:
-        for root in (self, model):
+        parts = {*self.modules(), *model.modules()}
+        for root in [root for root in _sharded_models if not parts.isdisjoint(root.modules())]:
             _free_gathered_weights(root)
         averages, weights = list(self.module.parameters()), list(model.parameters())
         if not any(map(_is_shard, (*averages, *weights))):
@@ -83,6 +94,6 @@ def _check_sharded_alike(averages: Sequence[Tensor], weights: Sequence[Tensor]) 
 
 def _gather_weights(average: Module, model: Module) -> list[Tensor]:
     """Return the model's whole weights, in the order of the parameters of its copy."""
-    pairs = zip(average.state_dict(keep_vars=True).values(), model.state_dict().values(), strict=True)
-    values = {id(own): value for own, value in pairs}
-    return [values[id(weight)] for weight in average.parameters()]
+    state = unwrap_for_state_dict(model).state_dict()
+    keys = {id(own): key for key, own in unwrap_for_state_dict(average).state_dict(keep_vars=True).items()}
+    return [state[keys[id(weight)]] for weight in average.parameters()]

@@ -75,7 +75,7 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
             "mixed_precision": self.mixed_precision_config,
             "sharding_strategy": self.sharding_strategy,
             "device_id": self.root_device,
-            "param_init_fn": partial(materialize_layer, device=self.root_device),
+            "param_init_fn": partial(materialize_layer, device=self.root_device, is_strict=False),
             **self._fsdp_kwargs,
         }
 

@@ -395,9 +395,6 @@ def from_meta(mesh, kind):
             net = build(kind, lite.global_rank)
         assert all(param.is_meta for param in net.parameters())
         model, optimizer = lite.setup(net, adam(net))
-        if kind == "mlp":
-            assert "scale came from the meta device" in describe_error(partial(model, torch.ones(2, 7)))
-            model.load_state_dict({"scale": MLP().scale}, strict=False)
         found.append(train(lite, model, optimizer, kind))
     if kind == "mlp":
         found[1] = train(PLAIN, plain := build(kind), adam(plain), kind)

@@ -130,7 +130,8 @@ def test_a_tp_plan_becomes_rules():
     net.tp_plan = {"attention.q_proj": "colwise", "attention.o_proj": "rowwise", "layers.*.absent": "colwise"}
     layouts = LayoutMap.from_tp_plan(net, mesh, data_axis="data")
     found = [layouts[f"attention.{path}"].axes for path in ("q_proj.weight", "o_proj.weight", "q_proj/output")]
-    assert (found, len(layouts)) == ([("model", "data"), ("data", "model"), ROWS], 3)
+    assert (found, len(layouts)) == ([("model", "data"), ("data", "model"), ROWS], 4)
+    assert layouts["embed.weight"].axes == ("data", None)
     net.tp_plan["head"] = "packed_colwise"
     with pytest.raises(ValueError, match="'packed_colwise' for head"):
         LayoutMap.from_tp_plan(net, mesh)

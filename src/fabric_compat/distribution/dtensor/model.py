@@ -34,6 +34,7 @@ from fabric_compat.distribution.dtensor.trial import audit_gradients, try_split_
 from fabric_compat.distribution.planning.layer_types import list_autocast_weights
 from fabric_compat.distribution.planning.plan import ShardingPlan
 from fabric_compat.internals.torch_autograd import is_in_backward
+from fabric_compat.internals.torch_compile import add_call_hooks
 from fabric_compat.internals.unwrap import ParallelWrapper
 from fabric_compat.strategies.adapters import wrap_merging
 from fabric_compat.strategies.base import CANNOT_COPY
@@ -132,13 +133,13 @@ class ForwardHooks:
         self.trained: list[bool] = []
         self.audited: set[nn.Module] = set()
         self.untried = {module for module in model.modules() if self._find_split_candidates(module)}
-        for module in model.modules():
-            if module is model or module in placed.units or (holds_shards(module) and not has_sharded_forward(module)):
-                # FSDP's own hooks lie between these two, because they have to see the parameters themselves.
-                module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
-                module.register_forward_pre_hook(self._enter)
-                module.register_forward_hook(self._succeed)
-                module.register_forward_hook(self._leave, always_call=True)
+        entries = [
+            module
+            for module in model.modules()
+            if module is model or module in placed.units or (holds_shards(module) and not has_sharded_forward(module))
+        ]
+        # FSDP's own hooks lie between the first two, because they have to see the parameters themselves.
+        add_call_hooks(entries, first=self._before, before=self._enter, after=self._succeed, always=self._leave)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(CANNOT_COPY)

@@ -22,10 +22,12 @@ from fabric_compat.distribution.dtensor.initialising import initialise
 from fabric_compat.distribution.dtensor.randomness import use_rank_zero_generators
 from fabric_compat.distribution.planning.blocks import find_roots
 from fabric_compat.distribution.planning.plan import ShardingPlan
+from fabric_compat.internals.torch_autograd import hide_base, is_view_with_graph
 from fabric_compat.strategies.deferred.recipes import UNKNOWN, Reader, Recipe, find_recipe, forget_recipes, replay
 from fabric_compat.strategies.deferred.uninitialized import is_uninitialized, make_uninitialized, wrap_like
 from fabric_compat.strategies.shards import find_window
 from fabric_compat.utils.classes import has_base_named
+from fabric_compat.utils.tree import find_tensors, map_tensors
 
 
 @dataclass(eq=False)
@@ -190,6 +192,7 @@ class _Placer:
         ignored = {
             other.tensor for other in within if other not in self.managed and isinstance(other.tensor, nn.Parameter)
         }
+        module.register_forward_hook(_detach_from_bases)
         fully_shard(
             module,
             mesh=self.groups.mesh[data] if self.groups.replicas is None else self.groups.mesh,
@@ -198,6 +201,14 @@ class _Placer:
             ignored_params=ignored,
         )
         self.units.append(module)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _detach_from_bases(module: nn.Module, args: object, output: object) -> object:
+    """Make no output a view. Changing a view in place drops the hook by which FSDP gathers for the backward pass."""
+    if torch.is_grad_enabled() and any(map(is_view_with_graph, find_tensors(output))):
+        return map_tensors(lambda tensor: hide_base(tensor) if is_view_with_graph(tensor) else tensor, output)
+    return None
 
 
 def _move_metrics(model: nn.Module, device: torch.device) -> None:

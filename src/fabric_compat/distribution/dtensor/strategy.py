@@ -24,7 +24,7 @@ from fabric_compat.distribution.dtensor.reductions import assume_all_ranks
 from fabric_compat.distribution.planning.plan import plan_sharding
 from fabric_compat.internals.fabric_launchers import _IS_INTERACTIVE
 from fabric_compat.internals.fabric_strategies import _BackwardSyncControl, get_collective_timeout
-from fabric_compat.strategies.averaged_model import patch_averaged_model
+from fabric_compat.strategies.averaged_model import allow_averaging
 from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.strategies.deferred.recording import record_construction
 from fabric_compat.utils.classes import combine_classes
@@ -121,7 +121,6 @@ class MeshStrategy(ShardedStrategy, _DistributionStrategy):
         share_generators(self._groups)
         set_mesh_data_axis(self.data_axis)
         start_heartbeat()
-        patch_averaged_model()
 
     def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[object]:
         if not empty_init:
@@ -141,6 +140,7 @@ class MeshStrategy(ShardedStrategy, _DistributionStrategy):
         self._used_rules |= plan.used_rules
         dtype = _AUTOCAST_DTYPES.get(self.precision.precision) if self.distribution._shards_every_weight else None
         self._models.add(hooks := shard_model(module, plan, self.groups, dtype))
+        allow_averaging(module)
         return MeshModel(module, hooks)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:

@@ -39,18 +39,27 @@ def _find_repeated_blocks(module: nn.Module, named: Collection[str]) -> Iterator
     named = {*named, *(getattr(module, "_no_split_modules", None) or ())}
     for child in module.children():
         inside = list(child.modules())
-        has_parts = any(isinstance(layer, (*_CONTAINERS, nn.Sequential)) for layer in inside)
-        is_large = len(inside) > 1 or sum(map(torch.numel, child.parameters())) >= LARGE_LAYER
         if type(child).__name__ in named:
             yield child
         elif any(type(layer).__name__ in named or getattr(layer, "_no_split_modules", None) for layer in inside):
             yield from _find_repeated_blocks(child, named)
-        elif isinstance(module, nn.ModuleList) and not hasattr(module, "original"):  # That one is a parametrization.
+        elif (isinstance(module, nn.ModuleList) and not hasattr(module, "original")) or (
+            isinstance(module, nn.Sequential) and _is_block_of_sequence(child, module)
+        ):  # That one is a parametrization.
             yield from find_roots(child)
-        elif isinstance(module, nn.Sequential) and is_large and not has_parts:
-            yield child
         else:
             yield from _find_repeated_blocks(child, named)
+
+
+def _is_block_of_sequence(member: nn.Module, sequence: nn.Module) -> bool:
+    """Return whether a member of an `nn.Sequential` is a large layer or a block, and not a stage with blocks in it."""
+    inside = list(member.modules())[1:]
+    if not inside:
+        return sum(map(torch.numel, member.parameters())) >= LARGE_LAYER
+    if isinstance(member, nn.Sequential):
+        return len(inside) == len(list(member.children()))
+    is_repeated = sum(type(other) is type(member) for other in sequence.children()) > 1
+    return not any(isinstance(layer, _CONTAINERS if is_repeated else (*_CONTAINERS, nn.Sequential)) for layer in inside)
 
 
 def _select_modules(model: nn.Module, block: Block) -> list[nn.Module]:

@@ -9,30 +9,44 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fabric_compat.diagnostics.warning import warn_on_rank_zero
 from fabric_compat.internals.torch_dispatch import bypass_function_modes
 from fabric_compat.strategies.deferred.recipes import UNKNOWN, Recipe, find_recipe, forget_recipes, replay
 from fabric_compat.strategies.deferred.uninitialized import make_uninitialized, wrap_like
 from fabric_compat.utils.types import Args, Kwargs
 
 
-def materialize_layer(layer: nn.Module, device: torch.device) -> None:
-    """Fill the layer's own meta tensors in place, so that tied weights and optimizers keep them."""
+def materialize_layer(layer: nn.Module, device: torch.device, *, is_strict: bool = True) -> None:
+    """Fill the layer's own meta tensors in place, so that tied weights and optimizers keep them.
+
+    A tensor whose values are unknown is an error, or without `is_strict` a warning. It is then filled with NaN.
+    """
     tensors = {**layer._parameters, **layer._buffers}
     meta = {name: tensor for name, tensor in tensors.items() if tensor is not None and tensor.is_meta}
     recipes = {name: find_recipe([(layer, name)]) for name in meta}
     known: dict[str, Recipe] = {name: recipe for name, recipe in recipes.items() if recipe and recipe is not UNKNOWN}
     values = dict(zip(known, replay(list(known.values()), device), strict=True))
+    if isinstance(layer, nn.RNNBase):  # A tensor with a weak reference cannot be swapped.
+        layer._flat_weight_refs.clear()
     for name, old in meta.items():
         if old.is_meta:  # It may have two names.
             new = values[name].to(old.dtype) if name in values else make_uninitialized(old, device)
             torch.utils.swap_tensors(old, wrap_like(new, old))  # type: ignore[no-untyped-call]
-    if meta and not known:
-        if not callable(reset := getattr(layer, "reset_parameters", None)):
-            raise ValueError(
-                f"{type(layer).__name__}.{next(iter(meta))} came from the meta device and got no values. Build and "
-                "initialize the model inside the block of `init_module`, or give the layer a `reset_parameters` method."
-            )
+    if isinstance(layer, nn.RNNBase):
+        layer._init_flat_weights()
+    changed = [name for name, recipe in recipes.items() if recipe is UNKNOWN]
+    unset = [name for name in meta if name not in known]
+    reset = getattr(layer, "reset_parameters", None)
+    if unset and not known and not changed and callable(reset):
         reset()
+    elif unset:
+        message = (
+            f"{type(layer).__name__}.{unset[0]} came from the meta device and got no values. Build and initialize the "
+            "model inside the block of `init_module`"
+        )
+        if is_strict:
+            raise ValueError(f"{message}.")
+        warn_on_rank_zero(f"{message}, or load its weights before the first forward pass.")
 
 
 def materialize_model(model: nn.Module, device: torch.device) -> None:

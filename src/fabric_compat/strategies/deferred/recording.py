@@ -23,9 +23,10 @@ from fabric_compat.utils import patches
 from fabric_compat.utils.tree import leaves
 from fabric_compat.utils.types import Args, Kwargs
 
-# The functions that make a tensor of any size. What `tensor`, `arange` and the like make is small, and stays real.
+# The functions that make a tensor of any size. What `torch.tensor` makes is in memory already, and stays there.
 _FACTORIES = frozenset(
-    {torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.randint}
+    {torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.full, torch.eye}
+    | {torch.rand, torch.randn, torch.randint, torch.arange, torch.linspace, torch.logspace}
 )
 
 

@@ -73,6 +73,8 @@ def convert_to_saved_layout(
             elif key not in folder.tensors or key not in tuned:
                 del expected[key]
                 tensors.pop(key, None)
+    for key in set(twin._keys_to_ignore_on_save or ()) - folder.tensors.keys():
+        tensors.pop(key, None)
     expected = {key: value for key, value in expected.items() if key in tensors}
     if has_key_mappings() and all(tensors[key].shape == value.shape for key, value in expected.items()):
         expected, tensors = _revert(twin, expected), _revert_entries(twin, tensors)
@@ -211,6 +213,7 @@ def merge_adapter(folder: Folder, adapter: object, changes: Json) -> tuple[dict[
         # In a coarser dtype, much of a small change would be lost to rounding.
         dtype = changes.get("dtype", torch.float32)
         base = model_class.from_pretrained(folder.path, config=config, dtype=dtype, ignore_mismatched_sizes=True)
+        settings.base_model_name_or_path = None  # peft warns if that is another name for the same folder.
         model = peft.get_peft_model(base, settings)
         _load_adapter(model, path)
         merged = model.merge_and_unload()

@@ -32,7 +32,9 @@ def plan_conversion(
 
 def plan_unchanged(folder: Folder) -> ConversionPlan:
     """Plan for a model with Hugging Face's own keys. Rules cannot be empty, so one key is renamed to itself."""
-    return _make_plan(folder, WeightRules({HEAD: HEAD}, name="unchanged"), Settings(), ())
+    # Nothing is fused, so the head counts do not matter. Some models have a list of them.
+    config = folder.config and {name: value for name, value in folder.config.items() if "tie" in name.lower()}
+    return _make_plan(replace(folder, config=config), WeightRules({HEAD: HEAD}, name="unchanged"), Settings(), ())
 
 
 def _make_plan(folder: Folder, rules: WeightRules, given: Settings, wanted: Collection[str]) -> ConversionPlan:

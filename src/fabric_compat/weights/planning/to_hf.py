@@ -40,7 +40,7 @@ def plan_export(
     if changes and folder.config is None:
         raise ValueError(f"There is no {folder.path / CONFIG} for config_changes to change. Add the file.")
     config, warnings = apply_changes(folder.config or {}, changes), list(folder.warnings)
-    settings = manifest.settings.over(read_settings(config, str(folder.path / CONFIG)))
+    settings = manifest.settings.over(read_settings(config if manifest.rules.fuse else {}, str(folder.path / CONFIG)))
     origins = {**manifest.origins, **_derive_origins(tensors, manifest, settings)}
     if _LAYERS in changes:
         count = parse_count(changes[_LAYERS], f"{_LAYERS} in config_changes")
