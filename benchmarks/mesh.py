@@ -4,12 +4,13 @@ A second table has `FullyShard` beside `fully_shard` by hand and Fabric's FSDP s
 processes, in turns. A ratio is the median over the rounds, with its quartiles.
 """
 
+import ctypes
+import gc
 import statistics
 import subprocess
 import sys
 import time
 from functools import partial
-from itertools import accumulate
 
 import torch
 import transformers
@@ -18,6 +19,7 @@ from lightning.fabric.strategies import FSDPStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fabric_compat import Lite
 from fabric_compat.distribution import DeviceMesh, FullyShard, LayoutMap, ModelParallel
@@ -104,33 +106,57 @@ def row(shape, shards_data):
     return f"| {mesh} | {median:.2f} ({low:.2f} to {high:.2f}) | {ours} | {theirs} | {verdict} |"
 
 
-def peak_bytes(way, tokens):
-    """This rank's weights and optimizer state, and the most that a step allocates on top of them."""
-    model, optimizer, _ = way
-    optimizer.zero_grad()
-    kept = [*model.parameters(), *(value for state in optimizer.state.values() for value in state.values())]
-    held = sum(getattr(tensor, "to_local", tensor.detach)().nbytes for tensor in kept)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        step(way, tokens)
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return held + max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple((f"field{index}", ctypes.c_size_t) for index in range(10))
+
+
+class PeakMemory(TorchDispatchMode):
+    """Notes after each operator how many bytes glibc has handed out. torch's profiler misses what gloo frees."""
+
+    read, peak = ctypes.CFUNCTYPE(_MallocInfo)(("mallinfo2", ctypes.CDLL(None))), 0
+
+    @classmethod
+    def count_bytes(cls):
+        info = cls.read()
+        return info.field4 + info.field7  # In mapped blocks, and in the heaps.
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.peak = max(self.peak, self.count_bytes())
+        return result
+
+
+def peak_bytes(make, tokens, kept):
+    """The most memory that a new model, its optimizer and a step take on this rank. `kept` keeps the model alive."""
+    gc.collect()
+    before, peaks = PeakMemory.count_bytes(), []
+    kept.append(make())
+    for _ in range(10):
+        gc.collect()
+        with PeakMemory() as memory:
+            step(kept[-1], tokens)
+        peaks.append(memory.peak - before)
+    return statistics.median(peaks[1:])
 
 
 def fully_sharded_rows():
     count, layer = torch.distributed.get_world_size(), type(llama().model.layers[0])
-    ways = {
-        "`FullyShard`": under(FullyShard(), llama()),
-        "`fully_shard` by hand": by_hand((count, 1), shards_data=True),
-        "Fabric's FSDP": under(FSDPStrategy(auto_wrap_policy={layer}), llama()),
+    makers = {
+        "`FullyShard`": lambda: under(FullyShard(), llama()),
+        "`fully_shard` by hand": lambda: by_hand((count, 1), shards_data=True),
+        "Fabric's FSDP": lambda: under(FSDPStrategy(auto_wrap_policy={layer}), llama()),
     }
+    ways, kept = {name: make() for name, make in makers.items()}, []
     tokens = torch.randint(512, (4, 64), generator=torch.Generator().manual_seed(torch.distributed.get_rank()))
     for _ in range(4):
-        first, *others = (step(way, tokens) for way in ways.values())
+        with PeakMemory():  # What the first use imports and caches is then not counted.
+            first, *others = (step(way, tokens) for way in ways.values())
         torch.testing.assert_close(others, [first] * 2, rtol=1e-4, atol=0)
     times = in_turns({name: partial(seconds, way, tokens) for name, way in ways.items()}, 2 * ROUNDS)
     fastest = min(list(times.values())[1:], key=statistics.median)
-    for name, way in ways.items():
-        cells = count, name, ratio(times[name], fastest), collectives(way, tokens), peak_bytes(way, tokens) / 2**20
+    counts = {name: collectives(way, tokens) for name, way in ways.items()}
+    for name, make in makers.items():
+        cells = count, name, ratio(times[name], fastest), counts[name], peak_bytes(make, tokens, kept) / 2**20
         yield "| {} | {} | {} | {} | {:.1f} |".format(*cells)
 
 

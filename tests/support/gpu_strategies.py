@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.strategies import DeepSpeedStrategy, FSDPStrategy
 
-from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
+from fabric_compat.distribution import DeviceMesh, FullyShard, LayoutMap, ModelParallel
 from support.caller import Caller
 from support.cards import needs_deepspeed
 
@@ -33,6 +33,7 @@ STRATEGIES = {
     "fsdp_offload": lambda: FSDPStrategy(auto_wrap_policy={torch.nn.Linear}, cpu_offload=True),
     "mesh_averaged": lambda: make_mesh_strategy("data", None),
     "mesh_fully_sharded": lambda: make_mesh_strategy("data", ("data", None)),
+    "mesh_every_weight": FullyShard,
     "mesh_tensor_parallel": lambda: make_mesh_strategy("model", ("model", None)),
     **{f"zero{stage}": lambda stage=stage: make_zero_strategy(stage) for stage in range(4)},
     **{f"zero{stage}_offload": lambda stage=stage: make_zero_strategy(stage, True) for stage in (2, 3)},

@@ -3,13 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any
+from weakref import ref
 
 import torch
 
 from fabric_compat.utils import patches
 from fabric_compat.utils.types import Args, Kwargs
+
+
+def step_on_local_tensors(optimizer: Any, dtensor_class: Any) -> None:
+    """Make torch's Adam or AdamW compute with local tensors, which spares it DTensor's dispatch for each operator.
+
+    Its state stays sharded, because that is created before the lists that it computes with are filled.
+    """
+    optimizer._init_group = partial(_list_local_tensors, ref(optimizer), dtensor_class)
+
+
+def _list_local_tensors(owner: Callable[[], Any], dtensor_class: Any, group: object, *lists: list[Any]) -> object:
+    result = type(optimizer := owner())._init_group(optimizer, group, *lists)
+    columns = [tensors for tensors in lists[:-1] if tensors]  # The last list has the step counts.
+    for index, weight in enumerate(() if torch.compiler.is_compiling() else lists[0]):
+        row = [tensors[index] for tensors in columns]
+        if all(isinstance(tensor, dtensor_class) and tensor.placements == weight.placements for tensor in row):
+            for tensors, tensor in zip(columns, row, strict=True):
+                tensors[index] = tensor._local_tensor
+    return result
 
 
 def set_local_tensor(dtensor: Any, local: torch.Tensor) -> None:

@@ -59,6 +59,10 @@ class WeightGroup:
         self._unshard, self._post_backward, self._reshard = group.unshard, group.post_backward, group.reshard
         group.unshard, group.post_backward, group.reshard = self._on_unshard, self._on_post_backward, self._on_reshard
         group._register_post_backward_hook = partial(_leave_unused_inputs_alone, group._register_post_backward_hook)
+        # On a CPU nothing overlaps, so the buffers that FSDP fills early or frees late would only take memory.
+        self._overlaps = group.device.type != "cpu"
+        if not self._overlaps:
+            group._backward_prefetch = lambda: None
         # While this is set, gathered weights are not freed.
         self.is_held = False
 
@@ -106,6 +110,8 @@ class WeightGroup:
     def _on_reshard(self) -> None:
         if not self.is_held:
             self._reshard()
+        if not self._overlaps:
+            self._group.comm_ctx.all_gather_state = None
 
     def _on_post_backward(self, *_: object) -> None:
         if not self._was_ever_gathered:
@@ -113,6 +119,8 @@ class WeightGroup:
         if self._group.reduce_grads and any(map(_has_gradient, self._group.fsdp_params)):
             self.before_reduction()
         self._post_backward()
+        if not self._overlaps:  # torch 2.9 keeps one such buffer, and later releases a list.
+            vars(self._group.comm_ctx).update(reduce_scatter_state=None, reduce_scatter_states=[])
 
     def finish_backward(self) -> None:
         """Reduce the gradients that arrived after FSDP's own reduction, and free the gathered weights."""

@@ -1,5 +1,7 @@
 """The samples that a distributed sampler repeats are left out, with every kind of loader and after a resume."""
 
+import warnings
+
 import lightning_fabric
 import pytest
 import torch
@@ -18,6 +20,7 @@ from fabric_compat import Lite
 from fabric_compat.checkpoint import Checkpoint
 from fabric_compat.distribution import DataParallel
 from metric_zoo import Seen
+from support.caller import Caller
 from support.metric_ranks import (
     EVERYWHERE,
     assert_each_once,
@@ -274,3 +277,22 @@ def test_rewound_in_the_loop(lite):
         if step == 2:
             checkpoints.restore({"metric": metric})
     assert metric.compute().tolist() == list(range(13))
+
+
+def average_a_mean_loss(lite):
+    metric = lite.setup_metrics(tm.MeanMetric())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for batch in lite.setup_dataloaders(DataLoader(range(11), 2)):
+            metric.update(batch.float().mean())
+            break
+    return [str(warning.message) for warning in caught]
+
+
+def test_a_mean_that_the_last_batch_will_refuse_gets_a_warning_at_the_first(ranks):
+    first, second = ranks(2).run(run_with_ddp, average_a_mean_loss)
+    assert (["one value for the whole batch" in message for message in first], second) == ([True], [])
+
+
+def run_with_ddp(function):
+    return Caller("cpu", "ddp", 2).run(function)

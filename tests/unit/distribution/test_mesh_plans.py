@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fabric_compat import Lite
-from fabric_compat.distribution import DataParallel, DeviceMesh, LayoutMap, ModelParallel, TensorLayout
+from fabric_compat.distribution import DataParallel, DeviceMesh, FullyShard, LayoutMap, ModelParallel, TensorLayout
 
 COLUMNS, ROWS = ("model", None), (None, "model")
 
@@ -135,3 +135,50 @@ def test_a_tp_plan_becomes_rules():
     net.tp_plan["head"] = "packed_colwise"
     with pytest.raises(ValueError, match="'packed_colwise' for head"):
         LayoutMap.from_tp_plan(net, mesh)
+
+
+def test_a_rule_of_the_user_replaces_one_for_a_weight_outside_the_plan():
+    (net := model()).tp_plan = {"attention.q_proj": "colwise_rep"}
+    layouts = LayoutMap.from_tp_plan(net, DeviceMesh((2, 2), ["data", "model"]), data_axis="data")
+    layouts["head"], layouts[r"o_proj\.w"] = ("model", None), (None, None)
+    table = str(ModelParallel(layout_map=layouts).dry_run(net))
+    assert re.search(r"head.weight +10x24 +model, -", table) and re.search(r"o_proj.weight +24x24 +replicated", table)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(8, 8), (16, 4), (64, 1)])
+def test_mixtral_on_64_ranks_fits_a_card(shape):
+    import transformers
+
+    with torch.device("meta"):
+        net = transformers.MixtralForCausalLM(transformers.MixtralConfig())
+    layouts = LayoutMap.from_tp_plan(net, DeviceMesh(shape, ["data", "model"]), data_axis="data")
+    assert layouts["model.layers.3.mlp.experts.down_proj"].axes == ("model", "data", None)
+    whole = 16 * sum(weight.numel() for weight in net.parameters())
+    assert ModelParallel(layout_map=layouts).dry_run(net).total_bytes == pytest.approx(whole / 64, rel=0.01)
+    assert whole / 64 < 11 * 2**30
+
+
+def test_fully_shard_plans_every_weight_that_can_be_sharded():
+    table = str(FullyShard(DeviceMesh((4,), ["data"])).dry_run(model()))
+    assert [line.split()[0] for line in table.splitlines() if "replicated" in line] == [
+        "rnn.weight_ih_l0",
+        "rnn.weight_hh_l0",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: FullyShard(DeviceMesh((2, 2), ["data", "model"])), "needs one axis to shard over"),
+        (lambda: FullyShard(replicated_axis="replica"), "needs one axis to shard over"),
+        (lambda: FullyShard(DeviceMesh((2, 2), ["replica", "data"]), replicated_axis="replicas"), "is no axis"),
+        (lambda: FullyShard(blocks="layers"), "blocks is a list"),
+        (lambda: FullyShard(blocks=["Atention"]).dry_run(model()), "no module of ModuleDict.*Attention"),
+        (lambda: DeviceMesh((2,), ""), "cannot be empty"),
+        (lambda: Lite("cpu").all_reduce(1, group="model"), "is no process group"),
+    ],
+)
+def test_a_mistake_with_fully_shard_is_named(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()

@@ -140,3 +140,20 @@ def test_what_would_give_another_model_is_refused(converted, out, arguments, mes
     with pytest.raises(ValueError, match=message):
         export(converted, out, **arguments(tensors_in(converted)))
     assert not out.exists()
+
+
+def test_additional_chat_templates_travel_with_the_weights(tmp_path):
+    (templates := write_folder(tmp_path / "source") / "additional_chat_templates").mkdir()
+    (templates / "tool_use.jinja").write_text("with tools")
+    for _ in range(2):
+        export(convert(tmp_path / "source", tmp_path / "converted", "litgpt"), tmp_path / "back")
+    assert (tmp_path / "back" / templates.name / "tool_use.jinja").read_text() == "with tools"
+    (tmp_path / "back" / templates.name / "mine.jinja").write_text("mine")
+    with pytest.raises(ValueError, match=r"mine\.jinja"):
+        export(tmp_path / "converted", tmp_path / "back")
+
+
+def test_a_key_with_a_newline_is_quoted(tmp_path):
+    source = write_folder(tmp_path / "source", {**llama_weights(), "odd\nkey": torch.ones(1)})
+    with pytest.warns(UserWarning, match=r"'odd\\nkey'"):
+        convert(source, tmp_path / "converted", "litgpt")

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fabric_compat.distribution.dtensor.groups import MeshGroups, get_shard_dims, to_local
 from fabric_compat.distribution.dtensor.state import hook_optimizer_state, shard_optimizer_state
+from fabric_compat.internals.torch_dtensor import step_on_local_tensors
 from fabric_compat.strategies.clipping import (
     BY_NORM,
     BY_VALUE,
@@ -78,6 +79,8 @@ def rebind(optimizer: Optimizer) -> None:
                 moved = {name: _move_to_device_of(new, value, name) for name, value in values.items()}
                 optimizer.state[new] = shard_optimizer_state(moved, new)
     hook_optimizer_state(optimizer)
+    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+        step_on_local_tensors(optimizer, DTensor)
 
 
 def _move_to_device_of(weight: Tensor, value: object, name: str) -> object:
