@@ -178,8 +178,9 @@ def compiles_layers(source):
     def run(lite):
         graphs, plain = [], get_auto_class("llama").from_pretrained(source, use_cache=False)
         net = copy.deepcopy(plain).train()
+        options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
         for layer in net.model.layers:
-            layer.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+            layer.compile(**options)
         model, optimizer = lite.setup(net, make_optimizer(net))
         train(lite, "llama", model, optimizer)
         assert len(graphs) == 1

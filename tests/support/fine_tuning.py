@@ -43,11 +43,11 @@ def write_source(lite, name, folder, **changes):
     return folder / "source"
 
 
-def measure_round_trip(lite, name, folder):
+def measure_round_trip(lite, name, folder, options=None):
     """Load, train, resume and export. Return how far `from_pretrained` then is from one process."""
     source, auto_class = write_source(lite, name, folder), get_auto_class(name)
     for steps in (range(STEPS - 1), range(STEPS - 1, STEPS)):
-        prepared = lite.setup_pretrained(auto_class, source, optimizer=make_optimizer)
+        prepared = lite.setup_pretrained(auto_class, source, optimizer=make_optimizer, **options or {})
         checkpoint = Checkpoint(folder / "checkpoints")
         state = checkpoint.restore_or_initialize(dict(zip(("model", "optimizer"), prepared, strict=True)))
         train(lite, name, *prepared, steps)

@@ -27,7 +27,8 @@ def test_cards_may_take_different_branches(cards, how):
 @pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
 @pytest.mark.parametrize("name", ["llama", "mixtral", "vit"])
 def test_an_architecture_is_fine_tuned_as_in_one_process(cards, tmp_path, name):
-    assert max(cards.run(fully_sharded, measure_round_trip, name, tmp_path)) < 1e-5
+    options = {"experts_implementation": "eager"}  # The others need kernels that the simulator lacks.
+    assert max(cards.run(fully_sharded, measure_round_trip, name, tmp_path, options)) < 1e-5
 
 
 def count_syncs_of_branches(lite):

@@ -109,6 +109,7 @@ def install():
         _cuda_synchronize=core.synchronize,
         _scatter=scatter,
     )
+    torch.accelerator.current_stream = Stream
     vars(cuda).update(
         _cudart=object(),
         _exchange_device=exchange_device,

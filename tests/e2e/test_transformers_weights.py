@@ -12,8 +12,7 @@ from fabric_compat import Lite
 from fabric_compat.weights import convert_hf_safetensors_multiprocess, export_hf_safetensors, load_hf_weights
 from tiny_architectures import get_auto_class, save_tiny
 
-# `make test-fast` leaves these out, because importing the library takes longer than many tests together.
-pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
