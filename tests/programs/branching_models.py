@@ -23,6 +23,17 @@ class Experts(nn.Module):
         return self.experts[choice](x)
 
 
+class Constrained(nn.Linear):
+    """Changes its own weights, and keeps a loss that is computed after its output."""
+
+    def forward(self, x):
+        self.weight.data *= torch.ones_like(self.weight).tril()
+        self.bias.data = self.bias.data.clamp(-0.1, 0.1)
+        output = super().forward(x)
+        self.penalty = (output @ self.weight).square().mean()
+        return output
+
+
 class Branching(nn.Module):
     """`how` names what differs between the data shards. `draw` makes this shard's choices."""
 
@@ -33,6 +44,7 @@ class Branching(nn.Module):
         self.mixtures = nn.ModuleList([Experts()])
         self.heads = nn.ModuleList(make_block() for _ in range(3))
         self.scales = nn.ParameterList(nn.Parameter(torch.tensor(1.0)) for _ in range(3))
+        self.constrained = nn.ModuleList([Constrained(WIDTH, WIDTH)])
         self.unused = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, x, draw):
@@ -47,6 +59,8 @@ class Branching(nn.Module):
             x = x + (checkpoint(layer, x, use_reentrant=how.endswith("_reentrant")) if recomputes else layer(x))
         if how == "changed_view":
             x = self.layers[0](x[None]).relu_()[0]
+        if how == "constrained":
+            x = self.constrained[0](x) * (1 + self.constrained[0].penalty)
         choice = draw.randrange(3)
         x = self.mixtures[0](x, choice if how == "inner_experts" else 0)
         if how == "unused_outputs":
@@ -61,6 +75,7 @@ class Branching(nn.Module):
 KINDS = (
     *("same", "heads", "layerdrop", "layerdrop_recomputed", "layerdrop_reentrant", "order", "repeats"),
     *("inner_experts", "unused_outputs", "bare_weights", "replicated_weights", "changed_view"),
+    *("repeats_reentrant", "constrained"),
 )
 
 
@@ -78,6 +93,9 @@ def measure_error(lite, how, calm_steps=0, steps=4, accumulates=False):
     plain.load_state_dict(net.state_dict())
     optimizers = [torch.optim.SGD(model.parameters(), 0.1, momentum=0.5, weight_decay=0.1) for model in (net, plain)]
     model, optimizers[0] = lite.setup(net, optimizers[0])
+    with torch.inference_mode():  # The first gather makes buffers that training has to be able to change.
+        for each in (model, plain):
+            compute_loss(each, 0, 0, 1)
     for step in range(calm_steps + steps):
         waits = accumulates and step % 2 == 0
         with lite.no_backward_sync(model, waits):

@@ -23,7 +23,8 @@ def get_state(module: Module) -> Any:
 
 def initialize_root(root: Module) -> None:
     """Initialize `root` as the root of FSDP. Otherwise FSDP takes the first module that is called for the root."""
-    get_state(root)._lazy_init()
+    with _leave_inference_mode():
+        get_state(root)._lazy_init()
 
 
 def call_before_backward(module: Module, function: Callable[[], None]) -> None:
@@ -35,6 +36,21 @@ def call_before_backward(module: Module, function: Callable[[], None]) -> None:
 def _call_both(first: Callable[[], None], second: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
     first()
     return second(gradient)
+
+
+def gather_before_gradient_of(module: Module, tensor: Tensor) -> None:
+    """Treat a tensor as one more output of the module."""
+    tensor.register_hook(get_state(module)._pre_backward)  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _leave_inference_mode() -> Iterator[None]:
+    """FSDP keeps the tensors that it makes for its first gather, and training could not change inference tensors."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def has_own_weights(module: Module) -> bool:
@@ -54,11 +70,15 @@ def _set_temporarily(owner: object, **values: object) -> Iterator[None]:
 class WeightGroup:
     """The weights that FSDP gathers together. A subclass overrides the two methods that announce its collectives."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, *, keeps_writes: bool) -> None:
+        """With `keeps_writes`, what a forward pass writes to the gathered weights is copied to the shards."""
+        self._keeps_writes, self._is_newly_gathered = keeps_writes, False
         self._group = group = get_state(module)._fsdp_param_group
         self._unshard, self._post_backward, self._reshard = group.unshard, group.post_backward, group.reshard
         group.unshard, group.post_backward, group.reshard = self._on_unshard, self._on_post_backward, self._on_reshard
         group._register_post_backward_hook = partial(_leave_unused_inputs_alone, group._register_post_backward_hook)
+        group.wait_for_unshard = _leave_inference_mode()(group.wait_for_unshard)
+        self._unshard = _leave_inference_mode()(self._unshard)
         # On a CPU nothing overlaps, so the buffers that FSDP fills early or frees late would only take memory.
         self._overlaps = group.device.type != "cpu"
         if not self._overlaps:
@@ -105,13 +125,35 @@ class WeightGroup:
     def _on_unshard(self, async_op: bool = False) -> None:
         if self._group._all_gather_result is None and not self._group.is_unsharded:
             self.before_gather()
+            self._is_newly_gathered = self._group._training_state is TrainingState.FORWARD
         self._unshard(async_op)
 
     def _on_reshard(self) -> None:
+        if self._keeps_writes and self._group.is_unsharded:
+            self._write_back()
         if not self.is_held:
             self._reshard()
         if not self._overlaps:
             self._group.comm_ctx.all_gather_state = None
+
+    def _write_back(self) -> None:
+        """Keep what the module has done to its weights through `.data`, as a masked or a max-norm layer does.
+
+        An older copy is not written back, because the shard may have changed since it was gathered.
+        """
+        info, is_new = self._group.mesh_info, self._is_newly_gathered
+        self._is_newly_gathered = False
+        with _leave_inference_mode():
+            for param in self._group.fsdp_params:
+                if param.is_dtensor or not param.unsharded_param.numel():
+                    continue
+                gathered, buffer = param.unsharded_param, param.all_gather_outputs[0]
+                if is_rebound := gathered.data_ptr() != buffer.data_ptr():
+                    gathered.data = buffer.data[: gathered.numel()].view(gathered.shape).copy_(gathered.data)
+                shard, dim = param.sharded_param._local_tensor.data, param.fsdp_placement.dim
+                if shard.numel() and (is_rebound or (is_new and gathered.dtype is shard.dtype)):
+                    start = info.shard_mesh_rank * param.padded_sharded_param_size[dim]
+                    shard.copy_(gathered.data.narrow(dim, start, shard.shape[dim]))
 
     def _on_post_backward(self, *_: object) -> None:
         if not self._was_ever_gathered:
@@ -123,10 +165,12 @@ class WeightGroup:
             vars(self._group.comm_ctx).update(reduce_scatter_state=None, reduce_scatter_states=[])
 
     def finish_backward(self) -> None:
-        """Reduce the gradients that arrived after FSDP's own reduction, and free the gathered weights."""
-        with _set_temporarily(self._group, _training_state=TrainingState.IDLE):
-            self._on_post_backward()
-        self.wait_for_reduction()
+        """Reduce the gradients that FSDP has passed over, and free the weights that it has left gathered."""
+        group = self._group
+        if group.is_unsharded or (self._was_ever_gathered and any(map(_has_gradient, group.fsdp_params))):
+            with _set_temporarily(group, _training_state=TrainingState.IDLE):
+                self._on_post_backward()
+            self.wait_for_reduction()
 
     def complete_gradients(self) -> list[bool | None]:
         """Give each trained weight a gradient of one dtype, because FSDP reduces only those that exist.

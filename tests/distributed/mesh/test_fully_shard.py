@@ -86,6 +86,7 @@ def describe_layout(name, **options):
 @pytest.mark.parametrize(("name", "rows"), [("full", [2, 2, 2, 0]), ("hybrid", [3] * 4)])
 def test_each_rank_has_its_shard_and_its_own_samples(ranks, name, rows):
     blocks = ["", "layers.0", "layers.1", "layers.2", "mixtures.0", "heads.0", "heads.1", "heads.2"]
+    blocks.append("constrained.0")
     expected = [(blocks, rows[rank], [rank, rank + 4], (rank, 4)) for rank in range(4)]
     assert ranks(4).run(describe_layout, name) == expected
 
@@ -138,6 +139,22 @@ def two_models():
 
 def test_data_shards_may_use_different_models(ranks):
     assert_exact(ranks, two_models)
+
+
+def accumulates_in_one_root():
+    lite, x = launch("full"), torch.ones(2, WIDTH)
+    plain = seeded(lambda: nn.ModuleDict({"first": make_block(), "second": make_block()}))(0)
+    model = lite.setup(copy.deepcopy(plain))
+    for name in plain:
+        plain[name](x).sum().backward()
+        with lite.no_backward_sync(model, name == "first"):
+            lite.backward(model.module[name](x).sum())
+    pairs = zip(model.parameters(), plain.parameters(), strict=True)
+    return max((own.grad.full_tensor() - other.grad).abs().max().item() for own, other in pairs)
+
+
+def test_gradients_are_reduced_for_a_part_that_only_ran_without_syncing(ranks):
+    assert_exact(ranks, accumulates_in_one_root)
 
 
 def count_traffic():
@@ -202,9 +219,12 @@ class Normed(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(9, WIDTH)
         self.layers = nn.ModuleList(nn.Sequential(nn.LayerNorm(WIDTH), make_block()) for _ in range(2))
+        self.router = nn.Linear(WIDTH, 1)
 
     def forward(self, tokens, skips):
         x = self.embedding(tokens)
+        with torch.autocast("cpu", enabled=False):
+            x = x * self.router(x).sigmoid()
         for layer in self.layers[skips:]:
             x = x + layer(x)
         return x

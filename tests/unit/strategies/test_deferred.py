@@ -28,8 +28,17 @@ CHANGES = {
     "read": lambda weight: weight.data.add_(weight[0, 0].item() + sum(torch.linspace(0, 1, 3).tolist())),
     "drawn": lambda weight: weight.data.add_(torch.randn(3, 3)),
     "listed": lambda weight: weight.data.copy_(torch.tensor([[1.0], [2.0], [3.0]])),
+    "numpy": lambda weight: weight.data.add_(float(weight.detach().numpy().sum())),
+    "seeded": lambda weight: (torch.manual_seed(1), weight.data.add_(torch.rand(3))),
+    "forked": lambda weight: draw_aside(weight),
     "selected": lambda weight: weight.data.mul_(len(weight.data[weight.data > 0])),
 }
+
+
+def draw_aside(weight):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(2)
+        weight.data.add_(torch.randn(3))
 
 
 def build_both(make):
@@ -94,12 +103,41 @@ def shift(module):
         tensor.data.add_(1)
 
 
-def test_a_change_after_the_block_is_refused_by_name():
+@pytest.mark.parametrize("how", ["in place", "replaced", "copied before", "copied after"])
+def test_a_change_after_the_block_is_refused_by_name(how):
     with record_construction(CPU):
         layer = nn.Linear(2, 2)
-    nn.init.zeros_(layer.bias)
+    layer = copy.deepcopy(layer) if how == "copied before" else layer
+    if how == "replaced":
+        layer.bias = nn.Parameter(torch.zeros_like(layer.bias))
+    else:
+        nn.init.zeros_(layer.bias)
     with pytest.raises(ValueError, match=r"Linear\.bias came from the meta device"):
-        materialize_model(layer, CPU)
+        materialize_model(copy.deepcopy(layer) if how == "copied after" else layer, CPU)
+
+
+class Late(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.empty(2)), nn.Parameter(torch.zeros(2))
+        self.bias.data = torch.tensor([3.0, 4.0])
+        self.projection, self.tables = torch.eye(2), [torch.arange(2) / 4]
+
+    def reset_parameters(self):
+        for weight in self.parameters():
+            nn.init.ones_(weight)
+
+
+def test_empty_weights_assigned_values_and_plain_attributes_are_filled():
+    with record_construction(CPU):
+        layer = Late()
+    materialize_model(layer, CPU)
+    found = [tensor.tolist() for tensor in (layer.weight, layer.bias, layer.projection, *layer.tables)]
+    assert found == [[1, 1], [3, 4], [[1, 0], [0, 1]], [0, 0.25]]
+
+
+def test_layers_that_are_seeded_alike_are_equal():
+    assert_same_values(lambda: nn.ModuleList((torch.manual_seed(1), nn.Linear(2, 2))[1] for _ in range(2)))
 
 
 def test_a_recorded_model_can_be_pickled():

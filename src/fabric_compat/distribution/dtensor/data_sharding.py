@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -15,9 +15,11 @@ from torch.distributed.tensor import DTensor
 from fabric_compat.distribution.dtensor.collectives import gather_from_region
 from fabric_compat.distribution.dtensor.groups import MeshGroups, get_shard_dims, to_local
 from fabric_compat.distribution.dtensor.lockstep import get_lockstep
+from fabric_compat.internals.torch_autograd import is_in_backward
 from fabric_compat.internals.torch_fully_shard import (
     WeightGroup,
     call_before_backward,
+    gather_before_gradient_of,
     has_own_weights,
     initialize_root,
 )
@@ -59,15 +61,21 @@ class DataSharding:
             root.set_requires_gradient_sync(syncs)
 
     def begin_backward(self) -> None:
-        self.lockstep.begin_backward(syncs=self.syncs)
+        if is_in_backward():
+            self.lockstep.begin_backward(syncs=self.syncs)
+            self.lockstep.call_before_end(self._finish_backward)
+
+    def _finish_backward(self) -> None:
+        """Finish what FSDP has missed: a unit that ran again after its reduction, or whose root took no part."""
+        for unit in () if torch.is_grad_enabled() else self._units.values():
+            unit.is_held = False
+            unit.finish_backward()
 
     def _before_backward(self, unit: _Unit | None) -> None:
         self.begin_backward()
         self.on_backward()
         if unit is not None and torch.is_grad_enabled():
             unit.hold()
-        elif unit is not None:
-            unit.release_at_end()
 
     def check_no_weight_rebound(self) -> None:
         for root in self.roots:
@@ -97,13 +105,15 @@ class DataSharding:
 
 class _Unit(WeightGroup):
     def __init__(self, module: nn.Module, owner: DataSharding) -> None:
-        super().__init__(module)
+        layers = [layer for layer in module.modules() if not _is_stock(layer)]
+        super().__init__(module, keeps_writes=bool(layers))
+        if layers:
+            module.register_forward_hook(partial(_watch_stored_tensors, layers))
         self.owner, self.position = owner, owner.lockstep.draw_number()
         self._gather = owner.lockstep.add_turn(self._join_gather, self.position)
         # A backward pass gathers the previous unit before it reduces this one. A unit draws three numbers.
         self._reduction = owner.lockstep.add_turn(self._join_reduction, self.position - 4)
         self._watched: set[Tensor] = set()
-        self._is_being_released = False
 
     def before_gather(self) -> None:
         self.owner.begin_backward()  # Activation checkpointing may run a unit before any gradient has reached one.
@@ -129,7 +139,7 @@ class _Unit(WeightGroup):
 
     def hold(self) -> None:
         """Keep the weights gathered, because a backward pass with `create_graph=True` puts them in a second graph."""
-        self.is_held, self._is_being_released = True, False
+        self.is_held = True
         for weight in self.gathered_weights:
             if weight.requires_grad and weight not in self._watched:
                 self._watched.add(weight)
@@ -137,18 +147,21 @@ class _Unit(WeightGroup):
 
     def _on_gradient(self, _: Tensor) -> None:
         """The second graph reaches the weights without passing the unit's outputs, where FSDP has its hooks."""
-        if not torch.is_grad_enabled():
-            self.owner.begin_backward()
-            self.release_at_end()
+        self.owner.begin_backward()
 
-    def release_at_end(self) -> None:
-        if self.is_held and not self._is_being_released:
-            self._is_being_released = True
-            self.owner.lockstep.call_before_end(self._release)
 
-    def _release(self) -> None:
-        self.is_held = self._is_being_released = False
-        self.finish_backward()
+def _is_stock(layer: nn.Module) -> bool:
+    """Return whether the layer's `forward` is a library's that neither writes to weights nor stores a loss."""
+    return type(layer).forward.__module__.startswith(("torch.", "transformers.", "peft.", "fabric_compat."))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _watch_stored_tensors(layers: Sequence[nn.Module], unit: nn.Module, *_: object) -> None:
+    """Gather the unit for the gradient of an auxiliary loss that one of its layers keeps as an attribute."""
+    for layer in layers if torch.is_grad_enabled() and not is_in_backward() else ():
+        for value in vars(layer).values():
+            if type(value) is Tensor and value.grad_fn is not None:
+                gather_before_gradient_of(unit, value)
 
 
 class _Weight:

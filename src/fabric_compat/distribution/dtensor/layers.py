@@ -5,7 +5,7 @@ Linear layers, embeddings and experts compute with their local shard. Any other 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NoReturn
@@ -92,9 +92,13 @@ class _GathersOnAccess(nn.Module):
     _mesh_forward_state: ForwardState
     # The dimensions that stay sharded, by axis.
     _mesh_kept_shards: Mapping[str, int] = {}
+    # The shards, by name, of the weights that FSDP gathers in the dtype of autocast.
+    _mesh_rounded: Mapping[str, Tensor] = {}
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
+        if name in self._mesh_rounded and not torch.is_autocast_enabled(value.device.type):  # type: ignore[arg-type]
+            value = self._mesh_rounded[name] if self._mesh_forward_state.is_computing else value
         if isinstance(value, DTensor) and self._mesh_forward_state.is_computing:
             return get_local_weight(value, self._mesh_kept_shards, self._mesh_forward_state)
         return value
@@ -229,8 +233,11 @@ def find_sharding(layer: nn.Module, path: str, axes: Axes, groups: MeshGroups) -
     return LayerSharding(path, features, shape, inputs, named[features.outputs])
 
 
-def compute_with_shards(layer: nn.Module, split: LayerSharding | None, forward_state: ForwardState) -> None:
-    vars(layer).update(_mesh_split=split, _mesh_forward_state=forward_state)
+def compute_with_shards(
+    layer: nn.Module, split: LayerSharding | None, forward_state: ForwardState, rounded: Collection[Tensor]
+) -> None:
+    own_rounded = {name: weight for name, weight in layer.named_parameters(recurse=False) if weight in rounded}
+    vars(layer).update(_mesh_split=split, _mesh_forward_state=forward_state, _mesh_rounded=own_rounded)
     own: type = type(layer)
     kind: str | None = None if split is None else split.features.kind
     if kept := _find_expert_shards(layer, forward_state.groups):

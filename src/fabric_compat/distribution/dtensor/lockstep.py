@@ -72,7 +72,7 @@ class _Pass:
         self.unneeded: set[int] = set()
         self.used_weights: set[int] = set()
         self.filled_weights: dict[int, Tensor] = {}
-        self.last_steps: list[Callable[[], None]] = []
+        self.last_steps: dict[Callable[[], None], None] = {}
         self.cleanups: list[Callable[[], None]] = []
 
     def make_report(self, wanted: Turn | None) -> _Report:
@@ -129,9 +129,9 @@ class Lockstep:
             call_after_backward(lambda: call_after_backward(self._end))
 
     def call_before_end(self, function: Callable[[], None]) -> None:
-        """Call `function` when this rank has finished the work of the open pass. It may still take turns."""
+        """Call `function` once when this rank has finished the work of the open pass. It may still take turns."""
         if self._pass is not None:
-            self._pass.last_steps.append(function)
+            self._pass.last_steps[function] = None
 
     def call_after_end(self, function: Callable[[], None]) -> None:
         if self._pass is not None:
@@ -206,7 +206,7 @@ class Lockstep:
         if (current := self._pass) is None:
             return
         try:
-            for step in current.last_steps:
+            for step in list(current.last_steps):
                 step()
             reports = self._advance(current, None)
         finally:

@@ -84,15 +84,15 @@ def shard_model(
         layer: find_sharding(layer, path, layouts.get(f"{path}.weight".lstrip("."), ()), groups)
         for path, layer in model.named_modules()
     }
-    rounded = list_autocast_weights(model)
+    castable = set() if gather_dtype is None else list_autocast_weights(model)
     placed = place_model(model, plan, groups, gather_dtype)
     track_replacements({before[name]: weight for name, weight in model.named_parameters()}, groups)
-    exact = {weight for name, weight in model.named_parameters() if before[name] not in rounded}
-    data_sharding = DataSharding(model, groups, exact) if placed.units else None
+    rounded = {weight for name, weight in model.named_parameters() if before[name] in castable}
+    data_sharding = DataSharding(model, groups, set(model.parameters()) - rounded) if placed.units else None
     forward_state = ForwardState(groups, data_sharding)
     for layer, split in splits.items():
         if any(isinstance(param, DTensor) for param in layer._parameters.values()):
-            compute_with_shards(layer, split, forward_state)
+            compute_with_shards(layer, split, forward_state, rounded)
         if split is not None and split.outputs is not None:
             split.may_stay_split = split.path in plan.split_outputs
     hook_model_state(model)

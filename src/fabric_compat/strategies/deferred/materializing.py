@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from fabric_compat.diagnostics.warning import warn_on_rank_zero
 from fabric_compat.internals.torch_dispatch import bypass_function_modes
 from fabric_compat.strategies.deferred.recipes import UNKNOWN, Recipe, find_recipe, forget_recipes, replay
-from fabric_compat.strategies.deferred.uninitialized import make_uninitialized, wrap_like
+from fabric_compat.strategies.deferred.uninitialized import is_uninitialized, make_uninitialized, wrap_like
 from fabric_compat.utils.types import Args, Kwargs
 
 
@@ -26,6 +26,8 @@ def materialize_layer(layer: nn.Module, device: torch.device, *, is_strict: bool
     recipes = {name: find_recipe([(layer, name)]) for name in meta}
     known: dict[str, Recipe] = {name: recipe for name, recipe in recipes.items() if recipe and recipe is not UNKNOWN}
     values = dict(zip(known, replay(list(known.values()), device), strict=True))
+    # What the constructor has left empty may be meant for `reset_parameters`.
+    known = {name: recipe for name, recipe in known.items() if recipe.reader or not is_uninitialized(values[name])}
     if isinstance(layer, nn.RNNBase):  # A tensor with a weak reference cannot be swapped.
         layer._flat_weight_refs.clear()
     for name, old in meta.items():
@@ -37,8 +39,11 @@ def materialize_layer(layer: nn.Module, device: torch.device, *, is_strict: bool
     changed = [name for name, recipe in recipes.items() if recipe is UNKNOWN]
     unset = [name for name in meta if name not in known]
     reset = getattr(layer, "reset_parameters", None)
-    if unset and not known and not changed and callable(reset):
+    if unset and not changed and callable(reset):
+        kept = {name: meta[name].detach().clone() for name in known}
         reset()
+        for name, value in kept.items():
+            meta[name].detach().copy_(value)
     elif unset:
         message = (
             f"{type(layer).__name__}.{unset[0]} came from the meta device and got no values. Build and initialize the "

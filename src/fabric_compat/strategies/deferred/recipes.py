@@ -5,9 +5,10 @@ Operations are recorded for the memory that they write, so a change through a vi
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,10 +17,10 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
+from fabric_compat.strategies.deferred.randomness import Draw
 from fabric_compat.strategies.deferred.uninitialized import mark_uninitialized
 from fabric_compat.strategies.shards import Window
-from fabric_compat.utils.rng import get_device_generators, get_state, preserve_states, set_state
-from fabric_compat.utils.tree import leaves
+from fabric_compat.utils.tree import leaves, map_tensors
 from fabric_compat.utils.types import Args, Kwargs
 
 # Returns a slice of a tensor that lies in a file.
@@ -76,12 +77,11 @@ class Step:
     kwargs: Kwargs
     # For each value that the call returns, its recipe if it is a tensor in new memory.
     results: Sequence[Recipe | None] = ()
-    is_random: bool = False
+    draw: Draw | None = None
     # Set if the call overwrites its first argument with values from a file.
     reader: Reader | None = None
     time: int = field(default_factory=lambda: next(_clock))
-    # The generator's state at the first replay. Copies of a layer replay the same step, and need the same numbers.
-    random_state: object = None
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
 
 def record_step(step: Step, written: Iterable[Recipe]) -> None:
@@ -111,6 +111,16 @@ def _list_steps(recipes: Sequence[Recipe]) -> list[Step]:
     return sorted(found, key=lambda step: step.time)
 
 
+@contextmanager
+def _use_default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
 class _Replay:
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -125,7 +135,7 @@ class _Replay:
 
     def run(self, step: Step) -> None:
         args, kwargs = apply_to_collection((step.args, step.kwargs), (Recipe, Tensor, torch.device), self._make_real)
-        with self._repeat_random_numbers(step):
+        with _use_default_dtype(step.default_dtype), nullcontext() if step.draw is None else step.draw.repeat():
             results = list(leaves(step.function(*args, **kwargs)))
         for recipe, result in zip(step.results, results, strict=False):
             if recipe is not None and isinstance(result, Tensor):
@@ -136,28 +146,15 @@ class _Replay:
             return self.get_tensor(value)
         return value.to(self.device) if isinstance(value, Tensor) else self.device
 
-    @contextmanager
-    def _repeat_random_numbers(self, step: Step) -> Iterator[None]:
-        if not step.is_random:
-            yield
-            return
-        generators = get_device_generators(self.device)
-        generator = step.kwargs.get("generator") or generators.get("cuda", generators["torch"])
-        if step.random_state is None:
-            step.random_state = get_state(generator)
-            yield
-            return
-        with preserve_states({"own": generator}):
-            set_state(generator, step.random_state)
-            yield
-
 
 @torch.no_grad()
 def replay(recipes: Sequence[Recipe], device: torch.device) -> list[Tensor]:
-    """Return the values of the tensors. Random numbers come from the generators as they are now."""
+    """Return the values of the tensors. Random numbers come from the generators as they are now, unless the
+    constructor has seeded them again after the draw.
+    """
     steps = _list_steps(recipes)
-    own_generators = [step.kwargs["generator"] for step in steps if step.kwargs.get("generator") is not None]
-    state = _Replay(own_generators[0].device if own_generators else device)
+    generators = [step.draw.stream.generator for step in steps if step.draw is not None]
+    state = _Replay(generators[0].device if generators else device)
     for step in steps:
         state.run(step)
     return [state.get_tensor(recipe).to(device).contiguous() for recipe in recipes]
@@ -165,15 +162,23 @@ def replay(recipes: Sequence[Recipe], device: torch.device) -> list[Tensor]:
 
 class _Entry(NamedTuple):
     recipe: Recipe
-    tensor_id: int
+    tensor: Tensor
     version: int
+
+    @property
+    def is_current(self) -> bool:
+        return self.recipe is not UNKNOWN and self.version == self.tensor._version
 
 
 class _ModuleRecipes(dict[str, _Entry]):
     """The recipes of a module's tensors by name. Unlike a tensor's memory, they outlast `to(dtype)` and copying."""
 
-    def __deepcopy__(self, memo: object) -> _ModuleRecipes:
-        return self
+    def __deepcopy__(self, memo: dict[int, object]) -> _ModuleRecipes:
+        result = _ModuleRecipes()
+        for name, entry in self.items():
+            tensor = copy.deepcopy(entry.tensor, memo)
+            result[name] = _Entry(entry.recipe if entry.is_current else UNKNOWN, tensor, tensor._version)
+        return result
 
     def __reduce__(self) -> tuple[object, ...]:
         return dict, ()
@@ -184,7 +189,7 @@ def attach_recipes(module: nn.Module) -> None:
     tensors = {**module._parameters, **module._buffers}
     meta = {name: tensor for name, tensor in tensors.items() if tensor is not None and _is_recorded(tensor)}
     if meta:
-        entries = {name: _Entry(Recipe(tensor), id(tensor), tensor._version) for name, tensor in meta.items()}
+        entries = {name: _Entry(Recipe(tensor), tensor, tensor._version) for name, tensor in meta.items()}
         vars(module)[_ATTRIBUTE] = _ModuleRecipes(entries)
 
 
@@ -198,11 +203,28 @@ def find_recipe(holders: Sequence[tuple[nn.Module, str]]) -> Recipe | None:
     tensor = module._parameters[name] if name in module._parameters else module._buffers[name]
     assert tensor is not None
     entries = [entry for owner, key in holders if (entry := vars(owner).get(_ATTRIBUTE, {}).get(key)) is not None]
-    if any(entry.tensor_id == id(tensor) and entry.version != tensor._version for entry in entries):
+    own = [entry for entry in entries if entry.tensor is tensor]
+    if not all(entry.is_current for entry in own):
         return UNKNOWN
     if _is_recorded(tensor):
         return Recipe(tensor)
-    return next((entry.recipe for entry in entries if entry.recipe.shape == tensor.shape), None)
+    # A cast keeps a parameter, but replaces a buffer.
+    cast = [entry for entry in entries if not isinstance(tensor, nn.Parameter) and entry.tensor.dtype != tensor.dtype]
+    found = (entry.recipe for entry in (*own, *cast) if entry.is_current and entry.recipe.shape == tensor.shape)
+    return next(found, UNKNOWN if entries else None)
+
+
+def replay_attributes(module: nn.Module, device: torch.device) -> None:
+    """Give values to the meta tensors that a module keeps as plain attributes, which no strategy would find."""
+
+    def make_real(tensor: Tensor) -> Tensor:
+        is_constant = type(tensor) is Tensor and tensor.grad_fn is None and _is_recorded(tensor)
+        return replay([Recipe(tensor)], device)[0].requires_grad_(tensor.requires_grad) if is_constant else tensor
+
+    for name, value in list(vars(module).items()):
+        is_plain = type(value) in (Tensor, list, tuple, dict) and name not in ("_parameters", "_buffers")
+        if is_plain and any(type(leaf) is Tensor and leaf.is_meta for leaf in leaves(value)):
+            vars(module)[name] = map_tensors(make_real, value)
 
 
 def forget_recipes(model: nn.Module) -> None:

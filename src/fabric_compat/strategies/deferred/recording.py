@@ -18,7 +18,15 @@ from torch.nn.modules import module as module_hooks
 from torch.overrides import TorchFunctionMode
 
 from fabric_compat.internals.torch_dispatch import Operator, TorchDispatchMode, list_written_arguments
-from fabric_compat.strategies.deferred.recipes import Recipe, Step, attach_recipes, record_step, replay
+from fabric_compat.strategies.deferred.randomness import DrawRecorder
+from fabric_compat.strategies.deferred.recipes import (
+    Recipe,
+    Step,
+    attach_recipes,
+    record_step,
+    replay,
+    replay_attributes,
+)
 from fabric_compat.utils import patches
 from fabric_compat.utils.tree import leaves
 from fabric_compat.utils.types import Args, Kwargs
@@ -38,32 +46,43 @@ def record_construction(device: torch.device) -> Iterator[None]:
     def note_module(module: nn.Module, *_: object) -> None:
         modules[id(module)] = module
 
+    draws = DrawRecorder(device)
     with patches.RECORDED_CONSTRUCTION.temporarily(), ExitStack() as stack:
         for kind in ("parameter", "buffer", "module"):
             register = getattr(module_hooks, f"register_module_{kind}_registration_hook")
             patches.RECORDED_CONSTRUCTION.record(register(note_module).remove)
-        stack.enter_context(_CreateOnMeta())
-        stack.enter_context(_RecordOperators(device))
+        stack.callback(draws.finish)
+        stack.enter_context(_CreateOnMeta(draws))
+        stack.enter_context(_RecordOperators(device, draws))
         yield
     # A layer that was copied has registered nothing, but its parent has.
     for layer in nn.ModuleList(modules.values()).modules():
         attach_recipes(layer)
+        replay_attributes(layer, device)
 
 
 class _CreateOnMeta(TorchFunctionMode):
+    def __init__(self, draws: DrawRecorder) -> None:
+        self._draws = draws
+
     def __torch_function__(
         self, function: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
         if function in _FACTORIES and kwargs.get("device") is None and kwargs.get("out") is None:
             return function(*args, **{**kwargs, "device": "meta"})
+        attribute = getattr(function, "__self__", None)
+        if attribute is Tensor.data and len(args) == 2 and args[0].is_meta != args[1].is_meta:
+            args = args[0], args[1].to(args[0].device)
+        elif function in (Tensor.numpy, Tensor.__array__) and args[0].is_meta:
+            args = args[0].cpu(), *args[1:]
         result = function(*args, **kwargs)
-        if result is True and getattr(function, "__self__", None) is Tensor.is_meta:
-            _record_skipped_initializer(sys._getframe(1))
+        if result is True and attribute is Tensor.is_meta:
+            _record_skipped_initializer(sys._getframe(1), self._draws)
         return result
 
 
-def _record_skipped_initializer(frame: FrameType) -> None:
+def _record_skipped_initializer(frame: FrameType, draws: DrawRecorder) -> None:
     """Record a call of a function such as `trunc_normal_`, which asks for `is_meta` and then does nothing."""
     while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
         frame = frame.f_back
@@ -71,7 +90,8 @@ def _record_skipped_initializer(frame: FrameType) -> None:
         call = inspect.getargvalues(frame)
         kwargs = {name: call.locals[name] for name in call.args}
         target = Recipe(kwargs.pop("tensor"))
-        record_step(Step(frame.f_globals[frame.f_code.co_name], (target,), kwargs, is_random=True), [target])
+        draw = draws.record(kwargs["generator"]) if "generator" in kwargs else None
+        record_step(Step(frame.f_globals[frame.f_code.co_name], (target,), kwargs, draw=draw), [target])
 
 
 def _is_meta(value: object) -> bool:
@@ -79,9 +99,9 @@ def _is_meta(value: object) -> bool:
 
 
 class _RecordOperators(TorchDispatchMode):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, draws: DrawRecorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._device = device
+        self._device, self._draws = device, draws
 
     def __torch_dispatch__(
         self, operator: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -102,7 +122,7 @@ class _RecordOperators(TorchDispatchMode):
             if written:
                 raise
             return self._run_on_values(operator, args, kwargs)
-        _record_call(operator, recorded, result, written)
+        _record_call(operator, recorded, result, written, self._draws)
         return result
 
     def _run_on_values(self, operator: Operator, args: Args, kwargs: Kwargs) -> object:
@@ -124,7 +144,9 @@ def _move_to_meta(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_meta or tensor.ndim == 0 else tensor.to("meta")
 
 
-def _record_call(operator: Operator, recorded: tuple[Args, Kwargs], result: object, written: list[object]) -> None:
+def _record_call(
+    operator: Operator, recorded: tuple[Args, Kwargs], result: object, written: list[object], draws: DrawRecorder
+) -> None:
     inputs = {value.memory for value in leaves(recorded) if isinstance(value, Recipe)}
     results = [Recipe(value) if isinstance(value, Tensor) and value.is_meta else None for value in leaves(result)]
     # A result in the memory of an input is a view, or that input itself.
@@ -132,7 +154,6 @@ def _record_call(operator: Operator, recorded: tuple[Args, Kwargs], result: obje
     if "empty" in operator.__name__ or torch.Tag.inplace_view in operator.tags or not (written or any(results)):
         return
     args, kwargs = recorded
-    if results and results[0] is not None and not any(isinstance(value, (Recipe, Tensor)) for value in leaves(args)):
-        kwargs = {**kwargs, "dtype": results[0].dtype}  # The default dtype may be another by the time of the replay.
-    step = Step(operator, args, kwargs, results, is_random=torch.Tag.nondeterministic_seeded in operator.tags)
+    draw = draws.record(kwargs.get("generator")) if torch.Tag.nondeterministic_seeded in operator.tags else None
+    step = Step(operator, args, kwargs, results, draw)
     record_step(step, [Recipe(tensor) for tensor in written if isinstance(tensor, Tensor)])

@@ -48,7 +48,10 @@ def convert_to_saved_layout(
     folder: Folder, unchanged: Manifest, tuned: Mapping[str, TensorEntry], changes: Json
 ) -> SavedLayout | None:
     """Return what `save_pretrained` would write, or `None` if `tuned` is no state of a class that transformers has."""
-    if find_spec("transformers") is None or _make_config(folder, changes) is None:
+    try:
+        if find_spec("transformers") is None or _make_config(folder, changes) is None:
+            return None
+    except Exception:  # The library cannot read this config, so it would not have built the model. Its errors vary.
         return None
     changes, tensors, warnings = _name_labels(changes), dict(tuned), []
     if not (twins := _find_fitting_models(folder, tuned, changes)):
@@ -94,10 +97,11 @@ def _name_labels(changes: Json) -> Json:
 def _make_config(folder: Folder, changes: Json) -> PreTrained | None:
     from transformers import CONFIG_MAPPING
 
-    table = apply_changes(folder.config or {}, changes)
-    if not isinstance(kind := table.get("model_type"), str) or kind not in CONFIG_MAPPING:
+    if not isinstance(kind := (folder.config or {}).get("model_type"), str) or kind not in CONFIG_MAPPING:
         return None
-    return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(table))
+    # The library reads the file itself, because it has its own spelling of values such as infinity.
+    table, _ = CONFIG_MAPPING[kind].get_config_dict(folder.path)
+    return CONFIG_MAPPING[kind].from_dict(apply_changes(table, copy.deepcopy(changes)))
 
 
 def _find_fitting_models(folder: Folder, tuned: Mapping[str, TensorEntry], changes: Json) -> list[PreTrained]:
@@ -106,7 +110,9 @@ def _find_fitting_models(folder: Folder, tuned: Mapping[str, TensorEntry], chang
     modeling = type(config).__module__.replace(".configuration_", ".modeling_")
     members = vars(import_module(modeling)) if find_spec(modeling) else {}
     classes = {name: members[name] for name in members.get("__all__", ()) if not name.endswith("PreTrainedModel")}
-    named = [model for name in config.architectures or () for model in _try_to_build(classes.pop(name, None), config)]
+    library = import_module("transformers")
+    listed = (classes.pop(name, None) or getattr(library, name, None) for name in config.architectures or ())
+    named = [model for cls in listed for model in _try_to_build(cls, config)]
     if named and not _list_absent_keys(named[0], tuned) and tuned.keys() <= named[0].state_dict().keys():
         return named[:1]
     others = () if "architectures" in changes else classes.values()
