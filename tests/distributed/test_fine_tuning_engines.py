@@ -56,7 +56,8 @@ def tunes_an_adapter(lite, folder):
 
     def adapt(model):
         return peft.get_peft_model(
-            model, peft.LoraConfig(r=2, task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj"])
+            model,
+            peft.LoraConfig(r=2, task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj"], modules_to_save=["norm"]),
         )
 
     source, auto_class = write_source(lite, "llama", folder), get_auto_class("llama")
@@ -82,6 +83,19 @@ def test_lora_from_loading_to_a_merged_export(ranks, tmp_path, strategy):
     for error, merging in ranks(2).run(under, strategy, tunes_an_adapter, tmp_path):
         assert error < 1e-6
         assert ("as `adapter=`" if strategy in ("fsdp", "zero3") else "no error") in merging
+
+
+def saves_itself(lite, folder):
+    source, auto_class = write_source(lite, "llama", folder), get_auto_class("llama")
+    model, _ = lite.setup_pretrained(auto_class, source, optimizer=make_optimizer)
+    model.save_pretrained(folder / "saved")
+    lite.barrier()
+    return distance(*(auto_class.from_pretrained(path).state_dict() for path in (source, folder / "saved")))
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "fully_shard"])
+def test_save_pretrained_on_all_ranks_writes_whole_weights(ranks, tmp_path, strategy):
+    assert ranks(2).run(under, strategy, saves_itself, tmp_path) == [0, 0]
 
 
 def averages(lite, how):

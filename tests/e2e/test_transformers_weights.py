@@ -54,9 +54,10 @@ def test_a_base_model_loads_from_a_checkpoint_with_a_head(hf, tmp_path, name, he
 def test_a_new_head_is_reported_and_exported_with_its_labels(hf, tmp_path):
     source = save_tiny("bert", tmp_path / "source")
     model = hf.BertForTokenClassification(hf.AutoConfig.from_pretrained(source, num_labels=5))
-    with pytest.warns(UserWarning, match="lacks classifier.weight, classifier.bias"):
+    with pytest.warns(UserWarning, match="no values for classifier.weight, classifier.bias"):
         assert load_hf_weights(model, source).missing_keys == ["classifier.weight", "classifier.bias"]
-    tuned = export_hf_safetensors(source, tmp_path / "tuned", weights=model.state_dict())
+    with pytest.warns(UserWarning, match="LABEL_0"):
+        tuned = export_hf_safetensors(source, tmp_path / "tuned", weights=model.state_dict())
     assert json.loads((tuned / "config.json").read_text())["architectures"] == ["BertForTokenClassification"]
     assert_same_weights(hf.AutoModelForTokenClassification.from_pretrained(tuned), model)
 
@@ -121,7 +122,13 @@ def test_the_dtype_follows_the_precision(hf, tmp_path, precision, options, dtype
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"device_map": "auto"}, "got device_map"), ({"adapt": lambda model: None}, "adapt has to return the model")],
+    [
+        ({"device_map": "auto"}, "got device_map"),
+        ({"revision": "main"}, "got revision"),
+        ({"adapt": lambda model: None}, "adapt has to return the model"),
+        ({"adapt": lambda model: model.lm_head}, "adapt has to return the model"),
+        ({"optimizer": torch.optim.SGD}, "Pass a function"),
+    ],
 )
 def test_an_argument_that_would_be_lost_is_an_error(hf, tmp_path, options, message):
     with pytest.raises(TypeError, match=message):
@@ -156,3 +163,57 @@ def test_loading_below_dora_is_refused(hf, tmp_path):
 def test_built_in_rules_refuse_another_family(tmp_path):
     with pytest.raises(ValueError, match=r"'mixtral' model.*cover llama"):
         convert_hf_safetensors_multiprocess(save_tiny("mixtral", tmp_path / "source"), tmp_path / "converted", "litgpt")
+
+
+@pytest.mark.parametrize("labels", [["score"], ["a", "b"], ["a", "b", "c"]])
+@pytest.mark.parametrize("name", ["distilbert", "gpt2"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_classifier_is_exported_with_its_config(hf, tmp_path, name, labels):
+    source, auto_class = save_tiny(name, tmp_path / "source"), hf.AutoModelForSequenceClassification
+    model = Lite("cpu").setup_pretrained(auto_class, source, id2label=dict(enumerate(labels)), pad_token_id=5)
+    tuned = export_hf_safetensors(source, tmp_path / "tuned", weights=model.state_dict(), config_changes=model.config)
+    actual = auto_class.from_pretrained(tuned)
+    assert (list(actual.config.id2label.values()), actual.config.pad_token_id) == (labels, 5)
+    assert actual.config.architectures == [type(actual).__name__]
+    assert_same_weights(actual, model)
+
+
+def test_a_config_with_infinity_is_exported(hf, tmp_path):
+    sizes = {"vocab_size": 8, "hidden_size": 8, "num_heads": 2, "head_dim": 8, "n_groups": 1, "num_hidden_layers": 1}
+    (model := hf.Mamba2ForCausalLM(hf.Mamba2Config(**sizes, tie_word_embeddings=True))).save_pretrained(tmp_path / "a")
+    tuned = export_hf_safetensors(tmp_path / "a", tmp_path / "b", weights=model.state_dict())
+    assert load_file(tuned / "model.safetensors").keys() == load_file(tmp_path / "a" / "model.safetensors").keys()
+
+
+@pytest.mark.parametrize(("lost", "options"), [("masked_spec_embed", {}), ("projector.bias", {"strict": False})])
+def test_a_weight_that_may_be_missing_gets_a_warning(hf, tmp_path, lost, options):
+    source = save_tiny("wav2vec2", tmp_path)
+    kept = {key: value for key, value in load_file(source / "model.safetensors").items() if not key.endswith(lost)}
+    save_file({key: value.clone() for key, value in kept.items()}, source / "model.safetensors")
+    with pytest.warns(UserWarning, match=lost):
+        model = Lite("cpu").setup_pretrained(hf.AutoModelForAudioClassification, source, **options)
+    assert all(weight.isfinite().all() for weight in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("PromptTuningConfig", {"num_virtual_tokens": 2}),
+        ("PrefixTuningConfig", {"num_virtual_tokens": 2}),
+        ("LoraConfig", {"trainable_token_indices": [3, 4]}),
+        ("IA3Config", {}),
+        ("AdaLoraConfig", {"total_step": 10}),
+    ],
+)
+def test_other_kinds_of_adapter_compute_what_they_do_after_from_pretrained(hf, tmp_path, kind, options):
+    import peft
+
+    def adapt(model):
+        return peft.get_peft_model(model, getattr(peft, kind)(task_type="CAUSAL_LM", **options))
+
+    source, tokens = save_tiny("llama", tmp_path), torch.arange(3, 8)[None]
+    model = Lite("cpu").setup_pretrained(hf.AutoModelForCausalLM, source, adapt=adapt)
+    expected = adapt(hf.AutoModelForCausalLM.from_pretrained(source))
+    drawn = {key: value for key, value in model.state_dict().items() if "prompt_encoder" in key}
+    expected.load_state_dict(drawn, strict=False)
+    assert_close(model(tokens).logits, expected(tokens).logits)

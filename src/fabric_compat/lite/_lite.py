@@ -286,7 +286,8 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
             adapt: A function that changes the model before it is sharded and returns it, as `get_peft_model` does.
             optimizer: A function that takes the model and returns its optimizer.
             options: Entries of the config, such as `num_labels`, and the arguments `dtype`, `attn_implementation`,
-                `experts_implementation` and `ignore_mismatched_sizes` of `from_pretrained`.
+                `experts_implementation` and `ignore_mismatched_sizes` of `from_pretrained`. With `strict=False`, a
+                weight that the checkpoint lacks is only a warning.
 
         Returns:
             What `setup` returns for the model, and for the optimizer if there is one.
@@ -297,6 +298,10 @@ class Lite(metaclass=ABCMeta):  # noqa: B024  (subclasses rely on it for their a
                 AutoModelForCausalLM, "openai-community/gpt2", optimizer=lambda model: AdamW(model.parameters())
             )
         """
+        if isinstance(optimizer, type):
+            raise TypeError(
+                f"Pass a function, as in `optimizer=lambda model: {optimizer.__name__}(model.parameters())`."
+            )
         model = build_model(self.__held, model_class, source, adapt, options)
         return Lite.setup(self, model, *([] if optimizer is None else [optimizer(model)]))
 

@@ -25,13 +25,13 @@ from fabric_compat.comm.forward_counter import count_forwards
 from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.internals.fabric_launchers import _SubprocessScriptLauncher
 from fabric_compat.internals.torch_fsdp import _is_fsdp_flattened
-from fabric_compat.strategies.adapters import refuse_merging, wrap_merging
 from fabric_compat.strategies.base import MODEL_LOADING, MODEL_STATE, OPTIMIZER_STATE, ShardedStrategy
 from fabric_compat.strategies.clipping import BY_NORM, clip_by_norm, register_clipping
 from fabric_compat.strategies.deferred.materializing import materialize_layer
 from fabric_compat.strategies.deferred.recipes import forget_recipes
 from fabric_compat.strategies.deferred.recording import record_construction
 from fabric_compat.strategies.fsdp_state import gather_optimizer_state, make_full_state_settings, shard_optimizer_state
+from fabric_compat.strategies.hugging_face import refuse_merging, save_through_wrapper, wrap_adapter_methods
 from fabric_compat.strategies.parameters import list_parameters
 from fabric_compat.utils.types import Kwargs, StateDict
 
@@ -104,7 +104,8 @@ class FSDPStrategy(ShardedStrategy, StockFSDP):
         self._models += (module,)
         count_forwards(module)
         forget_recipes(module)
-        wrap_merging(module, refuse_merging)
+        save_through_wrapper(module.get_submodule("_fsdp_wrapped_module"), module)
+        wrap_adapter_methods(module, refuse_merging)
         if self.sharding_strategy is not ShardingStrategy.NO_SHARD:
             group: Any = module.process_group
             clip = partial(clip_by_norm, total_norm=partial(_compute_total_norm, group, self.root_device))

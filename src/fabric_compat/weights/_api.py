@@ -59,7 +59,7 @@ def export_hf_safetensors(
     weights: Mapping[str, Tensor] | PathLike | None = None,
     adapter: PathLike | None = None,
     rules: object = None,
-    config_changes: Mapping[str, object] | None = None,
+    config_changes: object = None,
     workers: int | None = None,
 ) -> Path:
     """Write a folder that transformers loads, from tuned weights or a converted folder. Call this in one process.
@@ -71,7 +71,7 @@ def export_hf_safetensors(
             checkpoints. It is exported in place of the folder's own tensors.
         adapter: The folder of an adapter that peft has saved. It is merged into the weights of `src_dir`.
         rules: The rules, in any form that a conversion accepts. A converted folder has recorded its own.
-        config_changes: Entries to change in `config.json`.
+        config_changes: Entries to change in `config.json`, as a mapping or as the `config` of the tuned model.
         workers: At most this many shards are written at a time.
 
     Returns:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from fabric_compat.utils.classes import has_base_named
 from fabric_compat.utils.types import Json
 from fabric_compat.weights._rules import WeightRules
 from fabric_compat.weights._schemes import resolve_rules
@@ -34,16 +35,11 @@ def plan_conversion_job(source: object, model: object, config: object) -> Conver
 
 
 def plan_export_job(
-    source: object, weights: object, model: object, config_changes: Mapping[str, object] | None, adapter: object = None
+    source: object, weights: object, model: object, config_changes: object, adapter: object = None
 ) -> ConversionPlan:
     rules = None if model is None else resolve_rules(model)
-    try:
-        changes = json.loads(json.dumps(dict(config_changes or {})))
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"config_changes must map names to values of JSON, but is {format_value(config_changes)}."
-        ) from None
     folder = read_folder(resolve_source(source, "src_dir"))
+    changes = _parse_changes(config_changes, folder)
     if adapter is not None:
         if weights is not None or rules is not None:
             raise ValueError("adapter is merged into the weights of src_dir, so leave out `weights` and `rules`.")
@@ -53,6 +49,18 @@ def plan_export_job(
     if weights is None:
         return plan_export(folder, _find_manifest(folder, rules, None), folder.tensors, changes)
     return _plan_tuned_export(folder, weights, rules, changes)
+
+
+def _parse_changes(given: object, folder: Folder) -> Json:
+    if has_base_named(type(given), "transformers", "PreTrainedConfig"):
+        from fabric_compat.weights.live.transformers_export import list_config_changes
+
+        return list_config_changes(folder, given)
+    try:
+        changes: Json = json.loads(json.dumps(dict(given or {})))  # type: ignore[call-overload]
+    except (TypeError, ValueError):
+        raise ValueError(f"config_changes must map names to values of JSON, but is {format_value(given)}.") from None
+    return changes
 
 
 def _plan_tuned_export(folder: Folder, weights: object, rules: WeightRules | None, changes: Json) -> ConversionPlan:

@@ -31,6 +31,9 @@ CHANGES = {
     "numpy": lambda weight: weight.data.add_(float(weight.detach().numpy().sum())),
     "seeded": lambda weight: (torch.manual_seed(1), weight.data.add_(torch.rand(3))),
     "forked": lambda weight: draw_aside(weight),
+    "indexed": lambda weight: weight.data.__setitem__(([0, 2], slice(1, None)), 0.25),
+    "one value": lambda weight: weight.data.__setitem__((1, 1), 7),
+    "permuted": lambda weight: weight.data.copy_(weight.data[[2, 0, 1]] + weight.new_tensor([1, 2, 3])),
     "selected": lambda weight: weight.data.mul_(len(weight.data[weight.data > 0])),
 }
 
@@ -57,7 +60,7 @@ def assert_same_values(make):
     assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(list(CHANGES)), max_size=4))
 def test_any_changes_to_a_weight_are_repeated(names):
     def make():
@@ -67,6 +70,11 @@ def test_any_changes_to_a_weight_are_repeated(names):
         return layer
 
     assert_same_values(make)
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_each_change_to_a_weight_is_repeated(name):
+    test_any_changes_to_a_weight_are_repeated.hypothesis.inner_test([name])
 
 
 @pytest.mark.parametrize(

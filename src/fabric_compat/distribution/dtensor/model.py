@@ -36,9 +36,9 @@ from fabric_compat.distribution.planning.plan import ShardingPlan
 from fabric_compat.internals.torch_autograd import is_in_backward
 from fabric_compat.internals.torch_compile import add_call_hooks
 from fabric_compat.internals.unwrap import ParallelWrapper
-from fabric_compat.strategies.adapters import wrap_merging
 from fabric_compat.strategies.base import CANNOT_COPY
 from fabric_compat.strategies.deferred.uninitialized import is_uninitialized
+from fabric_compat.strategies.hugging_face import wrap_adapter_methods
 from fabric_compat.strategies.parameters import was_replaced
 from fabric_compat.utils.types import Args
 
@@ -98,7 +98,7 @@ def shard_model(
     hook_model_state(model)
     combine_reductions(groups.axes)
     allow_assignments(data_sharding)
-    wrap_merging(model, partial(gather_temporarily, data_sharding))
+    wrap_adapter_methods(model, partial(gather_temporarily, data_sharding))
     for weight in model.parameters():
         if isinstance(weight, DTensor):
             keep_gradient_sharded(weight)

@@ -23,7 +23,6 @@ from fabric_compat.comm.all_ranks import require_all_ranks
 from fabric_compat.comm.forward_counter import count_forwards
 from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.internals.deepspeed import _validate_device_index_selection
-from fabric_compat.strategies.adapters import refuse_merging, wrap_merging
 from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardedStrategy
 from fabric_compat.strategies.clipping import BY_NORM, BY_VALUE, register_clipping
 from fabric_compat.strategies.deepspeed import gradients, weights
@@ -31,6 +30,7 @@ from fabric_compat.strategies.deepspeed.binding import EngineBinding
 from fabric_compat.strategies.deepspeed.config import fill_defaults, for_frozen_model, read_config, with_cast_buffers
 from fabric_compat.strategies.deepspeed.engine import Engine
 from fabric_compat.strategies.deepspeed.state import get_full_state, load_full_state, locate_state
+from fabric_compat.strategies.hugging_face import refuse_merging, wrap_adapter_methods
 from fabric_compat.strategies.shards import Shard
 from fabric_compat.utils import patches
 from fabric_compat.utils.types import StateDict
@@ -87,7 +87,7 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
         weights.ENGINES.add(engine)
         if self.zero_stage_3:
             count_forwards(module)
-            wrap_merging(module, refuse_merging)
+            wrap_adapter_methods(module, refuse_merging)
         return engine
 
     def setup_module(self, module: Module) -> Any:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
+import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
@@ -71,15 +72,38 @@ class _CreateOnMeta(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in _FACTORIES and kwargs.get("device") is None and kwargs.get("out") is None:
             return function(*args, **{**kwargs, "device": "meta"})
+        if function in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and _asks_for_meta(function, args, kwargs):
+            # On the meta device the values would be dropped at once.
+            return function(*args, **{**kwargs, "device": "cpu"}).to("meta")
         attribute = getattr(function, "__self__", None)
         if attribute is Tensor.data and len(args) == 2 and args[0].is_meta != args[1].is_meta:
             args = args[0], args[1].to(args[0].device)
+        elif function in (Tensor.__getitem__, Tensor.__setitem__) and args[0].is_meta:
+            args = (
+                args[0],
+                _convert_index(args[1]),
+                *(torch.as_tensor(value, dtype=args[0].dtype) for value in args[2:]),
+            )
         elif function in (Tensor.numpy, Tensor.__array__) and args[0].is_meta:
             args = args[0].cpu(), *args[1:]
         result = function(*args, **kwargs)
         if result is True and attribute is Tensor.is_meta:
             _record_skipped_initializer(sys._getframe(1), self._draws)
         return result
+
+
+def _convert_index(index: object) -> object:
+    """Turn the lists in an index into real tensors. torch would make meta tensors of them, which have no values."""
+    if isinstance(index, tuple):
+        return tuple(map(_convert_index, index))
+    if isinstance(index, list) and not any(isinstance(item, (slice, Tensor, type(None))) for item in index):
+        return torch.tensor(index) if index else index
+    return torch.as_tensor(index) if isinstance(index, (range, np.ndarray)) else index
+
+
+def _asks_for_meta(function: object, args: Args, kwargs: Kwargs) -> bool:
+    device = kwargs.get("device") or (args[0].device if function is Tensor.new_tensor else "cpu")
+    return str(device) == "meta" and not any(isinstance(value, Tensor) for value in args[-1:])
 
 
 def _record_skipped_initializer(frame: FrameType, draws: DrawRecorder) -> None:

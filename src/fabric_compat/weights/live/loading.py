@@ -24,6 +24,7 @@ from fabric_compat.weights.live.targets import Target, fill, has_fsdp, list_targ
 from fabric_compat.weights.live.transformers_keys import (
     is_ignored,
     is_of_head,
+    is_only_for_pretraining,
     list_ignored_patterns,
     plan_for_transformers,
 )
@@ -74,8 +75,13 @@ def plan_load(
     strict: bool = True,
     layers: int | None = None,
     replaces_head: bool = False,
+    reports_all: bool = False,
 ) -> LoadPlan:
-    """Match the checkpoint with the model. With `replaces_head`, a head of another shape counts as a new one."""
+    """Match the checkpoint with the model.
+
+    With `replaces_head`, a head of another shape counts as a new one. With `reports_all`, the warning about a new head
+    also names the weights that are missing without `strict`.
+    """
     base_keys, manifest = map_to_base_keys(model, targets), read_manifest(folder.path)
     wanted = set(base_keys.values())
     outputs, pretrained = _plan_outputs(model, wanted, folder, manifest, asked, given)
@@ -97,8 +103,8 @@ def plan_load(
         raise ValueError(_describe_mismatch(faults, folder, has_matches=bool(sources)))
     for warning in folder.warnings:
         warn_user(warning)
-    if new := [key for key in keys.missing_keys if key not in faults.missing_keys]:
-        warn_on_rank_zero(f"{folder.path} lacks {format_some(new)}. They start from new values, so train them.")
+    if new := [key for key in keys.missing_keys if reports_all or key not in faults.missing_keys]:
+        warn_on_rank_zero(f"{folder.path} has no values for {format_some(new)}. They start anew, so train them.")
     return LoadPlan(targets, sources, keys)
 
 
@@ -138,8 +144,12 @@ def _excuse_keys(
     is_same_class = isinstance(saved_as, list) and any(cls.__name__ in saved_as for cls in type(model).__mro__)
     may_lack_head = replaces_head or not is_same_class
     return LoadedKeys(missing, unexpected), LoadedKeys(
-        [key for key in missing if not (may_lack_head and is_of_head(key, model, wanted))],
-        [key for key in unexpected if not is_of_head(key, model, folder.tensors)],
+        [
+            key
+            for key in missing
+            if not (is_only_for_pretraining(key) or (may_lack_head and is_of_head(key, model, wanted)))
+        ],
+        [key for key in unexpected if not (is_only_for_pretraining(key) or is_of_head(key, model, folder.tensors))],
     )
 
 
@@ -205,7 +215,8 @@ def _match_targets(targets: Mapping[str, Target], outputs: Mapping[str, OutputTe
         if output.shape != target.shape:
             raise ValueError(
                 f"{key} has the shape {list(target.shape)} in the model and {list(output.shape)} in the checkpoint. "
-                "Build the model from the checkpoint's config.json."
+                "Build the model from the checkpoint's config.json. To replace a head, pass "
+                "ignore_mismatched_sizes=True to `setup_pretrained`."
             )
         dtype = get_torch_dtype(output)
         # Casting the values of a quantised tensor, without its scales, gives other numbers.

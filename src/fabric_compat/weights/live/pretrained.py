@@ -43,7 +43,11 @@ def build_pretrained(
             f"`setup_pretrained` takes a class such as `AutoModelForCausalLM` first, not {format_value(model_class)}."
         )
     folder, options = read_folder(resolve_source(source, "source")), dict(options)
-    replaces_head = bool(options.pop("ignore_mismatched_sizes", False))
+    matching = {
+        "replaces_head": bool(options.pop("ignore_mismatched_sizes", False)),
+        "strict": bool(options.pop("strict", True)),
+        "layers": options.get("num_hidden_layers"),
+    }
     chosen = {name: options.pop(name) for name in _BUILD_OPTIONS if name in options}
     if chosen.get("dtype") == "auto":
         del chosen["dtype"]
@@ -51,11 +55,13 @@ def build_pretrained(
     config.name_or_path = str(source)
     with suspend_partitioning(), record_construction(device):
         model = build(config, **chosen)
-        _record_weights(model, folder, options.get("num_hidden_layers"), replaces_head)
+        _record_weights(model, folder, matching)
         if model.can_generate() and (folder.path / "generation_config.json").is_file():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder.path)
         adapted = model if adapt is None else adapt(model)
-    if not isinstance(adapted, Module):
+    if not isinstance(adapted, Module) or (
+        adapted is not model and adapted in model.modules() and not hasattr(adapted, "config")
+    ):
         raise TypeError(f"adapt has to return the model, but returned {format_value(adapted)}.")
     return adapted
 
@@ -65,21 +71,20 @@ def _read_config(config_class: PreTrained, folder: Folder, changes: Kwargs) -> P
         raise ValueError(f"There is no {folder.path / CONFIG}. Pass the folder that `save_pretrained` wrote.")
     if "quantization_config" in folder.config:
         raise ValueError(f"{folder.path} is quantized. Load it with `from_pretrained`, and pass it to `setup`.")
-    config, unused = config_class.from_pretrained(
-        folder.path, return_unused_kwargs=True, trust_remote_code=False, **changes
-    )
-    if unknown := [name for name in changes if name in unused]:
+    read = partial(config_class.from_pretrained, folder.path, trust_remote_code=False)
+    config = read()
+    if unknown := [name for name in changes if not hasattr(config, name)]:
         raise TypeError(
             f"`setup_pretrained` got {format_some(unknown)}, which {type(config).__name__} does not have. It takes "
-            f"entries of the config, {', '.join(_BUILD_OPTIONS)} and ignore_mismatched_sizes. For other options, load "
-            "the model with `from_pretrained`, and pass it to `setup`."
+            f"entries of the config, {', '.join(_BUILD_OPTIONS)}, ignore_mismatched_sizes and strict. For other "
+            "options, load the model with `from_pretrained`, and pass it to `setup`."
         )
-    return config
+    return read(**changes)
 
 
-def _record_weights(model: Module, folder: Folder, layers: int | None, replaces_head: bool) -> None:
+def _record_weights(model: Module, folder: Folder, matching: Kwargs) -> None:
     targets = list_targets(model, needs_memory=False)
-    plan = plan_load(model, targets, folder, None, Settings(), layers=layers, replaces_head=replaces_head)
+    plan = plan_load(model, targets, folder, None, Settings(), reports_all=True, **matching)
     tensors = model.state_dict(keep_vars=True)
     for key, output in plan.sources.items():
         if tensors[key].is_meta:

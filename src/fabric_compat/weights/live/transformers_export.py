@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -26,6 +27,8 @@ from fabric_compat.weights.live.tuned import LiveBytes, make_entry
 from fabric_compat.weights.planning.plan import OutputTensor
 from fabric_compat.weights.planning.to_hf import UNTIED, apply_changes
 
+# The entries of a config that only say where it came from, and how it was loaded.
+_NOT_SETTINGS = ("_name_or_path", "architectures", "dtype", "torch_dtype", "transformers_version")
 _AUTO_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
     "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
@@ -56,17 +59,20 @@ def convert_to_saved_layout(
     changes, tensors, warnings = _name_labels(changes), dict(tuned), []
     if not (twins := _find_fitting_models(folder, tuned, changes)):
         return None
-    twin, saved_as = twins[0], (folder.config or {}).get("architectures")
+    fitted = [_fit_labels(twin, folder, tuned, changes) for twin in twins]
+    fitted = [(twin, own) for twin, own in fitted if _has_shapes_of(twin, tuned)] or fitted[:1]
+    # A head for multiple choice is that of a classifier with one label, and much the rarer of the two.
+    fitted.sort(key=lambda pair: type(pair[0]).__name__.endswith("MultipleChoice"))
+    if fitted[0][1] != changes:
+        warnings.append("The new head's labels get the names LABEL_0 and so on. Pass config_changes=model.config.")
+    (twin, changes), saved_as = fitted[0], (folder.config or {}).get("architectures")
     if saved_as != [type(twin).__name__] and (saved_as or len(twins) > 1):
         changes = {"architectures": [type(twin).__name__], **changes}
-    if len(twins) > 1:
+    if len(fitted) > 1:
         warnings.append(
-            f"The weights fit {format_some(type(other).__name__ for other in twins)}, so config.json names the first. "
-            "To name another, pass config_changes={'architectures': [NAME]}."
+            f"The weights fit {format_some(type(other).__name__ for other, _ in fitted)}, so config.json names the "
+            "first. To name another, pass config_changes={'architectures': [NAME]}."
         )
-    if "id2label" not in changes and (labels := _count_new_labels(twin, tuned)) is not None:
-        changes = _name_labels({**changes, "num_labels": labels})
-        twin = build_empty(type(twin), _make_config(folder, changes))
     expected = twin.state_dict(keep_vars=True)
     for source, *copies in _list_tied_keys(twin):
         tensors.setdefault(source, next(tuned[key] for key in (source, *copies) if key in tuned))
@@ -79,7 +85,7 @@ def convert_to_saved_layout(
     for key in set(twin._keys_to_ignore_on_save or ()) - folder.tensors.keys():
         tensors.pop(key, None)
     expected = {key: value for key, value in expected.items() if key in tensors}
-    if has_key_mappings() and all(tensors[key].shape == value.shape for key, value in expected.items()):
+    if has_key_mappings() and _has_shapes_of(twin, tensors):
         expected, tensors = _revert(twin, expected), _revert_entries(twin, tensors)
     origins = dict(_list_origins(expected, tensors, unchanged, f"{twin.base_model_prefix}."))
     return SavedLayout(tensors, replace(unchanged, origins=origins, tie=None), changes, tuple(dict.fromkeys(warnings)))
@@ -151,12 +157,27 @@ def _list_absent_keys(model: PreTrained, tuned: Mapping[str, TensorEntry]) -> li
     return [key for key in model.state_dict() if key not in tuned and key not in covered and key not in optional]
 
 
-def _count_new_labels(model: PreTrained, tuned: Mapping[str, TensorEntry]) -> int | None:
-    """Return the number of labels of a classifier's head, if the config has another."""
-    for key, tensor in model.state_dict().items():
+def _has_shapes_of(model: PreTrained, tuned: Mapping[str, TensorEntry]) -> bool:
+    return all(tuned[key].shape == tensor.shape for key, tensor in model.state_dict().items() if key in tuned)
+
+
+def _fit_labels(
+    model: PreTrained, folder: Folder, tuned: Mapping[str, TensorEntry], changes: Json
+) -> tuple[PreTrained, Json]:
+    """Return the model and the changes to its config, with as many labels as the tuned head has."""
+    for key, tensor in () if "id2label" in changes else model.state_dict().items():
         if key in tuned and tensor.shape[:1] == (model.config.num_labels,) != tuned[key].shape[:1]:
-            return tuned[key].shape[0]
-    return None
+            changes = _name_labels({**changes, "num_labels": tuned[key].shape[0]})
+            return build_empty(type(model), _make_config(folder, changes)), changes
+    return model, changes
+
+
+def list_config_changes(folder: Folder, config: PreTrained) -> Json:
+    """Return the entries in which a model's config differs from that in the folder."""
+    before, now = (
+        json.loads(each.to_json_string(use_diff=False)) for each in (config.from_pretrained(folder.path), config)
+    )
+    return {name: value for name, value in now.items() if before.get(name) != value and name not in _NOT_SETTINGS}
 
 
 def _revert(model: PreTrained, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -119,6 +119,11 @@ def list_ignored_patterns(model: PreTrained) -> tuple[list[str], list[str]]:
     return list(model._keys_to_ignore_on_load_missing or ()), unexpected
 
 
+def is_only_for_pretraining(key: str) -> bool:
+    """Return whether the weight stands in for masked inputs. Many published checkpoints leave it out."""
+    return key.endswith(("masked_spec_embed", "mask_token"))
+
+
 def is_of_head(key: str, model: PreTrained, all_keys: Collection[str]) -> bool:
     """Return whether a key of a model or a checkpoint belongs to a head or a pooler, and not to the base model."""
     prefix = f"{model.base_model_prefix}."
