@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import ref
 
 import torch
@@ -13,8 +13,11 @@ import torch
 from fabric_compat.utils import patches
 from fabric_compat.utils.types import Args, Kwargs
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
-def step_on_local_tensors(optimizer: Any, dtensor_class: Any) -> None:
+
+def step_on_local_tensors(optimizer: Any, dtensor_class: type[DTensor]) -> None:
     """Make torch's Adam or AdamW compute with local tensors, which spares it DTensor's dispatch for each operator.
 
     Its state stays sharded, because that is created before the lists that it computes with are filled.
@@ -22,7 +25,9 @@ def step_on_local_tensors(optimizer: Any, dtensor_class: Any) -> None:
     optimizer._init_group = partial(_list_local_tensors, ref(optimizer), dtensor_class)
 
 
-def _list_local_tensors(owner: Callable[[], Any], dtensor_class: Any, group: object, *lists: list[Any]) -> object:
+def _list_local_tensors(
+    owner: Callable[[], Any], dtensor_class: type[DTensor], group: object, *lists: list[Any]
+) -> object:
     result = type(optimizer := owner())._init_group(optimizer, group, *lists)
     columns = [tensors for tensors in lists[:-1] if tensors]  # The last list has the step counts.
     for index, weight in enumerate(() if torch.compiler.is_compiling() else lists[0]):
@@ -33,7 +38,7 @@ def _list_local_tensors(owner: Callable[[], Any], dtensor_class: Any, group: obj
     return result
 
 
-def set_local_tensor(dtensor: Any, local: torch.Tensor) -> None:
+def set_local_tensor(dtensor: DTensor, local: torch.Tensor) -> None:
     dtensor._local_tensor = local
 
 

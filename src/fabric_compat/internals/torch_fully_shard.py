@@ -10,26 +10,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
-from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
 from torch.nn import Module
 
 from fabric_compat.utils.tree import leaves
 
 
-def get_state(module: Module) -> Any:
+def _get_state(module: Module) -> Any:
     return module._get_fsdp_state()  # type: ignore[operator]
 
 
 def initialize_root(root: Module) -> None:
     """Initialize `root` as the root of FSDP. Otherwise FSDP takes the first module that is called for the root."""
     with _leave_inference_mode():
-        get_state(root)._lazy_init()
+        _get_state(root)._lazy_init()
 
 
 def call_before_backward(module: Module, function: Callable[[], None]) -> None:
     """Call `function` whenever a gradient reaches an output of the module, before FSDP reacts to it."""
-    state = get_state(module)
+    state = _get_state(module)
     state._pre_backward = partial(_call_both, function, state._pre_backward)
 
 
@@ -40,7 +41,7 @@ def _call_both(first: Callable[[], None], second: Callable[[Tensor], Tensor], gr
 
 def gather_before_gradient_of(module: Module, tensor: Tensor) -> None:
     """Treat a tensor as one more output of the module."""
-    tensor.register_hook(get_state(module)._pre_backward)  # type: ignore[no-untyped-call]
+    tensor.register_hook(_get_state(module)._pre_backward)  # type: ignore[no-untyped-call]
 
 
 @contextmanager
@@ -54,7 +55,7 @@ def _leave_inference_mode() -> Iterator[None]:
 
 
 def has_own_weights(module: Module) -> bool:
-    return get_state(module)._fsdp_param_group is not None
+    return _get_state(module)._fsdp_param_group is not None
 
 
 @contextmanager
@@ -73,7 +74,7 @@ class WeightGroup:
     def __init__(self, module: Module, *, keeps_writes: bool) -> None:
         """With `keeps_writes`, what a forward pass writes to the gathered weights is copied to the shards."""
         self._keeps_writes, self._is_newly_gathered = keeps_writes, False
-        self._group = group = get_state(module)._fsdp_param_group
+        self._group = group = _get_state(module)._fsdp_param_group
         self._unshard, self._post_backward, self._reshard = group.unshard, group.post_backward, group.reshard
         group.unshard, group.post_backward, group.reshard = self._on_unshard, self._on_post_backward, self._on_reshard
         group._register_post_backward_hook = partial(_leave_unused_inputs_alone, group._register_post_backward_hook)
@@ -221,9 +222,9 @@ def _leave_unused_inputs_alone(register: Callable[..., object], *arguments: obje
     return result
 
 
-def _init_without_cast(initialize: Callable[[object], None], policy: Any) -> None:
+def _init_without_cast(initialize: Callable[[object], None], policy: MixedPrecisionPolicy) -> None:
     initialize(replace(policy, param_dtype=None))
 
 
-def _has_gradient(param: Any) -> bool:
+def _has_gradient(param: FSDPParam) -> bool:
     return param.unsharded_accumulated_grad is not None or param.unsharded_param.grad is not None
