@@ -223,7 +223,7 @@ class FullyShard(Distribution):
         device_mesh: A mesh with one axis, or two with `replicated_axis`. Without it, a job of any size fits.
         blocks: The modules whose weights are gathered together, as classes, names of classes, or patterns such as
             `"layers.*"` for names from `named_modules()`. By default they are the blocks that a transformers model
-            names, or else the members of the outermost `ModuleList`s. All other weights are gathered with the model.
+            names, or else the members of each outermost `ModuleList`. All other weights are gathered with the model.
         replicated_axis: For hybrid sharding, the axis along which the shards are repeated. Every rank still gets its
             own batches.
         auto_shard_dataset: Whether `distribute_dataset` and `setup_dataloaders` split the data.
