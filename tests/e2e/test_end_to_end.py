@@ -12,7 +12,7 @@ from support import ROOT, Job, execute
 
 EXAMPLE, TEXT, SOURCE = ROOT / "examples" / "finetune.py", ROOT / "LICENSE", "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The text is cut so that an epoch has 3 steps, and the resumed run goes into the second.
-STEPS, CHARACTERS = 5, 7500
+STEPS, CHARACTERS = 5, 9000
 
 pytestmark = pytest.mark.slow
 

@@ -93,7 +93,8 @@ def measure_error(lite, how, calm_steps=0, steps=4, accumulates=False):
     plain.load_state_dict(net.state_dict())
     optimizers = [torch.optim.SGD(model.parameters(), 0.1, momentum=0.5, weight_decay=0.1) for model in (net, plain)]
     model, optimizers[0] = lite.setup(net, optimizers[0])
-    with torch.inference_mode():  # The first gather makes buffers that training has to be able to change.
+    # The first gather makes buffers that training has to be able to change. The simulated GPU has no inference mode.
+    with torch.inference_mode(lite.device.type == "cpu"), torch.no_grad():
         for each in (model, plain):
             compute_loss(each, 0, 0, 1)
     for step in range(calm_steps + steps):

@@ -109,7 +109,7 @@ def install():
         _cuda_synchronize=core.synchronize,
         _scatter=scatter,
     )
-    torch.accelerator.current_stream = Stream
+    torch.accelerator.current_stream = lambda device=None: Stream(device)  # Dynamo needs a distinct function.
     vars(cuda).update(
         _cudart=object(),
         _exchange_device=exchange_device,
