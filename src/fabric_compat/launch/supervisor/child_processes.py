@@ -21,6 +21,8 @@ from fabric_compat.launch.supervisor.status_directory import (
 )
 
 _SETTLE_SECONDS = 0.3
+# How long another rank gets to report the exception of a rank that could not record it.
+_WITNESS_SECONDS = 1.0
 _EXIT_POLL_SECONDS = 0.02
 
 
@@ -85,7 +87,15 @@ class ChildProcesses:
         if (cause := self._guess_cause()).is_secondary or self._may_blame_dying_rank(cause):
             time.sleep(_SETTLE_SECONDS)
             cause = self._guess_cause()
+        deadline = time.monotonic() + _WITNESS_SECONDS
+        while self._has_raised_silently(cause) and self.list_living() and time.monotonic() < deadline:
+            time.sleep(_EXIT_POLL_SECONDS)
+            cause = self._guess_cause()
         return self._blame_finished_rank(cause) if cause.is_secondary else cause
+
+    def _has_raised_silently(self, cause: Failure) -> bool:
+        """Return whether a rank has ended as an exception ends it, but left no record, as when its disk is full."""
+        return cause.exit_code == 1 and self.status.failure(cause.rank) is None
 
     def _may_blame_dying_rank(self, cause: Failure) -> bool:
         """Return whether the failure names a rank that has not finished, and whose own end is yet to be seen."""
@@ -114,10 +124,11 @@ class ChildProcesses:
             for rank, failure in recorded.items()
             if failure.is_final or codes.get(rank) is not None or now - failure.time < CLEANUP_SECONDS
         }
+        explained = {failure.culprit for failure in current.values() if failure.what.startswith("raised")}
         silent = [
             _describe_exit_code(rank, code, self._exit_times[rank])
             for rank, code in codes.items()
-            if code and rank not in current
+            if code and rank not in current and not (code == 1 and rank in explained)
         ]
         # A rank that has noticed another's death does not know how it died.
         witnesses = {rank for rank, failure in current.items() if any(dead.rank == failure.culprit for dead in silent)}
