@@ -1,4 +1,4 @@
-"""Loading into transformers' own classes and exporting them, against `from_pretrained`."""
+"""Planning, loading and exporting transformers' own classes, against `from_pretrained`."""
 
 import json
 import warnings
@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from fabric_compat import Lite
+from fabric_compat.distribution import DeviceMesh, LayoutMap, ModelParallel
 from fabric_compat.weights import convert_hf_safetensors_multiprocess, export_hf_safetensors, load_hf_weights
 from tiny_architectures import get_auto_class, save_tiny
 
@@ -217,3 +218,14 @@ def test_other_kinds_of_adapter_compute_what_they_do_after_from_pretrained(hf, t
     drawn = {key: value for key, value in model.state_dict().items() if "prompt_encoder" in key}
     expected.load_state_dict(drawn, strict=False)
     assert_close(model(tokens).logits, expected(tokens).logits)
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (16, 4), (64, 1)])
+def test_mixtral_on_64_ranks_fits_a_card(hf, shape):
+    with torch.device("meta"):
+        net = hf.MixtralForCausalLM(hf.MixtralConfig())
+    layouts = LayoutMap.from_tp_plan(net, DeviceMesh(shape, ["data", "model"]), data_axis="data")
+    assert layouts["model.layers.3.mlp.experts.down_proj"].axes == ("model", "data", None)
+    whole = 16 * sum(weight.numel() for weight in net.parameters())
+    assert ModelParallel(layout_map=layouts).dry_run(net).total_bytes == pytest.approx(whole / 64, rel=0.01)
+    assert whole / 64 < 11 * 2**30

@@ -145,20 +145,6 @@ def test_a_rule_of_the_user_replaces_one_for_a_weight_outside_the_plan():
     assert re.search(r"head.weight +10x24 +model, -", table) and re.search(r"o_proj.weight +24x24 +replicated", table)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("shape", [(8, 8), (16, 4), (64, 1)])
-def test_mixtral_on_64_ranks_fits_a_card(shape):
-    import transformers
-
-    with torch.device("meta"):
-        net = transformers.MixtralForCausalLM(transformers.MixtralConfig())
-    layouts = LayoutMap.from_tp_plan(net, DeviceMesh(shape, ["data", "model"]), data_axis="data")
-    assert layouts["model.layers.3.mlp.experts.down_proj"].axes == ("model", "data", None)
-    whole = 16 * sum(weight.numel() for weight in net.parameters())
-    assert ModelParallel(layout_map=layouts).dry_run(net).total_bytes == pytest.approx(whole / 64, rel=0.01)
-    assert whole / 64 < 11 * 2**30
-
-
 def test_fully_shard_plans_every_weight_that_can_be_sharded():
     table = str(FullyShard(DeviceMesh((4,), ["data"])).dry_run(model()))
     assert [line.split()[0] for line in table.splitlines() if "replicated" in line] == [
