@@ -388,7 +388,8 @@ def uninterrupted(tmp_path_factory):
 )
 def test_a_killed_job_ends_with_the_same_weights(tmp_path, uninterrupted, seed):
     victim = int(seed % 3 == 1)
-    point = random.Random(seed).randrange(uninterrupted["events"][victim])
+    # The number of file operations varies by a few between runs, so the very last ones may never come.
+    point = random.Random(seed).randrange(uninterrupted["events"][victim] - 6)
     killed = job(tmp_path, point, victim)
     assert "was killed by SIGKILL" in killed.stderr
     resumed = job(tmp_path).result
