@@ -104,13 +104,17 @@ def add_outlines_of_other_ranks(own: OptimizerState, sent: OptimizerState) -> di
     return {key: full[key] for key in sorted(full, key=lambda key: (isinstance(key, str), key))}
 
 
+def make_full_window(shape: Sequence[int]) -> Window:
+    return tuple(slice(0, size) for size in shape)
+
+
 def find_window(key: str, tensor: Any) -> Window:
     """Return this rank's slice of a tensor. It is empty on a rank outside the mesh of a `DTensor`."""
     if not is_dtensor(tensor):
-        return tuple(slice(0, size) for size in tensor.shape)
+        return make_full_window(tensor.shape)
     from torch.distributed.tensor import Shard as ShardPlacement
 
-    mesh, window = tensor.device_mesh, [slice(0, size) for size in tensor.shape]
+    mesh, window = tensor.device_mesh, list(make_full_window(tensor.shape))
     sharded_axes = [
         (axis, placement) for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()
     ]

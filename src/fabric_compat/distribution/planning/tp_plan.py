@@ -40,10 +40,10 @@ def convert_tp_plan(
             "`LayoutMap` by hand, or use `FullyShard`."
         )
     for name, weight in model.named_parameters() if data_axis else ():
-        if weight.ndim > 1 and can_shard(model, name) and not any(re.search(rule, name) for rule in rules):
+        has_rule = any(re.search(rule, name) for rule in (*rules, *defaults))
+        if weight.ndim > 1 and can_shard(model, name) and not has_rule:
             rule = _make_pattern(name) if _are_layers_alike(model, name) else f"^{re.escape(name)}$"
-            if not any(re.search(known, name) for known in defaults):
-                defaults[rule] = (data_axis, *[None] * (weight.ndim - 1))
+            defaults[rule] = (data_axis, *[None] * (weight.ndim - 1))
     return rules, defaults
 
 

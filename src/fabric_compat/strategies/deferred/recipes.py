@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from fabric_compat.strategies.deferred.randomness import Draw
 from fabric_compat.strategies.deferred.uninitialized import mark_uninitialized
-from fabric_compat.strategies.shards import Window
+from fabric_compat.strategies.shards import Window, make_full_window
 from fabric_compat.utils.tree import leaves, map_tensors
 from fabric_compat.utils.types import Args, Kwargs
 
@@ -91,7 +91,7 @@ def record_step(step: Step, written: Iterable[Recipe]) -> None:
 
 def record_read(tensor: Tensor, reader: Reader) -> None:
     """Record that a meta tensor gets its values from a file. A rank can then read its own slice alone."""
-    window, recipe = tuple(slice(0, size) for size in tensor.shape), Recipe(tensor)
+    window, recipe = make_full_window(tensor.shape), Recipe(tensor)
     record_step(Step(lambda target: target.copy_(reader(window)), (recipe,), {}, reader=reader), [recipe])
 
 

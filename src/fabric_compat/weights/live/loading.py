@@ -104,7 +104,7 @@ def plan_load(
     for warning in folder.warnings:
         warn_user(warning)
     if new := [key for key in keys.missing_keys if reports_all or key not in faults.missing_keys]:
-        warn_on_rank_zero(f"{folder.path} has no values for {format_some(new)}. They start anew, so train them.")
+        warn_on_rank_zero(f"{folder.path} has no values for {format_some(new)}. These weights are untrained.")
     return LoadPlan(targets, sources, keys)
 
 

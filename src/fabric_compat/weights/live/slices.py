@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,10 +27,6 @@ class ComputedTensor(OutputTensor):
     """A tensor that a function computes from others. Its one source only describes the result."""
 
     compute: Callable[[ReadEntry, Window], Tensor] = field(kw_only=True)
-
-
-def make_full_window(shape: Sequence[int]) -> Window:
-    return tuple(slice(0, size) for size in shape)
 
 
 def get_torch_dtype(output: OutputTensor | TensorEntry) -> torch.dtype:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fabric_compat.internals.unwrap import is_deepspeed_engine, is_lite_module, unwrap_layer
 from fabric_compat.strategies.fsdp_state import is_fsdp
-from fabric_compat.strategies.shards import Window, find_window
+from fabric_compat.strategies.shards import Window, find_window, make_full_window
 from fabric_compat.utils.classes import is_dtensor, is_instance_if_imported
 
 
@@ -80,7 +80,7 @@ def list_targets(model: Module, *, needs_memory: bool = True) -> dict[str, Targe
                 _check_has_memory(key, tensor)
             if name not in layer._non_persistent_buffers_set:
                 shape = tuple(getattr(tensor, "ds_shape", tensor.shape))
-                window = find_window(key, tensor) if is_dtensor(tensor) else tuple(slice(0, size) for size in shape)
+                window = find_window(key, tensor) if is_dtensor(tensor) else make_full_window(shape)
                 targets[key] = Target(shape, tensor.dtype, window, seen.setdefault(id(tensor), (key, tensor))[0])
 
     _visit(model, look, writes=False)

@@ -15,12 +15,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fabric_compat.strategies.shards import make_full_window
 from fabric_compat.utils.types import Json
 from fabric_compat.weights.files.folder import Folder, parse_path
 from fabric_compat.weights.files.manifest import Manifest, Origin, SourceTensor
 from fabric_compat.weights.files.tensors import TensorEntry, are_equal
 from fabric_compat.weights.files.text import format_some
-from fabric_compat.weights.live.slices import SliceReader, make_full_window
+from fabric_compat.weights.live.slices import SliceReader
 from fabric_compat.weights.live.transformers_keys import has_key_mappings
 from fabric_compat.weights.live.transformers_models import PreTrained, build_aside, build_empty, import_library
 from fabric_compat.weights.live.tuned import LiveBytes, make_entry

@@ -12,9 +12,9 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from fabric_compat.strategies.shards import Window
+from fabric_compat.strategies.shards import Window, make_full_window
 from fabric_compat.weights.files.tensors import TensorEntry
-from fabric_compat.weights.live.slices import CODES, ComputedTensor, ReadEntry, get_torch_dtype, make_full_window
+from fabric_compat.weights.live.slices import CODES, ComputedTensor, ReadEntry, get_torch_dtype
 from fabric_compat.weights.live.transformers_models import PreTrained, build_twin
 from fabric_compat.weights.planning.plan import OutputTensor, index_by_key
 
