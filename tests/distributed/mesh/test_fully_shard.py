@@ -73,6 +73,14 @@ def test_weights_that_cannot_be_sharded_are_replicated(ranks):
     assert_exact(ranks, trains_odd_weights)
 
 
+def trains_with_a_scripted_layer():
+    return compared(launch("full"), "mlp", seeded(lambda: MLP(torch.jit.script(nn.Tanh()))))
+
+
+def test_a_model_may_contain_a_scripted_layer(ranks):
+    assert_exact(ranks, trains_with_a_scripted_layer)
+
+
 def describe_layout(name, **options):
     lite = launch(name, **options)
     net = lite.setup(Branching("same")).module

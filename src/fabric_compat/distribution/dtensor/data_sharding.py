@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Protocol
@@ -152,7 +153,8 @@ class _Unit(WeightGroup):
 
 def _is_stock(layer: nn.Module) -> bool:
     """Return whether the layer's `forward` is a library's that neither writes to weights nor stores a loss."""
-    return type(layer).forward.__module__.startswith(("torch.", "transformers.", "peft.", "fabric_compat."))
+    forward = inspect.getattr_static(type(layer), "forward")  # The class of a scripted module has no plain method.
+    return str(forward.__module__).startswith(("torch.", "transformers.", "peft.", "fabric_compat."))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
