@@ -47,7 +47,8 @@ def adam(net):
 def batch(step, rank=0, world_size=1):
     """A rank's part of the global batch."""
     generator = torch.Generator().manual_seed(step)
-    on_cpu = {"generator": generator, "device": "cpu"}  # Inside `run`, ZeRO 3 makes the GPU the default.
+    # Inside `run`, ZeRO 3 makes the GPU and the model's precision the defaults.
+    on_cpu = {"generator": generator, "device": "cpu", "dtype": torch.float32}
     x, y = torch.randn(BATCH, 7, **on_cpu), 5 * torch.randn(BATCH, 3, **on_cpu)
     return x[rank::world_size], y[rank::world_size]
 
