@@ -13,7 +13,7 @@ from fabric_compat.config.releases import DEFAULT, ReleaseChoice, release_named
 lightning_option = click.option(
     "--lightning",
     metavar="RELEASE",
-    help="Whose behaviour to give the program: 1.5 to 1.9, 2 or default. Without it, the project's files decide.",
+    help="Whose behaviour to give the program: 1.0 to 1.9, 2 or default. Without it, the project's files decide.",
 )
 
 

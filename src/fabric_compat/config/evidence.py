@@ -6,13 +6,15 @@ contradictory or out of date is passed over, and the reason says so.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from fabric_compat.config.files import INSTRUCTION_FILES, LOCK_FILES, REQUIREMENT_FILES, find_lightning_pins, walk_up
 from fabric_compat.config.project import Pin, find_nearest_pins
-from fabric_compat.config.spellings import SERIES, Spelling, find_spellings
+from fabric_compat.config.series import SERIES
+from fabric_compat.config.spellings import Spelling, find_spellings
 
 
 def infer_release(folders: Sequence[Path], read_sources: Callable[[], Mapping[Path, str]]) -> tuple[str, str]:
@@ -79,7 +81,7 @@ class _Evidence:
         if not (locked := find_lightning_pins(LOCK_FILES, self.folders)):
             return None
         if not (admitted := _list_admitted_if_readable(locked)):
-            self._pass_over(locked, "which is no single release from 1.5 on")
+            self._pass_over(locked, "which is no single release from 1.0 on")
             return None
         try:
             pins = self.pins
@@ -101,13 +103,13 @@ class _Evidence:
 
     def try_requirements(self) -> tuple[str, str] | None:
         if not (admitted := list_admitted(self.pins)):
-            raise ValueError(f"No release from 1.5 to 1.9 satisfies {_join(self.pins)}. Choose one with --lightning.")
+            raise ValueError(f"No release from 1.0 to 1.9 satisfies {_join(self.pins)}. Choose one with --lightning.")
         # A Pipfile, a spec file or a folder of environments may narrow the choice, but never stops the program.
         known = {pin.specifier for pin in self.pins} | {pin.path for pin in self.pins}
         found = find_lightning_pins(REQUIREMENT_FILES, self.folders) if len(admitted) > 1 else []
         if others := [pin for pin in found if known.isdisjoint((pin.specifier, pin.path))]:
             if not (narrowed := _list_admitted_if_readable([*self.pins, *others])):
-                self._pass_over(others, "which leaves no release from 1.5 on")
+                self._pass_over(others, "which leaves no release from 1.0 on")
             elif (objection := self._find_objection(narrowed[-1])) and objection.releases == ("2",):
                 self._pass_over(others, f"which does not have {objection}")
             else:
@@ -119,7 +121,7 @@ class _Evidence:
         if not mentioned or "2" in _list_admitted_if_readable(mentioned):
             return None
         if not (admitted := _list_admitted_if_readable([*self.pins, *mentioned])):
-            self._pass_over(mentioned, "which leaves no release from 1.5 on")
+            self._pass_over(mentioned, "which leaves no release from 1.0 on")
         elif fitting := [release for release in admitted if not self._find_objection(release)]:
             return fitting[-1], f"suggested by {_join(mentioned)}"
         else:
@@ -128,5 +130,14 @@ class _Evidence:
 
     def try_spellings(self) -> tuple[str, str] | None:
         telling = next((spelling for spelling in self.spellings if spelling.selects_release), None)
-        fitting = [release for release in list_admitted(self.pins) if not self._find_objection(release)]
+        admitted = list_admitted(self.pins)
+        fitting = [release for release in admitted if not self._find_objection(release)]
+        if telling and not fitting and all(spelling.releases != ("2",) for spelling in self.spellings):
+            # No release had every spelling, as with a hook that is never called. Our Trainer accepts them all.
+            counts = Counter(
+                release for spelling in self.spellings if spelling.is_trainers for release in spelling.releases
+            )
+            fitting = sorted(
+                (release for release in admitted if release != "2" and counts[release]), key=counts.__getitem__
+            )
         return (fitting[-1], f"implied by {telling}") if telling and fitting else None

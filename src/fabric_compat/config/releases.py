@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Literal
 
 from fabric_compat.config.project import read_configured_release
+from fabric_compat.config.series import list_series
 from fabric_compat.config.settings import RELEASE_VARIABLE
+from fabric_compat.config.trainer_behaviour import TrainerBehaviour, describe_trainer
 
 __all__: list[str] = []
 
@@ -36,7 +38,7 @@ KEY_PREFIX_PATTERN = r"^((_module|_forward_module)\.(module\.)?|_original_module
 
 
 @dataclass(frozen=True, repr=False)
-class Release:
+class Release(TrainerBehaviour):
     """One row of the table. The defaults are Fabric 2's behaviour."""
 
     name: str
@@ -236,7 +238,16 @@ DEFAULT = replace(
     reads_every_key_layout=True,
 )
 
-RELEASES = {release.name: release for release in (_V15, _V16, _V17, _V18, _V19, _V2, DEFAULT)}
+# Lite came with 1.5, so the earlier releases differ from that one in their Trainer alone.
+_BEFORE_LITE = [replace(_V15, name=name) for name in list_series("1.0", "1.4")]
+RELEASES = {
+    **{
+        release.name: replace(release, **describe_trainer(release.name))  # type: ignore[arg-type]
+        for release in (*_BEFORE_LITE, _V15, _V16, _V17, _V18, _V19)
+    },
+    "2": _V2,
+    "default": DEFAULT,
+}
 
 
 @dataclass(frozen=True)
@@ -251,7 +262,9 @@ def release_named(value: object, place: str = "release") -> Release:
     version = re.fullmatch(r"v?(?:(1\.\d+)|(2))(?:\.\w+)*", text)
     name = (version[1] or version[2]) if version else text
     if name not in RELEASES:
-        raise ValueError(f"{place}: {value!r} is not a release that had Lite. Choose from {', '.join(RELEASES)}.")
+        raise ValueError(
+            f"{place}: {value!r} is not a release that fabric-compat knows. Choose from {', '.join(RELEASES)}."
+        )
     return RELEASES[name]
 
 

@@ -10,48 +10,45 @@ import ast
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 
 from fabric_compat.config.project import format_path
+from fabric_compat.config.series import list_series
+from fabric_compat.config.trainer_spellings import find_trainer_spellings
 
-SERIES = ("1.5", "1.6", "1.7", "1.8", "1.9", "2")
 MAX_PARSED_BYTES = 300_000
-
-
-def _span(first: str, last: str) -> tuple[str, ...]:
-    return SERIES[SERIES.index(first) : SERIES.index(last) + 1]
-
 
 _FABRIC = r"(lightning|lightning[._]fabric(\.fabric)?)\.Fabric"
 _LITE_OF_1_8 = r"lightning[._]lite|lightning\.LightningLite"
 # Each pattern matches the beginning of an imported name.
 _IMPORTS = {
     _LITE_OF_1_8: ("1.8",),
-    r"(pytorch_lightning|lightning\.pytorch)\.lite": _span("1.5", "1.9"),
-    r"pytorch_lightning\.strategies": _span("1.6", "2"),
-    r"lightning\.pytorch": _span("1.8", "2"),
-    rf"lightning[._]fabric|{_FABRIC}": _span("1.9", "2"),
+    r"(pytorch_lightning|lightning\.pytorch)\.lite": list_series("1.5", "1.9"),
+    r"pytorch_lightning\.strategies": list_series("1.6", "2"),
+    r"lightning\.pytorch": list_series("1.8", "2"),
+    rf"lightning[._]fabric|{_FABRIC}": list_series("1.9", "2"),
     r"(pytorch_)?lightning[\w.]*\.(ModelParallelStrategy|XLAFSDPStrategy|SingleDeviceXLAStrategy|HalfPrecision"
     r"|BitsandbytesPrecision|TransformerEnginePrecision|ThroughputMonitor|is_wrapped)": ("2",),
     # A file of bridges belongs to an old program.
     r"fabric_compat(?!\.bridges)": ("2",),
 }
 _METHODS = {
-    "no_backward_sync": _span("1.8", "2"),
+    "no_backward_sync": list_series("1.8", "2"),
     **dict.fromkeys(("init_module", "init_tensor", "load_raw", "rank_zero_first", "clip_gradients"), ("2",)),
     "all_reduce": ("2",),
 }
 _KEYWORDS = {
-    ("accelerator", "cuda"): _span("1.7", "2"),
-    ("accelerator", "mps"): _span("1.7", "2"),
-    ("strategy", "ddp_sharded"): _span("1.5", "1.8"),
-    ("strategy", "ddp_sharded_spawn"): _span("1.5", "1.8"),
+    ("accelerator", "cuda"): list_series("1.7", "2"),
+    ("accelerator", "mps"): list_series("1.7", "2"),
+    ("strategy", "ddp_sharded"): list_series("1.5", "1.8"),
+    ("strategy", "ddp_sharded_spawn"): list_series("1.5", "1.8"),
 }
 _PRECISION_OF_2 = r"(?:bf16|16|32|64)-(?:mixed|true)"
 # Only a file with one of these words is parsed.
 _WORDS = ("ightning", "abric", ".module.module", ".setup", "-mixed", "-true", "use_distributed_sampler", "mark_forward")
+_WORDS_OF_HOOKS = ("optimizer_idx", "_epoch_end")
 # With any of these, the program's own model may have a `module`, or the program looks before it goes there.
 _OWN_MODULE = (
     r"DataParallel\b(?!Strategy|Plugin)|AveragedModel|ModelEma|self\.module\s*(?::[^=\n]*)?=[^=]"
@@ -68,6 +65,7 @@ class Spelling:
     path: Path
     line: int
     selects_release: bool = False
+    is_trainers: bool = False
 
     def __str__(self) -> str:
         return f"`{self.text}` in {format_path(self.path)}:{self.line}"
@@ -77,7 +75,7 @@ def find_spellings(sources: Mapping[Path, str]) -> list[Spelling]:
     """Return the telling spellings in the files of one program. A file that does not parse has none."""
     modules, bytes_left = [], MAX_PARSED_BYTES
     for path, code in sources.items():
-        if len(code) <= bytes_left and any(word in code for word in _WORDS):
+        if len(code) <= bytes_left and any(word in code for word in (*_WORDS, *_WORDS_OF_HOOKS)):
             bytes_left -= len(code)
             modules.append(_parse(path, code))
     imported = [name for module in modules for name, _ in module.imports]
@@ -87,6 +85,8 @@ def find_spellings(sources: Mapping[Path, str]) -> list[Spelling]:
     unwrapping = [spelling for module in modules if uses_lite for spelling in module.find_double_unwrapping()]
     if unwrapping and not any(re.search(_OWN_MODULE, code) for code in sources.values()):
         found += sorted(unwrapping, key=lambda spelling: spelling.line)
+    if not uses_lite and any(re.match(r"(pytorch_)?lightning\b", name) for name in imported):
+        found += [spelling for module in modules for spelling in module.find_trainer_spellings()]
     return found
 
 
@@ -165,6 +165,11 @@ class _Module:
                 if literals.get(keyword, "") is None:
                     yield from self._spell(f"Fabric({keyword}=None)", ("1.9",), call, selects=True)
 
+    def find_trainer_spellings(self) -> Iterator[Spelling]:
+        for text, releases, node in find_trainer_spellings(self.nodes, self._resolve):
+            found = self._spell(text, releases, node, selects="2" not in releases)
+            yield from (replace(spelling, is_trainers=True) for spelling in found)
+
     def _is_fabric(self, name: str) -> bool:
         values = self._find_values(name)
         is_built = any(isinstance(new, ast.Call) and re.fullmatch(_FABRIC, self._resolve(new.func)) for new in values)
@@ -200,7 +205,7 @@ class _Module:
             if isinstance(node, ast.Attribute) and node.attr == "module":
                 name = _dotted_name(node)
                 if name.endswith(".module.module") and name.removesuffix(".module.module") in models:
-                    yield from self._spell(".module.module", _span("1.5", "1.6"), node, selects=True)
+                    yield from self._spell(".module.module", list_series("1.5", "1.6"), node, selects=True)
 
 
 @lru_cache(maxsize=256)

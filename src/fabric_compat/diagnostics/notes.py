@@ -34,8 +34,13 @@ MESSAGES = {
     "FC306": "`{old}` bypasses DDP, as it always did: each rank keeps its own gradients, and the models drift apart "
     "unless the program averages them itself. Use {new}.",
     "FC320": "`{old}` runs in 32 bits, because `--accelerator cpu` has moved it off the GPU. Use {new}.",
-    "FC321": "`{old}` is Lightning 2's: fabric-compat gives the old behaviour to Lite alone, so hooks, modes and "
-    "numbers may differ. Use {new}.",
+    "FC321": "`{old}` is Lightning 2's own, because it was imported before `install`, so hooks, modes and numbers may "
+    "differ. Use {new}.",
+    "FC322": "`{old}` was removed from the Trainer, and is called as it was in 1.x. Use {new}.",
+    "FC323": "`{old}` has no effect, as it never had in this release. Use {new}.",
+    "FC324": "`{old}` has no effect on a Trainer. Use {new}.",
+    "FC325": "`{old}` needed FairScale, and now runs as plain DDP: the numbers are the same, but each rank keeps the "
+    "whole optimizer state. Use {new}.",
     "FC401": "`{old}` now applies beside a strategy object; 1.8 and 1.9 dropped it. For their numbers use {new}.",
     "FC402": "`{old}` now keeps `devices`; 1.8 and 1.9 dropped it. For their numbers use {new}.",
     "FC403": "`{old}` now reaches the optimizer that steps; old releases lost the state. Nothing to change: {new}.",
@@ -46,7 +51,8 @@ MESSAGES = {
     "FC407": "`{old}` now stacks on a TPU as elsewhere; old releases concatenated there. For their shape use {new}.",
     "FC408": "`{old}` now reaches sharded gradients; old releases missed all or part of them. Use {new}.",
     "FC409": "`{old}` now joins torchrun's processes into one job; in 1.9 each trained alone. Use {new}.",
-    # Only `check` and `migrate` report the rest.
+    "FC410": "`{old}` now clips the true gradients at precision 16; 1.4 clipped the scaled ones. Use {new}.",
+    # Only `check` and `migrate` report the rest, except that a Trainer also warns with FC560 and FC561.
     "FC500": "`{old}` is not where plain Fabric code finds it. Use {new}.",
     "FC501": "`{old}` has no successor that can be imported. {new}",
     "FC502": "`{old}` has arguments that are no longer accepted in that form. Use {new}.",
@@ -115,6 +121,8 @@ class Note:
     code: str
     old: str
     new: str
+    # What the program runs on today. A note about a Trainer names Lightning 2 in Fabric's place.
+    successor: str = "Fabric"
 
     @property
     def warns(self) -> bool:
@@ -122,7 +130,7 @@ class Note:
 
     @property
     def message(self) -> str:
-        return MESSAGES[self.code].format(old=self.old, new=self.new)
+        return MESSAGES[self.code].replace("Fabric", self.successor).format(old=self.old, new=self.new)
 
     def __str__(self) -> str:
         return f"{self.code} {self.message}"

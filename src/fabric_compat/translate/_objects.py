@@ -25,13 +25,14 @@ _PLUGIN_KINDS = {"CheckpointIO": "checkpoint_io", "ClusterEnvironment": "cluster
 
 
 def translate_objects(arguments: LegacyArguments) -> LegacyArguments:
-    arguments = _move_strategy_out_of_plugins(_unpack_accelerator(_list_plugins(arguments)))
+    arguments = _move_strategy_out_of_plugins(_unpack_accelerator(list_plugins(arguments)))
     arguments = _translate_accelerator(_translate_strategy(_translate_plugins(arguments)))
     _check_no_duplicates(arguments)
     return arguments
 
 
-def _list_plugins(arguments: LegacyArguments) -> LegacyArguments:
+def list_plugins(arguments: LegacyArguments) -> LegacyArguments:
+    """Return the arguments with `plugins` as a tuple."""
     plugins = arguments.plugins
     several = isinstance(plugins, Iterable) and not isinstance(plugins, (str, Mapping))
     return arguments.change(
@@ -74,6 +75,8 @@ def _translate_plugins(arguments: LegacyArguments) -> LegacyArguments:
 
 
 def _translate_plugin(plugin: object) -> object:
+    if isinstance(plugin, ObjectSpec):
+        return plugin
     if is_precision(plugin):
         return precision_to_spec(plugin)
     if list_fabric_bases(plugin).isdisjoint(_PLUGIN_KINDS):
@@ -103,7 +106,7 @@ def _translate_accelerator(arguments: LegacyArguments) -> LegacyArguments:
     if is_accelerator(flag):
         flag = accelerator_to_spec(flag, unpacked=True)
         arguments = arguments.change(*flag.notes)
-    elif flag is not None:
+    elif flag is not None and not isinstance(flag, ObjectSpec):
         flag = parse_accelerator(flag)
     if inner is not None:
         hardware = get_hardware(inner)

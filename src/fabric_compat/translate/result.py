@@ -36,17 +36,18 @@ class FabricArguments:
     precision: str | None = None
     plugins: tuple[object, ...] = ()
 
-    def _given(self) -> dict[str, object]:
+    def list_given(self) -> dict[str, object]:
+        """Return the arguments that differ from their defaults."""
         return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) != field.default}
 
     def build(self) -> Kwargs:
         """Construct the objects and return the keywords for `lightning.fabric.Fabric`."""
         from fabric_compat.translate._build import build_keywords
 
-        return build_keywords(self._given())
+        return build_keywords(self.list_given())
 
     def __str__(self) -> str:
-        return f"Fabric({format_keywords(**self._given())})"
+        return f"Fabric({format_keywords(**self.list_given())})"
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import libcst as cst
 
 from fabric_compat import legacy
 from fabric_compat.config.releases import DEFAULT, RELEASES
+from fabric_compat.config.trainer_names import REMOVED_ARGUMENTS, REMOVED_HOOKS
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.legacy.trainer import REMOVED_ARGUMENTS, REMOVED_HOOKS
 from fabric_compat.migrate._rule import Context, Finding, rewrite_keywords, rule
 from fabric_compat.migrate.analysis.names import find_provided_target, find_removed_class, find_trainer_package
 from fabric_compat.migrate.analysis.values import CallResult

@@ -1,11 +1,15 @@
 """The Trainer's arguments and hooks that Lightning 2 removed, with what to use instead."""
 
+from fabric_compat.config.series import list_series
+
 REMOVED_ARGUMENTS = {
     **dict.fromkeys(("amp_backend", "amp_level"), '`precision="16-mixed"` alone'),
     "auto_lr_find": "`Tuner(trainer).lr_find(model)`",
     "auto_scale_batch_size": "`Tuner(trainer).scale_batch_size(model)`",
+    "automatic_optimization": "the attribute of that name on the model",
     "auto_select_gpus": "`devices=find_usable_cuda_devices(count)`",
     "checkpoint_callback": "`enable_checkpointing=`",
+    "enable_pl_optimizer": "`self.optimizers(use_pl_optimizer=...)`",
     "flush_logs_every_n_steps": "the logger's own argument",
     "ipus": "the `lightning-graphcore` package",
     "log_gpu_memory": "the `DeviceStatsMonitor` callback",
@@ -19,6 +23,7 @@ REMOVED_ARGUMENTS = {
     "stochastic_weight_avg": "the `StochasticWeightAveraging` callback",
     "terminate_on_nan": "`detect_anomaly=True`",
     "track_grad_norm": "`grad_norm` in the hook `on_before_optimizer_step`",
+    "truncated_bptt_steps": "manual optimization, and split each batch yourself",
     "weights_save_path": "`ModelCheckpoint(dirpath=...)`",
     "weights_summary": "the `ModelSummary` callback",
 }
@@ -39,4 +44,32 @@ REMOVED_HOOKS = {
     **dict.fromkeys(("on_init_start", "on_init_end", "on_configure_sharded_model"), "`setup`"),
     **dict.fromkeys(("on_pretrain_routine_start", "on_pretrain_routine_end"), "`on_fit_start`"),
     "tbptt_split_batch": "manual optimization",
+    "on_before_accelerator_backend_setup": "`setup`",
+    "on_hpc_save": "`on_save_checkpoint`",
+    "on_hpc_load": "`on_load_checkpoint`",
+    "log_grad_norm": "`self.log_dict` in `on_before_optimizer_step`",
+    **{f"on_{stage}_dataloader": f"`{stage}_dataloader`" for stage in ("train", "val", "test", "predict")},
+    **dict.fromkeys(("add_to_queue", "get_from_queue"), "a file that rank 0 writes"),
+    "on_post_move_to_device": "weights that are tied in `__init__`",
 }
+
+# The first and last release that called a removed hook. Any other was called by all of 1.x.
+HOOK_RELEASES = {
+    **dict.fromkeys(("on_batch_start", "on_batch_end", "on_epoch_start", "on_epoch_end"), ("1.0", "1.7")),
+    **dict.fromkeys(("on_init_start", "on_init_end", "on_hpc_save", "on_hpc_load"), ("1.0", "1.7")),
+    **dict.fromkeys(("on_pretrain_routine_start", "on_pretrain_routine_end"), ("1.0", "1.7")),
+    **dict.fromkeys(("get_progress_bar_dict", "on_keyboard_interrupt"), ("1.0", "1.6")),
+    **{f"on_{stage}_dataloader": ("1.3", "1.6") for stage in ("train", "val", "test", "predict")},
+    **dict.fromkeys(("add_to_queue", "get_from_queue"), ("1.4", "1.6")),
+    "on_before_accelerator_backend_setup": ("1.2", "1.7"),
+    "on_configure_sharded_model": ("1.3", "1.7"),
+    "on_post_move_to_device": ("1.2", "1.6"),
+    "log_grad_norm": ("1.4", "1.9"),
+}
+# These became `accelerator`, `devices` and `strategy`.
+HARDWARE_ARGUMENTS = ("gpus", "tpu_cores", "num_processes", "distributed_backend")
+
+
+def list_releases_calling(hook: str) -> tuple[str, ...]:
+    """Return the releases that called a removed hook."""
+    return list_series(*HOOK_RELEASES.get(hook, ("1.0", "1.9")))

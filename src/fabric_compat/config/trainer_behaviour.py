@@ -1,0 +1,221 @@
+"""What the Trainer of each 1.x release did differently from today's, without any error to show it.
+
+Each field names its releases and says in one sentence what they did. The manual's table is made from these sentences.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+
+from fabric_compat.config.series import list_series
+
+
+def _during(first: str, last: str, description: str) -> bool:
+    return field(default=False, metadata={"releases": list_series(first, last), "description": description})
+
+
+def _until(last: str, description: str) -> bool:
+    return _during("1.0", last, description)
+
+
+def _always(description: str) -> bool:
+    return _until("1.9", description)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class TrainerBehaviour:
+    """The fields of a `Release` that concern the Trainer. All are false for Lightning 2."""
+
+    # The constructor
+    searches_unused_parameters: bool = _always("DDP searched for unused parameters unless it was told not to.")
+    spawns_by_default: bool = _always("Several devices without a strategy meant `ddp_spawn`.")
+    logs_to_tensorboard: bool = _always("The default logger was TensorBoard's, and the progress bar was tqdm's.")
+    reads_gpu_text_as_index: bool = _until("1.4", '`gpus="3"` meant the GPU with index 3, not three GPUs.')
+    resets_cudnn_benchmark: bool = _until("1.5", "The constructor switched `cudnn.benchmark` off unless it was given.")
+    is_deterministic_in_cudnn_only: bool = _until("1.4", "`deterministic=True` concerned cuDNN alone.")
+    always_limits_epochs: bool = _until("1.1", "`max_epochs` was 1000 by default, also beside `max_steps`.")
+    trains_at_least_one_epoch: bool = _until("1.5", "`min_epochs` was 1 by default.")
+    has_none_for_no_max_steps: bool = _until("1.4", "An unset `trainer.max_steps` was `None`, not -1.")
+    has_numeric_precision: bool = _until("1.8", '`trainer.precision` was a number, such as `32`. In 1.9 it was `"32"`.')
+    evaluates_under_no_grad: bool = _until("1.6", "`test` and `predict` ran under `no_grad`, not in inference mode.")
+    overfits_on_training_data: bool = _until("1.5", "With `overfit_batches`, validation and tests read training data.")
+    overfits_without_validation: bool = _during("1.6", "1.6", "`overfit_batches` switched validation off.")
+
+    # The model
+    sets_training_mode: bool = _always(
+        "`fit` put every layer into training mode, and so did the end of each validation or test."
+    )
+    zeroes_gradients_before_validation: bool = _always(
+        "Every validation zeroed the gradients, also those that were still being accumulated."
+    )
+    has_none_for_no_trainer: bool = _until("1.6", "A model's `trainer` was `None` until it was given to one.")
+    lends_loaders_to_the_model: bool = _until(
+        "1.4", "The loaders of `fit` and of a data module became the model's own `train_dataloader()` and so on."
+    )
+    tolerates_missing_test: bool = _until("1.4", "`test` did nothing if the model had no step or no loader for it.")
+
+    # Hooks
+    calls_step_end_hooks: bool = _always("`training_step_end` and its relatives were called.")
+    calls_general_hooks: bool = _until(
+        "1.7", "`on_epoch_*`, `on_batch_*`, `on_pretrain_routine_*` and `on_init_*` were called."
+    )
+    calls_epoch_hooks_in_evaluation: bool = _during(
+        "1.2", "1.7", "`on_epoch_start` and `on_epoch_end` also surrounded each validation and test."
+    )
+    calls_general_end_hooks_first: bool = _until(
+        "1.1", "`on_batch_end` and `on_epoch_end` came before the hooks with `train` in their names."
+    )
+    calls_loader_hooks: bool = _during("1.3", "1.6", "`on_train_dataloader` and its relatives were called.")
+    calls_keyboard_interrupt_hook: bool = _until("1.6", "Ctrl-C called `on_keyboard_interrupt`.")
+    passes_train_loader_index: bool = _until("1.4", "The hooks of a training batch also got a `dataloader_idx`.")
+    passes_outputs_to_epoch_hook: bool = _until("1.4", "`on_train_epoch_end` could take the epoch's `outputs`.")
+    tests_through_fit: bool = _until("1.2", "`test` also called `on_fit_start` and `on_fit_end`.")
+    runs_data_hooks_once: bool = _until(
+        "1.5", "A data module's `setup` and `prepare_data` ran once, even when they were first called by hand."
+    )
+    skips_repeated_data_hooks: bool = _during("1.3", "1.5", "A second call of those by hand did nothing either.")
+    returns_after_interrupt: bool = _always("After Ctrl-C, `fit` returned with `interrupted` set.")
+
+    # The order of an epoch
+    counts_batches_as_steps: bool = _until(
+        "1.5", "`global_step` counted the batches that stepped, and rose after a batch's hooks and validation."
+    )
+    counts_last_step_late: bool = _until("1.3", "An epoch's last step was counted only after the epoch's end.")
+    validates_after_epoch_hooks: bool = _during(
+        "1.2", "1.3", "The validation at an epoch's end came after `on_train_epoch_end`."
+    )
+    reduces_outputs_last: bool = _during("1.1", "1.2", "`training_epoch_end` came after `on_train_epoch_end`.")
+    restores_mode_before_validation_end: bool = _until("1.0", "`on_validation_end` ran in training mode.")
+    stops_epoch_before_minimum: bool = _until(
+        "1.7", "`should_stop` ended the epoch even before `min_epochs` or `min_steps` was reached."
+    )
+    forgets_early_request_to_stop: bool = _during("1.2", "1.7", "Such an early `should_stop` was then reset.")
+    stays_in_last_epoch: bool = _until(
+        "1.5", "After `fit`, `current_epoch` was the last epoch, and a second `fit` repeated that epoch."
+    )
+
+    # Optimizers and schedulers
+    zeroes_gradients_after_step: bool = _until("1.1", "Gradients were zeroed after the step, not before `backward`.")
+    toggles_whole_model: bool = _until(
+        "1.1", "With several optimizers, exactly the current one's parameters required gradients, also afterwards."
+    )
+    clips_whole_model: bool = _until("1.1", "Clipping measured the whole model, not one optimizer's parameters.")
+    clips_before_step_hook: bool = _until("1.4", "Gradients were clipped before `on_before_optimizer_step`.")
+    reports_only_last_backward: bool = _until(
+        "1.3", "`on_after_backward` came after clipping, and only for a batch that stepped."
+    )
+    clipped_scaled_gradients: bool = _during(
+        "1.4", "1.4", "At precision 16, clipping saw scaled gradients. This fault is fixed here, with a warning."
+    )
+    counts_frequency_over_the_run: bool = _until(
+        "1.3", "`frequency` chose the optimizer by the batch's index in the run, not in its epoch."
+    )
+    steps_active_schedulers_only: bool = _during(
+        "1.3", "1.9", "With `frequency`, only the scheduler of the optimizer whose turn it was stepped."
+    )
+    steps_schedulers_after_validation: bool = _until("1.3", "Schedulers stepped after a batch's hooks and validation.")
+    steps_schedulers_of_manual_optimization: bool = _until("1.2", "The Trainer also stepped schedulers in manual mode.")
+    skips_schedulers_without_validation: bool = _during(
+        "1.2", "1.2", "In an epoch that `check_val_every_n_epoch` left without validation, no epoch scheduler stepped."
+    )
+    skips_paired_schedulers_without_validation: bool = _during(
+        "1.3", "1.3", "Epoch schedulers from a list of dictionaries stepped only in an epoch that ended in validation."
+    )
+    steps_plateau_in_short_epoch: bool = _until(
+        "1.4", "`ReduceLROnPlateau` also stepped in an epoch that was cut short."
+    )
+
+    # Outputs and logging
+    reports_undivided_loss: bool = _until("1.4", "The loss in a step's outputs was not divided by the accumulation.")
+    detaches_outputs: bool = _until("1.5", "Everything that `training_step` returned was detached.")
+    groups_outputs_by_optimizer: bool = _until(
+        "1.5", "`training_epoch_end` got `outputs[optimizer][batch]`. From 1.6 it got `outputs[batch][optimizer]`."
+    )
+    closes_gaps_in_outputs: bool = _until("1.4", "The outputs of a batch moved up if an optimizer had none.")
+    nests_batch_outputs: bool = _until("1.2", '`on_train_batch_end` got `outputs[optimizer][0]["minimize"]`.')
+    logs_returned_dictionaries: bool = _until(
+        "1.2", 'What a step returned under `"log"` and `"progress_bar"` was logged, as was an epoch-end hook\'s result.'
+    )
+    logs_leniently: bool = _until("1.3", "`self.log` was accepted in every hook, and with changing arguments.")
+    weighs_by_first_entry: bool = _until(
+        "1.5", "An epoch's mean took its weights from the first entry of each batch, even from a string's length."
+    )
+    returns_callback_metrics: bool = _until("1.5", "`test` also returned the values that had `logger=False`.")
+    names_norms_with_underscore: bool = _until(
+        "1.4", "`track_grad_norm` had `_` before each name, and only on logged steps."
+    )
+    combines_loggers: bool = _until(
+        "1.7",
+        "Several loggers became one `LoggerCollection`, and checkpoints went to a folder with their joined names.",
+    )
+    names_logs_default: bool = _until("1.5", 'A `TensorBoardLogger` or `CSVLogger` was named `"default"` by default.')
+
+    # Data and random numbers
+    starts_loaders_after_hooks: bool = _always(
+        "A loader was started once for each epoch or validation, after the hooks that announce it."
+    )
+    fetches_training_batch_ahead: bool = _until("1.5", "Training fetched one batch ahead.")
+    fetches_evaluation_batch_ahead: bool = _during("1.5", "1.5", "Validation and tests fetched one batch ahead.")
+    fetches_past_evaluation_limit: bool = _until(
+        "1.3", "An evaluation with a limit fetched one batch more than it used."
+    )
+    reloads_for_each_validation: bool = _until(
+        "1.4", "Reloading asked for the validation loader before each validation."
+    )
+    wraps_training_loader: bool = _during(
+        "1.2", "1.9", "`trainer.train_dataloader` had `.loaders` and `.dataset.datasets`."
+    )
+    sanity_check_draws: bool = _until("1.5", "The sanity check used up random draws.")
+    reseeds_after_sanity_check: bool = _during("1.3", "1.5", "The global seed was set again after the sanity check.")
+    reseeds_spawned_ranks: bool = _until("1.6", "Spawned ranks started from the global seed, as those of `ddp` do.")
+    splits_loaders_own_order: bool = _during(
+        "1.7", "1.9", "DDP split the loader's own sampler, so shuffled data was shuffled twice."
+    )
+    shuffles_ranks_without_seed: bool = _until("1.2", "The order under DDP did not depend on the global seed.")
+    sets_epoch_of_every_sampler: bool = _during(
+        "1.6",
+        "1.9",
+        "Batch samplers and validation samplers got `set_epoch` too. Before, only the training sampler did.",
+    )
+
+    # Checkpoints and early stopping
+    saves_last_at_every_check: bool = _always("`last.ckpt` was written at every check, whatever `monitor` showed.")
+    saves_last_every_epoch: bool = _during("1.6", "1.9", "`last.ckpt` was also written between `every_n_epochs`.")
+    saves_last_at_train_end: bool = _during("1.4", "1.5", "`last.ckpt` was written once more when training ended.")
+    saves_last_alone: bool = _until("1.2", "Without `monitor`, `save_last=True` wrote no other file.")
+    overwrites_last: bool = _until("1.6", "A second run overwrote `last.ckpt` instead of writing `last-v1.ckpt`.")
+    saves_before_model_epoch_end: bool = _during(
+        "1.4", "1.9", "`ModelCheckpoint` saved before the model's `on_train_epoch_end`."
+    )
+    checks_on_validation_end: bool = _until(
+        "1.3", "`ModelCheckpoint` and `EarlyStopping` acted when validation ended, and the former also after training."
+    )
+    checks_on_every_epoch_end: bool = _during(
+        "1.4", "1.4", "Both acted at the end of an epoch that `check_val_every_n_epoch` left without validation."
+    )
+    saves_on_epoch_end_without_validation: bool = _during(
+        "1.9", "1.9", "Without validation, `ModelCheckpoint` saved at an epoch's end whatever `val_check_interval` was."
+    )
+    stops_early_without_validation: bool = _until("1.2", "Without validation, `EarlyStopping` acted at an epoch's end.")
+    monitors_val_loss: bool = _until("1.3", "A `ModelCheckpoint` without `monitor` kept the best `val_loss`.")
+    guesses_monitor_mode: bool = _until("1.2", 'A `monitor` with `acc` in its name meant `mode="max"`.')
+    takes_checkpoint_filepath: bool = _until("1.1", "`ModelCheckpoint` took `filepath` first, and counted from `-v0`.")
+    names_files_by_epoch: bool = _until("1.0", "A file was named `epoch=1.ckpt`.")
+    resumes_at_next_epoch: bool = _until(
+        "1.5", "A run resumed at the epoch after its checkpoint's. The file of step 6 was named `step=5`."
+    )
+    forgets_best_files: bool = _until("1.4", "A resumed `ModelCheckpoint` no longer counted its earlier files.")
+    starts_afresh_without_checkpoint: bool = _during("1.1", "1.2", "A missing `resume_from_checkpoint` only warned.")
+    ignores_checkpoint_beside_model: bool = _until("1.4", "`test(model, ckpt_path=...)` tested the model as it was.")
+    stores_returned_callback_state: bool = _until(
+        "1.7", "What a callback's `on_save_checkpoint` returned was stored, and came back in `on_load_checkpoint`."
+    )
+
+    # `LightningCLI`
+    cli_always_fits: bool = _until("1.4", "`LightningCLI` had no subcommands, and called `fit`.")
+    cli_seeds_on_request: bool = _until("1.6", "`LightningCLI` set no seed unless it was given one.")
+
+
+def describe_trainer(release: str) -> dict[str, bool]:
+    """Return the value of each field for a release, such as `"1.5"`."""
+    return {each.name: release in each.metadata["releases"] for each in fields(TrainerBehaviour)}
