@@ -38,6 +38,9 @@ class TrainerBehaviour:
     has_none_for_no_max_steps: bool = _until("1.4", "An unset `trainer.max_steps` was `None`, not -1.")
     has_numeric_precision: bool = _until("1.8", '`trainer.precision` was a number, such as `32`. In 1.9 it was `"32"`.')
     evaluates_under_no_grad: bool = _until("1.6", "`test` and `predict` ran under `no_grad`, not in inference mode.")
+    copies_argument_parser: bool = _until(
+        "1.2", "`add_argparse_args` returned a new parser, and left its argument alone."
+    )
     overfits_on_training_data: bool = _until("1.5", "With `overfit_batches`, validation and tests read training data.")
     overfits_without_validation: bool = _during("1.6", "1.6", "`overfit_batches` switched validation off.")
 
@@ -48,6 +51,8 @@ class TrainerBehaviour:
     zeroes_gradients_before_validation: bool = _always(
         "Every validation zeroed the gradients, also those that were still being accumulated."
     )
+    resets_metric_after_compute: bool = _until("1.1", "A metric of `pl.metrics` started afresh after each `compute`.")
+    has_tqdm_progress_bar: bool = _until("1.6", "`ProgressBar` was tqdm's bar, and not the base class of all bars.")
     has_none_for_no_trainer: bool = _until("1.6", "A model's `trainer` was `None` until it was given to one.")
     lends_loaders_to_the_model: bool = _until(
         "1.4", "The loaders of `fit` and of a data module became the model's own `train_dataloader()` and so on."
@@ -69,6 +74,7 @@ class TrainerBehaviour:
     calls_keyboard_interrupt_hook: bool = _until("1.6", "Ctrl-C called `on_keyboard_interrupt`.")
     passes_train_loader_index: bool = _until("1.4", "The hooks of a training batch also got a `dataloader_idx`.")
     passes_outputs_to_epoch_hook: bool = _until("1.4", "`on_train_epoch_end` could take the epoch's `outputs`.")
+    prepares_test_like_training: bool = _until("1.1", "`test` also called `on_pretrain_routine_*`.")
     tests_through_fit: bool = _until("1.2", "`test` also called `on_fit_start` and `on_fit_end`.")
     runs_data_hooks_once: bool = _until(
         "1.5", "A data module's `setup` and `prepare_data` ran once, even when they were first called by hand."
@@ -81,6 +87,9 @@ class TrainerBehaviour:
         "1.5", "`global_step` counted the batches that stepped, and rose after a batch's hooks and validation."
     )
     counts_last_step_late: bool = _until("1.3", "An epoch's last step was counted only after the epoch's end.")
+    counts_skipped_batch: bool = _until("1.2", "The batch at which a hook returned -1 counted as a step.")
+    always_starts_training: bool = _until("1.3", "`on_train_start` was called even with nothing left to train.")
+    ends_training_once: bool = _until("1.3", "A second `fit` did not call `on_train_end`.")
     validates_after_epoch_hooks: bool = _during(
         "1.2", "1.3", "The validation at an epoch's end came after `on_train_epoch_end`."
     )
@@ -89,7 +98,9 @@ class TrainerBehaviour:
     stops_epoch_before_minimum: bool = _until(
         "1.7", "`should_stop` ended the epoch even before `min_epochs` or `min_steps` was reached."
     )
-    forgets_early_request_to_stop: bool = _during("1.2", "1.7", "Such an early `should_stop` was then reset.")
+    validates_on_early_request_to_stop: bool = _until("1.8", "Such an early `should_stop` also started a validation.")
+    forgets_early_request_to_stop: bool = _during("1.2", "1.7", "An early `should_stop` was then reset.")
+    remembers_request_to_stop: bool = _always("A second `fit` did nothing if the first had been stopped early.")
     stays_in_last_epoch: bool = _until(
         "1.5", "After `fit`, `current_epoch` was the last epoch, and a second `fit` repeated that epoch."
     )
@@ -101,6 +112,12 @@ class TrainerBehaviour:
     )
     clips_whole_model: bool = _until("1.1", "Clipping measured the whole model, not one optimizer's parameters.")
     clips_before_step_hook: bool = _until("1.4", "Gradients were clipped before `on_before_optimizer_step`.")
+    calls_step_hook_first: bool = _during(
+        "1.4", "1.4", "Without a scaler, `on_before_optimizer_step` came before `training_step`."
+    )
+    drops_last_accumulation_of_stream: bool = _until(
+        "1.3", "A loader without a length never stepped for its incomplete last accumulation."
+    )
     reports_only_last_backward: bool = _until(
         "1.3", "`on_after_backward` came after clipping, and only for a batch that stepped."
     )
@@ -120,6 +137,11 @@ class TrainerBehaviour:
     )
     skips_paired_schedulers_without_validation: bool = _during(
         "1.3", "1.3", "Epoch schedulers from a list of dictionaries stepped only in an epoch that ended in validation."
+    )
+    steps_schedulers_twice_on_resume: bool = _during(
+        "1.8",
+        "1.9",
+        "A resumed epoch ended with one more step of the epoch schedulers, in place of those with a monitor.",
     )
     steps_plateau_in_short_epoch: bool = _until(
         "1.4", "`ReduceLROnPlateau` also stepped in an epoch that was cut short."
@@ -144,6 +166,13 @@ class TrainerBehaviour:
     names_norms_with_underscore: bool = _until(
         "1.4", "`track_grad_norm` had `_` before each name, and only on logged steps."
     )
+    logs_norms_by_step: bool = _until("1.3", "`track_grad_norm` logged no mean of the epoch.")
+    carries_training_means: bool = _during(
+        "1.4", "1.6", "A value that an epoch's first batch did not log was averaged with its earlier epochs."
+    )
+    carries_validation_means: bool = _during(
+        "1.4", "1.4", "With several validation loaders, each mean included the earlier validations."
+    )
     combines_loggers: bool = _until(
         "1.7",
         "Several loggers became one `LoggerCollection`, and checkpoints went to a folder with their joined names.",
@@ -159,6 +188,7 @@ class TrainerBehaviour:
     fetches_past_evaluation_limit: bool = _until(
         "1.3", "An evaluation with a limit fetched one batch more than it used."
     )
+    requests_validation_loader_at_start: bool = _until("1.6", "`fit` asked for the validation loader before training.")
     reloads_for_each_validation: bool = _until(
         "1.4", "Reloading asked for the validation loader before each validation."
     )
@@ -170,6 +200,9 @@ class TrainerBehaviour:
     reseeds_spawned_ranks: bool = _until("1.6", "Spawned ranks started from the global seed, as those of `ddp` do.")
     splits_loaders_own_order: bool = _during(
         "1.7", "1.9", "DDP split the loader's own sampler, so shuffled data was shuffled twice."
+    )
+    keeps_shuffling_in_evaluation: bool = _during(
+        "1.6", "1.9", "Under DDP a shuffled validation loader stayed shuffled. Before, it was read in order."
     )
     shuffles_ranks_without_seed: bool = _until("1.2", "The order under DDP did not depend on the global seed.")
     sets_epoch_of_every_sampler: bool = _during(
@@ -199,10 +232,21 @@ class TrainerBehaviour:
     stops_early_without_validation: bool = _until("1.2", "Without validation, `EarlyStopping` acted at an epoch's end.")
     monitors_val_loss: bool = _until("1.3", "A `ModelCheckpoint` without `monitor` kept the best `val_loss`.")
     guesses_monitor_mode: bool = _until("1.2", 'A `monitor` with `acc` in its name meant `mode="max"`.')
+    stops_upwards_for_acc_alone: bool = _until("1.0", 'For `EarlyStopping`, only `monitor="acc"` itself meant that.')
+    trains_on_after_nan: bool = _until("1.2", "`EarlyStopping` did not stop because its monitor was NaN.")
+    takes_averaging_start_first: bool = _until(
+        "1.6", "The first argument of `StochasticWeightAveraging` was its start."
+    )
     takes_checkpoint_filepath: bool = _until("1.1", "`ModelCheckpoint` took `filepath` first, and counted from `-v0`.")
+    puts_logger_under_weights_path: bool = _until(
+        "1.6", "Checkpoints under `weights_save_path` went to the logger's name and version."
+    )
     names_files_by_epoch: bool = _until("1.0", "A file was named `epoch=1.ckpt`.")
     resumes_at_next_epoch: bool = _until(
         "1.5", "A run resumed at the epoch after its checkpoint's. The file of step 6 was named `step=5`."
+    )
+    restores_after_pretrain_start: bool = _until(
+        "1.3", "A checkpoint was restored after `configure_optimizers` and `on_pretrain_routine_start`."
     )
     forgets_best_files: bool = _until("1.4", "A resumed `ModelCheckpoint` no longer counted its earlier files.")
     starts_afresh_without_checkpoint: bool = _during("1.1", "1.2", "A missing `resume_from_checkpoint` only warned.")

@@ -39,6 +39,17 @@ def _package(path: str, modules: Mapping[str, Names], *also: str) -> dict[str, N
 
 
 _LITE = "fabric_compat.lite"
+_OLD_TRAINER = "fabric_compat.trainer"
+TRAINER_CLASSES = {
+    "pytorch_lightning": f"{_OLD_TRAINER}.standalone:Trainer",
+    "lightning.pytorch": f"{_OLD_TRAINER}.unified:Trainer",
+}
+_TEST_TUBE = _from(f"{_OLD_TRAINER}.test_tube", "TestTubeLogger")
+_ACCURACY = _from(f"{_OLD_TRAINER}.metrics", "accuracy")
+_REGISTRIES = {
+    f"{kind}_REGISTRY": f"{_OLD_TRAINER}.classes.cli:REGISTRY"
+    for kind in ("CALLBACK", "DATAMODULE", "LOGGER", "LR_SCHEDULER", "MODEL", "OPTIMIZER")
+}
 _SEEDING = "fabric_compat.bridges.lightning.seeding"
 _HELPERS = "fabric_compat.bridges.lightning.old_helpers"
 _WRAPPERS = {
@@ -139,14 +150,24 @@ _TRAINER: Mapping[str, Names] = {
     "callbacks": _PROGRESS_BAR,
     "callbacks.base": _moved("{trainer}.callbacks.callback"),
     "callbacks.progress": _PROGRESS_BAR,
+    "callbacks.progress.progress": _PROGRESS_BAR | _moved("{trainer}.callbacks.progress"),
     "callbacks.progress.base": _PROGRESS_BAR | _moved("{trainer}.callbacks.progress.progress_bar"),
     "core": {},
     "core.lightning": _moved("{trainer}.core.module"),
     **_package("core.mixins", {"device_dtype_mixin": _DEVICE_MIXIN}),
-    "loggers": _LOGGER_BASES,
+    "loggers": _LOGGER_BASES | _TEST_TUBE,
+    "loggers.test_tube": _TEST_TUBE,
     "loggers.base": _LOGGER_BASES | _moved("{trainer}.loggers.logger"),
     "loggers.logger": _from(_HELPERS, "LoggerCollection"),
-    **_package("metrics", {"metric": _from("fabric_compat.metrics", "Metric")}),
+    **_package(
+        "metrics",
+        {
+            "metric": _from("fabric_compat.metrics", "Metric"),
+            "classification": _from(f"{_OLD_TRAINER}.metrics", "Accuracy"),
+        },
+    ),
+    **dict.fromkeys(("metrics.functional", "metrics.functional.classification"), _ACCURACY),
+    "trainer.supporters": _from("{trainer}.utilities.combined_loader", "CombinedLoader"),
     "overrides.distributed": _from("fabric_compat.data.samplers", DistributedSamplerWrapper="OldSamplerWrapper"),
     **dict.fromkeys(
         ("profiler", "profiler.base", "profiler.profilers"), _PROFILER_BASE | _moved("{trainer}.profilers")
@@ -162,7 +183,7 @@ _TRAINER: Mapping[str, Names] = {
         **_from("{fabric}.utilities.apply_func", TransferableDataType="_TransferableDataType"),
         **_moved("{fabric}.utilities.apply_func"),
     },
-    "utilities.cli": _moved("{trainer}.cli"),
+    "utilities.cli": _REGISTRIES | _moved("{trainer}.cli"),
     "utilities.cloud_io": _from(_HELPERS, "atomic_save load") | _from("{fabric}.utilities.cloud_io", "get_filesystem"),
     "utilities.data": _from("{fabric}.utilities.data", "has_len"),
     "utilities.device_dtype_mixin": _DEVICE_MIXIN,
@@ -192,7 +213,8 @@ _TRAINER: Mapping[str, Names] = {
         optimizer_to_device="_optimizer_to_device",
         optimizers_to_device="_optimizers_to_device",
     ),
-    "utilities.parsing": _FLATTEN,
+    "utilities.parsing": _FLATTEN
+    | _from(f"{_OLD_TRAINER}.options", "str_to_bool str_to_bool_or_int str_to_bool_or_str"),
     "utilities.seed": _SEED
     | _WORKER_SEED
     | _from("{fabric}.utilities.seed", "reset_seed max_seed_value min_seed_value"),
@@ -248,6 +270,11 @@ class Rebinding:
     behaviour: str
     target: str
 
+    def resolve_for(self, module: str) -> object:
+        """Return the old object. `module` defines today's, and so tells which copy of Lightning is meant."""
+        package = "pytorch_lightning" if module.startswith("pytorch_lightning") else "lightning.pytorch"
+        return resolve(self.target.format(trainer=package, old_trainer=TRAINER_CLASSES[package]))
+
 
 def _when(behaviour: str, names: Names) -> dict[str, Rebinding]:
     return {name: Rebinding(behaviour, target) for name, target in names.items()}
@@ -258,6 +285,8 @@ REBINDINGS = {
     **_when("picks_random_seed", _SEED),
     **_when("seeds_workers_by_seed_sequence", _WORKER_SEED),
     **_when("has_old_fabric", _from(f"{_LITE}._old_classes", "Fabric")),
+    **_when("has_old_trainer", {"Trainer": "{old_trainer}"}),
+    **_when("has_tqdm_progress_bar", _from("{trainer}.callbacks", ProgressBar="TQDMProgressBar")),
     **_when("has_old_fabric", {name.replace("Lite", "Fabric"): target for name, target in _WRAPPERS.items()}),
     **_when(
         "counts_tpu_cores_from_one",

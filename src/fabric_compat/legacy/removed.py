@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from fabric_compat.legacy.paths import LITE_TO_FABRIC, TRAINER_TO_FABRIC
 
-_LOOPS = "It was part of the Trainer's loop API. Write the loop in `run` instead."
-_TRAINER = "It was a Trainer feature that Lite never used. Remove the import, or stay on Lightning 1.x for that part."
+_LOOPS = "It was part of the Trainer's loop API. Use manual optimization, or write the loop with `Lite`."
+_TRAINER = "It was a Trainer feature with no successor. Remove the import, or stay on Lightning 1.x for that part."
 _UTILITY = "It was a helper with no successor. Copy what you need of it from your old release."
 _FLAG = "It said whether a library was installed. Ask `importlib.util.find_spec` instead."
-_METRICS = "Only the base class `Metric` is provided. The metrics themselves are in `torchmetrics` now."
+_METRICS = (
+    "Only `Metric`, `Accuracy` and `functional.accuracy` are provided. The other metrics are in `torchmetrics` now."
+)
+_RESULTS = "Lightning 1.0 replaced result objects. Return the loss, and call `self.log`."
 _APPS = "Lightning Apps has no successor. Remove the import and the code that needs it."
 
 # Modules and names, as dotted paths below the Trainer's package.
@@ -17,20 +20,18 @@ _BELOW_TRAINER = {
         loops.Loop loops.FitLoop loops.EvaluationLoop loops.PredictionLoop loops.TrainingEpochLoop
         loops.TrainingBatchLoop loops.EvaluationEpochLoop loops.PredictionEpochLoop loops.OptimizerLoop
         loops.ManualOptimization loops.DataLoaderLoop loops.base loops.batch loops.dataloader loops.epoch
-        loops.loop.Loop loops.fit_loop.FitLoop trainer.progress trainer.supporters utilities.fetching
+        loops.loop.Loop loops.fit_loop.FitLoop trainer.progress utilities.fetching
         loops.optimization.ManualOptimization loops.optimization.OptimizerLoop loops.optimization.manual_loop
         loops.optimization.optimizer_loop
     """,
     _TRAINER: """
         accelerators.IPUAccelerator accelerators.ipu accelerators.registry strategies.strategy_registry
         callbacks.GPUStatsMonitor callbacks.XLAStatsMonitor callbacks.QuantizationAwareTraining callbacks.quantization
-        distributed loggers.NeptuneLogger loggers.TestTubeLogger loggers.test_tube overrides.base
+        distributed loggers.NeptuneLogger overrides.base
         overrides.LightningDistributedModule overrides.LightningParallelModule overrides.data_parallel
         overrides.fairscale plugins.IPUPrecisionPlugin plugins.TrainingTypePluginsRegistry
         strategies.ColossalAIStrategy strategies.HivemindStrategy strategies.colossalai strategies.hivemind
         utilities.auto_restart utilities.argparse.add_argparse_args utilities.argparse.from_argparse_args
-        utilities.cli.CALLBACK_REGISTRY utilities.cli.DATAMODULE_REGISTRY utilities.cli.LOGGER_REGISTRY
-        utilities.cli.LR_SCHEDULER_REGISTRY utilities.cli.MODEL_REGISTRY utilities.cli.OPTIMIZER_REGISTRY
         callbacks.gpu_stats_monitor callbacks.xla_stats_monitor overrides.distributed.LightningDistributedModule
         plugins.ColossalAIPrecisionPlugin plugins.environments.BaguaEnvironment plugins.environments.bagua_environment
         plugins.plugins_registry plugins.precision.ColossalAIPrecisionPlugin plugins.precision.IPUPrecisionPlugin
@@ -47,21 +48,22 @@ _BELOW_TRAINER = {
         utilities.DistributedType utilities.enums.AMPType utilities.enums.DeviceType utilities.enums.DistributedType
         utilities.enums.PrecisionType utilities.data.get_len utilities.distributed.AllGatherGrad
         utilities.finite_checks utilities.memory.get_gpu_memory_map utilities.memory.get_model_size_mb utilities.meta
-        utilities.metrics utilities.parsing.str_to_bool utilities.xla_device
+        utilities.metrics utilities.xla_device
         accelerators.gpu.get_nvidia_gpu_stats overrides.distributed.IndexBatchSamplerWrapper overrides.torch_distributed
         tuner.auto_gpu_select utilities.ModelSummaryMode utilities.apply_func.from_numpy
         utilities.apply_func.to_dtype_tensor utilities.device_parser.parse_cpu_cores
         utilities.device_parser.parse_tpu_cores utilities.distributed.tpu_distributed utilities.enums.ModelSummaryMode
-        utilities.memory.get_memory_profile utilities.parsing.str_to_bool_or_int utilities.parsing.str_to_bool_or_str
+        utilities.memory.get_memory_profile
     """,
     _METRICS: " ".join(
         f"metrics.{name}"
         for name in """
-            classification compositional functional regression utils AUC AUROC Accuracy AveragePrecision
+            compositional regression utils AUC AUROC AveragePrecision
             ConfusionMatrix ExplainedVariance F1 FBeta HammingDistance IoU MeanAbsoluteError MeanSquaredError
             MeanSquaredLogError MetricCollection PSNR Precision PrecisionRecallCurve R2Score ROC Recall SSIM StatScores
         """.split()  # noqa: SIM905
     ),
+    _RESULTS: "TrainResult EvalResult core.step_result",
     _FLAG: " ".join(
         f"{module}._{library}_AVAILABLE"
         for module in ("utilities", "utilities.imports")

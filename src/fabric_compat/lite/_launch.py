@@ -2,44 +2,34 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.seed import reset_seed
 from torch.nn import Module
 from torch.utils.data import BatchSampler, DataLoader
 
 from fabric_compat.bridges.torch.zero_grad import leave_zeros, leaving_zeros
-from fabric_compat.comm.data_axis import set_mesh_data_axis
-from fabric_compat.comm.rank_monitor import record_errors_of_run, start_heartbeat, stop_heartbeat
+from fabric_compat.comm.rank_monitor import record_errors_of_run
 from fabric_compat.config import settings
 from fabric_compat.diagnostics.errors import convert_errors
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.diagnostics.warning import Filter, export_filters, install_filters, warn
+from fabric_compat.diagnostics.warning import warn
 from fabric_compat.internals.fabric_data import _replace_dunder_methods
 from fabric_compat.internals.fabric_launchers import start_method
 from fabric_compat.launch.clusters import check_task_counts
-from fabric_compat.launch.hydra import join_sweep_job
-from fabric_compat.launch.launchers import call_in_new_processes, start_other_scripts
-from fabric_compat.launch.rendezvous import rendezvous_for
-from fabric_compat.launch.shared_memory import find_trainable_module, unshare_weights
+from fabric_compat.launch.launchers import start_other_scripts
+from fabric_compat.launch.ranks import join_job, spawn_ranks
+from fabric_compat.launch.shared_memory import find_trainable_module
 from fabric_compat.launch.supervisor.script import record_failures
-from fabric_compat.launch.supervisor.status_directory import StatusDirectory
 from fabric_compat.lite._loader_arguments import store_loader_arguments
 from fabric_compat.lite._old_command import was_started_by_command
 from fabric_compat.lite._state import LiteState
 from fabric_compat.utils import patches
-from fabric_compat.utils.exiting import pause_at_exit
 from fabric_compat.utils.loggers import flush_logs, register_loggers
-from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_states, set_states
-from fabric_compat.utils.types import StateDict
 
 
 def spawns(state: LiteState) -> bool:
@@ -75,15 +65,7 @@ def start_here(state: LiteState, *, reseed: bool = True) -> None:
     start = "spawn" if spawns(state) else start_method(strategy)
     if reseed and start in state.release.reseeds_on_start:
         reset_seed()
-    if getattr(strategy, "world_size", 1) > 1:
-        set_mesh_data_axis(None)
-    with rendezvous_for(strategy):
-        type(strategy).setup_environment(strategy)
-    if torch.distributed.is_initialized():
-        pause_at_exit()
-    if getattr(strategy, "world_size", 1) > 1:
-        start_heartbeat()
-        join_sweep_job()
+    join_job(strategy)
 
 
 def _check_task_counts(state: LiteState) -> None:
@@ -154,42 +136,9 @@ def _mark_running(state: LiteState) -> Iterator[None]:
         state.running = False
 
 
-@dataclass
-class _SpawnedCall:
-    """The function that each spawned process runs.
-
-    The result travels in a file, because a pipe would block on a large one and a tensor in shared memory dies with its
-    process.
-    """
-
-    state: LiteState
-    function: Callable[[], object]
-    result: Path
-    filters: list[Filter]
-    # Set by unpickling: a spawned process's generators, before Fabric gives it the parent's.
-    own_generators: StateDict | None = None
-
-    def __setstate__(self, fields: StateDict) -> None:
-        vars(self).update(fields, own_generators=get_states(GLOBAL_GENERATORS))
-
-    def __call__(self) -> None:
-        state = self.state
-        if self.own_generators is not None and start_method(state.strategy) != "fork":
-            install_filters(self.filters)
-            if state.strategy.root_device.type == "cpu":
-                unshare_weights(gc.get_objects())
-            if not state.release.spawn_carries_generators:
-                set_states(GLOBAL_GENERATORS, self.own_generators)
-        start_here(state)
-        try:
-            outcome = {"value": _call_as_run(state, self.function)}
-        except SystemExit as stop:
-            if stop.code:
-                raise
-            outcome = {}  # The rank exited with code 0. Fabric would wait for its result for ever.
-        if state.fabric.local_rank == 0:
-            torch.save(move_data_to_device(outcome, "cpu"), self.result)
-        stop_heartbeat()
+def _start_and_call(state: LiteState, function: Callable[[], object]) -> object:
+    start_here(state)
+    return _call_as_run(state, function)
 
 
 def _spawn(state: LiteState, function: Callable[[], object], reachable: object) -> object:
@@ -197,10 +146,5 @@ def _spawn(state: LiteState, function: Callable[[], object], reachable: object) 
     if shares and state.release.shared_weights_under_spawn and (model := find_trainable_module(reachable)) is not None:
         warn(Note("FC404", f"{type(model).__name__}(...)", "`return model.state_dict()` from `run`"))
     _check_task_counts(state)
-    with StatusDirectory.create() as status:
-        call = _SpawnedCall(state, function, Path(status.folder, "result.pt"), export_filters())
-        call_in_new_processes(state.strategy, call, status)
-        outcome = torch.load(call.result, weights_only=False)
-    if "value" not in outcome:
-        raise SystemExit(0)
-    return outcome["value"]
+    on_each_rank = partial(_start_and_call, state, function)
+    return spawn_ranks(state.strategy, on_each_rank, carries_generators=state.release.spawn_carries_generators)

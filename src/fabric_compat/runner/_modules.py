@@ -10,14 +10,16 @@ from collections.abc import Iterable
 from importlib import import_module
 from types import FrameType, ModuleType
 
-from fabric_compat.bridges.callers import get_instruction
+from fabric_compat.bridges.callers import get_instruction, is_program
 from fabric_compat.config.releases import choose_release
+from fabric_compat.config.series import RECORDED_VERSIONS
 from fabric_compat.legacy.paths import EVERYTHING_ELSE, REBINDINGS, find_successor, locate, old_modules, resolve
 from fabric_compat.legacy.removed import REMOVED, explain_removal
 from fabric_compat.utils import patches
 
 LIGHTNING_PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
 _INSIDERS = {*LIGHTNING_PACKAGES, "fabric_compat", "importlib", "_frozen_importlib"}
+_METRIC = "fabric_compat.metrics:Metric"
 _READS = {"LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "IMPORT_STAR", "CALL_INTRINSIC_1"}
 _WITH_REMOVED_NAMES = {path.rpartition(".")[0] for path in REMOVED}
 
@@ -36,6 +38,8 @@ def _get_package(frame: FrameType) -> str:
 class _OldModule(ModuleType):
     def __getattribute__(self, name: str) -> object:
         value = super().__getattribute__(name)
+        if name == "__version__" and (version := RECORDED_VERSIONS.get(choose_release().release.name)):
+            return version if is_program(sys._getframe(1)) else value
         if (name != "__all__" and name not in REBINDINGS) or _get_package(frame := sys._getframe(1)) in _INSIDERS:
             return value
         if name == "__all__":
@@ -45,7 +49,7 @@ class _OldModule(ModuleType):
             return value
         rebinding = REBINDINGS[name]
         wanted = home.partition(".")[0] in LIGHTNING_PACKAGES and getattr(choose_release().release, rebinding.behaviour)
-        return resolve(rebinding.target) if wanted else value
+        return rebinding.resolve_for(home) if wanted else value
 
     def __getattr__(self, name: str) -> object:
         module, path = self.__name__, f"{self.__name__}.{name}"
@@ -69,6 +73,8 @@ class _OldModule(ModuleType):
         value = None if target is None else resolve(target)
         if isinstance(value, ModuleType) and find_successor(path) == value.__name__:
             return import_module(path)
+        if target == _METRIC and choose_release().release.resets_metric_after_compute:
+            value = resolve("fabric_compat.trainer.metrics:Metric")
         if value is None:
             raise AttributeError(f"module {module!r} has no attribute {name!r}", name=name, obj=self)
         return value

@@ -13,7 +13,6 @@ from types import ModuleType
 from typing import Any
 
 from fabric_compat.bridges.lightning.old_signatures import accept_old_spellings
-from fabric_compat.bridges.lightning.trainer import TRAINER_MODULES, warn_when_trainer_is_built
 from fabric_compat.bridges.patching import apply_bridges, apply_to_imported_modules
 from fabric_compat.bridges.removed_names import find_removed_module
 from fabric_compat.bridges.table import list_bridges_of, load_users_bridges
@@ -22,6 +21,7 @@ from fabric_compat.config import settings
 from fabric_compat.legacy.paths import find_successor, old_modules
 from fabric_compat.legacy.removed import REMOVED, explain_removal
 from fabric_compat.runner._modules import LIGHTNING_PACKAGES, add_old_names
+from fabric_compat.trainer.adapting import ADAPTED_MODULES, adapt_on_import, adapt_to_release
 from fabric_compat.utils import patches
 
 _PACKAGES = {*LIGHTNING_PACKAGES, "lightning_lite", "lightning_app"}
@@ -35,9 +35,9 @@ def _is_in_lightning(name: str) -> bool:
 _ADJUSTMENTS: list[tuple[Callable[[ModuleType], None], Callable[[str], bool]]] = [
     (lambda _: stay_on_cpu_when_told(), lambda name: name in ("torch", *DEVICE_MIXIN_MODULES)),
     (lambda _: allow_plain_data(), lambda name: name == "torch"),
-    (warn_when_trainer_is_built, lambda name: name in TRAINER_MODULES),
     (add_old_names, _is_in_lightning),
     (accept_old_spellings, _is_in_lightning),
+    (adapt_on_import, lambda name: name in ADAPTED_MODULES),
 ]
 
 
@@ -47,6 +47,7 @@ def provide_old_paths() -> None:
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         stay_on_cpu_when_told()  # The overrides and the release may be new.
         apply_to_imported_modules()
+        adapt_to_release()
         return
     apply_to_imported_modules()
     sys.meta_path.insert(0, finder := _Finder())

@@ -33,7 +33,7 @@ class _SafeCheckpointIO:
         return load_file(path, map_location, weights_only=bool(weights_only), trusted=weights_only is False)
 
 
-def _use_safe_io(io: Any) -> Any:
+def use_safe_io(io: Any) -> Any:
     """Return `io` with our reading and writing in place of `TorchCheckpointIO`'s, also for a subclass's `super()`
     calls.
     """
@@ -42,7 +42,7 @@ def _use_safe_io(io: Any) -> Any:
     if class_key(type(io)) in (_STOCK, class_key(XLACheckpointIO)) or io is None:
         return view_as_class(TorchCheckpointIO(), combine_classes(_SafeCheckpointIO, TorchCheckpointIO))
     if "_checkpoint_io" in vars(io):  # AsyncCheckpointIO, which wraps another or leaves the choice to the strategy.
-        io._checkpoint_io = _use_safe_io(io._checkpoint_io)
+        io._checkpoint_io = use_safe_io(io._checkpoint_io)
         return io
     stock = next((base for base in type(io).__mro__ if class_key(base) == _STOCK), None)
     own: type = type(io)
@@ -102,14 +102,14 @@ def _write(strategy: Strategy, checkpoint: object, filepath: Any, storage_option
             copy_xla_tensors_to_cpu(checkpoint) if isinstance(strategy.accelerator, XLAAccelerator) else checkpoint
         )
         options = {} if storage_options is None else {"storage_options": storage_options}
-        _use_safe_io(strategy.checkpoint_io).save_checkpoint(checkpoint, filepath, **options)
+        use_safe_io(strategy.checkpoint_io).save_checkpoint(checkpoint, filepath, **options)
 
 
 def load(strategy: Any, filepath: object, *, weights_only: bool | None, trusted: bool) -> Any:
     """Call the program's `load_checkpoint` if its strategy has one, and otherwise read the file."""
     if weights_only and trusted:
         raise ValueError("weights_only=True and trusted=True contradict each other. Pass one of them.")
-    owner = strategy if _has_own(strategy, "load_checkpoint") else _use_safe_io(strategy.checkpoint_io)
+    owner = strategy if _has_own(strategy, "load_checkpoint") else use_safe_io(strategy.checkpoint_io)
     if weights_only is None and not trusted:
         return owner.load_checkpoint(filepath)
     # An old `CheckpointIO` or strategy has no such parameter, and then says so.
@@ -132,4 +132,4 @@ def load_for_strategy(
             strategy, path, state, strict, weights_only=weights_only
         )
     options = {} if weights_only is None else {"weights_only": weights_only}
-    return _use_safe_io(strategy.checkpoint_io).load_checkpoint(path, **options)
+    return use_safe_io(strategy.checkpoint_io).load_checkpoint(path, **options)

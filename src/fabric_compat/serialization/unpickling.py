@@ -42,6 +42,7 @@ _ADMITTED_BASE_NAMES = frozenset(
     {
         "lightning.fabric.plugins.precision.precision.Precision",
         "lightning.fabric.utilities.data.AttributeDict",
+        "lightning.pytorch.callbacks.callback.Callback",  # Until 1.4 a checkpoint named each callback's class.
         "omegaconf.base.Node",
         # The hooks by which torch's own layers and normalisations work.
         "torch.nn.modules.module._WrappedHook",
@@ -51,6 +52,16 @@ _ADMITTED_BASE_NAMES = frozenset(
         "torch.nn.utils.weight_norm.WeightNorm",
     }
 )
+
+
+class FaultTolerantMode(str, enum.Enum):
+    DISABLED = "disabled"
+    AUTOMATIC = "automatic"
+    MANUAL = "manual"
+
+
+# What old Trainers left among the hyperparameters: the default of `--gpus` until 1.1, and a setting of their own.
+_TRAINER_LEFTOVERS = {"_gpus_arg_default": None, "_FaultTolerantMode": FaultTolerantMode}
 
 
 def make_refusal(name: str, reason: str) -> RefusedGlobal:
@@ -116,6 +127,8 @@ class TrustingUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
         if f"{module}.{name}" in PICKLE_STAND_INS:
             return resolve(PICKLE_STAND_INS[f"{module}.{name}"])
+        if module.startswith("pytorch_lightning.") and name in _TRAINER_LEFTOVERS:
+            return _TRAINER_LEFTOVERS[name]
         if module in MOVED_MODULES:
             return find_moved(module, name)
         target = locate(module, name)
@@ -137,7 +150,7 @@ class RestrictedUnpickler(TrustingUnpickler):
         if dotted in self.listed:
             return self.listed[dotted]
         found = super().find_class(module, name)
-        if not (self.admits(found) or dotted in _METRIC_FUNCTIONS):
+        if not (found is None or self.admits(found) or dotted in _METRIC_FUNCTIONS):
             raise make_refusal(dotted, "which is neither plain data nor a model, optimizer or scheduler class")
         return found
 

@@ -11,6 +11,7 @@ import atexit
 import signal
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
+from functools import wraps
 from types import FrameType
 from typing import TypeVar
 
@@ -56,6 +57,16 @@ class Patch:
         else:
             setattr(owner, name, value)
             self.record(lambda: delattr(owner, name))
+
+    def wrap(self, owner: object, name: str, function: Callable[..., object]) -> None:
+        """Route calls of a function or method to `function`, which gets today's first and then the arguments."""
+        today = getattr(owner, name)
+
+        @wraps(today)
+        def call(*args: object, **kwargs: object) -> object:
+            return function(today, *args, **kwargs)
+
+        self.set_attribute(owner, name, call)
 
     def set_item(self, mapping: MutableMapping[K, V], key: K, value: V) -> None:
         """Set an entry of a mapping, such as `os.environ` or a module's `vars`."""
@@ -124,10 +135,27 @@ OLD_SUBCLASSES = Patch(
     target="`__init_subclass__` and the old methods of Lightning's base classes, such as `ClusterEnvironment`",
     reason="Subclasses that were written for 1.x implement other methods.",
 )
-TRAINER_WARNING = Patch(
+STOCK_TRAINER = Patch(
     when="`run`, `install`",
-    target="`Trainer.__init__`",
-    reason="A `Trainer` program is told that the selected release does not apply to it.",
+    target="`Trainer.__init__` of Lightning 2",
+    reason="Under the default release, old arguments select a release that had them.",
+)
+TRAINER_CLASSES = Patch(
+    when="A 1.x release",
+    target="The methods of `LightningModule`, `LightningDataModule`, `LightningCLI`, the callbacks and the loggers",
+    reason="Old programs call them with old arguments, and their subclasses call removed ones.",
+    undone="By an `install` of another release",
+)
+TRAINER_HOOKS = Patch(
+    when="The first old Trainer",
+    target="The functions in Lightning's `trainer.call`, and its list of hooks that may log",
+    reason="They call an old Trainer's hooks as its release did. Any other Trainer is passed through.",
+)
+TRAINER_HELPERS = Patch(
+    when="An old Trainer's `fit`, `test` and so on",
+    target="Lightning's helpers that check the model, read checkpoints, and request and start loaders",
+    reason="They refuse what 1.x accepted, or start a loader at another moment.",
+    undone="After the call",
 )
 BRIDGES = Patch(
     when="`run`, `install`",
@@ -167,10 +195,10 @@ ENGINE_VARIABLES = Patch(
     reason="DeepSpeed and torch-xla choose their devices from these variables.",
 )
 ZERO_GRAD_DEFAULT = Patch(
-    when="`Lite.run`",
+    when="`Lite.run`, an old Trainer",
     target="The default of `zero_grad` on `Optimizer` and `Module`",
     reason="torch 1.x left zeros where 2.x leaves `None`.",
-    undone="After `Lite.run`, unless the program works outside it",
+    undone="After `Lite.run` or `fit`, unless a `Lite` works outside `run`",
 )
 LOADER_ARGUMENTS = Patch(
     when="`Lite.run`",

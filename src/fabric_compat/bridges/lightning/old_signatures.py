@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from abc import ABCMeta
 from collections.abc import Callable, Mapping
-from functools import partial, wraps
+from functools import partial
 from types import ModuleType
 
 from fabric_compat import legacy
@@ -45,13 +44,7 @@ def accept_old_spellings(module: ModuleType) -> None:
 
 def _replace_init(init: Init) -> Callable[[type], None]:
     """Return an adjustment that routes a class's constructor to `init(original, instance, *arguments)`."""
-
-    def adjust(cls: type) -> None:
-        stock = inspect.getattr_static(cls, "__init__")
-        replacement = wraps(stock)(lambda self, *args, **kwargs: init(stock, self, *args, **kwargs))
-        patches.OLD_SIGNATURES.set_attribute(cls, "__init__", replacement)
-
-    return adjust
+    return lambda cls: patches.OLD_SIGNATURES.wrap(cls, "__init__", init)
 
 
 def _respell_precision(precision: object) -> object:

@@ -29,10 +29,10 @@ from fabric_compat.strategies.deepspeed import gradients, weights
 from fabric_compat.strategies.deepspeed.binding import EngineBinding
 from fabric_compat.strategies.deepspeed.config import fill_defaults, for_frozen_model, read_config, with_cast_buffers
 from fabric_compat.strategies.deepspeed.engine import Engine
+from fabric_compat.strategies.deepspeed.hardware import prepare_hardware
 from fabric_compat.strategies.deepspeed.state import get_full_state, load_full_state, locate_state
 from fabric_compat.strategies.hugging_face import refuse_merging, wrap_adapter_methods
 from fabric_compat.strategies.shards import Shard
-from fabric_compat.utils import patches
 from fabric_compat.utils.types import StateDict
 
 
@@ -54,15 +54,8 @@ class DeepSpeedStrategy(ShardedStrategy, StockDeepSpeed):
         DDPStrategy.setup_environment(self)  # Fabric's DeepSpeed strategy would reject the CPU.
 
     def _setup_distributed(self) -> None:
-        import deepspeed
-
-        hardware, theirs = self.root_device.type, deepspeed.get_accelerator().device_name()
-        if hardware != theirs:
-            raise RuntimeError(f"DeepSpeed was imported for {theirs}, not {hardware}. Set DS_ACCELERATOR={hardware}.")
-        if hardware == "cpu":
-            # Only inference uses it, and compiling it takes minutes.
-            patches.DEEPSPEED_CPU_OPERATOR.set_item(deepspeed.ops.__compatible_ops__, "deepspeed_shm_comm", False)
-        else:
+        prepare_hardware(self.root_device.type)
+        if self.root_device.type != "cpu":
             _validate_device_index_selection(self.parallel_devices or [])
         reset_seed()
         DDPStrategy._setup_distributed(self)

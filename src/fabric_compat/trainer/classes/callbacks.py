@@ -1,0 +1,134 @@
+"""The old hooks of `Callback`, and the old arguments of the stock callbacks."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+from fabric_compat.config.trainer_names import REMOVED_HOOKS
+from fabric_compat.internals.trainer import TrainerPackage
+from fabric_compat.trainer.classes.members import (
+    Method,
+    add_members,
+    add_removed_hooks,
+    ignore_lost_arguments,
+    wrap_methods,
+)
+from fabric_compat.trainer.classes.model_checkpoint import adapt_model_checkpoint, guess_mode
+from fabric_compat.trainer.hooks.signatures import accepts
+from fabric_compat.trainer.state import choose_trainer_release, find_state, replace_helpers
+from fabric_compat.utils import patches
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
+    from pytorch_lightning.callbacks import BaseFinetuning, EarlyStopping
+
+_LOST_ARGUMENTS = (
+    *("on_train_batch_start", "on_train_batch_end", "on_train_epoch_end", "on_predict_epoch_end"),
+    "on_before_optimizer_step",
+)
+_STOPPING_POSITIONS = ("monitor", "min_delta", "patience", "verbose", "mode")
+
+
+def adapt_callbacks(package: TrainerPackage) -> None:
+    stock = package["callbacks"]
+    adapt_model_checkpoint(package)
+    for cls in {
+        base for name in stock.__all__ for base in getattr(stock, name).__mro__ if issubclass(base, stock.Callback)
+    }:
+        ignore_lost_arguments(cls, _LOST_ARGUMENTS)
+    add_removed_hooks(stock.Callback, [name for name in REMOVED_HOOKS if name.startswith("on_")])
+    wrap_methods(stock.Callback, on_save_checkpoint=lambda *_, **__: None, on_load_checkpoint=lambda *_, **__: None)
+    for name, hook in vars(stock.Callback).items():
+        if name.startswith("on_") and inspect.isfunction(hook):
+            patches.TRAINER_CLASSES.set_attribute(hook, "is_empty_hook", True)
+    wrap_methods(
+        stock.EarlyStopping,
+        __init__=_initialise_stopping,
+        setup=_set_up_stopping,
+        on_train_epoch_end=_stop_at_epoch_end,
+        _run_early_stopping_check=_check_stopping,
+    )
+    wrap_methods(stock.LambdaCallback, __init__=_initialise_lambda)
+    wrap_methods(stock.BaseFinetuning, on_train_epoch_start=_finetune)
+    wrap_methods(stock.StochasticWeightAveraging, __init__=_initialise_averaging, on_train_epoch_start=_start_averaging)
+    wrap_methods(stock.ProgressBar, get_metrics=_get_bar_metrics)
+    add_members(stock.TQDMProgressBar, main_progress_bar=stock.TQDMProgressBar.train_progress_bar)
+
+
+def _initialise_stopping(today: Method, self: EarlyStopping, *args: object, **kwargs: Any) -> None:
+    release = choose_trainer_release()
+    given = dict(zip(_STOPPING_POSITIONS, args, strict=False), **kwargs)
+    given["monitor"] = given.get("monitor") or "early_stop_on"
+    if given.get("mode", "auto" if release.guesses_monitor_mode else "min") == "auto":
+        is_guessed = given["monitor"] == "acc" or not release.stops_upwards_for_acc_alone
+        given["mode"] = guess_mode(given["monitor"]) if is_guessed else "min"
+    if release.trains_on_after_nan:
+        given.setdefault("check_finite", False)
+    names = list(inspect.signature(today).parameters)[1:]
+    today(self, **dict(zip(names, args, strict=False)) | given)
+
+
+def _set_up_stopping(today: Method, self: EarlyStopping, trainer: Trainer, *args: object, **kwargs: object) -> None:
+    release = state.release if (state := find_state(trainer)) else None
+    has_own_moment = release and (release.checks_on_validation_end or release.checks_on_every_epoch_end)
+    if release and has_own_moment and self._check_on_train_epoch_end is None:
+        self._check_on_train_epoch_end = release.checks_on_every_epoch_end
+    today(self, trainer, *args, **kwargs)
+
+
+def _stop_at_epoch_end(today: Method, self: EarlyStopping, trainer: Trainer, *args: object, **kwargs: object) -> None:
+    state = find_state(trainer)
+    acts_now = (
+        state is not None
+        and state.release.stops_early_without_validation
+        and not state.release.validates_after_epoch_hooks
+    )
+    if acts_now and not trainer.enable_validation and self.monitor in trainer.callback_metrics:
+        self._run_early_stopping_check(trainer)
+    else:
+        today(self, trainer, *args, **kwargs)
+
+
+def _check_stopping(today: Method, self: EarlyStopping, trainer: Trainer, pl_module: object = None) -> None:
+    if self.monitor == "early_stop_on" and self.monitor not in trainer.callback_metrics:
+        self.monitor = "val_loss"
+    today(self, trainer)
+
+
+def _initialise_lambda(today: Method, self: object, *args: object, **kwargs: object) -> None:
+    removed = {name: kwargs.pop(name) for name in REMOVED_HOOKS if name in kwargs}
+    today(self, *args, **kwargs)
+    vars(self).update({name: hook for name, hook in removed.items() if hook is not None})
+
+
+def _finetune(today: Method, self: BaseFinetuning, trainer: Trainer, pl_module: LightningModule) -> None:
+    own: Method = self.finetune_function
+
+    def pass_index(model: object, epoch: int, optimizer: Any) -> None:
+        index = [] if accepts(own, model, epoch, optimizer) else [trainer.optimizers.index(optimizer)]
+        own(model, epoch, optimizer, *index)
+
+    with replace_helpers(self, finetune_function=pass_index):
+        today(self, trainer, pl_module)
+
+
+def _initialise_averaging(today: Method, self: Any, *args: object, **kwargs: object) -> None:
+    """Until 1.6 the start came first, and without `swa_lrs` the optimizer kept its rate."""
+    if choose_trainer_release().takes_averaging_start_first:
+        kwargs |= dict(zip(("swa_epoch_start", "swa_lrs"), args, strict=False))
+        args = ()
+    keeps_rate = not args and kwargs.get("swa_lrs") is None
+    today(self, *args, **(kwargs | {"swa_lrs": 1.0} if keeps_rate else kwargs))
+    if keeps_rate:
+        self._swa_lrs = None
+
+
+def _start_averaging(today: Method, self: Any, trainer: Trainer, pl_module: object) -> None:
+    if self._swa_lrs is None and trainer.current_epoch >= self.swa_start:
+        self._swa_lrs = [group["lr"] for group in trainer.optimizers[0].param_groups]
+    today(self, trainer, pl_module)
+
+
+def _get_bar_metrics(today: Method, self: object, trainer: Any, pl_module: object) -> object:
+    return today(self, trainer, pl_module) if find_state(trainer) is None else trainer.progress_bar_dict

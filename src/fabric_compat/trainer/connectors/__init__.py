@@ -1,0 +1,1 @@
+"""Mixins for the parts of Lightning's Trainer that handle data, checkpoints and signals."""

@@ -1,0 +1,1 @@
+"""Call the hooks of models, callbacks and data modules as their release did."""

@@ -1,0 +1,75 @@
+"""Call one hook of the model, of the data module or of the callbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from fabric_compat.config.trainer_names import list_releases_calling
+from fabric_compat.trainer.hooks.signatures import Form, Hook, call_fitting, list_forms
+from fabric_compat.trainer.state import get_state
+from fabric_compat.utils.overriding import is_overridden
+from fabric_compat.utils.types import Args
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback, Trainer
+
+
+def defines(owner: object, name: str) -> bool:
+    """Return whether the program has given the object this hook."""
+    return (name in vars(owner) or is_overridden(type(owner), name)) and callable(getattr(owner, name, None))
+
+
+def call_model(trainer: Trainer, name: str, /, *args: object, **kwargs: object) -> Any:
+    """Call the model's hook, if it has one."""
+    model = trainer.lightning_module
+    if (hook := getattr(model, name, None)) is None:
+        return None
+    previous, model._current_fx_name = model._current_fx_name, name
+    label = f"[LightningModule]{type(model).__name__}"
+    result = _profile(trainer, label, hook, name, list_forms(trainer, name, args, kwargs))
+    model._current_fx_name = previous
+    return result
+
+
+def call_datamodule(trainer: Trainer, name: str, /, *args: object, **kwargs: object) -> object:
+    """Call the data module's hook, if it has one."""
+    datamodule = vars(trainer)["datamodule"]
+    if (hook := getattr(datamodule, name, None)) is None:
+        return None
+    label = f"[LightningDataModule]{type(datamodule).__name__}"
+    return _profile(trainer, label, hook, name, list_forms(trainer, name, args, kwargs))
+
+
+def call_callbacks(trainer: Trainer, name: str, /, *args: object, **kwargs: object) -> None:
+    """Call the hook of each callback that has one."""
+    model, forms = trainer.lightning_module, None
+    for callback in list_callbacks(trainer):
+        hook = getattr(callback, name, None)
+        # The base class's hooks do nothing, and most callbacks keep most of them.
+        if hook is None or getattr(hook, "is_empty_hook", False):
+            continue
+        forms = forms or list_forms(trainer, name, args, kwargs)
+        previous, model._current_fx_name = model._current_fx_name, name
+        _profile(trainer, f"[Callback]{type(callback).__qualname__}", hook, name, forms, (trainer, model))
+        model._current_fx_name = previous
+
+
+def list_callbacks(trainer: Trainer) -> Iterable[Callback]:
+    callbacks: Iterable[Callback] = vars(trainer)["callbacks"]
+    return callbacks
+
+
+def call_removed(trainer: Trainer, name: str) -> None:
+    """Call a removed hook of the callbacks and then of the model, if the release did."""
+    if get_state(trainer).release.name in list_releases_calling(name):
+        call_callbacks(trainer, name)
+        call_model(trainer, name)
+
+
+def _profile(trainer: Trainer, owner: str, hook: Hook, name: str, forms: list[Form], leading: Args = ()) -> object:
+    profiler = vars(trainer)["profiler"]
+    if type(profiler).__name__ == "PassThroughProfiler":
+        return call_fitting(hook, name, forms, leading)
+    with profiler.profile(f"{owner}.{name}"):
+        return call_fitting(hook, name, forms, leading)
