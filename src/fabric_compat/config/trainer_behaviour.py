@@ -88,6 +88,12 @@ class TrainerBehaviour:
     )
     counts_last_step_late: bool = _until("1.3", "An epoch's last step was counted only after the epoch's end.")
     counts_skipped_batch: bool = _until("1.2", "The batch at which a hook returned -1 counted as a step.")
+    counts_last_step_of_stream_twice: bool = _until(
+        "1.1", "The last step of a loader without a length was counted twice."
+    )
+    skips_validation_of_cut_stream: bool = _until(
+        "1.2", "Such a loader was not validated if `limit_train_batches` ended its epoch."
+    )
     always_starts_training: bool = _until("1.3", "`on_train_start` was called even with nothing left to train.")
     ends_training_once: bool = _until("1.3", "A second `fit` did not call `on_train_end`.")
     validates_after_epoch_hooks: bool = _during(
@@ -100,6 +106,9 @@ class TrainerBehaviour:
     )
     validates_on_early_request_to_stop: bool = _until("1.8", "Such an early `should_stop` also started a validation.")
     forgets_early_request_to_stop: bool = _during("1.2", "1.7", "An early `should_stop` was then reset.")
+    reused_optimizers_of_first_fit: bool = _during(
+        "1.1", "1.1", "A second `fit` stepped the first one's optimizers. This fault is fixed here, with a warning."
+    )
     remembers_request_to_stop: bool = _always("A second `fit` did nothing if the first had been stopped early.")
     stays_in_last_epoch: bool = _until(
         "1.5", "After `fit`, `current_epoch` was the last epoch, and a second `fit` repeated that epoch."
@@ -116,7 +125,7 @@ class TrainerBehaviour:
         "1.4", "1.4", "Without a scaler, `on_before_optimizer_step` came before `training_step`."
     )
     drops_last_accumulation_of_stream: bool = _until(
-        "1.3", "A loader without a length never stepped for its incomplete last accumulation."
+        "1.4", "A loader without a length never stepped for its incomplete last accumulation."
     )
     reports_only_last_backward: bool = _until(
         "1.3", "`on_after_backward` came after clipping, and only for a batch that stepped."
@@ -143,6 +152,9 @@ class TrainerBehaviour:
         "1.9",
         "A resumed epoch ended with one more step of the epoch schedulers, in place of those with a monitor.",
     )
+    steps_next_turns_plateau: bool = _during(
+        "1.4", "1.4", "With `frequency`, an epoch ended with the next batch's `ReduceLROnPlateau`."
+    )
     steps_plateau_in_short_epoch: bool = _until(
         "1.4", "`ReduceLROnPlateau` also stepped in an epoch that was cut short."
     )
@@ -162,21 +174,34 @@ class TrainerBehaviour:
     weighs_by_first_entry: bool = _until(
         "1.5", "An epoch's mean took its weights from the first entry of each batch, even from a string's length."
     )
-    returns_callback_metrics: bool = _until("1.5", "`test` also returned the values that had `logger=False`.")
+    returns_callback_metrics: bool = _during("1.4", "1.5", "`test` also returned the values that had `logger=False`.")
     names_norms_with_underscore: bool = _until(
         "1.4", "`track_grad_norm` had `_` before each name, and only on logged steps."
     )
     logs_norms_by_step: bool = _until("1.3", "`track_grad_norm` logged no mean of the epoch.")
+    keeps_callback_metrics: bool = _until(
+        "1.3", "`callback_metrics` kept the values of the sanity check and of an earlier `fit`."
+    )
+    monitors_last_step_value: bool = _until(
+        "1.2", "The plain name of a value with `on_step` and `on_epoch` meant the last step's."
+    )
     carries_training_means: bool = _during(
         "1.4", "1.6", "A value that an epoch's first batch did not log was averaged with its earlier epochs."
     )
     carries_validation_means: bool = _during(
         "1.4", "1.4", "With several validation loaders, each mean included the earlier validations."
     )
+    logged_accumulated_batches: bool = _until(
+        "1.0", "Batches that only accumulated were logged too. This is not reproduced, and gets a warning."
+    )
+    stored_logged_values: bool = _during(
+        "1.6", "1.9", "A checkpoint held its epoch's running means. This is not reproduced, and gets a warning."
+    )
     combines_loggers: bool = _until(
         "1.7",
         "Several loggers became one `LoggerCollection`, and checkpoints went to a folder with their joined names.",
     )
+    repeats_equal_logger_names: bool = _until("1.5", "That folder repeated a name or version which the loggers shared.")
     names_logs_default: bool = _until("1.5", 'A `TensorBoardLogger` or `CSVLogger` was named `"default"` by default.')
 
     # Data and random numbers
@@ -220,6 +245,7 @@ class TrainerBehaviour:
     saves_before_model_epoch_end: bool = _during(
         "1.4", "1.9", "`ModelCheckpoint` saved before the model's `on_train_epoch_end`."
     )
+    saves_before_epoch_hooks: bool = _until("1.0", "Without validation, `ModelCheckpoint` saved before `on_epoch_end`.")
     checks_on_validation_end: bool = _until(
         "1.3", "`ModelCheckpoint` and `EarlyStopping` acted when validation ended, and the former also after training."
     )
@@ -240,6 +266,9 @@ class TrainerBehaviour:
     takes_checkpoint_filepath: bool = _until("1.1", "`ModelCheckpoint` took `filepath` first, and counted from `-v0`.")
     puts_logger_under_weights_path: bool = _until(
         "1.6", "Checkpoints under `weights_save_path` went to the logger's name and version."
+    )
+    never_reuses_file_name: bool = _until(
+        "1.0", "A better file got a version number, even if it replaced the one with its name."
     )
     names_files_by_epoch: bool = _until("1.0", "A file was named `epoch=1.ckpt`.")
     resumes_at_next_epoch: bool = _until(

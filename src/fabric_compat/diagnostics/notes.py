@@ -41,6 +41,7 @@ MESSAGES = {
     "FC324": "`{old}` has no effect on a Trainer. Use {new}.",
     "FC325": "`{old}` needed FairScale, and now runs as plain DDP: the numbers are the same, but each rank keeps the "
     "whole optimizer state. Use {new}.",
+    "FC326": "`{old}` differs from the old release in a way that is not reproduced: {new}.",
     "FC401": "`{old}` now applies beside a strategy object; 1.8 and 1.9 dropped it. For their numbers use {new}.",
     "FC402": "`{old}` now keeps `devices`; 1.8 and 1.9 dropped it. For their numbers use {new}.",
     "FC403": "`{old}` now reaches the optimizer that steps; old releases lost the state. Nothing to change: {new}.",
@@ -52,6 +53,7 @@ MESSAGES = {
     "FC408": "`{old}` now reaches sharded gradients; old releases missed all or part of them. Use {new}.",
     "FC409": "`{old}` now joins torchrun's processes into one job; in 1.9 each trained alone. Use {new}.",
     "FC410": "`{old}` now clips the true gradients at precision 16; 1.4 clipped the scaled ones. Use {new}.",
+    "FC411": "`{old}` now makes new optimizers; 1.1 went on with the first run's. For its momentum use {new}.",
     # Only `check` and `migrate` report the rest, except that a Trainer also warns with FC560 and FC561.
     "FC500": "`{old}` is not where plain Fabric code finds it. Use {new}.",
     "FC501": "`{old}` has no successor that can be imported. {new}",

@@ -35,7 +35,7 @@ from fabric_compat.trainer.loops.evaluation import EvaluationLoop, PredictionLoo
 from fabric_compat.trainer.loops.fit import FitLoop
 from fabric_compat.trainer.loops.optimization import AutomaticOptimization, ManualOptimization
 from fabric_compat.trainer.signature import build_signature, instantiate_classes
-from fabric_compat.trainer.state import OldState, choose_trainer_release, get_state, mix_in
+from fabric_compat.trainer.state import OldState, choose_trainer_release, get_state, mix_in, replace_helpers
 from fabric_compat.translate.trainer import KNOWN_ARGUMENTS, translate_trainer
 from fabric_compat.utils.classes import has_base_named
 from fabric_compat.utils.types import Kwargs
@@ -95,7 +95,7 @@ class OldTrainer(OldAttributes):
         if not (self.use_tpu or has_base_named(type(strategy), "lightning", "FSDPStrategy")):
             strategy._checkpoint_io = use_safe_io(strategy._checkpoint_io)
         if self.overfit_batches and state.release.overfits_on_training_data:
-            self.limit_test_batches = self.overfit_batches
+            self.limit_test_batches = self.limit_val_batches
         elif self.overfit_batches and state.release.overfits_without_validation:
             self.limit_val_batches = 0
 
@@ -143,7 +143,7 @@ class OldTrainer(OldAttributes):
         loaders = train_dataloader if train_dataloaders is None else train_dataloaders
         super().fit(model, loaders, val_dataloaders, datamodule, ckpt_path or self._find_file_to_resume(), weights_only)
 
-    def _find_file_to_resume(self) -> object:
+    def _find_file_to_resume(self) -> Any:
         state, path = get_state(self), self.resume_from_checkpoint
         if (
             state.package["plugins.environments:SLURMEnvironment"].detect()
@@ -234,7 +234,9 @@ class OldTrainer(OldAttributes):
         state = get_state(self)
         is_deferred = ckpt_path and self.training and state.release.restores_after_pretrain_start
         state.deferred_restore = (ckpt_path, weights_only) if is_deferred else None
-        with accept_old_models(self):
+        keeps_metrics = self.training and state.release.keeps_callback_metrics
+        kept = {"reset_metrics": lambda: None} if keeps_metrics else {}
+        with accept_old_models(self), replace_helpers(self._logger_connector, **kept):
             return super()._run(model, None if is_deferred else ckpt_path, weights_only)
 
     def _run_stage(self) -> Any:

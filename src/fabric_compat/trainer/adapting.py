@@ -66,7 +66,8 @@ def _initialise_stock_trainer(today: Any, self: object, *args: object, **kwargs:
                 print(
                     f"fabric-compat: Lightning {name} behaviour (implied by the Trainer's arguments)", file=sys.stderr
                 )
-            old, own = resolve(TRAINER_CLASSES[find_package(type(self)).name]), type(self)
+            own: type = type(self)
+            old = resolve(TRAINER_CLASSES[find_package(own).name])
             self.__class__ = old if issubclass(old, own) else combine_classes(own, old)
             old.__init__(self, *args, **kwargs)
             return

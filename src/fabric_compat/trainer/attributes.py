@@ -125,7 +125,11 @@ class OldAttributes(trainer_bases.Trainer):
     @logger.setter
     def logger(self, logger: Any) -> None:
         self.loggers = (
-            list(logger) if isinstance(logger, (list, tuple, LoggerCollection)) else [logger] if logger else []
+            list(getattr(logger, "loggers", logger))
+            if isinstance(logger, (list, tuple, LoggerCollection))
+            else [logger]
+            if logger
+            else []
         )
 
     @property

@@ -53,6 +53,20 @@ def check_program(trainer: Trainer) -> None:
             if defines(owner, hook) and (owner is not model or not hook.startswith("on_batch_")):
                 is_called = release.name in list_releases_calling(hook) and hook not in _NEVER_CALLED
                 warn(Note("FC322" if is_called else "FC561", f"{type(owner).__name__}.{hook}", successor))
+    if trainer.training:
+        _warn_of_differences(trainer)
+
+
+def _warn_of_differences(trainer: Trainer) -> None:
+    state = get_state(trainer)
+    release, accumulates = (
+        state.release,
+        trainer.accumulate_grad_batches > 1 or "accumulate_grad_batches" in state.removed,
+    )
+    if release.logged_accumulated_batches and accumulates and trainer.loggers:
+        warn(Note("FC326", "accumulate_grad_batches", "only the batch that steps is logged. Training is the same"))
+    if release.reused_optimizers_of_first_fit and trainer.optimizers:
+        warn(Note("FC411", "a second fit", "one `fit`, or `resume_from_checkpoint`"))
     if trainer.gradient_clip_val and trainer.scaler is not None and release.clipped_scaled_gradients:
         warn(Note("FC410", f"gradient_clip_val={trainer.gradient_clip_val}", "a limit for the true gradients"))
 

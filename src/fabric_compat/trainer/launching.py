@@ -58,7 +58,8 @@ def _launch(today: Hook, trainer: Trainer, function: Hook, *args: object, **kwar
 
 def _run_here(trainer: Trainer, entry_point: Callable[[], object]) -> object:
     """Make this process a rank, and run the entry point under Lightning's handling of errors."""
-    state, strategy = get_state(trainer), trainer.strategy
+    state = get_state(trainer)
+    strategy: Any = trainer.strategy
     today = state.package["trainer.call"]._call_and_handle_interrupt.__wrapped__
     # Lightning 2 seeds again while it makes the process group. `prepare_data` does that for the releases that did.
     with preserve_states(GLOBAL_GENERATORS):
@@ -67,7 +68,7 @@ def _run_here(trainer: Trainer, entry_point: Callable[[], object]) -> object:
         record_failures(),
         record_errors_of_run(),
         replace_helpers(strategy, _launcher=_Launched(start_method(strategy)), setup_environment=lambda: None),
-    ):  # type: ignore[arg-type]
+    ):
         return today(trainer, partial(_run_on_rank, trainer, entry_point))
 
 

@@ -13,7 +13,7 @@ class _View:
         vars(self).update(added, _target=target)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self._target)
 
     def __getattr__(self, name: str) -> Any:
@@ -32,7 +32,7 @@ class _View:
         return len(self._target)
 
     def __iter__(self) -> Iterator[object]:
-        return iter(self._target)
+        yield from self._target
 
     def __getitem__(self, key: object) -> object:
         return self._target[key]

@@ -80,7 +80,8 @@ def choose_trainer_release() -> Release:
 def mix_in(mixin: type, part: object) -> None:
     """Give one of Lightning's objects the methods of `mixin`, in front of its own."""
     if not isinstance(part, mixin):
-        part.__class__ = combine_classes(mixin, type(part))
+        stock: type = type(part)
+        part.__class__ = combine_classes(mixin, stock)
 
 
 @contextmanager

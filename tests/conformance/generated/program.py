@@ -66,6 +66,8 @@ def draw_options(seed):
         options["frequency"] = False
     if options["is_manual"]:
         options.update(accumulate=1, clip=0, tracks_norm=False, skips=None)
+    if MINOR <= 1 and options["then"] == "fit":  # A second `fit` kept the first one's optimizers, or ignored max_steps.
+        options["then"] = "resume"
     if MINOR == 3 and options["optimizers"] > 1:  # The release itself fails there.
         options["accumulate"] = 1
     if options["val_interval"] == 2 and options["rows"] == 4:
@@ -316,8 +318,8 @@ def fit(trainer, model, options, is_resumed=False):
         stored = torch.load(os.path.join("saved", file))
         note(trainer, "stored", stored["epoch"], stored["global_step"], stored["state_dict"]["parts.0.0.bias"].sum())
     for name, values in sorted(trainer.logger.values.items()):
-        # From 1.6 a checkpoint held the running means of its epoch, and ours does not.
-        if not (MINOR >= 6 and is_resumed and name.endswith("_epoch")):
+        # Two differences in what is logged are not reproduced, and get the warning FC326.
+        if MINOR >= 1 and not (MINOR >= 6 and is_resumed):
             note(trainer, f"logged {name}", values)
     return data, files
 

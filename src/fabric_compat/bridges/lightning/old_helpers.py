@@ -10,6 +10,7 @@ from typing import IO
 from lightning.pytorch.loggers import Logger as LoggerOfOtherCopy
 from pytorch_lightning.loggers import Logger
 
+from fabric_compat.config.releases import choose_release
 from fabric_compat.legacy.paths import resolve
 from fabric_compat.serialization.loading import load_file, load_stream
 from fabric_compat.serialization.saving import save_file
@@ -66,7 +67,8 @@ class LoggerCollection(Logger):
         return self.loggers[index]
 
     def _join(self, attribute: str) -> str:
-        return "_".join(dict.fromkeys(str(getattr(logger, attribute)) for logger in self.loggers))
+        parts = [str(getattr(logger, attribute)) for logger in self.loggers]
+        return "_".join(parts if choose_release().release.repeats_equal_logger_names else dict.fromkeys(parts))
 
     @property
     def name(self) -> str:

@@ -18,6 +18,7 @@ from fabric_compat.trainer.classes.model_checkpoint import adapt_model_checkpoin
 from fabric_compat.trainer.hooks.signatures import accepts
 from fabric_compat.trainer.state import choose_trainer_release, find_state, replace_helpers
 from fabric_compat.utils import patches
+from fabric_compat.utils.types import Kwargs
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -51,14 +52,19 @@ def adapt_callbacks(package: TrainerPackage) -> None:
     )
     wrap_methods(stock.LambdaCallback, __init__=_initialise_lambda)
     wrap_methods(stock.BaseFinetuning, on_train_epoch_start=_finetune)
-    wrap_methods(stock.StochasticWeightAveraging, __init__=_initialise_averaging, on_train_epoch_start=_start_averaging)
+    wrap_methods(
+        stock.StochasticWeightAveraging,
+        __init__=_initialise_averaging,
+        on_train_epoch_start=_start_averaging,
+        on_train_end=_end_averaging,
+    )
     wrap_methods(stock.ProgressBar, get_metrics=_get_bar_metrics)
     add_members(stock.TQDMProgressBar, main_progress_bar=stock.TQDMProgressBar.train_progress_bar)
 
 
 def _initialise_stopping(today: Method, self: EarlyStopping, *args: object, **kwargs: Any) -> None:
     release = choose_trainer_release()
-    given = dict(zip(_STOPPING_POSITIONS, args, strict=False), **kwargs)
+    given: Kwargs = dict(zip(_STOPPING_POSITIONS, args, strict=False), **kwargs)
     given["monitor"] = given.get("monitor") or "early_stop_on"
     if given.get("mode", "auto" if release.guesses_monitor_mode else "min") == "auto":
         is_guessed = given["monitor"] == "acc" or not release.stops_upwards_for_acc_alone
@@ -128,6 +134,13 @@ def _start_averaging(today: Method, self: Any, trainer: Trainer, pl_module: obje
     if self._swa_lrs is None and trainer.current_epoch >= self.swa_start:
         self._swa_lrs = [group["lr"] for group in trainer.optimizers[0].param_groups]
     today(self, trainer, pl_module)
+
+
+def _end_averaging(today: Method, self: object, trainer: Trainer, pl_module: object) -> None:
+    """Show the callback today's `current_epoch`, without which it would not put the average into the model."""
+    epochs, state = trainer.fit_loop.epoch_progress.current, find_state(trainer)
+    with replace_helpers(epochs, completed=epochs.completed + bool(state and state.release.stays_in_last_epoch)):
+        today(self, trainer, pl_module)
 
 
 def _get_bar_metrics(today: Method, self: object, trainer: Any, pl_module: object) -> object:

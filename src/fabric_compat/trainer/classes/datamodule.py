@@ -65,7 +65,7 @@ def _add_argparse_args(
     )
 
 
-def _from_argparse_args(cls: type, args: ArgumentParser | Namespace, **kwargs: object) -> object:
+def _from_argparse_args(cls: type, /, args: ArgumentParser | Namespace, **kwargs: object) -> object:
     return options.build_from_options(
         cls, [argument.name for argument in options.list_class_arguments(cls)], args, **kwargs
     )

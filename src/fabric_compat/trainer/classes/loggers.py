@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from fabric_compat.internals.trainer import TrainerPackage
@@ -21,6 +22,8 @@ def adapt_loggers(package: TrainerPackage) -> None:
         agg_and_log_metrics=lambda self, metrics, step=None: self.log_metrics(metrics, step),
         close=lambda self: self.save(),
     )
+    for module in ("loggers.tensorboard", "loggers.csv_logs"):
+        wrap_methods(package[module], save_hparams_to_yaml=_save_hyperparameters)
     wrap_methods(stock.TensorBoardLogger, __init__=_initialise)
     wrap_methods(stock.CSVLogger, __init__=_initialise)
 
@@ -31,3 +34,10 @@ def _initialise(today: Method, self: object, *args: object, **kwargs: Any) -> No
     if len(args) < 2 and choose_trainer_release().names_logs_default:
         kwargs.setdefault("name", "default")
     today(self, *args, **kwargs)
+
+
+def _save_hyperparameters(today: Method, path: object, hparams: object, use_omegaconf: bool = True) -> None:
+    """Write plain YAML if the project's omegaconf is 2.0.0 or older, which cannot save a dictionary."""
+    omegaconf = sys.modules.get("omegaconf")
+    is_too_old = omegaconf is not None and not hasattr(omegaconf.OmegaConf, "to_yaml")
+    today(path, hparams, use_omegaconf and not is_too_old)

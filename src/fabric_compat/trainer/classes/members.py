@@ -39,7 +39,7 @@ def add_members(cls: type, **members: object) -> None:
         patches.TRAINER_CLASSES.set_attribute(cls, name, member)
 
 
-def wrap_methods(cls: type, **functions: Method) -> None:
+def wrap_methods(cls: object, **functions: Method) -> None:
     """Route each method to its function, which gets today's method first."""
     for name, function in functions.items():
         patches.TRAINER_CLASSES.wrap(cls, name, function)

@@ -13,7 +13,7 @@ from fabric_compat.internals.trainer import TrainerPackage
 from fabric_compat.trainer.classes.members import Method, add_members, wrap_methods
 from fabric_compat.trainer.hooks.signatures import call_fitting
 from fabric_compat.trainer.state import choose_trainer_release, find_state, get_state, replace_helpers
-from fabric_compat.utils.types import StateDict
+from fabric_compat.utils.types import Kwargs, StateDict
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -59,7 +59,7 @@ def _initialise(today: Method, self: ModelCheckpoint, *args: object, **kwargs: A
     positions = ("filepath", *_POSITIONS[2:]) if release.takes_checkpoint_filepath else _POSITIONS
     if len(args) > len(positions):
         raise TypeError("ModelCheckpoint() takes the arguments after `mode` by keyword only: the releases disagree.")
-    given = dict(zip(positions, args, strict=False), **kwargs)
+    given: Kwargs = dict(zip(positions, args, strict=False), **kwargs)
     if path := given.pop("filepath", None):
         given["dirpath"], given["filename"] = (path, None) if os.path.isdir(path) else os.path.split(path)
         given["dirpath"] = given["dirpath"] or "."
@@ -90,7 +90,7 @@ def _set_up(today: Method, self: ModelCheckpoint, trainer: Trainer, *args: objec
         state is not None
         and state.release.counts_batches_as_steps
         and trainer.is_global_zero
-        and not trainer.fast_dev_run
+        and not trainer.fast_dev_run  # type: ignore[attr-defined]
     ):
         self._fs.makedirs(self.dirpath, exist_ok=True)
 
@@ -110,7 +110,7 @@ def _choose_folder(trainer: Trainer) -> str | None:
 def _load_state_dict(today: Method, self: ModelCheckpoint, state_dict: StateDict) -> None:
     if choose_trainer_release().forgets_best_files:
         state_dict = {name: state_dict[name] for name in ("best_model_score", "best_model_path")}
-        vars(self)["_kept_file"] = state_dict["best_model_path"]
+        vars(self)["_restored_best"] = state_dict["best_model_path"]
     today(self, state_dict)
 
 
@@ -118,7 +118,9 @@ def _choose_path(
     today: Method, self: ModelCheckpoint, metrics: object, trainer: Trainer, replaced: object = None
 ) -> object:
     """Without a monitor, never write over the previous file, as Lightning 2 would if the name is the same."""
-    return today(self, metrics, trainer, None if self.monitor is None and find_state(trainer) else replaced)
+    state = find_state(trainer)
+    avoids_it = state is not None and (self.monitor is None or state.release.never_reuses_file_name)
+    return today(self, metrics, trainer, None if avoids_it else replaced)
 
 
 def _format_name(
@@ -129,10 +131,14 @@ def _format_name(
 
 def _should_remove(today: Method, self: ModelCheckpoint, trainer: Trainer, previous: str, current: str) -> object:
     """Count the file that a run has resumed from like any other. A file in another folder is never removed."""
-    if find_state(trainer) is None:
+    if (state := find_state(trainer)) is None:
         return today(self, trainer, previous, current)
+    # Until 1.4 a file did not know its own name, and until 1.2 no earlier file was remembered.
+    is_resumed = os.path.realpath(previous) == os.path.realpath(str(trainer.ckpt_path))
+    if previous == vars(self).get("_restored_best") and (is_resumed or state.release.saves_last_alone):
+        return False
     with replace_helpers(trainer._checkpoint_connector, _ckpt_path=None):
-        return previous != vars(self).get("_kept_file") and today(self, trainer, previous, current)
+        return today(self, trainer, previous, current)
 
 
 def _end_batch(self: ModelCheckpoint, trainer: Trainer, release: Release) -> None:
@@ -175,7 +181,7 @@ def _end_training(self: ModelCheckpoint, trainer: Trainer, release: Release) -> 
 
 def _go_back_to_last_batch(trainer: Any, release: Release) -> AbstractContextManager[None]:
     is_counted = release.counts_batches_as_steps and not release.counts_last_step_late
-    return trainer.fit_loop.epoch_loop.keep_step(-1) if is_counted else nullcontext()  # type: ignore[no-any-return]
+    return trainer.fit_loop.epoch_loop.keep_step(-1) if is_counted else nullcontext()
 
 
 def _check_if_due(self: ModelCheckpoint, trainer: Trainer, release: Release) -> None:

@@ -81,7 +81,12 @@ def _backward(today: Method, self: object, loss: object, *args: object, **kwargs
 
 
 def _manual_backward(
-    today: Method, self: LightningModule, loss: object, *args: object, optimizer: object = None, **kwargs: object
+    today: Method,
+    self: LightningModule,
+    loss: object,
+    *args: object,
+    optimizer: Optimizer | None = None,
+    **kwargs: object,
 ) -> None:
     if args and isinstance(args[0], Optimizer):
         optimizer, args = args[0], args[1:]

@@ -11,6 +11,8 @@ from typing import Any
 
 from packaging.version import Version
 
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.diagnostics.warning import warn
 from fabric_compat.internals import trainer_bases
 from fabric_compat.internals.trainer import TrainerPackage
 from fabric_compat.trainer.hooks.calling import call_datamodule, call_model
@@ -98,16 +100,22 @@ class CheckpointConnector(trainer_bases.CheckpointConnector):
             super().restore_callbacks()
 
     def restore_loops(self) -> None:
-        if self.trainer.state.fn != "fit":
+        if self.trainer.state.fn != "fit" or not self._loaded_checkpoint:
             return
         super().restore_loops()
-        loop = self.trainer.fit_loop
+        loop, release = self.trainer.fit_loop, get_state(self.trainer).release
         if (
             loop.epoch_loop.batch_progress.total.ready == 0
             and loop.epoch_progress.current.ready == loop.epoch_progress.current.completed
         ):
             for part in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
                 part._restarting = False
+        elif (
+            loop.epoch_progress.current.processed < loop.epoch_progress.current.started and release.stored_logged_values  # type: ignore[attr-defined]
+        ):
+            warn(
+                Note("FC326", "resuming inside an epoch", "that epoch's logged means cover only its remaining batches")
+            )
 
 
 def is_requeue_file(path: object) -> bool:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class DataConnector(trainer_bases.DataConnector):
-    def attach_data(self, model: LightningModule, *args: object, **kwargs: Any) -> None:
+    def attach_data(self, model: LightningModule, *args: Any, **kwargs: Any) -> None:
         trainer, lends = self.trainer, get_state(self.trainer).release.lends_loaders_to_the_model
         super().attach_data(model, *args, **kwargs)
         datamodule = vars(trainer)["datamodule"]
@@ -68,7 +68,7 @@ class DataConnector(trainer_bases.DataConnector):
         options = {
             **(self.trainer.distributed_sampler_kwargs or {}),
             "shuffle": (mode == "train" or (shuffle and release.keeps_shuffling_in_evaluation))
-            and not self.trainer.overfit_batches,
+            and not self.trainer.overfit_batches,  # type: ignore[attr-defined]
             "seed": 0 if release.shuffles_ranks_without_seed else int(os.environ.get("PL_GLOBAL_SEED", 0)),
         }
         if isinstance(sampler, (RandomSampler, SequentialSampler)) and not release.splits_loaders_own_order:

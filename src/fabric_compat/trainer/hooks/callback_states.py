@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING
 
 from fabric_compat.trainer.hooks.calling import list_callbacks
-from fabric_compat.trainer.hooks.signatures import call_fitting
+from fabric_compat.trainer.hooks.signatures import Form, call_fitting
 from fabric_compat.trainer.state import get_state
 from fabric_compat.utils.types import StateDict
 
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 def save_callbacks(trainer: Trainer, checkpoint: StateDict) -> None:
     release, states = get_state(trainer).release, checkpoint["callbacks"]
     for callback in list_callbacks(trainer):
-        forms = [((checkpoint,), {}), ((), {})]
-        state = call_fitting(callback.on_save_checkpoint, "save", forms, (trainer, trainer.lightning_module))  # type: ignore[arg-type]
+        forms: list[Form] = [((checkpoint,), {}), ((), {})]
+        state = call_fitting(callback.on_save_checkpoint, "save", forms, (trainer, trainer.lightning_module))
         if state and release.stores_returned_callback_state:
             states[callback.state_key] = state
         # The key names the monitor, which these releases choose only while they train.

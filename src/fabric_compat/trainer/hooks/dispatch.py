@@ -121,6 +121,7 @@ def _start_batch(trainer: Trainer, name: str, *args: object) -> None:
     if call_model(trainer, name, *args) == -1:
         loop = trainer.fit_loop.epoch_loop
         loop.batch_progress.increment_processed()
+        loop.batch_progress.total.ready -= get_state(trainer).release.counts_frequency_over_the_run
         vars(loop)["owes_step"] = get_state(trainer).release.counts_skipped_batch and not loop._should_accumulate()
         raise StopIteration
 
@@ -152,7 +153,10 @@ def _configure_optimizers(trainer: Trainer, name: str) -> object:
 def _step_scheduler(trainer: Trainer, name: str, scheduler: object, metric: object) -> None:
     state = get_state(trainer)
     if state.frequencies and state.release.steps_active_schedulers_only:
-        active = find_active_optimizers(trainer, trainer.fit_loop.epoch_loop.total_batch_idx)
+        loop = trainer.fit_loop.epoch_loop
+        is_between_batches = trainer._logger_connector._first_loop_iter is None
+        is_next = state.release.steps_next_turns_plateau and metric is not None and is_between_batches
+        active = find_active_optimizers(trainer, loop.total_batch_idx + is_next)
         if find_optimizer_index(trainer, scheduler) not in active:
             return
     call_model(trainer, name, scheduler, metric)

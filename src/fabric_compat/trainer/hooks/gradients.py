@@ -63,7 +63,7 @@ def _track_norms(trainer: Trainer) -> None:
     state, model = get_state(trainer), trainer.lightning_module
     order = float(state.removed.get("track_grad_norm", -1))
     is_old_form = state.release.names_norms_with_underscore
-    if order <= 0 or (is_old_form and (trainer.global_step + 1) % trainer.log_every_n_steps):
+    if order <= 0 or (is_old_form and (trainer.global_step + 1) % trainer.log_every_n_steps):  # type: ignore[attr-defined]
         return
     separator = "_" if is_old_form else trainer.loggers[0].group_separator if len(trainer.loggers) == 1 else "/"
     norms = state.package["utilities.grads"].grad_norm(model, order, separator)

@@ -35,11 +35,9 @@ class TrainingEpochLoop(trainer_bases.TrainingEpochLoop):
         return (self.trainer.should_stop and release.stops_epoch_before_minimum) or super().done
 
     def _should_accumulate(self) -> bool:
-        if (
-            self.trainer.num_training_batches == float("inf")
-            and get_state(self.trainer).release.drops_last_accumulation_of_stream
-        ):
-            return not self._accumulated_batches_reached()
+        if get_state(self.trainer).release.drops_last_accumulation_of_stream:
+            is_last = self.batch_progress.current.ready == self.trainer.num_training_batches
+            return super()._should_accumulate() or not (is_last or self._accumulated_batches_reached())
         return super()._should_accumulate()
 
     @property
@@ -82,11 +80,17 @@ class TrainingEpochLoop(trainer_bases.TrainingEpochLoop):
 
     def on_advance_end(self, data_fetcher: trainer_bases.DataFetcher) -> None:
         super().on_advance_end(data_fetcher)
-        if get_state(self.trainer).release.counts_last_step_late and (
-            self._is_training_done or self.trainer.should_stop
-        ):
+        release, stops = (
+            get_state(self.trainer).release,
+            self.trainer.should_stop or 0 <= self.max_steps <= self.global_step,
+        )
+        if release.counts_last_step_late and (stops or self._num_ready_batches_reached()):
             self._has_ended, self.owes_step = True, not self._should_accumulate()
-            self._batches_that_stepped -= self.owes_step
+            ends_stream = not stops and self.batch_progress.current.ready != self.trainer.num_training_batches
+            if not (ends_stream and release.counts_last_step_of_stream_twice):
+                self._batches_that_stepped -= self.owes_step
+            if stops and release.counts_skipped_batch:  # These releases left the loop before they counted the batch.
+                self.batch_progress.total.ready -= 1
 
     def _should_check_val_fx(self, data_fetcher: trainer_bases.DataFetcher) -> bool:
         if get_state(self.trainer).release.validates_after_epoch_hooks:
@@ -94,6 +98,13 @@ class TrainingEpochLoop(trainer_bases.TrainingEpochLoop):
         return self.is_validation_due(data_fetcher)
 
     def is_validation_due(self, data_fetcher: trainer_bases.DataFetcher) -> bool:
+        is_cut_stream = self.trainer.val_check_batch == float("inf") and not self.batch_progress.is_last_batch
+        if (
+            is_cut_stream
+            and get_state(self.trainer).release.skips_validation_of_cut_stream
+            and not self.trainer.should_stop
+        ):
+            return False
         if self.trainer.should_stop and get_state(self.trainer).release.validates_on_early_request_to_stop:
             return self._should_check_val_epoch()
         return super()._should_check_val_fx(data_fetcher)

@@ -34,7 +34,7 @@ class EvaluationLoop(trainer_bases.EvaluationLoop):
 
     @property
     def _should_reload_val_dl(self) -> bool:
-        interval = self.trainer.reload_dataloaders_every_n_epochs
+        interval: int = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
         if interval and get_state(self.trainer).release.reloads_for_each_validation:
             return self.trainer.current_epoch % interval == 0
         return super()._should_reload_val_dl

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, pairwise, repeat
 from typing import TYPE_CHECKING, Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -41,7 +41,7 @@ def _request_loaders(trainer: Trainer, source: Any) -> object:
     state, is_training = get_state(trainer), source.name == "train_dataloader"
     if state.release.calls_loader_hooks:
         call_model(trainer, f"on_{source.name}")
-    if trainer.overfit_batches and state.release.overfits_on_training_data:
+    if trainer.overfit_batches and state.release.overfits_on_training_data:  # type: ignore[attr-defined]
         source = trainer.fit_loop._data_source
     loaders = state.package["trainer.connectors.data_connector"]._request_dataloader(source)
     combined = state.package["utilities.combined_loader:CombinedLoader"]
@@ -65,8 +65,9 @@ def set_sampler_epoch(trainer: Trainer, loader: object, epoch: int) -> None:
 
 def _select_fetcher(today: Hook, trainer: Trainer, stage: str) -> object:
     fetcher = today(trainer, stage)
-    if type(fetcher).__name__ == "_PrefetchDataFetcher":  # The other kind hands the program the iterator itself.
-        fetcher = view_as_class(fetcher, combine_classes(LazyFetcher, type(fetcher)))
+    stock: type = type(fetcher)
+    if stock.__name__ == "_PrefetchDataFetcher":  # The other kind hands the program the iterator itself.
+        fetcher = view_as_class(fetcher, combine_classes(LazyFetcher, stock))
         vars(fetcher).update(state=get_state(trainer), is_training=stage == "train")
     return fetcher
 
@@ -99,14 +100,15 @@ class LazyFetcher(trainer_bases.DataFetcher):
         if combined._mode == "sequential":
             self._items = self._read_in_turn()
             return
+        fetches_ahead = self.length is None or self._fetches_ahead()
         if self.is_training:
             combined.limits = None
         # A `CombinedLoader` is its own iterator, and every `iter` starts it again.
-        items = iter(iter(combined).__next__, _END)  # type: ignore[attr-defined]
+        items = iter(iter(combined).__next__, _END)
         self.length = sized_len(combined)
         if len(combined.flattened) > 1 and self.length is not None:
             items = islice(items, self.length)  # One more fetch would start a loader again.
-        self._items = self._read_together(items)
+        self._items = self._read_together(_look_ahead(items, fetches_ahead))
 
     def __next__(self) -> Item:
         if self.done:
@@ -124,8 +126,8 @@ class LazyFetcher(trainer_bases.DataFetcher):
         release = self.state.release
         return release.fetches_training_batch_ahead if self.is_training else release.fetches_evaluation_batch_ahead
 
-    def _read_together(self, items: Iterable[Item]) -> Iterator[Item]:
-        for item, has_next in _look_ahead(items, self.length is None or self._fetches_ahead()):
+    def _read_together(self, items: Iterable[tuple[Item, bool]]) -> Iterator[Item]:
+        for item, has_next in items:
             self.fetched += 1
             self.done = not has_next or (self.length is not None and self.fetched >= self.length)
             yield item
@@ -133,8 +135,8 @@ class LazyFetcher(trainer_bases.DataFetcher):
     def _read_in_turn(self) -> Iterator[Item]:
         loaders, limits = self.combined_loader.flattened, self.combined_loader.limits or []
         for loader_idx, (loader, limit) in enumerate(zip(loaders, limits, strict=True)):
-            batches = _look_ahead(loader, limit == float("inf") or self._fetches_ahead())
-            for batch_idx, (batch, _) in enumerate(batches if limit else ()):
+            batches = _look_ahead(loader if limit else (), limit == float("inf") or self._fetches_ahead())
+            for batch_idx, (batch, _) in enumerate(batches):
                 if batch is not None:
                     yield batch, batch_idx, loader_idx
                 if batch_idx + 1 >= limit:
@@ -144,13 +146,9 @@ class LazyFetcher(trainer_bases.DataFetcher):
 
 
 def _look_ahead(items: Iterable[Any], fetches_ahead: bool) -> Iterator[tuple[Any, bool]]:
-    """Yield each item and whether another may follow. Only fetching ahead can tell that none does."""
-    fetch = partial(next, iter(items), _END)
-    item = fetch()
-    while item is not _END:
-        if fetches_ahead:
-            current, item = item, fetch()
-            yield current, item is not _END
-        else:
-            yield item, True
-            item = fetch()
+    """Pair each item with whether another may follow. Only fetching ahead, which starts now, can rule that out."""
+    iterator = iter(items)
+    if not fetches_ahead:
+        return zip(iterator, repeat(True))
+    pairs = pairwise(chain([next(iterator, _END)], iterator, [_END]))
+    return ((item, following is not _END) for item, following in pairs if item is not _END)

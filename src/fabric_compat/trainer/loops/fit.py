@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from functools import partial
 
+from lightning.fabric.utilities.data import sized_len
+
 from fabric_compat.internals import trainer_bases
 from fabric_compat.trainer.hooks.calling import call_callbacks, call_model, call_removed, defines
 from fabric_compat.trainer.hooks.signatures import has_parameter
@@ -26,7 +28,7 @@ class FitLoop(trainer_bases.FitLoop):
     @current_epoch.setter
     def current_epoch(self, epoch: int) -> None:
         for count in (self.epoch_progress.current, self.epoch_progress.total):
-            count.ready = count.started = count.processed = count.completed = epoch
+            count.ready = count.started = count.processed = count.completed = epoch  # type: ignore[attr-defined]
 
     @property
     def global_step(self) -> int:
@@ -69,6 +71,15 @@ class FitLoop(trainer_bases.FitLoop):
     def setup_data(self) -> None:
         with replace_loader_helpers(self.trainer, "loops.fit_loop"):
             super().setup_data()
+        loaders, interval = self._combined_loader, self.trainer.val_check_interval
+        # Lightning 2 takes a limit for the length of a stream, which may end before it.
+        if (
+            loaders is not None
+            and isinstance(interval, float)
+            and interval == 1
+            and None in map(sized_len, loaders.flattened)
+        ):
+            self.trainer.val_check_batch = float("inf")
 
     def reset(self) -> None:
         """Begin an interrupted epoch again with its hooks. Lightning 2 would continue in the middle of it."""
@@ -79,7 +90,7 @@ class FitLoop(trainer_bases.FitLoop):
         """Do nothing, because `fit` has put them into training mode."""
 
     def on_run_start(self) -> None:
-        if not self.trainer.val_dataloaders and get_state(self.trainer).release.requests_validation_loader_at_start:
+        if self.trainer.enable_validation and get_state(self.trainer).release.requests_validation_loader_at_start:
             self.trainer.validating = True
             self.epoch_loop.val_loop.setup_data()
             self.trainer.training = True
@@ -104,6 +115,9 @@ class FitLoop(trainer_bases.FitLoop):
     def on_advance_end(self) -> None:
         release, loop, logs = get_state(self.trainer).release, self.epoch_loop, self.trainer._logger_connector
         self._has_trained = True
+        last_step = {
+            name: value for name, value in logs._callback_metrics.items() if f"{name}_step" in logs._callback_metrics
+        }
         logs.epoch_end_reached()
         self._call_epoch_end_hooks()
         logs.on_epoch_end()
@@ -116,10 +130,12 @@ class FitLoop(trainer_bases.FitLoop):
             carry_means(self.trainer, release.carries_training_means),
         ):
             logs.update_train_epoch_metrics()
+        if release.monitors_last_step_value:
+            logs._callback_metrics.update(last_step)
         if release.validates_after_epoch_hooks:
             self._validate_after_epoch()
-        elif release.checks_on_validation_end and not defines(self.trainer.lightning_module, "validation_step"):
-            self._check(self.trainer.checkpoint_callbacks)
+        elif release.checks_on_validation_end:
+            self._save_without_validation()
         loop._batches_that_stepped += loop.owes_step
         loop.owes_step = False
         is_at_max_steps = 0 <= self.max_steps <= self.global_step
@@ -132,6 +148,8 @@ class FitLoop(trainer_bases.FitLoop):
         if not state.release.reduces_outputs_last:
             self._reduce_outputs()
         self.epoch_progress.increment_processed()
+        if state.release.saves_before_epoch_hooks:
+            self._save_without_validation()
         if state.release.calls_general_end_hooks_first:
             call_removed(trainer, "on_epoch_end")
         call_callbacks(trainer, "on_train_epoch_end")
@@ -171,6 +189,10 @@ class FitLoop(trainer_bases.FitLoop):
             self._check(trainer.checkpoint_callbacks)
             if state.release.stops_early_without_validation:
                 self._check(trainer.early_stopping_callbacks)
+
+    def _save_without_validation(self) -> None:
+        if not defines(self.trainer.lightning_module, "validation_step"):
+            self._check(self.trainer.checkpoint_callbacks)
 
     def _check(self, callbacks: Iterable[object]) -> None:
         """Let callbacks that act when a validation ends do so without one."""
