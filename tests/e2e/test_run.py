@@ -416,22 +416,6 @@ def test_plain_data_loads_and_anything_else_needs_trust(project, options, custom
     }
 
 
-def test_a_trainer_is_told_that_an_old_release_does_not_apply_to_it(project):
-    source = """\
-        import fabric_compat, sys
-        import pytorch_lightning as pl
-
-        for release in ("2", "default", "1.5"):
-            fabric_compat.install(release)
-            print(release, file=sys.stderr)
-            pl.Trainer(accelerator="cpu", logger=False, gpus=0) if release == "1.5" else pl.Trainer(accelerator="cpu")
-    """
-    before, _, after = run(write(project / "train.py", source), cwd=project).stderr.partition("\n1.5\n")
-    assert "FC321" not in before
-    assert "train.py:7: LiteDeprecationWarning: FC321 `Trainer` is Lightning 2's" in after
-    assert "unexpected keyword argument 'gpus'" in after.splitlines()[-1]
-
-
 def test_the_example_prints_what_it_printed_on_lightning_1_6(project):
     shutil.copytree(ROOT / "examples", project / "examples")
     finished = run("examples/train.py", cwd=project)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
     from pytorch_lightning.trainer.connectors.signal_connector import _SignalConnector as SignalConnector
 else:
     AutomaticOptimization = ManualOptimization = EvaluationLoop = FitLoop = PredictionLoop = TrainingEpochLoop = object
-    CheckpointConnector = DataConnector = SignalConnector = DataFetcher = DeepSpeedStrategy = Trainer = object
+    CheckpointConnector = DataConnector = SignalConnector = DataFetcher = Trainer = object
+    # Python changes the class of an existing strategy only if both classes have this root.
+    DeepSpeedStrategy = ABC
 
 __all__ = [
     "AutomaticOptimization",

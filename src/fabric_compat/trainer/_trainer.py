@@ -6,7 +6,7 @@ import ast
 import os
 from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.fabric.utilities.seed import reset_seed
@@ -24,7 +24,7 @@ from fabric_compat.trainer import options
 from fabric_compat.trainer.attributes import OldAttributes
 from fabric_compat.trainer.building import build_keywords
 from fabric_compat.trainer.checks import OLD_STEPS, accept_old_models, refuse_old_steps
-from fabric_compat.trainer.connectors.checkpoints import CheckpointConnector, is_requeue_file
+from fabric_compat.trainer.connectors.checkpoints import CheckpointConnector, is_requeue_file, is_tuner_file
 from fabric_compat.trainer.connectors.data import DataConnector
 from fabric_compat.trainer.connectors.signals import SignalConnector
 from fabric_compat.trainer.hooks.calling import call_model, call_removed, defines, list_callbacks
@@ -222,7 +222,8 @@ class OldTrainer(OldAttributes):
         """Save without Lightning 2's barrier, because old programs call this on rank 0 alone."""
         if self.model is None:
             super().save_checkpoint(filepath)  # Raises Lightning's own error.
-        checkpoint = self._checkpoint_connector.dump_checkpoint(weights_only)
+        connector = cast(CheckpointConnector, self._checkpoint_connector)
+        checkpoint = connector.dump_checkpoint(weights_only, keeps_place=is_tuner_file(filepath))
         if is_requeue_file(filepath):
             call_model(self, "on_hpc_save", checkpoint)
         self.strategy.save_checkpoint(checkpoint, filepath, storage_options=storage_options)

@@ -124,13 +124,9 @@ class OldAttributes(trainer_bases.Trainer):
 
     @logger.setter
     def logger(self, logger: Any) -> None:
-        self.loggers = (
-            list(getattr(logger, "loggers", logger))
-            if isinstance(logger, (list, tuple, LoggerCollection))
-            else [logger]
-            if logger
-            else []
-        )
+        if isinstance(logger, LoggerCollection):
+            logger = logger.loggers
+        self.loggers = list(logger) if isinstance(logger, (list, tuple)) else [logger] if logger else []
 
     @property
     def train_dataloader(self) -> Any:

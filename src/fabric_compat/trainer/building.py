@@ -99,4 +99,5 @@ def _list_callbacks(keywords: Kwargs, state: OldState) -> list[object]:
         )
     if lacks(stock.ModelSummary, "enable_model_summary"):
         callbacks.append(stock.ModelSummary(SUMMARY_DEPTHS[removed.get("weights_summary", "top")]))
+        keywords["enable_model_summary"] = False  # Or Lightning would report that it leaves out its own.
     return callbacks

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fabric_compat.config.trainer_names import REMOVED_HOOKS
 from fabric_compat.internals.trainer import TrainerPackage
 from fabric_compat.trainer.classes.members import (
+    SHORTENED_HOOKS,
     Method,
     add_members,
     add_removed_hooks,
@@ -24,10 +25,6 @@ if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
     from pytorch_lightning.callbacks import BaseFinetuning, EarlyStopping
 
-_LOST_ARGUMENTS = (
-    *("on_train_batch_start", "on_train_batch_end", "on_train_epoch_end", "on_predict_epoch_end"),
-    "on_before_optimizer_step",
-)
 _STOPPING_POSITIONS = ("monitor", "min_delta", "patience", "verbose", "mode")
 
 
@@ -37,7 +34,7 @@ def adapt_callbacks(package: TrainerPackage) -> None:
     for cls in {
         base for name in stock.__all__ for base in getattr(stock, name).__mro__ if issubclass(base, stock.Callback)
     }:
-        ignore_lost_arguments(cls, _LOST_ARGUMENTS)
+        ignore_lost_arguments(cls, SHORTENED_HOOKS)
     add_removed_hooks(stock.Callback, [name for name in REMOVED_HOOKS if name.startswith("on_")])
     wrap_methods(stock.Callback, on_save_checkpoint=lambda *_, **__: None, on_load_checkpoint=lambda *_, **__: None)
     for name, hook in vars(stock.Callback).items():

@@ -8,6 +8,11 @@ from collections.abc import Callable, Iterable
 from fabric_compat.utils import patches
 
 Method = Callable[..., object]
+# The hooks of modules and callbacks that have lost their last arguments.
+SHORTENED_HOOKS = (
+    *("on_train_batch_start", "on_train_batch_end", "on_train_epoch_end", "on_predict_epoch_end"),
+    "on_before_optimizer_step",
+)
 
 
 class _OnlyThroughSuper:

@@ -15,6 +15,7 @@ from fabric_compat.config.trainer_names import REMOVED_HOOKS
 from fabric_compat.internals.trainer import TrainerPackage, find_package
 from fabric_compat.trainer.classes.logging import log, log_dict
 from fabric_compat.trainer.classes.members import (
+    SHORTENED_HOOKS,
     Method,
     add_members,
     add_removed_hooks,
@@ -27,16 +28,11 @@ from fabric_compat.utils.types import Kwargs, StateDict
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule
 
-_LOST_ARGUMENTS = (
-    *("on_train_batch_start", "on_train_batch_end", "on_train_epoch_end", "on_predict_epoch_end"),
-    "on_before_optimizer_step",
-)
-
 
 def adapt_module(package: TrainerPackage) -> None:
     cls = package[":LightningModule"]
     add_removed_hooks(cls, REMOVED_HOOKS.keys() - {"get_progress_bar_dict", "log_grad_norm"})
-    ignore_lost_arguments(package["core.hooks:ModelHooks"], _LOST_ARGUMENTS)
+    ignore_lost_arguments(package["core.hooks:ModelHooks"], SHORTENED_HOOKS)
     ignore_lost_arguments(cls, ["optimizer_zero_grad"])
     wrap_methods(package["core.hooks:DataHooks"], transfer_batch_to_device=_transfer_batch)
     wrap_methods(

@@ -52,9 +52,9 @@ def _place_at_epoch_start(loops: StateDict, epoch: int, step: int) -> None:
 
 
 class CheckpointConnector(trainer_bases.CheckpointConnector):
-    def dump_checkpoint(self, weights_only: bool | None = None) -> StateDict:
+    def dump_checkpoint(self, weights_only: bool | None = None, *, keeps_place: bool = False) -> StateDict:
         trainer, release = self.trainer, get_state(self.trainer).release
-        if not release.resumes_at_next_epoch:
+        if keeps_place or not release.resumes_at_next_epoch:
             checkpoint = super().dump_checkpoint(weights_only)
         else:
             loop = trainer.fit_loop
@@ -121,3 +121,8 @@ class CheckpointConnector(trainer_bases.CheckpointConnector):
 def is_requeue_file(path: object) -> bool:
     """Return whether the file is one that Lightning writes before Slurm requeues the job."""
     return os.path.basename(str(path)).startswith("hpc_ckpt_")
+
+
+def is_tuner_file(path: object) -> bool:
+    """Return whether the file is one with which `Tuner` puts the Trainer back where it was."""
+    return os.path.basename(str(path)).startswith((".lr_find_", ".scale_batch_size_"))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from fabric_compat.config.trainer_names import list_releases_calling
+from fabric_compat.internals.trainer import DISTRIBUTIONS
 from fabric_compat.trainer.hooks.signatures import Form, Hook, call_fitting, list_forms
 from fabric_compat.trainer.state import get_state
 from fabric_compat.utils.overriding import is_overridden
@@ -13,6 +14,8 @@ from fabric_compat.utils.types import Args
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback, Trainer
+
+_STOCK_MODULES = tuple(f"{package}." for package in DISTRIBUTIONS)
 
 
 def defines(owner: object, name: str) -> bool:
@@ -50,8 +53,11 @@ def call_callbacks(trainer: Trainer, name: str, /, *args: object, **kwargs: obje
         if hook is None or getattr(hook, "is_empty_hook", False):
             continue
         forms = forms or list_forms(trainer, name, args, kwargs)
+        # Lightning's own callbacks cannot read the outputs in their old shapes.
+        is_stock = name == "on_train_batch_end" and str(getattr(hook, "__module__", "")).startswith(_STOCK_MODULES)
         previous, model._current_fx_name = model._current_fx_name, name
-        _profile(trainer, f"[Callback]{type(callback).__qualname__}", hook, name, forms, (trainer, model))
+        label = f"[Callback]{type(callback).__qualname__}"
+        _profile(trainer, label, hook, name, [(args, kwargs)] if is_stock else forms, (trainer, model))
         model._current_fx_name = previous
 
 

@@ -33,7 +33,7 @@ class AutomaticOptimization(trainer_bases.AutomaticOptimization):
         state.batch_outputs = [None] * len(trainer.optimizers)
         if len(trainer.optimizers) == 1:
             state.optimizer_idx, state.batch_outputs[0] = 0, self._run_optimizer(optimizer, batch_idx, kwargs)
-            return {}
+            return state.batch_outputs[0] or {}
         counts_run = state.release.counts_frequency_over_the_run
         for index in find_active_optimizers(trainer, trainer.fit_loop.total_batch_idx if counts_run else batch_idx):
             state.optimizer_idx, optimizer = index, trainer.optimizers[index]
