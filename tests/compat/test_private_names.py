@@ -23,6 +23,7 @@ from fabric_compat.internals.fabric_strategies import get_collective_timeout, se
 from fabric_compat.internals.torch_autograd import call_after_backward, is_in_backward
 from fabric_compat.internals.torch_distributed import get_group_timeout, get_rendezvous_handlers
 from fabric_compat.internals.torch_optim import hand_over_unscaled
+from fabric_compat.internals.trainer import DISTRIBUTIONS, TrainerPackage, require_private_names
 from fabric_compat.translate.spec import STRATEGY_ATTRIBUTES
 from support import ROOT
 
@@ -37,6 +38,17 @@ NAMES = {
         _launcher _load_config _loader _num_iter_calls _original_module _precision _redirection_through_forward
         _set_deepspeed_activation_checkpointing _setup_distributed _start_method _strategy _sync_module_states
         _experiment _ExperimentWriter _fs
+    """,
+    "lightning/pytorch": """
+        _SUPPORTED_MODES _accumulated_batches_reached _call_and_handle_interrupt _call_strategy_hook _callback_metrics
+        _can_stop_early _checkpoint_connector _data_connector _data_fetcher _data_source _detect_anomaly
+        _every_n_epochs _every_n_train_steps _first_loop_iter _get _hpc_resume_path _interrupt _is_sequential
+        _last_checkpoint_saved _lightning_optimizers _logger_connector _mode _monitor_candidates
+        _num_ready_batches_reached _on_after_fetch _on_before_fetch _on_before_zero_grad _optimizer_zero_grad
+        _pl_migrate_checkpoint _predictions _prefix _register_signal _results _run_sanity_check _save_last_checkpoint
+        _save_on_train_epoch_end _save_topk_checkpoint _should_check_val_epoch _should_save_on_train_epoch_end
+        _should_skip_saving_checkpoint _signal_connector _skip_backward _teardown _train_time_interval _trainer
+        _update_learning_rates
     """,
     "torch/nn/modules/module.py": """
         _apply _buffers _load_from_state_dict _metadata _modules _non_persistent_buffers_set
@@ -204,3 +216,12 @@ def test_a_hook_knows_that_it_is_in_a_backward_pass_and_can_wait_for_its_end():
     weight.register_hook(lambda _: seen.append(is_in_backward()))
     (3 * weight).sum().backward()
     assert (seen, is_in_backward()) == ([True, 3], False)
+
+
+@pytest.mark.parametrize("package", DISTRIBUTIONS)
+def test_the_trainer_has_the_private_names_that_the_old_one_overrides(package, monkeypatch):
+    check = require_private_names.__wrapped__
+    check(TrainerPackage(package))
+    monkeypatch.delattr(TrainerPackage(package)["trainer.call"], "_call_strategy_hook")
+    with pytest.raises(ImportError, match=r"(?s)2\.\d+\.\d+.*_call_strategy_hook|_call_strategy_hook.*2\.\d+\.\d+"):
+        check(TrainerPackage(package))

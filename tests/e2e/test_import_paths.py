@@ -324,7 +324,7 @@ INSTALLING = {
 
         before = dict(os.environ)
         assert "Did you mean 'cpu'?" in raises(ValueError, "install('1.5', accelerator='cpuu')")
-        assert "Choose from 1.5" in raises(ValueError, "install('1.4', devices=2)")
+        assert "Choose from 1.0" in raises(ValueError, "install('0.9', devices=2)")
         assert dict(os.environ) == before
     """,
     "children get the paths": """

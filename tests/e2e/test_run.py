@@ -194,7 +194,7 @@ def test_under_a_cluster_launcher_only_rank_zero_announces(project):
         ("--devices 0 train.py", "leaves nothing to run on"),
         ("--devices 1,1 train.py", "each index once"),
         ("--num-nodes 1.5 train.py", "whole number of machines"),
-        ("--lightning 1.4 train.py", "Choose from 1.5"),
+        ("--lightning 0.9 train.py", "Choose from 1.0"),
     ],
 )
 def test_errors_are_short_and_come_before_the_script(project, words, cause):

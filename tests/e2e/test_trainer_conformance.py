@@ -14,7 +14,7 @@ RELEASES = [
     for release in (f"1.{minor}" for minor in range(10))
 ]
 # The seeds that are known to differ. The manual's limits of the Trainer give the causes.
-KNOWN_DIFFERENCES = {}
+KNOWN_DIFFERENCES = {"1.0": [46, 56], "1.2": [31, 55], "1.4": [1]}
 
 
 def list_differences(release, part, found):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fabric_compat.config.files import INSTRUCTION_FILES, LOCK_FILES, REQUIREMENT_FILES, find_lightning_pins, walk_up
 from fabric_compat.config.project import Pin, find_nearest_pins
-from fabric_compat.config.series import SERIES
+from fabric_compat.config.series import SERIES, list_series
 from fabric_compat.config.spellings import Spelling, find_spellings
 
 
@@ -89,7 +89,7 @@ class _Evidence:
             pins = []
         release, objection = admitted[-1], self._find_objection(admitted[-1])
         is_contradicted = not _list_admitted_if_readable([*locked, *pins])
-        if objection and (is_contradicted or objection.releases == ("2",)):
+        if objection and (is_contradicted or _rules_out(objection, release)):
             self._pass_over(locked, f"which does not have {objection}")
         elif is_contradicted and self._measure_distance(pins[0]) < self._measure_distance(locked[0]):
             self._pass_over(locked, "which is further from the program")
@@ -110,7 +110,7 @@ class _Evidence:
         if others := [pin for pin in found if known.isdisjoint((pin.specifier, pin.path))]:
             if not (narrowed := _list_admitted_if_readable([*self.pins, *others])):
                 self._pass_over(others, "which leaves no release from 1.0 on")
-            elif (objection := self._find_objection(narrowed[-1])) and objection.releases == ("2",):
+            elif (objection := self._find_objection(narrowed[-1])) and _rules_out(objection, narrowed[-1]):
                 self._pass_over(others, f"which does not have {objection}")
             else:
                 self.pins, admitted = [*self.pins, *others], narrowed
@@ -141,3 +141,8 @@ class _Evidence:
                 (release for release in admitted if release != "2" and counts[release]), key=counts.__getitem__
             )
         return (fitting[-1], f"implied by {telling}") if telling and fitting else None
+
+
+def _rules_out(objection: Spelling, release: str) -> bool:
+    """Return whether a spelling outweighs a file: it is Lightning 2's, or the file's release had no Lite yet."""
+    return objection.releases == ("2",) or release in list_series("1.0", "1.4")

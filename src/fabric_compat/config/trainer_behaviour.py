@@ -144,6 +144,9 @@ class TrainerBehaviour:
     skips_schedulers_without_validation: bool = _during(
         "1.2", "1.2", "In an epoch that `check_val_every_n_epoch` left without validation, no epoch scheduler stepped."
     )
+    steps_schedulers_twice_before_reloading: bool = _during(
+        "1.2", "1.2", "With reloaded loaders and no sanity check, schedulers stepped twice until the first validation."
+    )
     skips_paired_schedulers_without_validation: bool = _during(
         "1.3", "1.3", "Epoch schedulers from a list of dictionaries stepped only in an epoch that ended in validation."
     )

@@ -19,6 +19,8 @@ PRIVATE_NAMES: Mapping[str, str] = {
         _call_callbacks_on_load_checkpoint _call_callbacks_on_save_checkpoint _call_configure_model
         _call_lightning_datamodule_hook _call_lightning_module_hook _call_setup_hook _call_strategy_hook _interrupt
     """,
+    "core.module": "is_param_in_hook_signature",
+    "loops.training_epoch_loop": "is_param_in_hook_signature",
     "trainer.trainer": "_verify_loop_configurations",
     "trainer.trainer:Trainer": "_run _run_sanity_check _run_stage _teardown _results",
     "trainer.connectors.data_connector": "_request_dataloader",

@@ -29,6 +29,7 @@ from fabric_compat.trainer.connectors.data import DataConnector
 from fabric_compat.trainer.connectors.signals import SignalConnector
 from fabric_compat.trainer.hooks.calling import call_model, call_removed, defines, list_callbacks
 from fabric_compat.trainer.hooks.dispatch import take_over_hooks
+from fabric_compat.trainer.hooks.signatures import remember_signatures
 from fabric_compat.trainer.launching import take_over_launching
 from fabric_compat.trainer.loops.epoch import TrainingEpochLoop
 from fabric_compat.trainer.loops.evaluation import EvaluationLoop, PredictionLoop
@@ -237,7 +238,11 @@ class OldTrainer(OldAttributes):
         state.deferred_restore = (ckpt_path, weights_only) if is_deferred else None
         keeps_metrics = self.training and state.release.keeps_callback_metrics
         kept = {"reset_metrics": lambda: None} if keeps_metrics else {}
-        with accept_old_models(self), replace_helpers(self._logger_connector, **kept):
+        with (
+            accept_old_models(self),
+            remember_signatures(state.package),
+            replace_helpers(self._logger_connector, **kept),
+        ):
             return super()._run(model, None if is_deferred else ckpt_path, weights_only)
 
     def _run_stage(self) -> Any:

@@ -57,7 +57,7 @@ def test_the_github_format_escapes_what_it_must():
     [
         (["trian.py"], "There is no file or folder 'trian.py'. Did you mean 'train.py'?"),
         (["--select", "FC1O1", "."], "--select: there is no code 'FC1O1'. Did you mean"),
-        (["--lightning", "1.4", "."], "'1.4' is not a release that had Lite"),
+        (["--lightning", "0.9", "."], "'0.9' is not a release that fabric-compat knows"),
     ],
 )
 def test_bad_arguments(script, words, message):

@@ -16,7 +16,7 @@ from support import projects, write
 from support.projects import VARIABLE, configure, pin
 
 project = projects.project
-LAST_PATCH = {"1.5": 10, "1.6": 5, "1.7": 7, "1.8": 6, "1.9": 5}
+LAST_PATCH = {"1.0": 8, "1.1": 8, "1.2": 10, "1.3": 8, "1.4": 9, "1.5": 10, "1.6": 5, "1.7": 7, "1.8": 6, "1.9": 5}
 quick = settings(max_examples=60, derandomize=True, database=None, deadline=None)
 
 
@@ -45,10 +45,10 @@ def test_names_of_releases(value, name):
     assert release_named(value).name == name
 
 
-@pytest.mark.parametrize("value", ["1.4", "1.60", "16", "3", "latest"])
+@pytest.mark.parametrize("value", ["0.9", "1.60", "16", "3", "latest"])
 def test_a_bad_name_is_refused_with_its_place(project, monkeypatch, value):
     configure(project, value)
-    with pytest.raises(ValueError, match=rf"in pyproject.toml: '{value}' is not a release .* Choose from 1.5"):
+    with pytest.raises(ValueError, match=rf"in pyproject.toml: '{value}' is not a release .* Choose from 1.0"):
         chosen(project)
     monkeypatch.setenv(VARIABLE, value)
     with pytest.raises(ValueError, match=f"{VARIABLE}: '{value}'"):
@@ -155,7 +155,7 @@ def test_the_pins_of_one_folder_hold_together(project):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("pytorch-lightning==1.4.9", "satisfies ==1.4.9 in requirements.txt:1. Choose one with --lightning"),
+        ("pytorch-lightning==0.9.0", "satisfies ==0.9.0 in requirements.txt:1. Choose one with --lightning"),
         ("lightning==1.8.6\npytorch-lightning==1.6.5", "==1.8.6 in requirements.txt:1, ==1.6.5 in requirements.txt:2"),
         ("pytorch-lightning>=1.six", "Cannot read the Lightning version >=1.six in requirements.txt:1"),
     ],
@@ -263,7 +263,7 @@ def test_the_release_is_the_one_that_pip_would_install(project):
         if newest:
             assert chosen(project) == ("default" if newest == ["2.6.0"] else newest[0][:3])
         else:
-            with pytest.raises(ValueError, match=r"No release from 1\.5 to 1\.9"):
+            with pytest.raises(ValueError, match=r"No release from 1\.0 to 1\.9"):
                 chosen(project)
 
     law()

@@ -146,8 +146,8 @@ def test_a_torch_that_is_missing_or_too_old_is_not_held(doctor, torch):
 
 
 def test_pins_that_stop_run_do_not_stop_the_report(doctor):
-    lines = doctor({"requirements.txt": "lightning==1.2\ntimm"})
-    assert any(line.startswith("Release none, so `run` would stop: No release from 1.5") for line in lines)
+    lines = doctor({"requirements.txt": "lightning==0.9\ntimm"})
+    assert any(line.startswith("Release none, so `run` would stop: No release from 1.0") for line in lines)
     assert list_wanted(lines) == ["timm"]
 
 

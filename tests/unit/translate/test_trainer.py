@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fabric_compat.config.releases import RELEASES
 from fabric_compat.config.settings import Overrides
-from fabric_compat.config.trainer_arguments import ARGUMENTS
+from fabric_compat.config.trainer_arguments import list_arguments
 from fabric_compat.config.trainer_spellings import find_release_accepting
 from fabric_compat.translate.trainer import translate_trainer
 
@@ -60,7 +60,7 @@ def test_a_note_gives_the_exact_replacement(arguments, replacement):
 
 @pytest.mark.parametrize("release", [f"1.{minor}" for minor in range(10)])
 def test_the_defaults_of_a_release_ask_for_nothing(release):
-    defaults = {argument.name: argument.default for argument in ARGUMENTS if release in argument.releases}
+    defaults = {name: argument.default for name, argument in list_arguments(release).items()}
     assert len(defaults) > 40
     assert translate(release, **defaults).removed == {}
 

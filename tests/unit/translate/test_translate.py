@@ -207,7 +207,7 @@ def test_gpus_win_over_tpu_cores():
         ({"plugins": Precision(), "strategy": legacy.DDPStrategy(precision_plugin=Precision())}, "both set"),
         ({"accelerator": "cpu", "strategy": legacy.SingleDeviceStrategy("cuda:0")}, "conflicts"),
         ({"accelerator": "gpu", "strategy": legacy.DDPStrategy(legacy.CPUAccelerator())}, "conflicts"),
-        ({"release": "1.4"}, r"1\.4.*1\.5"),
+        ({"release": "0.9"}, r"0\.9.*1\.0"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

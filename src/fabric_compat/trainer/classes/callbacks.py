@@ -13,12 +13,12 @@ from fabric_compat.trainer.classes.members import (
     add_members,
     add_removed_hooks,
     ignore_lost_arguments,
+    mark_empty_hooks,
     wrap_methods,
 )
 from fabric_compat.trainer.classes.model_checkpoint import adapt_model_checkpoint, guess_mode
 from fabric_compat.trainer.hooks.signatures import accepts
 from fabric_compat.trainer.state import choose_trainer_release, find_state, replace_helpers
-from fabric_compat.utils import patches
 from fabric_compat.utils.types import Kwargs
 
 if TYPE_CHECKING:
@@ -37,9 +37,8 @@ def adapt_callbacks(package: TrainerPackage) -> None:
         ignore_lost_arguments(cls, SHORTENED_HOOKS)
     add_removed_hooks(stock.Callback, [name for name in REMOVED_HOOKS if name.startswith("on_")])
     wrap_methods(stock.Callback, on_save_checkpoint=lambda *_, **__: None, on_load_checkpoint=lambda *_, **__: None)
-    for name, hook in vars(stock.Callback).items():
-        if name.startswith("on_") and inspect.isfunction(hook):
-            patches.TRAINER_CLASSES.set_attribute(hook, "is_empty_hook", True)
+    hooks = [name for name, hook in vars(stock.Callback).items() if name.startswith("on_") and inspect.isfunction(hook)]
+    mark_empty_hooks(stock.Callback, hooks)
     wrap_methods(
         stock.EarlyStopping,
         __init__=_initialise_stopping,

@@ -64,3 +64,9 @@ def _keep_only(parameters: list[str]) -> Method:
         return today(*args[: len(parameters)], **{name: value for name, value in kwargs.items() if name in parameters})
 
     return call
+
+
+def mark_empty_hooks(cls: type, names: Iterable[str]) -> None:
+    """Let the Trainer skip these hooks of a base class unless they are overridden."""
+    for name in names:
+        patches.TRAINER_CLASSES.set_attribute(vars(cls)[name], "is_empty_hook", True)

@@ -20,6 +20,7 @@ from fabric_compat.trainer.classes.members import (
     add_members,
     add_removed_hooks,
     ignore_lost_arguments,
+    mark_empty_hooks,
     wrap_methods,
 )
 from fabric_compat.trainer.state import choose_trainer_release, find_state, replace_helpers
@@ -28,11 +29,17 @@ from fabric_compat.utils.types import Kwargs, StateDict
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule
 
+_HOOKS_OF_EVERY_STEP = (
+    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
+    *("on_before_optimizer_step", "on_train_batch_end"),
+)
+
 
 def adapt_module(package: TrainerPackage) -> None:
     cls = package[":LightningModule"]
     add_removed_hooks(cls, REMOVED_HOOKS.keys() - {"get_progress_bar_dict", "log_grad_norm"})
     ignore_lost_arguments(package["core.hooks:ModelHooks"], SHORTENED_HOOKS)
+    mark_empty_hooks(package["core.hooks:ModelHooks"], _HOOKS_OF_EVERY_STEP)
     ignore_lost_arguments(cls, ["optimizer_zero_grad"])
     wrap_methods(package["core.hooks:DataHooks"], transfer_batch_to_device=_transfer_batch)
     wrap_methods(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fabric_compat.config.trainer_names import list_releases_calling
 from fabric_compat.internals.trainer import DISTRIBUTIONS
-from fabric_compat.trainer.hooks.signatures import Form, Hook, call_fitting, list_forms
+from fabric_compat.trainer.hooks.signatures import Form, call_fitting, list_forms
 from fabric_compat.trainer.state import get_state
 from fabric_compat.utils.overriding import is_overridden
 from fabric_compat.utils.types import Args
@@ -26,13 +26,19 @@ def defines(owner: object, name: str) -> bool:
 def call_model(trainer: Trainer, name: str, /, *args: object, **kwargs: object) -> Any:
     """Call the model's hook, if it has one."""
     model = trainer.lightning_module
-    if (hook := getattr(model, name, None)) is None:
+    if _does_nothing(hook := getattr(model, name, None)):
         return None
-    previous, model._current_fx_name = model._current_fx_name, name
+    attributes = vars(model)  # Assigning to a module's attribute is slow.
+    previous, attributes["_current_fx_name"] = attributes["_current_fx_name"], name
     label = f"[LightningModule]{type(model).__name__}"
     result = _profile(trainer, label, hook, name, list_forms(trainer, name, args, kwargs))
-    model._current_fx_name = previous
+    attributes["_current_fx_name"] = previous
     return result
+
+
+def _does_nothing(hook: object) -> bool:
+    """Return whether a hook is missing, or is one of the base class's empty ones, as most hooks are."""
+    return hook is None or getattr(hook, "is_empty_hook", False)
 
 
 def call_datamodule(trainer: Trainer, name: str, /, *args: object, **kwargs: object) -> object:
@@ -48,9 +54,7 @@ def call_callbacks(trainer: Trainer, name: str, /, *args: object, **kwargs: obje
     """Call the hook of each callback that has one."""
     model, forms = trainer.lightning_module, None
     for callback in list_callbacks(trainer):
-        hook = getattr(callback, name, None)
-        # The base class's hooks do nothing, and most callbacks keep most of them.
-        if hook is None or getattr(hook, "is_empty_hook", False):
+        if _does_nothing(hook := getattr(callback, name, None)):
             continue
         forms = forms or list_forms(trainer, name, args, kwargs)
         # Lightning's own callbacks cannot read the outputs in their old shapes.
@@ -73,7 +77,7 @@ def call_removed(trainer: Trainer, name: str) -> None:
         call_model(trainer, name)
 
 
-def _profile(trainer: Trainer, owner: str, hook: Hook, name: str, forms: list[Form], leading: Args = ()) -> object:
+def _profile(trainer: Trainer, owner: str, hook: Any, name: str, forms: list[Form], leading: Args = ()) -> object:
     profiler = vars(trainer)["profiler"]
     if type(profiler).__name__ == "PassThroughProfiler":
         return call_fitting(hook, name, forms, leading)

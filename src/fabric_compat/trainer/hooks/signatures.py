@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING
 
 import torch
 
+from fabric_compat.internals.trainer import TrainerPackage
 from fabric_compat.trainer.outputs import shape_batch_outputs, shape_epoch_hook_outputs
-from fabric_compat.trainer.state import get_state
+from fabric_compat.trainer.state import get_state, replace_helpers
 from fabric_compat.utils.types import Args, Kwargs
 
 if TYPE_CHECKING:
@@ -49,6 +52,17 @@ def has_parameter(hook: Hook, name: str) -> bool:
     """Return whether the hook has a parameter of this name, or takes any number of positional arguments."""
     parameters = inspect.signature(hook).parameters
     return name in parameters or any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+
+
+@contextmanager
+def remember_signatures(package: TrainerPackage) -> Iterator[None]:
+    """Let Lightning read the signature of `training_step` once, instead of in every step and every `log`."""
+    read = cache(package["utilities.signature_utils:is_param_in_hook_signature"])
+    with (
+        replace_helpers(package["core.module"], is_param_in_hook_signature=read),
+        replace_helpers(package["loops.training_epoch_loop"], is_param_in_hook_signature=read),
+    ):
+        yield
 
 
 def _train_batch_start(trainer: Trainer, args: Args, kwargs: Kwargs) -> list[Form]:

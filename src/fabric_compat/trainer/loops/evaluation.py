@@ -27,6 +27,8 @@ def carry_means(trainer: trainer_bases.Trainer, carries: bool) -> AbstractContex
 class EvaluationLoop(trainer_bases.EvaluationLoop):
     # Called before `on_validation_end`, if set.
     before_end: Callable[[], None] | None = None
+    # Whether the loop has ever run, apart from the sanity check. Lightning's own counts restart with each reload.
+    has_evaluated = False
 
     @property
     def _stage_name(self) -> str:
@@ -93,6 +95,7 @@ class EvaluationLoop(trainer_bases.EvaluationLoop):
 
     def on_run_end(self) -> Any:
         results = super().on_run_end()
+        self.has_evaluated = self.has_evaluated or not self.trainer.sanity_checking
         if not get_state(self.trainer).release.returns_callback_metrics or self.trainer.state.fn == "fit":
             return results
         metrics = self.trainer.callback_metrics

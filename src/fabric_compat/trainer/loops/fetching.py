@@ -68,13 +68,14 @@ def _select_fetcher(today: Hook, trainer: Trainer, stage: str) -> object:
     stock: type = type(fetcher)
     if stock.__name__ == "_PrefetchDataFetcher":  # The other kind hands the program the iterator itself.
         fetcher = view_as_class(fetcher, combine_classes(LazyFetcher, stock))
-        vars(fetcher).update(state=get_state(trainer), is_training=stage == "train")
+        vars(fetcher).update(trainer=trainer, state=get_state(trainer), is_training=stage == "train")
     return fetcher
 
 
 class LazyFetcher(trainer_bases.DataFetcher):
     """A fetcher that starts its loaders only when the first batch is due."""
 
+    trainer: Trainer
     state: OldState
     is_training: bool
     _items: Iterator[Item] | None = None
@@ -100,7 +101,8 @@ class LazyFetcher(trainer_bases.DataFetcher):
         if combined._mode == "sequential":
             self._items = self._read_in_turn()
             return
-        fetches_ahead = self.length is None or self._fetches_ahead()
+        is_endless = self.trainer.num_training_batches == float("inf") if self.is_training else self.length is None
+        fetches_ahead = is_endless or self._fetches_ahead()
         if self.is_training:
             combined.limits = None
         # A `CombinedLoader` is its own iterator, and every `iter` starts it again.

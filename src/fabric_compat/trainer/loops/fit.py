@@ -173,13 +173,18 @@ class FitLoop(trainer_bases.FitLoop):
         assert self._data_fetcher is not None
         has_validation = trainer.enable_validation and not loop.val_loop.skip
         is_at_end = loop._num_ready_batches_reached() or trainer.should_stop
+        has_validated = vars(loop.val_loop).get("has_evaluated")
+        # Until it had requested the validation loaders, 1.2 also ended the epoch like one without validation.
+        ends_twice = state.release.steps_schedulers_twice_before_reloading and has_validation and not has_validated
+        if ends_twice and trainer.reload_dataloaders_every_n_epochs and not trainer.num_sanity_val_steps:
+            loop.step_schedulers("epoch")
+            self._check(trainer.checkpoint_callbacks)
         if has_validation and is_at_end and loop.is_validation_due(self._data_fetcher):
             trainer.validating = True
             with replace_helpers(loop.val_loop, before_end=partial(loop.step_schedulers, "epoch")):
                 loop.val_loop.run()
             trainer.training = True
             return
-        has_validated = loop.val_loop.batch_progress.total.ready > 0
         is_skipped = (state.release.skips_schedulers_without_validation and has_validation and not has_validated) or (
             state.release.skips_paired_schedulers_without_validation and state.has_paired_schedulers
         )
