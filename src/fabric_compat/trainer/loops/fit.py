@@ -176,7 +176,7 @@ class FitLoop(trainer_bases.FitLoop):
         has_validated = vars(loop.val_loop).get("has_evaluated")
         # Until it had requested the validation loaders, 1.2 also ended the epoch like one without validation.
         ends_twice = state.release.steps_schedulers_twice_before_reloading and has_validation and not has_validated
-        if ends_twice and trainer.reload_dataloaders_every_n_epochs and not trainer.num_sanity_val_steps:
+        if ends_twice and vars(trainer)["reload_dataloaders_every_n_epochs"] and not trainer.num_sanity_val_steps:
             loop.step_schedulers("epoch")
             self._check(trainer.checkpoint_callbacks)
         if has_validation and is_at_end and loop.is_validation_due(self._data_fetcher):
