@@ -1,12 +1,16 @@
-"""A bar chart as SVG. It has no background, and its colours can be read on white and on black."""
+"""Charts as SVG. They have no background, and their colours can be read on white and on black."""
 
+import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
 COLOURS = ("#2f81f7", "#d9822b", "#8b949e")
 INK = "#767d86"
 WIDTH, LABELS, LONGEST, TOP, BAR, GAP = 640, 175, 400, 52, 13, 11
+# The first curve is a wide band, so that it stays visible under an equal one.
+STROKES = ((COLOURS[2], 7), (COLOURS[0], 2), (COLOURS[1], 2))
+LEFT, RIGHT, BOTTOM = 40, 625, 270
 
 
 def bar_chart(title: str, groups: Mapping[str, Mapping[str, float]]) -> str:
@@ -20,7 +24,33 @@ def bar_chart(title: str, groups: Mapping[str, Mapping[str, float]]) -> str:
         shapes += _bar(LABELS + 90 * index, 27, 11, colour, name)
     for index, (name, group) in enumerate(groups.items()):
         shapes += _group(name, group, TOP + pitch * index, limit)
-    size = f'width="{WIDTH}" height="{TOP + pitch * len(groups)}" viewBox="0 0 {WIDTH} {TOP + pitch * len(groups)}"'
+    return _document(title, TOP + pitch * len(groups), shapes)
+
+
+def line_chart(title: str, curves: Mapping[str, Sequence[float]]) -> str:
+    """Draw three curves of equal length over their steps, on an axis that starts at 0."""
+    steps, halves = max(map(len, curves.values())), math.ceil(2 * max(map(max, curves.values())))
+
+    def place(step: int, value: float) -> tuple[int, int]:
+        x, y = (step - 1) / (steps - 1), 2 * value / halves
+        return round(LEFT + (RIGHT - LEFT) * x), round(BOTTOM - (BOTTOM - TOP) * y)
+
+    shapes = [f'<text x="{LEFT}" y="16" font-size="14" font-weight="bold">{escape(title)}</text>']
+    for half in range(halves + 1):
+        _, y = place(1, half / 2)
+        shapes.append(f'<path d="M{LEFT} {y}H{RIGHT}" stroke="{INK}" opacity="0.3"/>')
+        shapes.append(f'<text x="{LEFT - 8}" y="{y + 4}" text-anchor="end">{half / 2}</text>')
+    for step in (1, *range(10, steps + 1, 10)):
+        shapes.append(f'<text x="{place(step, 0)[0]}" y="{BOTTOM + 18}" text-anchor="middle">{step}</text>')
+    for index, ((name, values), (colour, width)) in enumerate(zip(curves.items(), STROKES, strict=True)):
+        points = " ".join("{},{}".format(*place(step, value)) for step, value in enumerate(values, 1))
+        style = f'fill="none" stroke="{colour}" stroke-width="{width}" stroke-linejoin="round"'
+        shapes += [f'<polyline points="{points}" {style}/>', *_bar(LEFT + 180 * index, 27, 11, colour, name)]
+    return _document(title, BOTTOM + 28, shapes)
+
+
+def _document(title: str, height: int, shapes: Sequence[str]) -> str:
+    size = f'width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}"'
     start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="{INK}">'
     return "\n".join([start, f"<title>{escape(title)}</title>", *shapes, "</svg>\n"])
 
