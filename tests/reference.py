@@ -86,5 +86,5 @@ def up_to_date(text):
 
 
 if __name__ == "__main__":
-    for page in ROOT.glob("docs/*.md"):
+    for page in ROOT.glob("docs/*/*.md"):
         page.write_text(up_to_date(page.read_text(encoding="utf-8")), encoding="utf-8")

@@ -135,7 +135,9 @@ def test_checkouts_need_a_script(tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize("release", ["1.5", "1.6", "1.7", "1.8"])
 def test_the_documented_sampler_gives_the_old_order(tmp_path, release):
-    recipe = re.search(rf"^\| [\d., ]*{release}[\d., ]* \| `(.*?)`", (ROOT / "docs/rules.md").read_text(), re.M)[1]
+    recipe = re.search(
+        rf"^\| [\d., ]*{release}[\d., ]* \| `(.*?)`", (ROOT / "docs/reference/rules.md").read_text(), re.M
+    )[1]
     old = re.sub(r".*sampler(\.set_epoch| = ).*\n", "", OLD).replace("devices=1", "devices=2, accelerator='cpu'")
     old = old.replace("sampler=sampler", "shuffle=True").replace("ddp_fork", "ddp")
     old = old.replace("data = ", "SEED = self.seed_everything(3)\n        data = ")

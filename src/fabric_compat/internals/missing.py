@@ -16,5 +16,5 @@ def explain_missing_name(distribution: str, *, needed_for: str) -> Iterator[None
 
         raise ImportError(
             f"{needed_for} needs a private name that {distribution} {version(distribution)} lacks ({error}). "
-            f"Install a version of {distribution} that fabric-compat is tested with; see docs/support.md."
+            f"Install a version of {distribution} that fabric-compat is tested with; see docs/project/support.md."
         ) from error

@@ -1,4 +1,4 @@
-"""The examples of `docs/rules.md`. Blank lines and the helpers' own text are not compared."""
+"""The examples of `docs/reference/rules.md`. Blank lines and the helpers' own text are not compared."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from fabric_compat.migrate.rules._model import WRAPPER_METHODS
 from support import ROOT
 from support.migrating import command
 
-PAGE = (ROOT / "docs" / "rules.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs" / "reference" / "rules.md").read_text(encoding="utf-8")
 EXAMPLES = re.findall(r"^```diff\n# Lightning (\S+?)(?:, to (\w+))?: (.*?)\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 
 

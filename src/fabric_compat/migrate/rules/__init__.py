@@ -1,4 +1,4 @@
-"""One file for each rule. `docs/rules.md` shows them at work."""
+"""One file for each rule. `docs/reference/rules.md` shows them at work."""
 
 from importlib import import_module
 from pkgutil import iter_modules
