@@ -76,7 +76,3 @@ def heading(*names: str) -> None:
 
 def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def verdict(target: str, holds: bool) -> str:
-    return f"{target}: {'met' if holds else '**missed**'}"

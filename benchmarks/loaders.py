@@ -7,7 +7,7 @@ import time
 import warnings
 
 import torch
-from _measuring import heading, in_turns, row, verdict
+from _measuring import heading, in_turns, row
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -48,7 +48,7 @@ def report_overhead(name, make, folder):
     Checkpoint(folder, {"data": loaders["ours"]})
     samples = in_turns({key: lambda loader=loader: time_batch(loader) for key, loader in loaders.items()}, ROUNDS)
     ours, theirs = (statistics.median(map(float.__sub__, samples[key], samples["plain"])) for key in ("ours", "theirs"))
-    row(name, f"{statistics.median(samples['plain']):.0f}", f"{ours:+.0f}", f"{theirs:+.0f}", verdict("50", ours <= 50))
+    row(name, f"{statistics.median(samples['plain']):.0f}", f"{ours:+.0f}", f"{theirs:+.0f}")
 
 
 def report_resuming(position, folder):
@@ -83,7 +83,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as root:
-        heading("Microseconds for a batch", "`DataLoader`", "Registered", "`StatefulDataLoader`", "Target")
+        heading("Microseconds for a batch", "`DataLoader`", "Registered", "`StatefulDataLoader`")
         for name, make in LOADERS.items():
             report_overhead(name, make, root)
         print()

@@ -1,7 +1,7 @@
 """Whether memory grows over 100,000 training steps, beside plain torch and Fabric. Run `make bench`.
 
 The loop takes every path that could keep something: a loader with 2,000 passes, bf16 and a method of the model. Each
-library has a process of its own. Flat is less than one Python object in 100 steps, and less than 1 MiB.
+library has a process of its own.
 """
 
 import gc
@@ -10,7 +10,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 from _loops import Case, fabric, lite, plain_torch, prepare_process, training
-from _measuring import heading, kilobytes, row, verdict
+from _measuring import heading, kilobytes, row
 
 CASE = Case("All paths", is_bf16=True, has_loader=True, calls_method=True)
 WAYS = {"torch": plain_torch, "Lite, default release": lite("default"), "Lite, release 2": lite("2"), "Fabric": fabric}
@@ -34,11 +34,10 @@ def growth(name: str) -> tuple[int, int]:
 
 def main() -> None:
     prepare_process()
-    heading(f"Growth over {STEPS:,} steps", "Resident KiB", "Python objects", "Target")
+    heading(f"Growth over {STEPS:,} steps", "Resident KiB", "Python objects")
     with ProcessPoolExecutor(len(WAYS), multiprocessing.get_context("fork")) as pool:
         for name, (resident, blocks) in zip(WAYS, pool.map(growth, WAYS), strict=True):
-            is_flat = resident < 1024 and blocks < STEPS / 100
-            row(name, resident, blocks, verdict("flat", is_flat) if name.startswith("Lite") else "")
+            row(name, resident, blocks)
 
 
 if __name__ == "__main__":

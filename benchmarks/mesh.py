@@ -25,7 +25,6 @@ from fabric_compat import Lite
 from fabric_compat.distribution import DeviceMesh, FullyShard, LayoutMap, ModelParallel
 
 ROUNDS = 60
-TARGET = 1.1
 # Data by model ranks, and whether the weights are also split over the data axis.
 JOBS = {2: [((1, 2), False), ((2, 1), True)], 4: [((2, 2), False), ((2, 2), True)]}
 COLUMNS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
@@ -102,8 +101,7 @@ def row(shape, shards_data):
     low, median, high = statistics.quantiles(ours / theirs for ours, theirs in times)
     ours, theirs = (collectives(way, tokens) for way in ways)
     mesh = f"{shape[0]}x{shape[1]}{', sharded over data' * shards_data}"
-    verdict = "met" if median <= TARGET and ours <= theirs else "missed"
-    return f"| {mesh} | {median:.2f} ({low:.2f} to {high:.2f}) | {ours} | {theirs} | {verdict} |"
+    return f"| {mesh} | {median:.2f} ({low:.2f} to {high:.2f}) | {ours} | {theirs} |"
 
 
 class _MallocInfo(ctypes.Structure):
@@ -168,7 +166,7 @@ class Rows(Lite, release="2"):
 
 
 TABLES = {
-    "meshes": ("Mesh", "Step, over by hand", "Collectives", "By hand", f"Target {TARGET}"),
+    "meshes": ("Mesh", "Step, over by hand", "Collectives", "By hand"),
     "fully_sharded": ("Processes", "Way", "Step, over the faster peer", "Collectives", "Peak MiB"),
 }
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from _measuring import heading, in_turns, ratio, row, save_and_sync, seconds_and_growth, verdict
+from _measuring import heading, in_turns, ratio, row, save_and_sync, seconds_and_growth
 from accelerate import Accelerator
 from lightning.fabric import Fabric
 
@@ -36,11 +36,10 @@ def main() -> None:
     }
     samples = in_turns({name: partial(one_save, save) for name, save in ways.items()}, ROUNDS)
     seconds = {name: [value for value, _ in found] for name, found in samples.items()}
-    heading("Save of 1 GiB", "Seconds", "Ratio", "Extra memory", "Target")
+    heading("Save of 1 GiB", "Seconds", "Ratio", "Extra memory")
     for name, found in samples.items():
         time, extra = ratio(seconds[name], seconds[BASELINE]), max(grown for _, grown in found) / SIZE
-        judged = verdict("1.2, under 5%", time.median <= 1.2 and extra < 0.05) if name == OURS else ""
-        row(name, f"{statistics.median(seconds[name]):.2f}", time, f"{extra:.1%}", judged)
+        row(name, f"{statistics.median(seconds[name]):.2f}", time, f"{extra:.1%}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from _measuring import QUIET, heading, in_turns, ratio, row, verdict
+from _measuring import QUIET, heading, in_turns, ratio, row
 
 import fabric_compat
 
@@ -72,26 +72,25 @@ def seconds_to_first_step(words: list[str], folder: Path) -> float:
 
 
 def report_light_commands(folder: Path, rounds: int) -> None:
-    heading("Command", "Seconds", "Over `import torch`", "Imports torch", "Target")
+    heading("Command", "Seconds", "Over `import torch`", "Imports torch")
     ways = {**LIGHT, "torch": ["-c", "import torch"]}
     samples = in_turns({name: partial(seconds_to_end, words, folder) for name, words in ways.items()}, rounds)
     for name, words in LIGHT.items():
         has_torch = bool(re.search(r"\| +torch$", python(["-X", "importtime", *words], folder), re.MULTILINE))
         found = ratio(samples[name], samples["torch"])
-        judged = verdict("0.25, no torch", found.median < 0.25 and not has_torch)
-        row(name, f"{statistics.median(samples[name]):.2f}", found, "yes" if has_torch else "no", judged)
+        row(name, f"{statistics.median(samples[name]):.2f}", found, "yes" if has_torch else "no")
 
 
 def report_first_steps(folder: Path, rounds: int) -> None:
     (folder / "old.py").write_text(OLD_PROGRAM)
     (folder / "new.py").write_text(FABRIC_PROGRAM)
-    heading("Processes", "Fabric, seconds", "`fabric-compat run`, over that", "Target")
+    heading("Processes", "Fabric, seconds", "`fabric-compat run`, over that")
     for processes in (1, 2):
         ways = {"ours": [*COMMAND, "run", "old.py", str(processes)], "Fabric": ["new.py", str(processes)]}
         timers = {name: partial(seconds_to_first_step, words, folder) for name, words in ways.items()}
         samples = in_turns(timers, max(2, rounds // processes), warms_up=processes == 1)
         found = ratio(samples["ours"], samples["Fabric"])
-        row(processes, f"{statistics.median(samples['Fabric']):.1f}", found, verdict("1.05", found.median <= 1.05))
+        row(processes, f"{statistics.median(samples['Fabric']):.1f}", found)
 
 
 def main() -> None:

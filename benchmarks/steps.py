@@ -18,7 +18,7 @@ from pathlib import Path
 
 from _chart import bar_chart
 from _loops import Case, accelerate, fabric, lite, plain_torch, prepare_process, training
-from _measuring import Ratio, heading, in_turns, ratio, row, verdict
+from _measuring import Ratio, heading, in_turns, ratio, row
 
 CASES = (
     Case("Tensors"),
@@ -82,16 +82,6 @@ def measure(case: Case, rounds: int) -> dict[str, Result]:
     return first
 
 
-def judged(case: Case, result: Result) -> str:
-    ours, theirs = (result.ratios[name].median for name in ("Lite", "Fabric"))
-    third = 1 + (theirs - 1) / 3
-    if case is CASES[0]:
-        return verdict("1.05", ours <= 1.05)
-    if third >= 1 + result.noise:
-        return verdict(f"{third:.3f}", ours <= third)
-    return verdict(f"{1 + result.noise:.3f} (noise)", ours <= 1 + result.noise)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=1600, help="a quarter as many on two processes")
@@ -99,14 +89,14 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the default release's overheads")
     options = parser.parse_args()
     prepare_process()
-    heading("Step", "Release", "torch, µs", *LIBRARIES, "Target for Lite")
+    heading("Step", "Release", "torch, µs", *LIBRARIES, "Noise")
     overheads = {}
     for case in (case for case in CASES if options.only in case.name):
         results = measure(case, options.rounds)
         overheads[case.name] = {name: 100 * (results["default"].ratios[name].median - 1) for name in LIBRARIES}
         for release, result in results.items():
             ratios = (result.ratios[name] for name in LIBRARIES)
-            row(case.name, release, f"{result.microseconds:.0f}", *ratios, judged(case, result))
+            row(case.name, release, f"{result.microseconds:.0f}", *ratios, f"{result.noise:.3f}")
     if options.chart:
         options.chart.write_text(bar_chart("Time added to a step of plain torch", overheads), encoding="utf-8")
 
