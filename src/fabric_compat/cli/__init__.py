@@ -6,6 +6,7 @@ from fabric_compat.cli._check import check
 from fabric_compat.cli._checkpoint import checkpoint
 from fabric_compat.cli._convert import convert
 from fabric_compat.cli._doctor import doctor
+from fabric_compat.cli._examples import add_examples
 from fabric_compat.cli._explain import explain
 from fabric_compat.cli._migrate import migrate
 from fabric_compat.cli._run import run
@@ -20,4 +21,7 @@ __all__: list[str] = []
 )
 @click.version_option(package_name="fabric-compat")
 def main() -> None:
-    """Run programs written for LightningLite on Lightning Fabric 2, or move them there."""
+    """Run programs written for PyTorch Lightning 1.x on Lightning 2, or move them there."""
+
+
+add_examples(main)

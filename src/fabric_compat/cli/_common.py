@@ -46,7 +46,8 @@ class PassesArguments(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
-            raise click.UsageError(f"{error.format_message()} {self.epilog}", ctx) from None
+            advice = (self.epilog or "").partition("\n\n")[0]  # The examples follow.
+            raise click.UsageError(f"{error.format_message()} {advice}", ctx) from None
 
 
 def parse_release_option(lightning: str | None) -> ReleaseChoice | None:
