@@ -79,6 +79,8 @@ def test_errors_are_short_and_name_the_cause(explain, words, cause):
         "--tpu-cores 8 --strategy tpu_spawn",
         "--strategy dp --devices 2 --lightning 1.5",
         "--strategy nonsense",
+        "FC101",
+        "--help",
     ],
 )
 def test_torch_is_not_imported(tmp_path, words):
