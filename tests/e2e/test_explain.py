@@ -61,7 +61,7 @@ def test_the_project_s_table_chooses_the_release(explain, tmp_path):
         ("--tpu-cores 9,", "one core from [1] to [8]"),
         ("--precision 17", "precision=17 is not a precision"),
         ("--num-nodes 0", "num_nodes=0"),
-        ("--lightning 1.4", "Choose from 1.5"),
+        ("--lightning 0.9", "Choose from 1.0"),
         ("--gpu 2", "--gpus"),
     ],
 )
