@@ -1,8 +1,10 @@
 """The parts of the docs that are made from the source's own tables. Run this file to rewrite them."""
 
 import re
+from dataclasses import fields
 
 from fabric_compat.bridges.table import list_bridges
+from fabric_compat.config.trainer_behaviour import TrainerBehaviour
 from fabric_compat.diagnostics.notes import ADVICE, MESSAGES
 from fabric_compat.translate.flags import OLD_PRECISIONS, OLD_STRATEGIES, REFUSED_STRATEGIES
 from fabric_compat.translate.registry import PRECISION_REGISTRY, STRATEGY_REGISTRY
@@ -68,7 +70,16 @@ def list_patches():
     return table(["When", "What changes", "Why", "Undone", "Name"], rows)
 
 
+def list_trainer_behaviours():
+    rows = []
+    for each in fields(TrainerBehaviour):
+        first, last = each.metadata["releases"][0], each.metadata["releases"][-1]
+        rows.append((first if first == last else f"{first} to {last}", each.metadata["description"]))
+    return table(["Releases", "What they did"], rows)
+
+
 PARTS = {
+    "trainer": list_trainer_behaviours,
     "patches": list_patches,
     "names": names,
     "strategies": lambda: classes(STRATEGY_REGISTRY),
