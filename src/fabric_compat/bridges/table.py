@@ -20,6 +20,12 @@ from fabric_compat.utils.types import Args, Kwargs
 F = TypeVar("F", bound=Callable[..., object])
 Kind = Literal["name", "module", "call", "result", "difference"]
 Predicate = Callable[[Args, Kwargs], bool]
+# What `migrate` writes instead. Code is `"module:name"`, or an expression with such names in braces. It takes the place
+# of a removed name, or of the function of a call, or with `{arguments}` in it of the whole call. A name in our own
+# package is copied into the project, and for a method it gets the object first. `".name"` renames an attribute.
+# A removed module has `"module:"`, or a mapping with the code for each name, and under `"*"` the module of the rest.
+# A call may have a mapping from old keywords to new ones, where `None` drops the argument.
+Rewrite = str | Mapping[str, str | None] | None
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,7 @@ class Bridge:
     checked: bool = True
     through: tuple[str, ...] = ()
     quiet: bool = False
+    rewrite: Rewrite = None
 
     @property
     def path(self) -> str:
@@ -87,13 +94,14 @@ _ROWS_BY_MODULE: dict[str, list[Bridge]] = {}
 listeners: list[Callable[[Bridge], None]] = []
 
 
-def bridge_name(target: str, *, use: str, checked: bool = True) -> Callable[[F], F]:
+def bridge_name(target: str, *, use: str, checked: bool = True, rewrite: Rewrite = None) -> Callable[[F], F]:
     """Decorate a function that returns the value of a removed name. It is called once, at the first use of the name.
 
     Args:
         target: `"module:name"`, or `"module:Class.name"` for a method or a property.
         use: The replacement, with code in backticks. It completes the sentence "Use ...".
         checked: Whether `check` reports the name. Turn it off for a method whose name other classes have too.
+        rewrite: What `migrate` writes instead, as `"module:name"`. Without it, the name gets a TODO.
 
     Example::
 
@@ -103,11 +111,11 @@ def bridge_name(target: str, *, use: str, checked: bool = True) -> Callable[[F],
 
             return logsumexp
     """
-    return _register("name", target, use, checked=checked)
+    return _register("name", target, use, checked=checked, rewrite=rewrite)
 
 
 def bridge_call(
-    target: str, *, use: str, when: Predicate, old: str | None = None, checked: bool = True
+    target: str, *, use: str, when: Predicate, old: str | None = None, checked: bool = True, rewrite: Rewrite = None
 ) -> Callable[[F], F]:
     """Decorate a function that takes over the calls which today's function or method no longer accepts.
 
@@ -121,6 +129,8 @@ def bridge_call(
             not a literal.
         old: The old spelling for the warning. The default is the target.
         checked: Whether `check` reports such calls.
+        rewrite: What `migrate` does: a mapping from old keywords to new ones, where `None` drops the argument, or
+            another function to call, as `"module:name"`. Without it, the call gets a TODO.
 
     Example::
 
@@ -130,12 +140,12 @@ def bridge_call(
     """
     if not callable(when):
         raise TypeError(f"The bridge for {target!r} has when={when!r}. Pass a function of `args` and `kwargs`.")
-    return _register("call", target, use, old, when, checked)
+    return _register("call", target, use, old, when, checked, rewrite=rewrite)
 
 
-def bridge_module(module: str, *, use: str) -> Callable[[F], F]:
+def bridge_module(module: str, *, use: str, rewrite: Rewrite = None) -> Callable[[F], F]:
     """Decorate a function that returns the contents of a removed module, as a dictionary or as another module."""
-    return _register("module", module, use)
+    return _register("module", module, use, rewrite=rewrite)
 
 
 def bridge_result(
@@ -147,6 +157,7 @@ def bridge_result(
     checked: bool = True,
     through: tuple[str, ...] = (),
     quiet: bool = False,
+    rewrite: Rewrite = None,
 ) -> Callable[[F], F]:
     """Decorate a function that gives the old result of a call which still works, but gives another result today.
 
@@ -157,7 +168,7 @@ def bridge_result(
         through: The prefixes of modules that only pass a call on, as `nn.Dropout` does. Their caller counts instead.
         quiet: Whether to give no warning, because the call does not show yet that any result will differ.
     """
-    return _register("result", target, use, old, when, checked, through, quiet)
+    return _register("result", target, use, old, when, checked, through, quiet, rewrite)
 
 
 def bridge_difference(
@@ -170,7 +181,15 @@ def bridge_difference(
 def bridge_alias(target: str, successor: str) -> None:
     """Bridge a removed name that lives on unchanged as `successor`, which is `"module:name"` too."""
     spelling = successor.removeprefix("builtins:").replace(":", ".")
-    bridge_name(target, use=f"`{spelling}`")(partial(import_target, successor))
+    rewrite = f".{successor.rpartition('.')[2]}" if "." in target.partition(":")[2] else successor
+    bridge_name(target, use=f"`{spelling}`", rewrite=rewrite)(partial(import_target, successor))
+
+
+def bridge_function(target: str, function: Callable[..., object], *, use: str, checked: bool = True) -> None:
+    """Bridge a removed function or method with one of ours, which `migrate` copies into the project."""
+    bridge_name(target, use=use, checked=checked, rewrite=f"{function.__module__}:{function.__name__}")(
+        lambda: function
+    )
 
 
 def import_target(target: str) -> Any:
@@ -196,6 +215,7 @@ def _register(
     checked: bool = True,
     through: tuple[str, ...] = (),
     quiet: bool = False,
+    rewrite: Rewrite = None,
 ) -> Callable[[F], F]:
     pattern = _DOTTED if kind == "module" else f"{_DOTTED}:{_DOTTED}"
     if not (isinstance(target, str) and re.fullmatch(pattern, target)):
@@ -206,7 +226,9 @@ def _register(
     def add(function: F) -> F:
         is_ours = str(getattr(getattr(function, "func", function), "__module__", "")).startswith(f"{__package__}.")
         library = _find_library(module) if is_ours else None
-        bridge = Bridge(kind, module, attribute, spelling, use, function, library, when, checked, through, quiet)
+        bridge = Bridge(
+            kind, module, attribute, spelling, use, function, library, when, checked, through, quiet, rewrite
+        )
         _ROWS.append(bridge)
         for name in (module, module.rpartition(".")[0]) if kind == "module" else (module,):
             _ROWS_BY_MODULE.setdefault(name, []).append(bridge)

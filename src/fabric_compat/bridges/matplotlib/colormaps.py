@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fabric_compat.bridges.table import bridge_alias, bridge_name
+from fabric_compat.bridges.table import bridge_alias, bridge_function
 
 
 def get_cmap(name: Any = None, lut: int | None = None) -> object:
@@ -21,9 +21,9 @@ def register_cmap(name: str | None = None, cmap: Any = None, *, override_builtin
     matplotlib.colormaps.register(cmap, name=name, force=True)
 
 
-bridge_name("matplotlib.cm:get_cmap", use="`matplotlib.pyplot.get_cmap`")(lambda: get_cmap)
+bridge_function("matplotlib.cm:get_cmap", get_cmap, use="`matplotlib.pyplot.get_cmap`")
 for _module in ("cm", "pyplot"):
-    bridge_name(f"matplotlib.{_module}:register_cmap", use="`matplotlib.colormaps.register`")(lambda: register_cmap)
+    bridge_function(f"matplotlib.{_module}:register_cmap", register_cmap, use="`matplotlib.colormaps.register`")
 
 
 def unregister_cmap(name: str) -> object:
@@ -34,5 +34,5 @@ def unregister_cmap(name: str) -> object:
     return colormap
 
 
-bridge_name("matplotlib.cm:unregister_cmap", use="`matplotlib.colormaps.unregister`")(lambda: unregister_cmap)
+bridge_function("matplotlib.cm:unregister_cmap", unregister_cmap, use="`matplotlib.colormaps.unregister`")
 bridge_alias("matplotlib.cm:cmap_d", "matplotlib:colormaps")

@@ -6,7 +6,14 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from fabric_compat.bridges.table import bridge_alias, bridge_call, bridge_name, bridge_result, has_keyword
+from fabric_compat.bridges.table import (
+    bridge_alias,
+    bridge_call,
+    bridge_function,
+    bridge_name,
+    bridge_result,
+    has_keyword,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,10 +27,11 @@ def tostring_rgb(canvas: Any) -> bytes:
     return numpy.asarray(canvas.buffer_rgba())[..., :3].tobytes()
 
 
-bridge_name(
+bridge_function(
     "matplotlib.backends.backend_agg:FigureCanvasAgg.tostring_rgb",
+    tostring_rgb,
     use="`numpy.asarray(canvas.buffer_rgba())[..., :3].tobytes()`",
-)(lambda: tostring_rgb)
+)
 
 
 def set_window_title(canvas: FigureCanvasAgg, title: str) -> None:
@@ -37,16 +45,14 @@ def get_window_title(canvas: FigureCanvasAgg) -> object:
 
 # `check` cannot tell these from the manager's methods of the same names.
 _CANVAS = "matplotlib.backend_bases:FigureCanvasBase"
-bridge_name(f"{_CANVAS}.set_window_title", use="`canvas.manager.set_window_title`", checked=False)(
-    lambda: set_window_title
-)
-bridge_name(f"{_CANVAS}.get_window_title", use="`canvas.manager.get_window_title`", checked=False)(
-    lambda: get_window_title
-)
+bridge_function(f"{_CANVAS}.set_window_title", set_window_title, use="`canvas.manager.set_window_title`", checked=False)
+bridge_function(f"{_CANVAS}.get_window_title", get_window_title, use="`canvas.manager.get_window_title`", checked=False)
 
 
 def _bridge_attribute(target: str, successor: str, checked: bool = True) -> None:
-    bridge_name(target, use=f"`.{successor}`", checked=checked)(lambda: property(attrgetter(successor)))
+    bridge_name(target, use=f"`.{successor}`", checked=checked, rewrite=f".{successor}")(
+        lambda: property(attrgetter(successor))
+    )
 
 
 for _axis in ("xaxis", "yaxis", "zaxis"):
@@ -93,7 +99,13 @@ def add_to_figure(today: Callable[..., None], axes: Axes, *args: object, **kwarg
     axes.figure.add_axes(axes)
 
 
-@bridge_call("matplotlib.axes._base:_AxesBase.grid", old="grid(b=...)", use="`visible=...`", when=has_keyword("b"))
+@bridge_call(
+    "matplotlib.axes._base:_AxesBase.grid",
+    old="grid(b=...)",
+    use="`visible=...`",
+    when=has_keyword("b"),
+    rewrite={"b": "visible"},
+)
 def rename_grid_switch(today: Callable[..., None], axes: object, *, b: bool | None, **kwargs: object) -> None:
     today(axes, **{**kwargs, "visible": b})
 

@@ -22,6 +22,7 @@ for _name in ("percentile", "quantile", "nanpercentile", "nanquantile"):
         f"numpy:{_name}",
         old=f"numpy.{_name}(interpolation=...)",
         use="`method=...`",
+        rewrite={"interpolation": "method"},
         when=limit_to_version("numpy", (2, 4), has_keyword("interpolation")),
     )(rename_interpolation)
 
@@ -61,25 +62,31 @@ def rename_normed(today: Callable[..., object], *args: object, normed: bool | No
 
 
 for _name in ("histogram2d", "histogramdd"):
-    bridge_call(f"numpy:{_name}", old=f"numpy.{_name}(normed=...)", use="`density=...`", when=has_keyword("normed"))(
-        rename_normed
-    )
+    bridge_call(
+        f"numpy:{_name}",
+        old=f"numpy.{_name}(normed=...)",
+        use="`density=...`",
+        when=has_keyword("normed"),
+        rewrite={"normed": "density"},
+    )(rename_normed)
 
 
-@bridge_call(
-    "numpy:fromstring",
-    old="numpy.fromstring(data)",
-    use="`numpy.frombuffer(data, dtype).copy()`",
-    when=limit_to_version(
-        "numpy", (2, 3), lambda args, kwargs: (args[3] if len(args) > 3 else kwargs.get("sep", "")) == ""
-    ),
-)
-def read_binary(
-    today: Callable[..., object], string: bytes, dtype: DTypeLike = float, count: int = -1, sep: str = ""
-) -> object:
+def fromstring(string: bytes, dtype: DTypeLike = float, count: int = -1, sep: str = "") -> object:
+    """Return an array with a copy of the bytes, as `numpy.fromstring` did without a separator."""
     import numpy
 
     return numpy.frombuffer(string.encode() if isinstance(string, str) else string, dtype, count).copy()
+
+
+bridge_call(
+    "numpy:fromstring",
+    old="numpy.fromstring(data)",
+    use="`numpy.frombuffer(data, dtype).copy()`",
+    rewrite=f"{__name__}:fromstring",
+    when=limit_to_version(
+        "numpy", (2, 3), lambda args, kwargs: (args[3] if len(args) > 3 else kwargs.get("sep", "")) == ""
+    ),
+)(lambda today, /, *args, **kwargs: fromstring(*args, **kwargs))
 
 
 def _has_iterator(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:

@@ -7,7 +7,7 @@ import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fabric_compat.bridges.table import bridge_alias, bridge_module, bridge_name
+from fabric_compat.bridges.table import bridge_alias, bridge_function, bridge_module, bridge_name
 
 if TYPE_CHECKING:
     import numpy as np
@@ -53,12 +53,12 @@ bridge_alias("numpy.lib:pad", "numpy:pad")
 bridge_name("numpy:bool", use="`bool`", checked=False)(lambda: bool)
 bridge_name("numpy:long", use="`int`", checked=False)(lambda: int)
 
-bridge_name("numpy:NINF", use="`-numpy.inf`")(lambda: -math.inf)
-bridge_name("numpy:PZERO", use="`0.0`")(lambda: 0.0)
-bridge_name("numpy:NZERO", use="`-0.0`")(lambda: -0.0)
+bridge_name("numpy:NINF", use="`-numpy.inf`", rewrite="-{numpy:inf}")(lambda: -math.inf)
+bridge_name("numpy:PZERO", use="`0.0`", rewrite="0.0")(lambda: 0.0)
+bridge_name("numpy:NZERO", use="`-0.0`", rewrite="-0.0")(lambda: -0.0)
 
-bridge_name("numpy:math", use="`import math`")(lambda: math)
-bridge_name("numpy:warnings", use="`import warnings`")(lambda: warnings)
+bridge_name("numpy:math", use="`import math`", rewrite="math:")(lambda: math)
+bridge_name("numpy:warnings", use="`import warnings`", rewrite="warnings:")(lambda: warnings)
 
 
 def asscalar(a: NDArray[np.generic]) -> object:
@@ -87,14 +87,18 @@ def msort(a: ArrayLike) -> object:
     return numpy.sort(a, axis=0)
 
 
-bridge_name("numpy:asscalar", use="`a.item()`")(lambda: asscalar)
-bridge_name("numpy:asfarray", use="`numpy.asarray(a, dtype=float)`")(lambda: asfarray)
-bridge_name("numpy:alen", use="`len(a)`")(lambda: alen)
-bridge_name("numpy:in1d", use="`numpy.isin(a, b).ravel()`")(lambda: in1d)
-bridge_name("numpy:msort", use="`numpy.sort(a, axis=0)`")(lambda: msort)
+bridge_function("numpy:asscalar", asscalar, use="`a.item()`")
+bridge_function("numpy:asfarray", asfarray, use="`numpy.asarray(a, dtype=float)`")
+bridge_function("numpy:alen", alen, use="`len(a)`")
+bridge_function("numpy:in1d", in1d, use="`numpy.isin(a, b).ravel()`")
+bridge_function("numpy:msort", msort, use="`numpy.sort(a, axis=0)`")
 
 
-@bridge_name("numpy:sctypes", use="a list of the types, such as `[numpy.float16, numpy.float32, numpy.float64]`")
+@bridge_name(
+    "numpy:sctypes",
+    use="a list of the types, such as `[numpy.float16, numpy.float32, numpy.float64]`",
+    rewrite=f"{{{__name__}:list_scalar_types}}()",
+)
 def list_scalar_types() -> dict[str, list[type]]:
     import numpy
 
@@ -110,7 +114,7 @@ def list_scalar_types() -> dict[str, list[type]]:
     }
 
 
-@bridge_name("numpy:cast", use="`numpy.asarray(a).astype(dtype)`")
+@bridge_name("numpy:cast", use="`numpy.asarray(a).astype(dtype)`", rewrite=f"{{{__name__}:build_casts}}()")
 def build_casts() -> object:
     import numpy
 
@@ -126,4 +130,6 @@ for _name in (
     *("arraypad", "arraysetops", "function_base", "histograms", "index_tricks", "nanfunctions", "polynomial"),
     *("shape_base", "twodim_base", "type_check", "ufunclike", "utils"),
 ):
-    bridge_module(f"numpy.lib.{_name}", use="the same names from `numpy`")(lambda: import_module("numpy"))
+    bridge_module(f"numpy.lib.{_name}", use="the same names from `numpy`", rewrite="numpy:")(
+        lambda: import_module("numpy")
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fabric_compat.bridges.table import bridge_alias, bridge_call, bridge_name
+from fabric_compat.bridges.table import bridge_alias, bridge_call, bridge_function
 from fabric_compat.bridges.versions import limit_to_version
 
 bridge_alias("PIL.Image:ANTIALIAS", "PIL.Image:LANCZOS")
@@ -17,7 +17,7 @@ def is_image(t: object) -> bool:
     return hasattr(t, "im")
 
 
-bridge_name("PIL.Image:isImageType", use="`isinstance(image, Image.Image)`")(lambda: is_image)
+bridge_function("PIL.Image:isImageType", is_image, use="`isinstance(image, Image.Image)`")
 
 
 def _has_other_bytes(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fabric_compat.bridges.table import bridge_alias, bridge_name
+from fabric_compat.bridges.table import bridge_alias, bridge_function
 
 bridge_alias("PIL.ImageFont:LAYOUT_BASIC", "PIL.ImageFont:Layout.BASIC")
 bridge_alias("PIL.ImageFont:LAYOUT_RAQM", "PIL.ImageFont:Layout.RAQM")
@@ -71,12 +71,16 @@ def _split_lines(text: Any) -> Any:
 
 for _font in ("FreeTypeFont", "ImageFont", "TransposedFont"):
     # `check` cannot tell this method from `os.path.getsize`.
-    bridge_name(f"PIL.ImageFont:{_font}.getsize", use="`font.getbbox(text)[2:]`", checked=False)(lambda: getsize)
-bridge_name("PIL.ImageFont:FreeTypeFont.getoffset", use="`font.getbbox(text)[:2]`")(lambda: getoffset)
-bridge_name("PIL.ImageFont:FreeTypeFont.getsize_multiline", use="`draw.multiline_textbbox((0, 0), text, font)[2:]`")(
-    lambda: getsize_multiline
+    bridge_function(f"PIL.ImageFont:{_font}.getsize", getsize, use="`font.getbbox(text)[2:]`", checked=False)
+bridge_function("PIL.ImageFont:FreeTypeFont.getoffset", getoffset, use="`font.getbbox(text)[:2]`")
+bridge_function(
+    "PIL.ImageFont:FreeTypeFont.getsize_multiline",
+    getsize_multiline,
+    use="`draw.multiline_textbbox((0, 0), text, font)[2:]`",
 )
-bridge_name("PIL.ImageDraw:ImageDraw.textsize", use="`draw.textbbox((0, 0), text, font)[2:]`")(lambda: textsize)
-bridge_name("PIL.ImageDraw:ImageDraw.multiline_textsize", use="`draw.multiline_textbbox((0, 0), text, font)[2:]`")(
-    lambda: multiline_textsize
+bridge_function("PIL.ImageDraw:ImageDraw.textsize", textsize, use="`draw.textbbox((0, 0), text, font)[2:]`")
+bridge_function(
+    "PIL.ImageDraw:ImageDraw.multiline_textsize",
+    multiline_textsize,
+    use="`draw.multiline_textbbox((0, 0), text, font)[2:]`",
 )

@@ -19,6 +19,10 @@ def load_with_full_loader(today: Callable[..., object], stream: object, Loader: 
 
 
 for _name in ("load", "load_all"):
-    bridge_call(f"yaml:{_name}", old=f"yaml.{_name}(stream)", use=f"`yaml.full_{_name}(stream)`", when=_has_no_loader)(
-        load_with_full_loader
-    )
+    bridge_call(
+        f"yaml:{_name}",
+        old=f"yaml.{_name}(stream)",
+        use=f"`yaml.full_{_name}(stream)`",
+        when=_has_no_loader,
+        rewrite=f"yaml:full_{_name}",
+    )(load_with_full_loader)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from fabric_compat.bridges.table import bridge_alias, bridge_module, bridge_name, import_target
+from fabric_compat.bridges.table import bridge_alias, bridge_function, bridge_module, bridge_name, import_target
 
 if TYPE_CHECKING:
     from configparser import ConfigParser
@@ -29,7 +29,7 @@ bridge_alias("configparser:SafeConfigParser", "configparser:ConfigParser")
 bridge_alias("threading:Thread.isAlive", "threading:Thread.is_alive")
 
 
-@bridge_name("time:clock", use="`time.process_time`, or `time.perf_counter` on Windows")
+@bridge_name("time:clock", use="`time.process_time`, or `time.perf_counter` on Windows", rewrite="time:process_time")
 def choose_clock() -> object:
     return import_target("time:perf_counter" if sys.platform == "win32" else "time:process_time")
 
@@ -38,7 +38,7 @@ def readfp(parser: ConfigParser, fp: Iterable[str], filename: str | None = None)
     parser.read_file(fp, source=filename)
 
 
-bridge_name("configparser:RawConfigParser.readfp", use="`read_file`")(lambda: readfp)
+bridge_function("configparser:RawConfigParser.readfp", readfp, use="`read_file`")
 
 
 def gcd(a: object, b: int) -> object:
@@ -48,18 +48,26 @@ def gcd(a: object, b: int) -> object:
     return a
 
 
-bridge_name("fractions:gcd", use="`math.gcd`, which is never negative")(lambda: gcd)
-bridge_name("inspect:getargspec", use="`inspect.getfullargspec`")(
+bridge_function("fractions:gcd", gcd, use="`math.gcd`, which is never negative")
+bridge_name("inspect:getargspec", use="`inspect.getfullargspec`", rewrite=f"{__package__}._functions:getargspec")(
     lambda: import_target(f"{__package__}._functions:getargspec")
 )
 
 
-@bridge_module("imp", use="`importlib`")
+@bridge_module(
+    "imp",
+    use="`importlib`",
+    rewrite={
+        "load_source": f"{__package__}._functions:load_source",
+        "new_module": "types:ModuleType",
+        "reload": "importlib:reload",
+    },
+)
 def build_imp() -> dict[str, object]:
     load_source = import_target(f"{__package__}._functions:load_source")
     return {"load_source": load_source, "new_module": ModuleType, "reload": import_target("importlib:reload")}
 
 
-@bridge_module("pipes", use="`shlex.quote`")
+@bridge_module("pipes", use="`shlex.quote`", rewrite={"quote": "shlex:quote"})
 def build_pipes() -> dict[str, object]:
     return {"quote": import_target("shlex:quote")}

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     old="Sampler.__init__(data_source)",
     use="`super().__init__()`",
     when=lambda args, kwargs: len(args) + len(kwargs) == 2 and kwargs.keys() <= {"data_source"},
+    rewrite={"data_source": None},
 )
 def drop_data_source(today: Callable[..., None], self: object, data_source: object) -> None:
     today(self)
@@ -32,6 +33,7 @@ def _prefetches_without_workers(args: tuple[object, ...], kwargs: dict[str, obje
     old="DataLoader(prefetch_factor=2, num_workers=0)",
     use="`prefetch_factor=None` when there are no workers",
     when=_prefetches_without_workers,
+    rewrite={"prefetch_factor": None},
 )
 def drop_prefetch_factor(today: Callable[..., None], *args: object, prefetch_factor: int, **kwargs: object) -> None:
     today(*args, **kwargs)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fabric_compat.bridges.table import bridge_result
@@ -19,14 +18,7 @@ def samples_by_rejection() -> bool:
     return fill is None or "erfinv_" not in fill.__code__.co_names
 
 
-@bridge_result(
-    "torch.nn.init:trunc_normal_",
-    use="`timm.layers.trunc_normal_`, which still draws these values, or accept other initial weights",
-    when=lambda args, kwargs: samples_by_rejection(),
-    through=("torchvision.models.",),
-)
-def invert_truncated_normal(
-    today: Callable[..., object],
+def trunc_normal_(
     tensor: Tensor,
     mean: float = 0.0,
     std: float = 1.0,
@@ -34,10 +26,19 @@ def invert_truncated_normal(
     b: float = 2.0,
     generator: Generator | None = None,
 ) -> object:
-    """Draw one uniform number for each element, and map it through the inverse of the distribution function."""
+    """Fill the tensor as torch 1.x did: map one uniform number for each element through the inverse distribution."""
     import torch
 
     scale = std * math.sqrt(2)
     low, high = (math.erf((bound - mean) / scale) for bound in (a, b))
     with torch.no_grad():
         return tensor.uniform_(low, high, generator=generator).erfinv_().mul_(scale).add_(mean).clamp_(a, b)
+
+
+bridge_result(
+    "torch.nn.init:trunc_normal_",
+    use="`timm.layers.trunc_normal_`, which still draws these values, or accept other initial weights",
+    when=lambda args, kwargs: samples_by_rejection(),
+    through=("torchvision.models.",),
+    rewrite=f"{__name__}:trunc_normal_",
+)(lambda today, /, *args, **kwargs: trunc_normal_(*args, **kwargs))

@@ -28,7 +28,13 @@ def call_old_function(name: str, today: Callable[..., object], *args: object, **
 
 
 for _name, _use in _REPLACEMENTS.items():
-    _add = partial(bridge_call, old=f"torch.{_name}", use=_use, when=lambda args, kwargs: True)
+    _add = partial(
+        bridge_call,
+        old=f"torch.{_name}",
+        use=_use,
+        when=lambda args, kwargs: True,
+        rewrite=f"{__package__}._linalg:{_name}",
+    )
     _function = partial(call_old_function, _name)
     _add(f"torch._linalg_utils:{_name}" if _name in _REMOVED_LATE else f"torch:{_name}")(_function)
     if _name in _METHODS:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from fabric_compat.bridges.table import bridge_call, bridge_difference, bridge_name, bridge_result
+from fabric_compat.bridges.table import bridge_call, bridge_difference, bridge_function, bridge_name, bridge_result
 from fabric_compat.utils.types import Args, Kwargs
 
 if TYPE_CHECKING:
@@ -56,7 +56,9 @@ def keep_verbose(position: int, today: Callable[..., None], *args: object, **kwa
 
 
 for _name, _position in _VERBOSE_POSITIONS.items():
-    _add = bridge_call(f"{_MODULE}:{_name}.__init__", when=partial(_passes_verbose, _position), **_VERBOSE)
+    _add = bridge_call(
+        f"{_MODULE}:{_name}.__init__", when=partial(_passes_verbose, _position), rewrite={"verbose": None}, **_VERBOSE
+    )
     _add(partial(keep_verbose, _position))
 
 
@@ -68,27 +70,27 @@ def _format_epoch(epoch: float) -> str:
     return f"{epoch:.2f}" if isinstance(epoch, float) else f"{int(epoch):05d}"
 
 
-def _print_rate(scheduler: object, is_verbose: bool, group: int, lr: float, epoch: float | None = None) -> None:
+def print_lr(scheduler: object, is_verbose: bool, group: int, lr: float, epoch: float | None = None) -> None:
     if is_verbose:
         start = "Adjusting" if epoch is None else f"Epoch {_format_epoch(epoch)}: adjusting"
         print(f"{start} learning rate of group {group} to {lr:.4e}.")
 
 
-def _print_rates(scheduler: LRScheduler, epoch: float | None) -> None:
+def print_lrs(scheduler: LRScheduler, epoch: float | None) -> None:
     for index, group in enumerate(scheduler.optimizer.param_groups):
-        _print_rate(scheduler, True, index, group["lr"], epoch)
+        print_lr(scheduler, True, index, group["lr"], epoch)
 
 
 @bridge_call(f"{_MODULE}:LRScheduler._update_lr", when=_is_verbose, checked=False, **_VERBOSE)
 def print_update(today: Callable[..., None], self: LRScheduler, epoch: int | None = None) -> None:
     today(self, epoch)
-    _print_rates(self, epoch)
+    print_lrs(self, epoch)
 
 
 @bridge_call(f"{_MODULE}:CosineAnnealingWarmRestarts.step", when=_is_verbose, checked=False, **_VERBOSE)
 def print_step(today: Callable[..., None], self: LRScheduler, epoch: float | None = None) -> None:
     today(self, epoch)
-    _print_rates(self, self.last_epoch if epoch is None else epoch)
+    print_lrs(self, self.last_epoch if epoch is None else epoch)
 
 
 @bridge_call(f"{_MODULE}:ReduceLROnPlateau._reduce_lr", when=_is_verbose, checked=False, **_VERBOSE)
@@ -105,9 +107,7 @@ def get_default_verbose() -> bool:
     return False
 
 
-@bridge_name(f"{_MODULE}:LRScheduler.print_lr", use="`print`")
-def get_print_lr() -> Callable[..., None]:
-    return _print_rate
+bridge_function(f"{_MODULE}:LRScheduler.print_lr", print_lr, use="`print`")
 
 
 @bridge_name(f"{_MODULE}:ReduceLROnPlateau.is_better", use="a comparison with `scheduler.best`", checked=False)

@@ -22,6 +22,7 @@ def _omits_return_complex(args: tuple[object, ...], kwargs: dict[str, object]) -
     old="torch.stft without return_complex",
     use="`torch.view_as_real(torch.stft(..., return_complex=True))`",
     when=_omits_return_complex,
+    rewrite="{torch:view_as_real}({torch:stft}({arguments}, return_complex=True))",
 )
 def return_real_spectrum(today: Callable[..., Tensor], *args: object, **kwargs: object) -> object:
     import torch

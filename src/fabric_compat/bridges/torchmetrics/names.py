@@ -95,10 +95,12 @@ def _import_successor(module: str) -> object:
 
 
 for _name, _subpackage, _ours, _use in _CLASSES:
+    # The other classes compute what they used to with far more code than a project would want a copy of.
+    _copy = f"{__package__}.{_ours}:{_name}" if _ours == "_renamed" else None
     for _place in ("", f".{_subpackage}", *([f".{_HOMES[_name]}"] if _name in _HOMES else [])):
-        bridge_name(f"torchmetrics{_place}:{_name}", use=_use)(partial(_import_ours, f"{_ours}:{_name}"))
+        bridge_name(f"torchmetrics{_place}:{_name}", use=_use, rewrite=_copy)(partial(_import_ours, f"{_ours}:{_name}"))
     for _module in (module for module, name in _REMOVED_MODULES.items() if name == _name):
-        bridge_module(f"torchmetrics.{_module}", use=_use)(partial(_build_module, _ours, _name))
+        bridge_module(f"torchmetrics.{_module}", use=_use, rewrite={_name: _copy})(partial(_build_module, _ours, _name))
 
 for _name, _ours, _places, _use in _FUNCTIONS:
     for _place in ("", *_places):
@@ -107,4 +109,6 @@ for _name, _ours, _places, _use in _FUNCTIONS:
 for _old, _new in _ALIASES.items():
     bridge_alias(f"torchmetrics.{_old}", f"torchmetrics.{_new}")
 for _old, _new in _MOVED_MODULES.items():
-    bridge_module(f"torchmetrics.{_old}", use=f"`torchmetrics.{_new}`")(partial(_import_successor, _new))
+    bridge_module(f"torchmetrics.{_old}", use=f"`torchmetrics.{_new}`", rewrite=f"torchmetrics.{_new}:")(
+        partial(_import_successor, _new)
+    )

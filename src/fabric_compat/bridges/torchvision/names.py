@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from functools import partial
 from importlib import import_module
 
@@ -21,7 +20,11 @@ for _name in ("Conv2d", "ConvTranspose2d", "BatchNorm2d"):
     bridge_alias(f"torchvision.ops.misc:{_name}", f"torch.nn:{_name}")
 
 
-@bridge_module("torchvision.transforms.functional_tensor", use="`torchvision.transforms.functional`")
+@bridge_module(
+    "torchvision.transforms.functional_tensor",
+    use="`torchvision.transforms.functional`",
+    rewrite="torchvision.transforms._functional_tensor:",
+)
 def build_functional_tensor() -> dict[str, object]:
     module = import_module("torchvision.transforms._functional_tensor")
 
@@ -31,12 +34,16 @@ def build_functional_tensor() -> dict[str, object]:
     return {**vars(module), "resize": resize}
 
 
-@bridge_module("torchvision.transforms.functional_pil", use="`torchvision.transforms.functional`")
+@bridge_module(
+    "torchvision.transforms.functional_pil",
+    use="`torchvision.transforms.functional`",
+    rewrite="torchvision.transforms._functional_pil:",
+)
 def import_functional_pil() -> object:
     return import_module("torchvision.transforms._functional_pil")
 
 
-@bridge_module("torchvision.models.utils", use="`torch.hub.load_state_dict_from_url`")
+@bridge_module("torchvision.models.utils", use="`torch.hub.load_state_dict_from_url`", rewrite="torch.hub:")
 def build_model_utilities() -> dict[str, object]:
     return {"load_state_dict_from_url": import_target("torch.hub:load_state_dict_from_url")}
 
@@ -65,17 +72,20 @@ _BUILDERS = {
 
 
 def list_model_urls(keys: str) -> dict[str, str]:
-    get_weights = sys.modules["torchvision.models"].get_model_weights
+    get_weights = import_module("torchvision.models").get_model_weights
     return {key: get_weights(_BUILDERS.get(key, key)).IMAGENET1K_V1.url for key in keys.split()}
 
 
 for _module, _keys in _MODEL_URLS.items():
     _use = "`torchvision.models.get_model_weights(name).IMAGENET1K_V1.url`"
-    bridge_name(f"torchvision.models.{_module}:model_urls", use=_use)(partial(list_model_urls, _keys))
+    bridge_name(
+        f"torchvision.models.{_module}:model_urls", use=_use, rewrite=f'{{{__name__}:list_model_urls}}("{_keys}")'
+    )(partial(list_model_urls, _keys))
 for _module in ("densenet", "inception", "mobilenetv2", "resnet", "vgg"):
     bridge_alias(f"torchvision.models.{_module}:load_state_dict_from_url", "torch.hub:load_state_dict_from_url")
 for _name in ("ConvBNReLU", "ConvBNActivation"):
     bridge_name(
         f"torchvision.models.mobilenetv2:{_name}",
         use="`torchvision.ops.Conv2dNormActivation(..., activation_layer=nn.ReLU6)`",
+        rewrite=f"{__package__}._layers:ConvBNActivation",
     )(partial(import_target, f"{__package__}._layers:ConvBNActivation"))

@@ -31,6 +31,7 @@ for _target, _keywords in {
             old=f"{_target.partition(':')[2].removesuffix('.__init__')}({_old}=...)",
             use=f"`{_NEW_KEYWORDS[_old]}=`",
             when=has_keyword(_old),
+            rewrite={_old: _NEW_KEYWORDS[_old]},
         )(partial(rename_keyword, _old))
 
 

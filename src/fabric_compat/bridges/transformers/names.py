@@ -6,13 +6,14 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
-from fabric_compat.bridges.table import bridge_alias, bridge_module, bridge_name, import_target
+from fabric_compat.bridges.table import bridge_alias, bridge_function, bridge_module, bridge_name, import_target
 
 
 def _bridge_own_code(target: str, file: str, use: str) -> None:
     """Bridge a name with the class or function of the same name in a file of this folder."""
     name = target.replace(":", ".").rpartition(".")[2]
-    bridge_name(target, use=use)(partial(import_target, f"{__package__}.{file}:{name}"))
+    ours = f"{__package__}.{file}:{name}"
+    bridge_name(target, use=use, rewrite=ours)(partial(import_target, ours))
 
 
 for _module in ("transformers", "transformers.optimization"):
@@ -63,13 +64,13 @@ def is_tf_available() -> bool:
 
 
 for _module in ("transformers", "transformers.file_utils", "transformers.utils"):
-    bridge_name(f"{_module}:is_tf_available", use='`importlib.util.find_spec("tensorflow")`')(lambda: is_tf_available)
+    bridge_function(f"{_module}:is_tf_available", is_tf_available, use='`importlib.util.find_spec("tensorflow")`')
 
 
 def _bridge_moved_module(old: str, new: str, **removed: str) -> None:
     """Bridge a module that has moved. `removed` has the targets of the names that it has lost since."""
 
-    @bridge_module(f"transformers.{old}", use=f"`transformers.{new}`")
+    @bridge_module(f"transformers.{old}", use=f"`transformers.{new}`", rewrite={"*": f"transformers.{new}:", **removed})
     def read_contents() -> dict[str, object]:
         restored = {name: import_target(target) for name, target in removed.items()}
         return {**restored, **vars(import_module(f"transformers.{new}"))}

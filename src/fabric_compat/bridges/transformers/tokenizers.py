@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fabric_compat.bridges.table import bridge_name, bridge_result, has_keyword
+from fabric_compat.bridges.table import bridge_function, bridge_result, has_keyword
 from fabric_compat.bridges.versions import limit_to_version
 from fabric_compat.utils.types import Args, Kwargs
 
@@ -65,5 +65,5 @@ def batch_encode_plus(
     return tokenizer(list(batch_text_or_text_pairs), **_name_options(args, kwargs))
 
 
-bridge_name(f"{_TOKENIZER}.encode_plus", use="`tokenizer(text, text_pair)`")(lambda: encode_plus)
-bridge_name(f"{_TOKENIZER}.batch_encode_plus", use="`tokenizer(texts)`")(lambda: batch_encode_plus)
+bridge_function(f"{_TOKENIZER}.encode_plus", encode_plus, use="`tokenizer(text, text_pair)`")
+bridge_function(f"{_TOKENIZER}.batch_encode_plus", batch_encode_plus, use="`tokenizer(texts)`")
