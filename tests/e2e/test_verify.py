@@ -1,10 +1,8 @@
 """`verify` on a real migration, on planted faults, and on programs that cannot be compared."""
 
-import re
-
 import pytest
 
-from support import COMMAND, ROOT, Job, execute, write
+from support import COMMAND, Job, execute, write
 from support.migrating import command, tidy
 
 pytestmark = pytest.mark.slow
@@ -72,8 +70,14 @@ def test_a_good_migration_of_two_checkouts_on_two_ranks(tmp_path):
             marks=pytest.mark.full,
             id="precision",
         ),
-        # Fabric overwrites the program's epochs 0, 3, 6 with its count of passes.
-        pytest.param(("", ""), 3, 5, "set_epoch: the sampler's epoch is 3 in the old program and 1", id="set_epoch"),
+        # Without the helper, Fabric overwrites the program's epochs 0, 3, 6 with its count of passes.
+        pytest.param(
+            ("= setup_loaders(self, ", "= self.setup_dataloaders("),
+            3,
+            5,
+            "set_epoch: the sampler's epoch is 3 in the old program and 1",
+            id="set_epoch",
+        ),
         pytest.param(("momentum=0.9", "momentum=0.8"), 1, 2, "the update", marks=pytest.mark.full, id="update"),
         pytest.param(("Dropout()", "Dropout(0.1)"), 1, 1, "the forward pass", marks=pytest.mark.full, id="forward"),
         pytest.param(("devices=2", "devices=1"), 1, 1, "the devices", marks=pytest.mark.full, id="devices"),
@@ -134,15 +138,46 @@ def test_checkouts_need_a_script(tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("release", ["1.5", "1.6", "1.7", "1.8"])
-def test_the_documented_sampler_gives_the_old_order(tmp_path, release):
-    recipe = re.search(rf"^\| [\d., ]*{release}[\d., ]* \| `(.*?)`", (ROOT / "docs/rules.md").read_text(), re.M)[1]
-    old = re.sub(r".*sampler(\.set_epoch| = ).*\n", "", OLD).replace("devices=1", "devices=2, accelerator='cpu'")
-    old = old.replace("sampler=sampler", "shuffle=True").replace("ddp_fork", "ddp")
-    old = old.replace("data = ", "SEED = self.seed_everything(3)\n        data = ")
+def test_the_old_order_of_samples_is_kept(tmp_path, release):
+    old = "".join(line for line in OLD.splitlines(True) if "sampler.set_epoch" not in line and "sampler = " not in line)
+    old = old.replace("sampler=sampler", "shuffle=True").replace(
+        '"ddp_fork", devices=1', '"ddp", accelerator="cpu", devices=2'
+    )
     command("migrate", "--write", "--lightning", release, new := write(tmp_path / "new.py", old))
-    setting = f"sampler = {recipe}\n        sampler.set_epoch = lambda epoch: None\n        "
-    text = new.read_text().replace("shuffle=True", "sampler=sampler").replace("loader = ", f"{setting}loader = ")
-    imports = "from lightning.fabric.utilities.distributed import *\nfrom torch.utils.data import RandomSampler\n"
-    new.write_text(imports + text)
     finished = verify(tmp_path, "--lightning", release, write(tmp_path / "old.py", old), new, "--steps", "10")
     assert finished.code == 0, finished
+
+
+FOR_A_GPU = tidy("""
+    import pytorch_lightning as pl
+    import torch
+
+    class Model(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.maker, self.critic = torch.nn.Linear(2, 2).cuda(), torch.nn.Linear(2, 1)
+
+        def training_step(self, batch, batch_idx, optimizer_idx):
+            noise = torch.nn.functional.dropout(torch.ones(2, 2, device="cuda").t())
+            return self.critic(self.maker(batch + noise)).mean() * (1 - 2 * optimizer_idx)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.maker.parameters()), torch.optim.SGD(self.critic.parameters(), lr=0.25)
+
+    loader = torch.utils.data.DataLoader(torch.randn(6, 2), batch_size=2, shuffle=True)
+    pl.Trainer(gpus=1, precision=16, gradient_clip_val=0.1, logger=False).fit(Model(), loader)
+""")
+
+
+def test_a_trainer_for_a_gpu_is_verified_on_the_cpu(tmp_path):
+    pair(tmp_path, FOR_A_GPU)
+    finished = verify(tmp_path, "--accelerator", "cpu", "--steps", "8", "old.py", "new.py")
+    assert "The programs train alike: 8 step(s)" in finished.stdout, finished
+    assert "was given the old random draws" in finished.stdout
+
+
+def test_a_difference_names_its_tensor_and_the_findings(tmp_path):
+    pair(tmp_path, FOR_A_GPU, ("lr=0.25", "lr=0.5"))
+    finished = verify(tmp_path, "--accelerator", "cpu", "--steps", "2", "old.py", "new.py")
+    assert "The first tensor that differs is `critic.weight` after the step on rank 0." in finished.stdout, finished
+    assert "old.py:9:9 FC567" in finished.stdout

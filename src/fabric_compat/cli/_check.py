@@ -14,8 +14,8 @@ from fabric_compat.cli._common import announce, format_count, lightning_option, 
 from fabric_compat.utils.suggest import suggest_nearest
 
 if TYPE_CHECKING:
+    from fabric_compat.migrate.pins import StalePin
     from fabric_compat.migrate.plan import MigrationPlan
-    from fabric_compat.migrate.report import Line
 
 _NOT_CODE = (".cfg", ".in", ".ini", ".json", ".lock", ".md", ".sh", ".toml", ".txt", ".yaml", ".yml")
 F = TypeVar("F", bound=Callable[..., object])
@@ -30,12 +30,13 @@ def source_options(command: F) -> F:
             "--to",
             type=click.Choice(["fabric", "lite"]),
             default="fabric",
-            help="Plain Fabric (the default), or `fabric_compat.Lite`.",
+            help="Plain Lightning 2 (the default), or `fabric_compat.Lite`.",
         ),
         click.option(
             "--select", metavar="CODES", multiple=True, help="Only these codes, or beginnings of codes: FC101,FC5."
         ),
         click.option("--ignore", metavar="CODES", multiple=True, help="Not these codes, or beginnings of codes."),
+        click.option("--jobs", type=click.IntRange(1), help="The most processes to use; by default, all cores."),
     )
     for option in reversed(options):
         command = option(command)
@@ -49,22 +50,30 @@ def plan_migration(
     select: tuple[str, ...],
     ignore: tuple[str, ...],
     bridges: object,
-) -> tuple[MigrationPlan, list[Line]]:
+    jobs: int | None,
+    rewrites: bool = False,
+) -> tuple[MigrationPlan, list[StalePin]]:
     """Return the plan for the source files, and the findings in the project's pins. `bridges` are already loaded."""
+    from fabric_compat.migrate.pins import find_stale_pins
     from fabric_compat.migrate.plan import plan
     from fabric_compat.migrate.project.config import Selection, clear_caches, codes
-    from fabric_compat.migrate.report import find_stale_pins, format_path
+    from fabric_compat.migrate.report import format_path
 
     clear_caches()
     with short_errors():
         places = [_resolve_existing(path) for path in paths]
         selection = Selection(parse_release_option(lightning), codes(select, "--select"), codes(ignore, "--ignore"))
         others = [place for place in places if place.suffix.lower() in _NOT_CODE and place.is_file()]
-        result = plan([place for place in places if place not in others], to, selection)
-        folders = sorted(
-            {outcome.document.path.parent for outcome in result.outcomes} | {other.parent for other in others}
-        )
-        pins = [pin for pin in find_stale_pins(folders) if selection.includes(pin.code, pin.path)]
+        result = plan([place for place in places if place not in others], to, selection, rewrites=rewrites, jobs=jobs)
+        documents = result.project.documents
+        seeds = [documents[seed].file.path for program in result.results for seed in program.group.seeds]
+        folders = sorted({path.parent for path in (*seeds, *others)})
+        is_old = any(program.group.uses_lite or program.choice.release.has_old_trainer for program in result.results)
+        pins = [
+            pin for pin in find_stale_pins(folders, is_old=is_old) if selection.includes(pin.line.code, pin.line.path)
+        ]
+    for path, reason in sorted(result.project.skipped.items()):
+        click.echo(f"fabric-compat: {format_path(path)} was not read: {reason}.", err=True)
     for path in others:
         click.echo(
             f"fabric-compat: {format_path(path)} is not Python, so only pins of Lightning are looked for", err=True
@@ -102,7 +111,7 @@ def finish(result: MigrationPlan, summary: str, *, has_findings: bool) -> None:
 @click.option(
     "--format",
     "style",
-    type=click.Choice(["text", "json", "github"]),
+    type=click.Choice(["text", "json", "github", "sarif"]),
     default="text",
     help="How to print the findings.",
 )
@@ -114,13 +123,12 @@ def check(style: str, **options: Any) -> None:
     from fabric_compat.migrate.report import FORMATS
 
     result, pins = plan_migration(**options)
-    lines = [*(line for outcome in result.outcomes for line in outcome.lines), *pins]
-    for text in FORMATS[style](lines):
-        click.echo(text)
+    lines = [*result.lines, *(pin.line for pin in pins)]
+    click.echo("".join(f"{text}\n" for text in FORMATS[style](lines)), nl=False)
     fixable = sum(line.is_fixable for line in lines)
     advice = f"; `fabric-compat migrate` fixes {fixable}" if fixable else ""
     finish(
         result,
-        f"{format_count(len(lines), 'finding')} in {format_count(result.files, 'file')}{advice}",
+        f"{format_count(len(lines), 'finding')} in {format_count(len(result.project.asked), 'file')}{advice}",
         has_findings=bool(lines),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -18,8 +18,10 @@ from fabric_compat.migrate.analysis.source import Source
 from fabric_compat.migrate.analysis.values import NONE, External, LiteMember, Values, Wrapped
 from fabric_compat.migrate.editing.calls import with_keywords
 from fabric_compat.migrate.editing.editor import Editor
+from fabric_compat.migrate.results import Target
 
-Target = Literal["fabric", "lite"]
+# Any program, one that is known to be old, one that uses Lite, or one that is written for an old Trainer.
+Programs = Literal["any", "old", "lite", "trainer"]
 Fix = Callable[[Editor], None]
 N = TypeVar("N", bound=cst.CSTNode)
 _SNIPPET_CHARACTERS = 60
@@ -53,7 +55,8 @@ class Context:
         return self.program.release
 
     def values(self, node: cst.BaseExpression) -> Values:
-        return self.program.values(node) - {NONE}
+        values = self.facts.program.values(node)
+        return values - {NONE} if NONE in values else values
 
     def paths(self, node: cst.BaseExpression) -> list[str]:
         """Return the dotted names from outside the project that the expression can stand for."""
@@ -121,22 +124,23 @@ def snippet(code: str) -> str:
 class Rule:
     function: Callable[..., Iterable[Finding]]
     targets: tuple[Target, ...]
-    needs_lite: bool
+    programs: Programs
+    names: Collection[str]
 
 
 RULES: dict[type[cst.CSTNode], list[Rule]] = defaultdict(list)
 
 
 def rule(
-    kind: type[N], *, targets: tuple[Target, ...] = ("fabric",), needs_lite: bool = True
+    kind: type[N], *names: str, targets: tuple[Target, ...] = ("fabric",), programs: Programs = "lite"
 ) -> Callable[[Callable[[N, Context], Iterator[Finding]]], Callable[[N, Context], Iterator[Finding]]]:
-    """Register a function as a rule for nodes of type `kind`.
+    """Register a function as a rule for nodes of type `kind`, and only for those with one of the last `names` if given.
 
     By default, a rule applies only to a program that uses Lite and is migrated to plain Fabric.
     """
 
     def register(function: Callable[[N, Context], Iterator[Finding]]) -> Callable[[N, Context], Iterator[Finding]]:
-        RULES[kind].append(Rule(function, targets, needs_lite))
+        RULES[kind].append(Rule(function, targets, programs, names))
         return function
 
     return register

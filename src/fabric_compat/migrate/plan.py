@@ -2,98 +2,120 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import gc
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
 
-from fabric_compat.config.releases import Release, ReleaseChoice
+from fabric_compat.config.releases import ReleaseChoice
+from fabric_compat.migrate.analysis.triage import may_use_bridges
+from fabric_compat.migrate.programs import FileGroup, choose_release_of, find_nearest_program, find_programs
 from fabric_compat.migrate.project.config import Selection
-from fabric_compat.migrate.project.document import Document, read_document
-from fabric_compat.migrate.project.files import is_source, neighbours, source_files
-from fabric_compat.migrate.project.modules import Modules, programs
+from fabric_compat.migrate.project.reading import Project
+from fabric_compat.migrate.report import Line
+from fabric_compat.migrate.results import ProgramResult, Request, Target
 
-if TYPE_CHECKING:
-    from fabric_compat.migrate.outcome import Outcome
-
-_LIGHTNING = re.compile(r"\b(?:from|import)\b[^\n]*\b(?:(?:pytorch_)?lightning(?:_\w+)?|fabric_compat)\b|TODO\(FC")
-_LITE = re.compile(r"\bLightningLite\b|\b_LiteModule\b|\.lite\b|\blightning_lite\b|\bfabric_compat\b")
-_FABRIC = re.compile(r"\bFabric\b")
+# Less code than this is read sooner than another process is of any use.
+_CHARACTERS_PER_PROCESS = 100_000
+_analyse: list[Callable[[FileGroup], ProgramResult | None]] = []
 
 
 @dataclass
 class MigrationPlan:
-    outcomes: list[Outcome] = field(default_factory=list)
+    project: Project
+    results: list[ProgramResult]
     # Why a file could not be read or rewritten.
-    errors: dict[Path, str] = field(default_factory=dict)
-    choices: list[ReleaseChoice] = field(default_factory=list)
-    files: int = 0
+    errors: dict[Path, str]
+
+    @property
+    def lines(self) -> list[Line]:
+        return sorted(line for result in self.results for outcome in result.outcomes for line in outcome.lines)
+
+    @property
+    def choices(self) -> list[ReleaseChoice]:
+        return list(dict.fromkeys(result.choice for result in self.results if result.group.seeds))
 
 
-def plan(paths: Sequence[Path], target: Literal["fabric", "lite"], selection: Selection) -> MigrationPlan:
-    result = MigrationPlan()
-    asked = _read_documents(_list_requested_files(paths, selection), result.errors)
-    result.files = len(asked) + len(result.errors)
-    around = (neighbour for path in _roots(paths) for neighbour in neighbours(path) if neighbour not in asked)
-    documents = _read_documents(around, {}) | asked
-    # Most files never name Lightning, and are dismissed without being parsed.
-    relevant = [path for path, document in documents.items() if _names_lightning(document.code)]
-    if not relevant:
-        return result
-    from fabric_compat.migrate.outcome import run_rules  # libcst takes a while to import.
-
-    modules = Modules(documents)
-    for files in _group_into_programs(relevant, documents, modules, selection):
-        if wanted := sorted(files & asked.keys()):
-            first = next((path for path in wanted if path in relevant), wanted[0])
-            choice = selection.release_for(first, {file: documents[file].code for file in sorted(files)})
-            result.choices += [choice] * (choice not in result.choices)
-            members = [documents[file] for file in sorted(files)]
-            result.outcomes += run_rules(members, wanted, modules, choice.release, target, selection, result.errors)
-    result.outcomes.sort(key=lambda outcome: outcome.document.path)
-    return result
+def plan(
+    paths: Sequence[Path], target: Target, selection: Selection, *, rewrites: bool = False, jobs: int | None = None
+) -> MigrationPlan:
+    """Analyse the programs under the paths, in at most `jobs` processes. The default is one for each core."""
+    project = Project(paths, selection)
+    groups = find_programs(project)
+    if not all(group.seeds for group in groups) and not any(_is_old(group, project) for group in groups):
+        groups = [group for group in groups if group.seeds]  # Only an old project is searched for its bridges.
+    results = _analyse_all(groups, project, target, rewrites, jobs) if groups else []
+    errors = {path: reason for path, reason in project.unreadable.items() if path in project.asked}
+    for result in results:
+        for path, reason in result.errors.items():
+            errors[project.documents[path].file.path if path in project.documents else path] = reason
+    return MigrationPlan(project, results, errors)
 
 
-def _names_lightning(code: str) -> bool:
-    return any(word in code for word in ("lightning", "fabric_compat", "TODO(FC")) and bool(_LIGHTNING.search(code))
+def _is_old(group: FileGroup, project: Project) -> bool:
+    return group.uses_lite or choose_release_of(group, project).release.has_old_trainer
 
 
-def _roots(paths: Sequence[Path]) -> Iterable[Path]:
-    """One path for each folder, since the files of a folder have the same neighbours."""
-    return {path if path.is_dir() else path.parent / "*": path for path in paths}.values()
+def _analyse_all(
+    groups: list[FileGroup], project: Project, target: Target, rewrites: bool, jobs: int | None
+) -> list[ProgramResult]:
+    from fabric_compat.migrate.outcome import run_rules  # LibCST takes a while to import.
 
+    alone = _find_lone_script(groups, project)
 
-def _list_requested_files(paths: Sequence[Path], selection: Selection) -> Iterator[Path]:
-    for path in paths:
-        files = source_files(path) if path.is_dir() else [path]
-        yield from (file for file in files if not selection.excludes(file))
+    def analyse(group: FileGroup) -> ProgramResult | None:
+        if not (group.seeds or (target == "fabric" and may_use_bridges(project.documents[group.paths[0]].code))):
+            return None
+        neighbour = None if group.seeds else find_nearest_program(group.paths[0], groups)
+        return run_rules(group, project, Request(target, rewrites, group is alone, neighbour))
 
-
-def _read_documents(paths: Iterable[Path], errors: dict[Path, str]) -> dict[Path, Document]:
-    documents = {}
-    for path in dict.fromkeys(
-        path.resolve() if path.is_symlink() and is_source(path.resolve()) else path for path in paths
-    ):
-        try:
-            documents[path] = read_document(path)
-        except (OSError, ValueError) as error:
-            errors[path] = getattr(error, "strerror", None) or str(error)
-    return documents
-
-
-def _group_into_programs(
-    relevant: Sequence[Path], documents: Mapping[Path, Document], modules: Modules, selection: Selection
-) -> list[set[Path]]:
-    """Group each file that uses Lite with the files that it shares objects with. Any other file stands alone."""
-    seeds = [path for path in relevant if _uses_lite(documents[path].code, selection.release_for(path, {}).release)]
-    imports = (
-        {path: set(modules.imported_by(path, document.code)) for path, document in documents.items()} if seeds else {}
+    sizes = {
+        group: sum(len(project.documents[path].text) for path in group.paths if path in project.documents)
+        for group in groups
+    }
+    count = min(
+        jobs or _count_cores(), len(groups), (sum(sizes.values()) - max(sizes.values())) // _CHARACTERS_PER_PROCESS + 1
     )
-    found = programs(seeds, imports)
-    grouped = set().union(*found)
-    return found + [{path} for path in relevant if path not in grouped]
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, 50, 100)  # Trees have many small objects, and tracing them takes a third of the time.
+    try:
+        if count > 1 and sys.platform == "linux" and threading.active_count() == 1:
+            results = _map_in_processes(analyse, sorted(groups, key=lambda group: -sizes[group]), count)
+        else:
+            results = list(map(analyse, groups))
+    finally:
+        gc.set_threshold(*thresholds)
+    return sorted(filter(None, results), key=lambda result: result.group.paths)
 
 
-def _uses_lite(code: str, release: Release) -> bool:
-    return bool(_LITE.search(code) or (release.has_old_fabric and _FABRIC.search(code)))
+def _find_lone_script(groups: list[FileGroup], project: Project) -> FileGroup | None:
+    """Return the only program, if it is one file that has nothing to do with any other."""
+    programs = [group for group in groups if any(path.suffix.lower() != ".ipynb" for path in group.seeds)]
+    return programs[0] if len(programs) == 1 and len(project.list_linked(programs[0].paths)) == 1 else None
+
+
+def _count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+
+
+def _map_in_processes(
+    analyse: Callable[[FileGroup], ProgramResult | None], groups: list[FileGroup], count: int
+) -> list[ProgramResult | None]:
+    """Forked processes inherit the files that were read and the rules that were imported."""
+    from concurrent.futures import ProcessPoolExecutor
+    from multiprocessing import get_context
+
+    _analyse.append(analyse)
+    try:
+        with ProcessPoolExecutor(count, get_context("fork")) as pool:
+            shares = [groups[start :: count * 8] for start in range(count * 8)]
+            return [result for share in pool.map(_analyse_share, shares) for result in share]
+    finally:
+        _analyse.pop()
+
+
+def _analyse_share(groups: list[FileGroup]) -> list[ProgramResult | None]:
+    return list(map(_analyse[-1], groups))

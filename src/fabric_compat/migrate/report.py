@@ -1,20 +1,20 @@
-"""Format findings and diffs."""
+"""Format findings."""
 
 from __future__ import annotations
 
-import difflib
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote
 
-from fabric_compat.config.files import LOCK_FILES, REQUIREMENT_FILES, find_lightning_pins
-from fabric_compat.config.project import Pin, escape, find_nearest_pins, read_setting
-from fabric_compat.diagnostics.notes import Note
+from fabric_compat.config.project import escape
+from fabric_compat.diagnostics.notes import MESSAGES
 
-_TODO_LINE = re.compile(r'[\s"]*#( TODO\(FC|   )')
+# These places behave after a migration as they did before it, so they get no TODO and are not left to do.
+ADVICE = ("FC532", "FC534")
 
 
 @dataclass(frozen=True, order=True)
@@ -25,6 +25,17 @@ class Line:
     code: str
     message: str
     is_fixable: bool
+    # In a notebook, `line` counts the lines of the JSON file, and this those of the code.
+    code_line: int = field(default=0, compare=False)
+
+    @property
+    def is_advice(self) -> bool:
+        return self.code in ADVICE
+
+    @property
+    def is_left(self) -> bool:
+        """Whether a migration leaves it to be done by hand."""
+        return not (self.is_fixable or self.is_advice)
 
 
 def format_path(path: Path) -> str:
@@ -61,57 +72,45 @@ def as_github(lines: Sequence[Line]) -> Iterator[str]:
         yield f"::warning {place}::{escaped(f'{line.message} [{_how(line)}]', '')}"
 
 
-FORMATS = {"text": as_text, "json": as_json, "github": as_github}
+def as_sarif(lines: Sequence[Line]) -> Iterator[str]:
+    """Yield a SARIF 2.1.0 log, which code review tools show beside the lines."""
+    codes = sorted({line.code for line in lines})
+    summaries = {code: MESSAGES.get(code, code).partition(" Use {new}")[0] for code in codes}
+    rules = [
+        {"id": code, "shortDescription": {"text": summary.format(old="...", new="").strip()}}
+        for code, summary in summaries.items()
+    ]
+    results = [
+        {
+            "ruleId": line.code,
+            "ruleIndex": codes.index(line.code),
+            "level": "note" if line.is_advice else "warning",
+            "message": {"text": f"{line.message} [{_how(line)}]"},
+            "locations": [
+                {
+                    "physicalLocation": {
+                        "artifactLocation": {"uri": _format_uri(line.path)},
+                        "region": {"startLine": line.line, "startColumn": line.column},
+                    }
+                }
+            ],
+        }
+        for line in lines
+    ]
+    tool = {"driver": {"name": "fabric-compat", "rules": rules}}
+    run = {"tool": tool, "columnKind": "unicodeCodePoints", "results": results}
+    schema = "https://json.schemastore.org/sarif-2.1.0.json"
+    yield json.dumps({"$schema": schema, "version": "2.1.0", "runs": [run]}, indent=2)
+
+
+def _format_uri(path: Path) -> str:
+    if not path.is_relative_to(Path.cwd()):
+        return path.as_uri()
+    return quote(os.fsencode(path.relative_to(Path.cwd()).as_posix()))
+
+
+FORMATS = {"text": as_text, "json": as_json, "github": as_github, "sarif": as_sarif}
 
 
 def _how(line: Line) -> str:
-    return "automatic" if line.is_fixable else "by hand"
-
-
-def _split(text: str) -> list[str]:
-    return re.findall(r"[^\n]*\n|[^\n]+", text)
-
-
-def diff(path: Path, old: str, new: str) -> str:
-    lines = difflib.unified_diff(_split(old), _split(new), f"a/{format_path(path)}", f"b/{format_path(path)}")
-    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
-
-
-def renumber_lines(lines: Sequence[Line], old: str, new: str) -> list[Line]:
-    """Return the same findings with the line numbers that they have in the new text."""
-    before = set(_split(old))
-    kept = {number: line for number, line in enumerate(_split(new), 1) if line in before or not _TODO_LINE.match(line)}
-    blocks = difflib.SequenceMatcher(None, _split(old), list(kept.values()), autojunk=False).get_opcodes()
-    numbers = list(kept)
-
-    def moved(line: int) -> int:
-        # Counted from the end of its block, because helpers are put above a statement.
-        return next(
-            (max(last - (end - line), first + 1) for _, start, end, first, last in blocks if start < line <= end), line
-        )
-
-    return [replace(line, line=numbers[min(moved(line.line), len(numbers)) - 1]) for line in lines]
-
-
-def find_stale_pins(folders: Sequence[Path]) -> list[Line]:
-    """Return the pins that would install Lightning 1.x again."""
-    found = {(pin.path, pin.line): pin for folder in folders for pin in _find_pins(folder)}
-    pins = [pin for pin in found.values() if _keeps_out_2(pin) and not _is_our_setting(pin)]
-    notes = {pin: Note("FC570", pin.specifier, "`lightning>=2.6` once the code is migrated") for pin in pins}
-    return sorted(Line(pin.path, pin.line, 1, note.code, note.message, False) for pin, note in notes.items())
-
-
-def _find_pins(folder: Path) -> list[Pin]:
-    others = (pin for kind in (LOCK_FILES, REQUIREMENT_FILES) for pin in find_lightning_pins(kind, [folder]))
-    return [*others, *find_nearest_pins(folder)]
-
-
-def _is_our_setting(pin: Pin) -> bool:
-    return read_setting("lightning", pin.path.parent) == (pin.specifier, pin.path)
-
-
-def _keeps_out_2(pin: Pin) -> bool:
-    try:
-        return not any(pin.admits(f"2.{minor}.{patch}") for minor in range(20) for patch in range(12))
-    except ValueError:  # A pin that cannot be read was reported when the release was chosen, unless one was named.
-        return False
+    return "automatic" if line.is_fixable else "advice" if line.is_advice else "by hand"

@@ -6,8 +6,9 @@ import dataclasses
 import hashlib
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from types import ModuleType
 from typing import TYPE_CHECKING, TypedDict
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _CHUNK = 2**22
 _MAX_DEPTH = 20
+_MAX_PARTS = 5000
 
 
 class Fingerprint(TypedDict):
@@ -24,6 +26,8 @@ class Fingerprint(TypedDict):
     digest: str
     # For each tensor, its projection on a fixed vector and its norm, from which a small difference can be estimated.
     sketches: list[tuple[float, float]]
+    # For each tensor or other value, its name and its own digest.
+    parts: list[tuple[str, str]]
 
 
 @dataclass
@@ -39,10 +43,17 @@ class Step:
     weights: Fingerprint | None = None
 
 
-def fingerprint(data: object) -> Fingerprint:
+def fingerprint(data: object, name: str = "batch") -> Fingerprint:
+    return fingerprint_named(_list_leaves(data, name, 0))
+
+
+def fingerprint_named(leaves: Iterable[tuple[str, object]]) -> Fingerprint:
+    """Return the fingerprint of some values. Their names are only for the report."""
     torch = sys.modules["torch"]
-    digest, sketches = hashlib.blake2b(digest_size=16), []
-    for leaf in _leaves(data, 0):
+    whole, sketches = hashlib.blake2b(digest_size=16), []
+    parts: list[tuple[str, str]] = []
+    for name, leaf in leaves:
+        digest = hashlib.blake2b(digest_size=8)
         if isinstance(leaf, torch.Tensor):
             local = getattr(leaf, "to_local", lambda leaf=leaf: leaf)().detach()
             flat = (local if local.layout is torch.strided else local.to_dense()).cpu().flatten().contiguous()
@@ -51,7 +62,15 @@ def fingerprint(data: object) -> Fingerprint:
             sketches.append(_sketch(torch, flat.abs() if flat.is_complex() else flat))
         else:
             digest.update(leaf if isinstance(leaf, bytes) else repr(leaf).encode(errors="replace"))
-    return {"digest": digest.hexdigest(), "sketches": sketches}
+        whole.update(digest.digest())
+        parts += [(name, digest.hexdigest())] * (len(parts) < _MAX_PARTS)
+    return {"digest": whole.hexdigest(), "sketches": sketches, "parts": parts}
+
+
+def name_first_difference(old: Fingerprint | None, new: Fingerprint | None) -> str | None:
+    """Return the name of the first tensor or value that differs."""
+    pairs = zip_longest(old["parts"], new["parts"], fillvalue=("", "")) if old and new else ()
+    return next((first[0] or second[0] for first, second in pairs if first[1] != second[1]), None)
 
 
 def _sketch(torch: ModuleType, flat: Tensor) -> tuple[float, float]:
@@ -64,24 +83,25 @@ def _sketch(torch: ModuleType, flat: Tensor) -> tuple[float, float]:
     return projection, math.sqrt(squares)
 
 
-def _leaves(data: object, depth: int) -> Iterator[object]:
+def _list_leaves(data: object, name: str, depth: int) -> Iterator[tuple[str, object]]:
     if isinstance(data, (sys.modules["torch"].Tensor, str, bytes, int, float)) or data is None:
-        yield data
+        yield name, data
     elif hasattr(data, "tobytes"):
-        yield data.tobytes() if getattr(data, "dtype", None) != object else repr(data)  # noqa: E721
+        yield name, data.tobytes() if getattr(data, "dtype", None) != object else repr(data)  # noqa: E721
     elif depth < _MAX_DEPTH:
-        for part in _parts(data):
-            yield from _leaves(part, depth + 1)
+        for suffix, part in _list_parts(data):
+            yield from _list_leaves(part, name + suffix, depth + 1)
 
 
-def _parts(data: object) -> list[object]:
+def _list_parts(data: object) -> list[tuple[str, object]]:
+    """Return what the object holds, each with the code that selects it. A mapping's keys count too."""
     if isinstance(data, Mapping):
-        return list(data.items())
+        return [(f"[{key!r}]", part) for key, value in data.items() for part in (key, value)]
     if isinstance(data, (list, tuple)):
-        return list(data)
+        return [(f"[{index}]", part) for index, part in enumerate(data)]
     if dataclasses.is_dataclass(data):
-        return [getattr(data, field.name) for field in dataclasses.fields(data)]
-    return [] if isinstance(data, type) else list(getattr(data, "__dict__", {}).items())
+        return [(f".{field.name}", getattr(data, field.name)) for field in dataclasses.fields(data)]
+    return [] if isinstance(data, type) else [(f".{key}", part) for key, part in getattr(data, "__dict__", {}).items()]
 
 
 def distance(old: Fingerprint | None, new: Fingerprint | None) -> float:

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fabric_compat.verify._steps import Step, distance
+from fabric_compat.verify._steps import Step, distance, name_first_difference
 from fabric_compat.verify.running import Trace
 
 SAME = "same"
 Row = tuple[str, str, str, str, str]
 _HEAD: Row = ("step", "rank", "batches", "losses", "weights")
+# Further findings with the effect of one that a cause names: those about a Trainer, and the changed results of bridges.
+_ALSO = {
+    "FC101": ("FC503", "FC504"),
+    "FC103": ("FC503", "FC504"),
+    "FC540": ("FC565", "FC566"),
+    "FC544": ("FC565", "FC566", "FC612", "FC613", "FC622", "FC682"),
+    "FC524": ("FC563", "FC565", "FC567", "FC613", "FC680"),
+}
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,14 @@ class Difference:
     step: int
     rows: list[Row]
     cause: str
+    # The first tensor that differs, in words.
+    tensor: str | None = None
+
+    @property
+    def codes(self) -> tuple[str, ...]:
+        """The codes, or beginnings of codes, of the findings that could explain it."""
+        named = re.findall(r"FC\d+", self.cause)
+        return (*named, *(code for first in named for code in _ALSO.get(first, ())))
 
 
 def length(trace: Trace) -> int:
@@ -41,7 +58,9 @@ def find_first_difference(old: Trace, new: Trace, tolerance: float) -> Differenc
             # A rank with other batches makes every rank's weights differ, so it is the one to explain.
             rank = min(differing, key=lambda other: [cell == SAME for cell in rows[other][2:]])
             olds, news = histories[rank]
-            return Difference(index + 1, list(rows.values()), _guess_cause(rows[rank], index, olds, news, tolerance))
+            cause = _guess_cause(rows[rank], index, olds, news, tolerance)
+            tensor = _name_tensor(rows[rank], olds[index], news[index]) if min(len(olds), len(news)) > index else None
+            return Difference(index + 1, list(rows.values()), cause, tensor and f"{tensor} on rank {rank}")
     return None
 
 
@@ -50,11 +69,32 @@ def _compare_step(index: int, rank: int, olds: Sequence[Step], news: Sequence[St
         cell = SAME if len(olds) == len(news) else f"{'old' if len(olds) > index else 'new'} only"
         return str(index + 1), str(rank), cell, cell, cell
     old, new = olds[index], news[index]
-    gaps = [distance(*pair) for pair in zip(old.batches, new.batches, strict=False)]
-    batches = SAME if len(old.batches) == len(new.batches) and max(gaps, default=0) <= tolerance else "differ"
+    batches = SAME if _have_same_batches(old, new, tolerance) else "differ"
     gap = distance(old.weights, new.weights)
     weights = SAME if gap <= tolerance else "differ" if math.isinf(gap) else f"differ by {gap:.0e}"
     return str(index + 1), str(rank), batches, _compare_losses(old.losses, new.losses, tolerance), weights
+
+
+def _have_same_batches(old: Step, new: Step, tolerance: float) -> bool:
+    """A program may fetch a batch that it never uses, as some Trainers did at the end of a limited validation."""
+    fewer, more = sorted((old.batches, new.batches), key=len)
+    if len(fewer) != len(more) and (not fewer or distance(old.weights, new.weights) > tolerance):
+        return False
+    rest = iter(more)
+    return all(any(distance(batch, other) <= tolerance for other in rest) for batch in fewer)
+
+
+def _name_tensor(row: Row, old: Step, new: Step) -> str | None:
+    """Name what differs first in the order of a step: a batch, the weights before it, the loss, the weights after."""
+    for number, pair in enumerate(zip(old.batches, new.batches, strict=False), 1) if row[2] != SAME else ():
+        if name := name_first_difference(*pair):
+            return f"`{name}` of batch {number} in this step"
+    if name := name_first_difference(old.first_weights, new.first_weights):
+        return f"`{name}` before the first step"
+    if row[3] != SAME:
+        return "the loss"
+    name = name_first_difference(old.weights, new.weights)
+    return name and f"`{name}` after the step"
 
 
 def _compare_losses(olds: Sequence[float], news: Sequence[float], tolerance: float) -> str:

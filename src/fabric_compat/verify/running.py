@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,14 +12,22 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from fabric_compat.config.settings import PLAIN_VARIABLE, PROBE_VARIABLE, prepend_startup_folder
+from fabric_compat.config.settings import (
+    OVERRIDES_VARIABLE,
+    PLAIN_VARIABLE,
+    PROBE_VARIABLE,
+    RELEASE_VARIABLE,
+    Overrides,
+    prepend_startup_folder,
+)
 from fabric_compat.verify._steps import Step
 from fabric_compat.verify.probe import ProbeSettings
 
 _TAIL_LINES = 15
+_CHANGED_RESULT = re.compile(r"([^\s]+:\d+): \w+: (FC6\d[23] `[^`]*`)")
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,9 @@ class Launch:
     words: Sequence[str]
     folder: Path
     is_plain: bool
+    release: str
+    # The options of `run`, for a program that is not started through it.
+    overrides: Overrides = field(default_factory=Overrides)
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,8 @@ class Trace:
     steps: dict[int, list[Step]]
     # How the program failed before it had made its steps, and the end of its output.
     failure: str | None
+    # The warnings of the bridges that have changed a result, each with its place.
+    bridged: tuple[str, ...] = ()
 
 
 def trace(launch: Launch, steps: int, seed: int, timeout: float) -> Trace:
@@ -42,7 +56,9 @@ def trace(launch: Launch, steps: int, seed: int, timeout: float) -> Trace:
         folder, log = Path(name), Path(name, "output")
         environment = {
             **os.environ,
-            PROBE_VARIABLE: json.dumps(asdict(ProbeSettings(name, steps, seed, os.getpid()))),
+            PROBE_VARIABLE: json.dumps(asdict(ProbeSettings(name, steps, seed, os.getpid(), launch.release))),
+            OVERRIDES_VARIABLE: json.dumps(launch.overrides.given()),
+            RELEASE_VARIABLE: launch.release,
             PLAIN_VARIABLE: "1" * launch.is_plain,
             "PYTHONPATH": prepend_startup_folder(os.environ.get("PYTHONPATH")),
             "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
@@ -66,8 +82,10 @@ def trace(launch: Launch, steps: int, seed: int, timeout: float) -> Trace:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        tail = "\n".join(log.read_text(errors="replace").splitlines()[-_TAIL_LINES:])
-        return Trace(_read(folder, steps), problem and f"{problem}. The end of its output:\n{tail}")
+        text = log.read_text(errors="replace")
+        tail = "\n".join(text.splitlines()[-_TAIL_LINES:])
+        bridged = tuple(dict.fromkeys(f"{place} {warning}" for place, warning in _CHANGED_RESULT.findall(text)))
+        return Trace(_read(folder, steps), problem and f"{problem}. The end of its output:\n{tail}", bridged)
 
 
 def _wait(process: subprocess.Popen[bytes], folder: Path, steps: int, timeout: float) -> str | None:

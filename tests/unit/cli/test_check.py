@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, write
-from support.migrating import command
+from support.migrating import command, list_findings
 
 OLD = "# größer\nfrom pytorch_lightning.lite import LightningLite\n\nLightningLite(gpus=1)\n"
 NEW = '# größer\nfrom lightning.fabric import Fabric\n\nFabric(accelerator="cuda", devices=1)\n'
@@ -112,11 +112,77 @@ def test_a_stale_pin_chooses_the_release_and_is_reported(script):
 
 
 def test_a_todo_stays_a_finding_until_it_is_removed(script):
-    script.write_text(OLD + "x.cuda()\n")
-    assert command("migrate", "--write", ".").stdout.startswith("train.py:6:1 FC534")
-    assert codes(".") == ["FC534"]
-    script.write_text(NEW + "x.cuda()\n")
+    script.write_text(OLD + "make().lite.save(x, y)\n")
+    assert command("migrate", "--write", ".").stdout.startswith("train.py:7:1 FC514")
+    assert codes(".") == ["FC514"]
+    script.write_text(NEW + "make().lite.save(x, y)\n")
     assert codes(".") == []
+
+
+def test_naming_a_gpu_is_only_advice(script):
+    uses = [
+        "x.cuda()",
+        "x.to('cuda')",
+        "torch.ones(1, device=f'cuda:{rank}')",
+        "x.to(place)",
+        "x.type(torch.cuda.FloatTensor)",
+    ]
+    guarded = "x.to('cuda' if torch.cuda.is_available() else 'cpu')\nprint('cuda')\n"
+    script.write_text(f"{OLD}import torch\nplace = 'cuda:0'\n" + "\n".join([*uses, guarded]))
+    assert [found["line"] for found in list_findings("--select", "FC534", ".")] == [7, 8, 9, 10, 11]
+    assert (command("migrate", "--write", ".").exit_code, "TODO" in script.read_text()) == (0, False)
+
+
+def test_noqa_in_a_string_silences_nothing(script):
+    script.write_text(OLD.replace("gpus=1)", 'gpus=1), "# noqa"'))
+    assert codes(".") == ["FC100", "FC101"]
+
+
+def test_sarif_has_each_finding_with_its_rule_and_place():
+    write(Path("a b.py"), OLD)
+    (run,) = json.loads(command("check", "--format", "sarif", ".").stdout)["runs"]
+    result = run["results"][1]
+    assert run["tool"]["driver"]["rules"][result["ruleIndex"]]["id"] == result["ruleId"] == "FC101"
+    assert result["locations"][0]["physicalLocation"] == {
+        "artifactLocation": {"uri": "a%20b.py"},
+        "region": {"startLine": 4, "startColumn": 1},
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        (
+            "requirements.txt",
+            "pytorch-lightning==1.6.5  # why\r\ntorchmetrics<0.10\r\n",
+            "lightning>=2.6  # why\r\ntorchmetrics>=1.6\r\n",
+        ),
+        ("environment.yml", "dependencies:\n  - pytorch-lightning=1.6.5=py_0\n", "dependencies:\n  - lightning>=2.6\n"),
+        (
+            "setup.py",
+            "install_requires=['pytorch_lightning[extra] >=1.6, <1.7']",
+            "install_requires=['lightning[extra] >=2.6']",
+        ),
+        (
+            "pyproject.toml",
+            '[tool.poetry.dependencies]\npytorch-lightning = "~1.6"\n',
+            '[tool.poetry.dependencies]\nlightning = ">=2.6"\n',
+        ),
+    ],
+)
+def test_pins_are_updated_on_request(script, name, old, new):
+    Path(name).write_bytes(old.encode())
+    assert "--update-pins" in command("migrate", ".").stderr
+    assert command("migrate", "--write", "--update-pins", ".").exit_code == 0
+    assert (Path(name).read_bytes(), command("check", ".").exit_code) == (new.encode(), 0)
+
+
+@pytest.mark.parametrize(("other", "path"), [(OLD + "def (:", "."), (OLD, "train.py")])
+def test_a_pin_stays_while_any_file_needs_it(script, other, path):
+    pins = write(Path("requirements.txt"), "pytorch-lightning==1.6.5\n")
+    write(Path("other.py"), other)
+    assert "the pins stay" in command("migrate", "--write", "--update-pins", path).stderr
+    assert pins.read_text() == "pytorch-lightning==1.6.5\n"
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -212,5 +278,5 @@ def test_the_pre_commit_hook_names_the_command(script):
 )
 def test_installed_trees_are_read_whole_and_not_changed(package):
     (folder,) = find_spec(package).submodule_search_locations
-    result = command("migrate", folder)
+    result = command("migrate", "--jobs", "1", folder)
     assert (result.exit_code, result.stdout) == (0, ""), result.stderr

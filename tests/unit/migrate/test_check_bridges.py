@@ -1,10 +1,13 @@
 """`check` and `migrate` report what `run` would bridge."""
 
 import json
+import math
 import sys
+from importlib.util import find_spec
 
 import pytest
 
+from fabric_compat.bridges.table import STANDARD_LIBRARY, list_bridges
 from support.migrating import command, tidy
 
 HEADER = """
@@ -97,10 +100,81 @@ PROGRAM = """
 """
 
 
-def test_migrating_to_fabric_leaves_a_todo(script):
-    script.write_text(tidy(PROGRAM))
+def test_what_has_no_exact_replacement_gets_a_todo(script):
+    script.write_text(HEADER + "torchmetrics.Accuracy()\n")
     assert command("migrate", "--write", script).exit_code == 1
-    assert "# TODO(FC640): `numpy.float` was removed from NumPy. Use `float`.\n" in script.read_text()
+    assert "# TODO(FC631)" in script.read_text()
+
+
+def migrate_and_run(script, source):
+    """Return the variables of the migrated code, which runs without any bridge."""
+    script.write_text(f"import pytorch_lightning\n{source}\n")
+    result = command("migrate", "--write", "--lightning", "1.6", script)
+    assert result.exit_code == 0, result.output
+    assert "fabric_compat" not in script.read_text()
+    exec(script.read_text(), scope := {"__name__": "migrated"})
+    return scope
+
+
+def is_installed(bridge):
+    return bridge.library is STANDARD_LIBRARY or find_spec(bridge.module.partition(".")[0]) is not None
+
+
+NAMES = [row for row in list_bridges() if row.library and row.kind == "name" and row.checked]
+
+
+def test_only_metrics_with_changed_results_have_no_rewrite():
+    rows = [row for row in list_bridges() if row.library and row.kind in ("name", "module") and row.checked]
+    assert {row.module.partition(".")[0] for row in rows if row.rewrite is None} == {"torchmetrics"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("library", ["numpy", "torch", "stdlib", "pillow", "matplotlib", "torchvision", "transformers"])
+def test_every_removed_name_is_rewritten_to_what_its_bridge_gives(script, library):
+    rows = [row for row in NAMES if row.library.folder == library and "." not in row.attribute]
+    if not all(map(is_installed, rows)):
+        pytest.skip(f"{library} is not installed")
+    imports = [f"from {row.module} import {row.attribute} as a{at}\nimport {row.module}" for at, row in enumerate(rows)]
+    scope = migrate_and_run(script, "\n".join([*imports, *(f"b{at} = {row.path}" for at, row in enumerate(rows))]))
+
+    def describe(value):
+        is_plain = isinstance(value, (dict, float, int))
+        return repr(value) if is_plain else getattr(value, "__name__", type(value).__name__)
+
+    for at, row in enumerate(rows):
+        assert describe(scope[f"a{at}"]) == describe(scope[f"b{at}"]) == describe(row.function()), row.path
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("import numpy as np\nx = np.NINF ** 2, np.zeros(1, np.int).dtype.name", (math.inf, "int64")),
+        ("import numpy as np\nint = 3\nx = np.int('4') + int", 7),
+        ("import numpy\nx = numpy.fromstring(b'ab', 'uint8', sep='').tolist()", [97, 98]),
+        ("from torch._six import inf, string_classes\nx = inf, string_classes", (math.inf, (str, bytes))),
+        ("import torch._six\nx = torch._six.container_abcs.Sized.__name__, torch.ones(1).item()", ("Sized", 1)),
+        ("import pipes\nx = pipes.quote('a b')", "'a b'"),
+        ("import yaml\nx = yaml.load('a: 1')", {"a": 1}),
+        ("import threading\nx = threading.current_thread().isAlive()", True),
+        ("import torch\nx = torch.stft(torch.ones(8), 4, window=torch.ones(4)).shape[-1]", 2),
+        ("import torch\nx = torch.symeig(torch.eye(2)).eigenvalues.tolist()", [1, 1]),
+        ("from torch.utils.data import DataLoader\nx = len(DataLoader([1], prefetch_factor=2))", 1),
+        (
+            "import torch\nsgd = torch.optim.SGD([torch.ones(1)], 1)\n"
+            "x = torch.optim.lr_scheduler.StepLR(sgd, 2, 0.5, -1, True).gamma",
+            0.5,
+        ),
+    ],
+)
+def test_a_rewritten_use_gives_the_old_value(script, source, expected):
+    assert migrate_and_run(script, source)["x"] == expected
+
+
+def test_a_file_that_no_program_imports_is_read_for_bridges(script):
+    script.write_text(HEADER)
+    (data := script.with_name("data.py")).write_text("import numpy as np\nx = np.float\n")
+    command("migrate", "--write", script.parent)
+    assert data.read_text() == "import numpy as np\nx = float\n"
 
 
 def test_migrating_to_lite_installs_the_bridges_before_the_library_is_imported(script):

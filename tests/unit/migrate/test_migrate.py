@@ -1,13 +1,16 @@
 """What `migrate` follows and what it leaves alone. `test_rules.py` has one example of each rule."""
 
 import itertools
+import re
+from functools import cache
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fabric_compat.config.releases import RELEASES
-from fabric_compat.migrate.editing.helpers import make_flags_helper
+from fabric_compat.migrate.helpers.needs import HelperNeeds
+from fabric_compat.migrate.helpers.rendering import format_module, render_helpers
 from fabric_compat.translate import translate
 from support import write
 from support.migrating import command, tidy
@@ -263,7 +266,7 @@ def test_code_with_no_legacy_use_is_clean(tmp_path, source):
 def test_sample_order_is_reported_only_where_it_can_differ(migrated, release, flags, loader, is_reported):
     source = f"{IMPORT}from torch.utils.data import BatchSampler, DataLoader\n"
     source += f"LightningLite({flags}).setup_dataloaders({loader})\n"
-    assert ("FC540" in migrated(source, release)) == is_reported
+    assert bool(re.search(r"FC540|split_samples", migrated(source, release))) == is_reported
 
 
 def test_a_trainer_and_a_lite_in_one_file_each_get_their_own_class(migrated):
@@ -311,6 +314,14 @@ FLAGS = {
 }
 
 
+@cache
+def build_flags_helper(release):
+    needs = HelperNeeds(frozenset({"fabric_flags"}), frozenset({*FLAGS, "tpu", "no_strategy"}))
+    exec(format_module(render_helpers(needs, RELEASES[release]), RELEASES[release]), scope := {})
+    scope["Fabric"] = Recorded
+    return scope["fabric_flags"]
+
+
 @pytest.mark.exhaustive
 @settings(derandomize=True, max_examples=1500, deadline=None)
 @given(
@@ -327,12 +338,7 @@ def test_the_flags_helper_agrees_with_the_translation(release, flags):
     is_contradictory = is_tpu and (wants_gpus or flags.get("accelerator") in ("cpu", "gpu"))
     if is_contradictory or (wants_gpus and flags.get("accelerator") == "cpu" and flags["gpus"] != 2):
         return
-    scope = {"Fabric": Recorded}
-    exec(
-        tidy(make_flags_helper(RELEASES[release], {*FLAGS, "tpu", "no strategy"}).text.replace("{Fabric}", "Fabric")),
-        scope,
-    )
-    found = scope["fabric_flags"](**flags)
+    found = build_flags_helper(release)(**flags)
 
     several = len(chosen(expected.accelerator, expected.devices)) > 1 and expected.accelerator != "tpu"
     spawns = expected.strategy == "auto" and several and expected.num_nodes == 1 and release != "1.9"

@@ -39,12 +39,15 @@ class ProgramView(Protocol):
     def values(self, node: cst.BaseExpression) -> Values: ...
     def assigned(self, target: cst.CSTNode) -> Values: ...
     def bound(self, binding: Binding) -> Values: ...
+    def list_returned(self, function: cst.FunctionDef) -> list[cst.BaseExpression]: ...
 
 
 class Classes:
     def __init__(self, program: ProgramView) -> None:
         self._program = program
         self._lineages: dict[cst.ClassDef, list[Base]] = {}
+        self._subclasses: dict[Base, list[cst.ClassDef]] | None = None
+        self._is_lite: dict[cst.ClassDef, bool] = {}
 
     @cached_property
     def all(self) -> list[cst.ClassDef]:
@@ -67,11 +70,20 @@ class Classes:
         return [base for base in self.lineage(cls) if isinstance(base, str)]
 
     def is_lite(self, cls: cst.ClassDef) -> bool:
-        return any(is_lite_class(base, self._program.release) for base in self.outside_bases(cls))
+        if cls not in self._is_lite:
+            self._is_lite[cls] = any(is_lite_class(base, self._program.release) for base in self.outside_bases(cls))
+        return self._is_lite[cls]
 
     def list_subclasses(self, cls: cst.ClassDef) -> list[cst.ClassDef]:
         """Return the class and all that inherit from it."""
-        return [subclass for subclass in self.all if cls in self.lineage(subclass)]
+        if self._subclasses is None:
+            self._subclasses = {}  # A base that is computed from a method's `self` adds nothing.
+            found: dict[Base, list[cst.ClassDef]] = {}
+            for subclass in self.all:
+                for base in self.lineage(subclass):
+                    found.setdefault(base, []).append(subclass)
+            self._subclasses = found
+        return list(self._subclasses.get(cls, [cls]))
 
     def owner(self, function: cst.FunctionDef) -> cst.ClassDef | None:
         scope = self._program.source_of(function).scope_of(function)
@@ -126,13 +138,7 @@ class Classes:
         if not (isinstance(value, Defined) and isinstance(function := value.node, cst.FunctionDef)):
             return one(value)
         if _is_decorated(function, "property", "cached_property"):
-            source = self._program.source_of(function)
-            returned = [
-                statement.value
-                for statement in source.all(cst.Return)
-                if statement.value and source.scope_of(statement) is function
-            ]
-            return NOTHING.union(*map(self._program.values, returned))
+            return NOTHING.union(*map(self._program.values, self._program.list_returned(function)))
         if _is_decorated(function, "setter"):
             return NOTHING
         is_bound = isinstance(holder, Instance) or _is_decorated(function, "classmethod")

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import TypeVar
 
 import libcst as cst
 
+from fabric_compat.config.releases import DEFAULT, Release
 from fabric_compat.migrate.analysis.arguments import FLAGS, Construction, build_removed_object, constant, construction
 from fabric_compat.migrate.analysis.names import find_removed_class, is_lite_class, is_trainer
 from fabric_compat.migrate.analysis.program import Program, parameter_order
-from fabric_compat.migrate.analysis.values import CallResult, Defined, External, Instance, SequenceValue, Value
+from fabric_compat.migrate.analysis.values import (
+    CallResult,
+    Defined,
+    DictValue,
+    External,
+    Instance,
+    SequenceValue,
+    Value,
+)
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal, positions, receiver
-from fabric_compat.migrate.editing.helpers import FLAGS_HELPER, HELPER_NAMES
 from fabric_compat.translate.accelerators import get_hardware
 from fabric_compat.translate.flags import parse_precision
 from fabric_compat.translate.hardware import count_devices
@@ -24,6 +33,10 @@ from fabric_compat.translate.result import FabricArguments, LegacyArguments
 from fabric_compat.translate.spec import ObjectSpec
 from fabric_compat.translate.steps import translate_arguments
 
+T = TypeVar("T")
+FLAGS_HELPER = "fabric_flags"
+# The helpers that are given the Lite object.
+_TAKE_LITE = ("restart_generators", "save_on_rank_zero", "setup_loaders")
 # A value of each kind that matters, for a flag that is only known at run time.
 _SAMPLES: dict[str, list[object]] = {
     "accelerator": ["cpu", "gpu"],
@@ -57,30 +70,51 @@ class Job:
 class Facts:
     def __init__(self, program: Program) -> None:
         self.program = program
+        self._remembered: dict[object, object] = {}
+
+    def remember(self, key: object, compute: Callable[[], T]) -> T:
+        """Compute something about the whole program once, however many of its files ask."""
+        if key not in self._remembered:
+            self._remembered[key] = compute()
+        return self._remembered[key]  # type: ignore[return-value]
 
     def calls(self, *names: str) -> list[cst.Call]:
         return [call for name in names for call in self.program.calls.get(name, ())]
 
     def mentions(self, pattern: str) -> bool:
-        return any(re.search(pattern, source.document.code) for source in self.program.sources)
+        sources = self.program.sources
+        return self.remember(pattern, lambda: any(re.search(pattern, source.document.code) for source in sources))
 
-    def is_in_helper(self, node: cst.CSTNode) -> bool:
-        """Return whether the node is in a helper that an earlier migration wrote."""
-        return last_name(getattr(self.program.source_of(node).top_level(node), "name", None)) in HELPER_NAMES
+    @cached_property
+    def has_old_trainer(self) -> bool:
+        """Whether the program is written for a Trainer of a known 1.x release. Lite can use a LightningModule too."""
+        words = r"Trainer|Lightning(Data)?Module|LightningCLI|Callback|PortedModule"
+        is_used = bool(self.trainer_calls) or not self.has_lite or self.mentions("PortedTrainer|_argparse_args")
+        return self.program.release.has_old_trainer and self.mentions(words) and self.mentions("lightning") and is_used
+
+    @cached_property
+    def is_old(self) -> bool:
+        """Whether the code is known to be written for Lightning 1.x, and so for the libraries of that time."""
+        release = self.program.release
+        return self.has_lite or self.has_old_trainer or (release.has_bridges and release is not DEFAULT)
 
     @cached_property
     def constructions(self) -> dict[cst.Call, Construction]:
-        calls = (call for group in self.program.calls.values() for call in group if not self.is_in_helper(call))
-        return {call: found for call in calls if (found := construction(call, self.program))}
+        program = self.program
+        calls = (call for group in program.calls.values() for call in group) if self.mentions("Lite|Fabric") else ()
+        made = {call: found for call in calls if (found := construction(call, program))}
+        return {call: found for call, found in made.items() if not program.source_of(call).is_in_helper(call)}
 
     @cached_property
     def has_lite(self) -> bool:
         program = self.program
+        if self.constructions or not self.mentions("Lite|Fabric"):
+            return bool(self.constructions)
         nodes = (node for source in program.sources for kind in (cst.Name, cst.Attribute) for node in source.all(kind))
         named = (node for node in nodes if re.search("Lite|Fabric", last_name(node)))
         values = (value for reference in named for value in self._resolve_reference(reference))
         is_named = any(isinstance(value, External) and is_lite_class(value.path, program.release) for value in values)
-        return is_named or bool(self.constructions) or any(map(program.classes.is_lite, program.classes.all))
+        return is_named or any(map(program.classes.is_lite, program.classes.all))
 
     def _resolve_reference(self, node: cst.BaseExpression) -> frozenset[Value]:
         is_member = isinstance(parent := self.program.parent_of(node), cst.Attribute) and parent.attr is node
@@ -89,11 +123,15 @@ class Facts:
     @cached_property
     def trainer_objects(self) -> set[cst.CSTNode]:
         """The calls whose results are given to a Trainer."""
-        trainers = [call for group in self.program.calls.values() for call in group if self.is_trainer_call(call)]
-        values = (value for call in trainers for arg in call.args for value in self.flattened(arg.value))
+        values = (value for call in self.trainer_calls for arg in call.args for value in self.flattened(arg.value))
         return {value.call for value in values if isinstance(value, CallResult) and value.call}
 
-    def is_trainer_call(self, call: cst.Call) -> bool:
+    @cached_property
+    def trainer_calls(self) -> dict[cst.Call, None]:
+        calls = (call for group in self.program.calls.values() for call in group) if self.mentions("Trainer") else ()
+        return dict.fromkeys(filter(self._is_trainer_call, calls))
+
+    def _is_trainer_call(self, call: cst.Call) -> bool:
         """Whether its arguments reach the Trainer's own constructor, also through a subclass."""
         program, owner = self.program, receiver(call)
         is_init = last_name(call.func) == "__init__" and owner is not None
@@ -121,7 +159,17 @@ class Facts:
             for holder in holders:
                 if any(map(program.is_lite, program.values(holder.value))) and not self._is_followed(holder):
                     return True
+            kept = [node.value for node in source.all(cst.Yield) if isinstance(node.value, cst.BaseExpression)]
+            kept += [node.value for node in source.all(cst.Assign) if not self._is_visible(node.targets[0].target)]
+            if any(program.is_lite(value) for node in kept for value in self.flattened(node)):
+                return True
         return False
+
+    def _is_visible(self, target: cst.BaseExpression) -> bool:
+        """Return whether what is assigned to the target is followed to the places that read it."""
+        if not isinstance(target, (cst.Attribute, cst.Subscript)):
+            return True
+        return all(isinstance(value, (Instance, DictValue)) for value in self.program.values(target.value))
 
     def _is_followed(self, holder: cst.Arg | cst.DictElement) -> bool:
         program, call = self.program, self.program.parent_of(holder)
@@ -135,7 +183,7 @@ class Facts:
                 binding for name in names for binding in program.source_of(function).bindings.get((function, name), ())
             )
             return any(program.is_lite(value) for binding in bindings for value in program.bound(binding))
-        return last_name(call.func) in (*HARMLESS_CALLS, "__init__", *HELPER_NAMES)
+        return last_name(call.func) in (*HARMLESS_CALLS, "__init__", *_TAKE_LITE)
 
     @cached_property
     def jobs(self) -> frozenset[Job]:
@@ -143,6 +191,9 @@ class Facts:
         return found or frozenset(self._list_jobs({name: self._list_samples(name) for name in FLAGS}))
 
     def jobs_of(self, construction: Construction) -> frozenset[Job]:
+        return self.remember(construction, lambda: self._find_jobs(construction))
+
+    def _find_jobs(self, construction: Construction) -> frozenset[Job]:
         call = construction.call
         if len(call.args) > construction.skip and last_name(inner := call.args[-1].value) == FLAGS_HELPER:
             construction = Construction(inner, FLAGS, 0, False) if isinstance(inner, cst.Call) else construction
@@ -153,7 +204,7 @@ class Facts:
         )
 
     def _list_samples(self, name: str) -> list[object]:
-        named = [new for old, new in _ENGINES.items() if self.mentions(rf"(?i)[\"']\w*{old}(?!_cores)")]
+        named = [new for old, new in _ENGINES.items() if self.mentions(rf"(?i)[\"'](?:\w+_)?{old}(?![a-z]|_cores)")]
         return [*_SAMPLES.get(name, [None]), *(named if name == "strategy" else ())]
 
     def _list_options(self, name: str, node: cst.BaseExpression) -> list[object]:
@@ -185,12 +236,9 @@ class Facts:
 
     def _list_jobs(self, options: Mapping[str, Sequence[object]]) -> Iterator[Job]:
         for values in itertools.islice(itertools.product(*options.values()), _MAX_COMBINATIONS):
-            with suppress(TypeError, ValueError, RuntimeError):
-                legacy_arguments = LegacyArguments().change(**dict(zip(options, values, strict=True)))
-                yield from _describe_jobs(
-                    translate_arguments(legacy_arguments, self.program.release).arguments,
-                    self.program.release.default_parallel_strategy,
-                )
+            is_plain = all(value is None or type(value) in (int, str) for value in values)
+            translate = _translate_to_jobs if is_plain else _translate_to_jobs.__wrapped__
+            yield from translate(tuple(zip(options, values, strict=True)), self.program.release)
 
     @cached_property
     def is_distributed(self) -> bool:
@@ -202,11 +250,23 @@ class Facts:
         return any(base.endswith("CheckpointIO") for cls in classes.all for base in classes.outside_bases(cls))
 
     def is_constructed(self, cls: cst.ClassDef) -> bool:
-        calls = self.calls(*(subclass.name.value for subclass in self.program.classes.list_subclasses(cls)), "cls")
-        is_called = any(isinstance(value, Defined) for call in calls for value in self.program.values(call.func))
-        return is_called or any(
-            Defined(cls) in self.program.values(construction.func) for construction in self.constructions
-        )
+        return not self._constructed.isdisjoint(self.program.classes.list_subclasses(cls))
+
+    @cached_property
+    def _constructed(self) -> set[cst.CSTNode]:
+        """The classes that are called by their own names, or by calls whose arguments are translated."""
+        named = self.calls("cls", *{cls.name.value for cls in self.program.classes.all})
+        callees = (self.program.values(call.func) for call in (*named, *self.constructions))
+        return {value.node for values in callees for value in values if isinstance(value, Defined)}
+
+
+@lru_cache(maxsize=4096)
+def _translate_to_jobs(flags: tuple[tuple[str, object], ...], release: Release) -> tuple[Job, ...]:
+    try:
+        arguments = translate_arguments(LegacyArguments().change(**dict(flags)), release).arguments
+        return tuple(_describe_jobs(arguments, release.default_parallel_strategy))
+    except (TypeError, ValueError, RuntimeError):
+        return ()
 
 
 def _describe_jobs(arguments: FabricArguments, default_strategy: str) -> Iterator[Job]:

@@ -28,7 +28,7 @@ _FABRIC_CLASS = re.compile(r"(lightning|lightning[._]fabric(\.fabric)?)\.Fabric"
 _OUR_LITE = ("fabric_compat.Lite", "fabric_compat.LightningLite")
 _PARTS = ("strategies", "plugins", "accelerators")
 # Fabric 1.9's spellings of classes whose arguments have changed since.
-_SAME_AS = {
+SAME_AS = {
     "MixedPrecision": "MixedPrecisionPlugin",
     "FSDPPrecision": "FullyShardedNativeMixedPrecisionPlugin",
     "Precision": "PrecisionPlugin",
@@ -67,12 +67,14 @@ def is_in_fabric(path: str) -> bool:
     return _below(path, _FABRICS) is not None or path == "lightning.Fabric"
 
 
+@cache
 def find_provided_target(path: str) -> str | None:
     """Return the target that `run` provides for a name that Lightning no longer has."""
     module, _, name = path.rpartition(".")
     return locate(module, name)
 
 
+@cache
 def is_named_fabric(path: str) -> bool:
     return _FABRIC_CLASS.fullmatch(path) is not None
 
@@ -100,10 +102,11 @@ def _is_part(path: str) -> bool:
     return rest is not None and rest.startswith(_PARTS)
 
 
+@cache
 def find_removed_class(path: str) -> type[RemovedClass] | None:
     """Return the removed class whose arguments the strategy, precision or accelerator at this path took."""
     name = path.rpartition(".")[2]
-    name = _SAME_AS.get(name, name) if is_in_fabric(path) else name
+    name = SAME_AS.get(name, name) if is_in_fabric(path) else name
     is_record = name in legacy.__all__ and (_is_part(path) or path.startswith("fabric_compat.legacy."))
     return getattr(legacy, name) if is_record else None
 

@@ -11,6 +11,7 @@ import libcst as cst
 
 from fabric_compat.config.releases import Release
 from fabric_compat.migrate.analysis.classes import Classes
+from fabric_compat.migrate.analysis.fixpoint import Fixpoint
 from fabric_compat.migrate.analysis.names import is_lite_class, is_wrapper_class
 from fabric_compat.migrate.analysis.source import Binding, Source, list_targets
 from fabric_compat.migrate.analysis.values import (
@@ -32,6 +33,7 @@ from fabric_compat.migrate.analysis.values import (
     one,
 )
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, last_name, literal, positions, receiver
+from fabric_compat.migrate.helpers.needs import MODULE_NAME
 from fabric_compat.migrate.project.modules import Modules
 
 # Methods of a module that return the module.
@@ -46,8 +48,17 @@ class Program:
     def __init__(self, sources: Sequence[Source], modules: Modules, release: Release) -> None:
         self.sources, self.modules, self.release = sources, modules, release
         self._by_path = {str(source.document.path): source for source in sources}
-        self.nodes = {node: source for source in sources for node in source.order}
-        self._known: dict[object, Values] = {}
+        self.nodes: dict[cst.CSTNode, Source] = {}
+        for source in sources:
+            self.nodes |= dict.fromkeys(source.order, source)
+        self._cache = Fixpoint()
+        self._returns: dict[cst.CSTNode, list[cst.BaseExpression]] = defaultdict(list)
+        for source in sources:
+            for statement in source.all(cst.Return):
+                self._returns[source.scope_of(statement)] += [statement.value] if statement.value else []
+        # Calls by name while it is unknown what they enter, and afterwards by the function that they enter.
+        self._open_calls: dict[str, list[cst.Call]] = {}
+        self._settled_calls: dict[object, dict[cst.Call, None]] = defaultdict(dict)
         self.classes = Classes(self)
 
     def source_of(self, node: cst.CSTNode) -> Source:
@@ -86,27 +97,27 @@ class Program:
         return isinstance(value, CallResult) and is_lite_class(value.path, self.release)
 
     def values(self, node: cst.BaseExpression | Wrapped) -> Values:
-        if isinstance(node, Wrapped):
-            return one(node)
-        if node not in self._known:
-            self._known[node] = NOTHING  # A cycle adds nothing.
-            self._known[node] = self._evaluate(node)
-        return self._known[node]
+        if (known := self._cache.known.get(node)) is not None:
+            return known
+        return one(node) if isinstance(node, Wrapped) else self._cache.solve(node, self._evaluate)
+
+    def list_returned(self, function: cst.FunctionDef) -> list[cst.BaseExpression]:
+        return self._returns[function]
 
     def _evaluate(self, node: cst.BaseExpression) -> Values:
         source = self.source_of(node)
+        if type(node) is cst.Name and node.value not in ("True", "False", "None"):
+            return self.named(node, node.value)
+        if type(node) is cst.Attribute:
+            return union(self.member(owner, node.attr.value) for owner in self.values(node.value))
+        if type(node) is cst.Call:
+            return self._evaluate_call(node, source)
         if isinstance(node, (cst.Tuple, cst.List)) and all(
             isinstance(element, cst.Element) for element in node.elements
         ):
             return one(SequenceValue(tuple(element.value for element in node.elements)))
         if (constant := literal(node)) is not NOT_LITERAL:
             return one(Constant(repr(constant)))
-        if isinstance(node, cst.Name):
-            return self.named(node, node.value)
-        if isinstance(node, cst.Attribute):
-            return union(self.member(owner, node.attr.value) for owner in self.values(node.value))
-        if isinstance(node, cst.Call):
-            return self._evaluate_call(node, source)
         if isinstance(node, cst.IfExp):
             return self.values(node.body) | self.values(node.orelse)
         if isinstance(node, cst.BooleanOperation):
@@ -164,14 +175,13 @@ class Program:
         return self._in_module(source, name) or one(External(f"builtins.{name}"))
 
     def _in_module(self, source: Source, name: str) -> Values:
-        key = (source, name)
-        if key not in self._known:
-            self._known[key] = NOTHING
-            stars = (self.module_of(binding) for binding in source.bindings.get((source.module, "*"), ()))
-            found = union(map(self.bound, source.bindings.get((source.module, name), ())))
-            own = (star.source for star in stars if isinstance(star, OwnModule) and star.source)
-            self._known[key] = found or union(self._in_module(module, name) for module in own)
-        return self._known[key]
+        return self._cache.solve((source, name), lambda key: self._look_up_global(*key))
+
+    def _look_up_global(self, source: Source, name: str) -> Values:
+        stars = (self.module_of(binding) for binding in source.bindings.get((source.module, "*"), ()))
+        found = union(map(self.bound, source.bindings.get((source.module, name), ())))
+        own = (star.source for star in stars if isinstance(star, OwnModule) and star.source)
+        return found or union(self._in_module(module, name) for module in own)
 
     def module_of(self, binding: Binding) -> External | OwnModule:
         """The module that an import starts from: the whole of `import a.b as c`, or `a.b` of `from a.b import c`."""
@@ -180,12 +190,17 @@ class Program:
             head = dotted.rpartition(".")[0]
             dotted = head if head.strip(".") else f"{head}."
         folder = self.modules.find(source.document.path, dotted)
+        if dotted.rpartition(".")[2].startswith(MODULE_NAME):
+            return External(MODULE_NAME)
         return External(dotted) if folder is None else self._own_module(folder)
 
     def _own_module(self, folder: str) -> OwnModule:
         return OwnModule(self._by_path.get(self.modules.file_of(folder) or ""), folder)
 
     def bound(self, binding: Binding) -> Values:
+        return self._cache.solve(binding, self._evaluate_binding)
+
+    def _evaluate_binding(self, binding: Binding) -> Values:
         site = binding.site
         if binding.imported is not None:
             module = self.module_of(binding)
@@ -193,12 +208,7 @@ class Program:
             return one(module) if is_whole else self.member(module, binding.imported.rpartition(".")[2])
         if isinstance(site, (cst.FunctionDef, cst.ClassDef)):
             return one(Defined(site))
-        if isinstance(site, cst.Param):
-            if site not in self._known:
-                self._known[site] = NOTHING
-                self._known[site] = self._infer_parameter(site)
-            return self._known[site]
-        return self.assigned(site)
+        return self._infer_parameter(site) if isinstance(site, cst.Param) else self.assigned(site)
 
     def assigned(self, target: cst.CSTNode) -> Values:
         parent = self.parent_of(target)
@@ -284,13 +294,8 @@ class Program:
         if isinstance(function, LiteMember):
             return _evaluate_setup(function.name, call)
         if isinstance(function, Defined) and isinstance(node := function.node, cst.FunctionDef):
-            home = self.source_of(node)
             declared = self.annotated(node.returns.annotation) if node.returns else NOTHING
-            returns = [
-                statement.value
-                for statement in home.all(cst.Return)
-                if statement.value and home.scope_of(statement) is node
-            ]
+            returns = self.list_returned(node)
             return declared if any(map(self.is_lite, declared)) else union(map(self.values, returns)) or UNKNOWN
         return self._instance_of(function, call)
 
@@ -301,10 +306,24 @@ class Program:
         subclasses = (
             [subclass.name.value for subclass in self.classes.list_subclasses(cls)] if cls and is_constructor else []
         )
-        for call in (call for name in (function.name.value, *subclasses) for call in self.calls.get(name, ())):
+        for call in (call for name in (function.name.value, *subclasses) for call in self._list_calls(name, function)):
             for callee in self.callees(call):
                 if callee.node is function:
                     yield call, int(callee.is_bound)
+
+    def _list_calls(self, name: str, function: cst.FunctionDef) -> Iterable[cst.Call]:
+        """Return the calls of that name that may enter the function, without those known to enter only others."""
+        if name not in self._open_calls:
+            self._open_calls[name] = list(self.calls.get(name, ()))
+        still_open = []
+        for call in self._open_calls[name]:
+            if (callees := self._cache.known.get(call.func)) is None or not all(map(_is_function_or_outside, callees)):
+                still_open.append(call)
+                continue
+            for callee in callees:
+                self._settled_calls[getattr(callee, "node", None)][call] = None
+        self._open_calls[name] = still_open
+        return [*(call for call in self._settled_calls[function] if last_name(call.func) == name), *still_open]
 
     def callees(self, call: cst.Call) -> Iterator[Defined]:
         """The project's functions that the call can enter."""
@@ -349,6 +368,10 @@ class Program:
         calls = (call for call in self.calls.get("launch", ()) if call.args)
         owners = (receiver(call) for call in calls if Defined(function) in self.values(call.args[0].value))
         return union(self.values(owner) for owner in owners if owner is not None)
+
+
+def _is_function_or_outside(value: Value) -> bool:
+    return not (isinstance(value, Defined) and isinstance(value.node, cst.ClassDef))
 
 
 def parameter_order(function: cst.FunctionDef) -> list[str]:

@@ -11,22 +11,41 @@ NOT_LITERAL: object = type("NotLiteral", (), {})()
 _PLAIN = cst.Module([])
 _TIGHT = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
 _SPACED = cst.Comma(whitespace_after=cst.SimpleWhitespace(" "))
-_LITERALS = (cst.BaseNumber, cst.BaseString, cst.Name, cst.UnaryOperation, cst.List, cst.Tuple)
+_NAMED_CONSTANTS = {"True": True, "False": False, "None": None}
+_LITERALS = frozenset(
+    {
+        cst.Integer,
+        cst.Float,
+        cst.Imaginary,
+        cst.SimpleString,
+        cst.ConcatenatedString,
+        cst.UnaryOperation,
+        cst.List,
+        cst.Tuple,
+    }
+)
 
 
 def literal(node: cst.CSTNode) -> object:
     """The value of a constant, or of a list of them. Anything else is `NOT_LITERAL`."""
+    if type(node) is cst.Name:
+        return _NAMED_CONSTANTS.get(node.value, NOT_LITERAL)
+    if type(node) not in _LITERALS:
+        return NOT_LITERAL
+    if type(node) is cst.SimpleString and node.value[0] in "'\"" and "\\" not in node.value and "\r" not in node.value:
+        return node.raw_value
     try:
-        return ast.literal_eval(f"({_PLAIN.code_for_node(node)})") if isinstance(node, _LITERALS) else NOT_LITERAL
+        return ast.literal_eval(f"({_PLAIN.code_for_node(node)})")
     except (ValueError, SyntaxError, TypeError):
         return NOT_LITERAL
 
 
 def last_name(node: cst.CSTNode | None) -> str:
     """Return `c` for `a.b.c` and for `a.b.c()`."""
-    if isinstance(node, cst.Call):
+    # LibCST's classes are abstract, which makes `isinstance` slow, and this is the function that is called most.
+    if type(node) is cst.Call:
         return last_name(node.func)
-    return node.value if isinstance(node, cst.Name) else node.attr.value if isinstance(node, cst.Attribute) else ""
+    return node.value if type(node) is cst.Name else node.attr.value if type(node) is cst.Attribute else ""
 
 
 def receiver(call: cst.Call) -> cst.BaseExpression | None:

@@ -6,29 +6,22 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import libcst as cst
 
 from fabric_compat.diagnostics.notes import Note
+from fabric_compat.migrate.analysis.facts import Facts
 from fabric_compat.migrate.analysis.source import Source
 from fabric_compat.migrate.editing.calls import walk
 from fabric_compat.migrate.editing.importing import Imports
+from fabric_compat.migrate.helpers.needs import FIRST_LINE, LAST_LINE, PLACEHOLDER, HelperNeeds
+from fabric_compat.migrate.helpers.rendering import name_release, render_helpers
 
 N = TypeVar("N", bound=cst.CSTNode)
-TODO = re.compile(r"#\s*TODO\((FC\d{3})\):?[ \t]*(.*(?:\r?\n[ \t]*#   .*)*)")
+TODO = re.compile(r"#\s*TODO\((FC\d{3})\):?[ \t]*(.*)")
 _COMMENT_WIDTH = 116
 _BLANK = cst.EmptyLine(indent=False)
-
-
-@dataclass(frozen=True)
-class Helper:
-    """A short function or class that goes into the user's file. `{name}` in its text stands for an import's name."""
-
-    name: str
-    text: str
-    imports: Sequence[str] = ()
 
 
 def has_todo(statement: Any, code: str) -> bool:
@@ -37,11 +30,17 @@ def has_todo(statement: Any, code: str) -> bool:
 
 
 class Editor:
-    def __init__(self, source: Source, retired: Collection[cst.CSTNode]) -> None:
+    def __init__(
+        self, source: Source, retired: Collection[cst.CSTNode], facts: Facts, *, has_own_helpers: bool
+    ) -> None:
+        release, self._mentions = facts.program.release, facts.mentions
+        self.helper_needs, self._release, self._has_own_helpers = HelperNeeds(), release, has_own_helpers
         self.source, self.imports = source, Imports(source, retired)
         self._changes: dict[cst.CSTNode, list[Callable[[Any], cst.CSTNode]]] = defaultdict(list)
         self._before: dict[cst.CSTNode, list[cst.BaseStatement]] = defaultdict(list)
-        self._helpers: dict[str, tuple[Helper, cst.CSTNode]] = {}
+        self._helper_users: list[cst.CSTNode] = []
+        self._after: dict[cst.CSTNode, list[cst.BaseStatement]] = defaultdict(list)
+        self._comments: dict[cst.CSTNode, str] = {}
         self._todos: dict[cst.CSTNode, list[Note]] = defaultdict(list)
         self._removed: set[cst.CSTNode] = set()
 
@@ -50,21 +49,45 @@ class Editor:
         self._changes[node].append(function)
 
     def rename(self, node: cst.BaseExpression, code: str) -> None:
-        self.change(node, lambda old: cst.parse_expression(code).with_changes(lpar=old.lpar, rpar=old.rpar))
+        new = cst.parse_expression(code)
+        self.change(node, lambda old: new.with_changes(lpar=old.lpar or new.lpar, rpar=old.rpar or new.rpar))
 
     def insert_before(self, statement: cst.CSTNode, code: str) -> None:
         self._before[statement].append(cst.parse_statement(code))
 
-    def remove(self, statement: cst.BaseSmallStatement) -> None:
+    def insert_after(self, statement: cst.CSTNode, code: str) -> None:
+        """Add statements, with the blank lines above them in `code`."""
+        self._after[statement] += cst.parse_module(f"pass\n{code}\n").body[1:]
+
+    def remove(self, statement: cst.CSTNode) -> None:
         self._removed.add(statement)
 
-    def helper(self, helper: Helper, place: cst.CSTNode) -> str:
-        """Put the helper above the first top-level statement that uses it, unless the file has it. Returns its name."""
-        source = self.source
-        if (source.module, helper.name) not in source.bindings:
-            first = self._helpers.get(helper.name, (helper, place))[1]
-            self._helpers[helper.name] = helper, min(first, place, key=source.order.__getitem__)
-        return helper.name
+    def helper(self, name: str, place: cst.CSTNode, *features: str) -> str:
+        """Return the name by which code at `place` can use a helper. `HelperNeeds` explains the arguments."""
+        self.helper_needs |= HelperNeeds(frozenset({name}), frozenset(features))
+        path = f"{PLACEHOLDER}.{name.rpartition(':')[2]}"
+        self._helper_users.append(place)
+        return self.imports.find_free_name(path) if self._has_own_helpers else self.imports.name_for(path, place)
+
+    def is_exported(self, name: str) -> bool:
+        """Return whether another file may take the name from this one."""
+        stem = self.source.document.path.stem
+        return stem == "__init__" or self._mentions(
+            rf"\b{re.escape(stem)}(\.{name}\b|\s+import\s+(\*|[^\n]*\b{name}\b))"
+        )
+
+    def import_helper(self, name: str, statement: cst.CSTNode, alias: str) -> str:
+        """Give a helper the name that the import `statement` gave to something else."""
+        if not self._has_own_helpers:
+            self.helper_needs |= HelperNeeds(frozenset({name}))
+            return self.imports.add(f"{PLACEHOLDER}.{name.rpartition(':')[2]}", statement, statement, alias)
+        if (own := self.helper(name, statement)) != alias:
+            self.insert_after(self.source.statement_of(statement), f"{alias} = {own}")
+        return alias
+
+    def spell(self, target: str, place: cst.CSTNode) -> str:
+        """Return code for `"module:name"`. What lies in our own package is copied into the helpers."""
+        return self.helper(target, place) if target.startswith("fabric_compat.") else self.imports.spell(target, place)
 
     def todo(self, place: cst.CSTNode, note: Note) -> None:
         if note not in (notes := self._todos[self.source.statement_of(place)]):
@@ -72,14 +95,22 @@ class Editor:
 
     def result(self) -> str:
         source = self.source
-        for helper, place in self._helpers.values():
-            names = {path.rpartition(".")[2]: self.imports.name_for(path, place) for path in helper.imports}
-            text = re.sub(r"\{(\w+)\}", lambda found: names.get(found[1], found[0]), helper.text)  # noqa: B023
-            definition = cst.parse_module(textwrap.dedent(text).strip() + "\n").body[0]
-            self._before[source.top_level(place)].append(definition.with_changes(leading_lines=[_BLANK, _BLANK]))
+        if self._has_own_helpers and self._helper_users:
+            self._insert_helpers(source.top_level(min(self._helper_users, key=source.order.__getitem__)))
         # Which imports are needed shows only once the rest has been rewritten.
         self.imports.settle(_names_in_use(source.module.visit(_ChangeApplier(self, with_imports=False))))
         return source.module.visit(_ChangeApplier(self, with_imports=True)).code
+
+    def _insert_helpers(self, place: cst.CSTNode) -> None:
+        """Put the helpers above the first top-level statement that uses one."""
+        helpers = render_helpers(self.helper_needs, self._release)
+        names = {name: self.imports.name_for(path, place, name) for name, path in helpers.imports.items()}
+        names |= {name: self.imports.find_free_name(f"{PLACEHOLDER}.{name}") for name in helpers.definitions}
+        first, *rest = helpers.rename(names)
+        title = cst.EmptyLine(comment=cst.Comment(f"{FIRST_LINE} {name_release(self._release)}."))
+        own = [line for line in getattr(first, "leading_lines", ()) if line.comment]
+        self._before[place][:0] = [first.with_changes(leading_lines=[_BLANK, _BLANK, title, *own]), *rest]
+        self._comments[place] = LAST_LINE
 
 
 def _names_in_use(module: cst.Module) -> set[str]:
@@ -116,7 +147,7 @@ class _ChangeApplier(cst.CSTTransformer):
 
     def _format_todos(self, statement: cst.CSTNode) -> list[cst.EmptyLine]:
         source = self.editor.source
-        width = max(_COMMENT_WIDTH - source.positions[statement].start.column, 60)
+        width = max(_COMMENT_WIDTH - source.find_start(statement)[1], 60)
         above = [statement, *([source.module] if statement is source.module.body[0] else [])]
         texts = [
             f"# TODO({note.code}): {note.message}"
@@ -152,14 +183,22 @@ class _ChangeApplier(cst.CSTTransformer):
         body: list[object] = []
         orphans: list[cst.EmptyLine] = []  # The comments above a line that was removed.
         for old, new in zip(original.body, updated.body, strict=True):
-            lines, before = self._rewrite_line(old, new), self.editor._before.get(old, [])
-            leading = [*orphans, *new.leading_lines]
-            if before and isinstance(before[-1], cst.BaseCompoundStatement):
-                leading = [_BLANK, _BLANK, *_without_first_blanks(leading)]
+            lines = [] if old in self.editor._removed else self._rewrite_line(old, new)
+            before, leading = self.editor._before.get(old, []), [*orphans, *new.leading_lines]
+            if old in self.editor._comments:
+                comment = cst.EmptyLine(comment=cst.Comment(self.editor._comments[old]))
+                leading = [_BLANK, _BLANK, comment, _BLANK, _BLANK, *_without_first_blanks(leading)]
+            elif before and isinstance(original, cst.Module) and lines:  # The new lines take over the blank ones.
+                blank = [line for line in leading if not line.comment]
+                before = [before[0].with_changes(leading_lines=blank), *before[1:]]
+                leading = [*blank[:1] * isinstance(new, cst.BaseCompoundStatement), *_without_first_blanks(leading)]
+            elif orphans and not any(line.comment for line in orphans) and new.leading_lines:
+                leading = list(new.leading_lines)
             orphans = [] if lines else leading if any(line.comment for line in leading) or body else []
             if lines:
                 lines[0] = lines[0].with_changes(leading_lines=leading)
             body += [*(self.editor.imports.lines_before(old) if self.with_imports else ()), *before, *lines]
+            body += self.editor._after.get(old, [])
         if not body and isinstance(updated, cst.IndentedBlock):
             body = [cst.SimpleStatementLine([cst.Pass()])]
         return updated.with_changes(

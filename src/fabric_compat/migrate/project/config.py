@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from fabric_compat.config.project import escape, read_setting
 from fabric_compat.config.releases import ReleaseChoice, choose_release, release_named
+from fabric_compat.config.spellings import find_spellings
 from fabric_compat.diagnostics.notes import MESSAGES
 from fabric_compat.migrate.project.files import Ignore
 from fabric_compat.utils.suggest import suggest_choice
@@ -18,6 +20,7 @@ _RELEASE_IN_CODE = re.compile(
     r"(?:^[ \t]*class \w+\(|\bLite\(|\binstall\()[^()]*(?:\([^()]*\)[^()]*)*\brelease ?= ?[\"']([\w.]+)[\"']",
     re.MULTILINE,
 )
+_CHOICES: dict[object, ReleaseChoice] = {}
 
 
 def codes(values: object, place: str) -> tuple[str, ...]:
@@ -45,19 +48,20 @@ class Selection:
 
     def excludes(self, path: Path) -> bool:
         patterns = _excluded(path.parent)
-        return patterns is not None and bool(patterns.verdict(path, False))
+        return patterns is not None and bool(patterns.verdict(path, os.path.isdir(path)))
 
     def release_for(self, path: Path, program: Mapping[Path, str]) -> ReleaseChoice:
         """Choose the release as `run` would for `path`. `program` has the code of the files that are read with it."""
         ours = (code for code in program.values() if "fabric_compat" in code)
         for found in filter(None, map(_RELEASE_IN_CODE.search, ours)):
             return ReleaseChoice(release_named(found[1], escape(path)), "named in the code")
-        return self.release or _release(path, tuple(program.items()))
-
-
-@cache
-def _release(path: Path, program: tuple[tuple[Path, str], ...]) -> ReleaseChoice:
-    return choose_release(folders=[path.parent], read_pins=True, scripts=[path], sources=dict(program))
+        if self.release:
+            return self.release
+        # The choice depends on the folder and on the spellings alone, and searching the folder for pins takes long.
+        key = path.parent, frozenset((found.text, found.releases) for found in find_spellings(program))
+        if key not in _CHOICES:
+            _CHOICES[key] = choose_release(folders=[path.parent], read_pins=True, sources=program)
+        return _CHOICES[key]
 
 
 @cache
@@ -78,5 +82,6 @@ def _excluded(folder: Path) -> Ignore | None:
 
 def clear_caches() -> None:
     """The files may have changed since the last command in this process."""
-    for cached in (_release, _codes, _excluded):
+    _CHOICES.clear()
+    for cached in (_codes, _excluded):
         cached.cache_clear()

@@ -1,15 +1,16 @@
-"""A file as the Python text that it holds, and the way back to its bytes."""
+"""A file as the Python modules that it holds, and the way back to its bytes."""
 
 from __future__ import annotations
 
 import codecs
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from fabric_compat.migrate.project.notebook import Notebook
-from fabric_compat.utils.atomic import replace_file
+from fabric_compat.migrate.project.notebook import CellModule, read_modules, replace_sources
 
 MAX_FILE_BYTES = 500 * 2**20
 _MARKS = {
@@ -22,51 +23,85 @@ _MARKS = {
 _COOKIE = re.compile(rb"(?:[ \t\f]*(?:#[^\r\n]*)?(?:\r\n?|\n))??[ \t\f]*#[^\r\n]*?coding[:=][ \t]*([-\w.]+)")
 
 
-@dataclass(frozen=True)
-class Document:
+@dataclass(frozen=True, eq=False)
+class TextFile:
+    """A file's text, with what it takes to encode it again."""
+
     path: Path
     mark: bytes
     encoding: str
-    # The whole file, and the Python in it. They differ for a notebook.
     text: str
-    code: str
-    notebook: Notebook | None = None
 
-    def text_with(self, code: str) -> str:
-        return code if self.notebook is None else self.notebook.text_with(code)
+    def encode(self, text: str) -> bytes:
+        return self.mark + text.encode(self.encoding)
 
-    def file_line(self, line: int) -> int:
-        return line if self.notebook is None else self.notebook.file_lines[line - 1]
+    @cached_property
+    def documents(self) -> list[Document]:
+        """The Python modules in the file. A notebook has one of its own, and one for each script that it writes."""
+        if self.path.suffix.lower() != ".ipynb" or not self.text.strip():
+            return [Document(self.path, self)]
+        return [Document(self._name_module(name), self, cells) for name, cells in read_modules(self.text).items()]
 
-    def cell_of(self, line: int) -> str:
-        """What to add to a message, since Jupyter does not show the lines of the file."""
-        if self.notebook is None:
+    def _name_module(self, script: str) -> Path:
+        # A script counts as a module of a package that has the notebook's name, so that it hides no real file.
+        return self.path / os.path.basename(script) if script else self.path
+
+    def replace_code(self, codes: Mapping[Path, str]) -> str:
+        """Return the text with new code for some of its documents, which are given by their paths."""
+        modules = {document.path: document.cells for document in self.documents}
+        sources = {}
+        for path, code in codes.items():
+            if (cells := modules[path]) is None:
+                return code
+            sources.update(cells.split_code(code))
+        return replace_sources(self.text, sources)
+
+
+@dataclass(frozen=True, eq=False)
+class Document:
+    """One module of Python: a whole file, or cells of a notebook."""
+
+    path: Path
+    file: TextFile
+    cells: CellModule | None = None
+
+    @property
+    def is_interactive(self) -> bool:
+        return self.cells is not None and self.path == self.file.path
+
+    @cached_property
+    def text(self) -> str:
+        """The code as it is written. This is enough for a search, and needs no IPython."""
+        return self.file.text if self.cells is None else "\n".join(cell.body for cell in self.cells.cells)
+
+    @property
+    def code(self) -> str:
+        return self.file.text if self.cells is None else self.cells.code
+
+    def find_file_line(self, line: int) -> int:
+        """Return the line of the file that holds this line of the code."""
+        if self.cells is None:
+            return line
+        cell, inside = self.cells.places[line - 1]
+        return min(cell.first_line + inside, cell.last_line)
+
+    def describe_cell(self, line: int) -> str:
+        """Return what to add to a message, since Jupyter does not show the lines of the file."""
+        if self.cells is None:
             return ""
-        cell, inside = self.notebook.place_of(line)
-        return f" (code cell {cell}, line {inside})"
-
-    def write(self, text: str) -> None:
-        """Replace the file in one step. A link goes on pointing at it, and its mode stays."""
-        target = self.path.resolve()
-        if not os.access(target, os.W_OK):
-            raise PermissionError(13, "Permission denied")
-        with replace_file(target) as file:
-            file.write(self.mark + text.encode(self.encoding))
+        cell, inside = self.cells.places[line - 1]
+        return f" (code cell {cell.number}, line {inside})"
 
 
-def read_document(path: Path) -> Document:
+def read_file(path: Path) -> TextFile:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"it is larger than {MAX_FILE_BYTES // 2**20} MiB")
     data = path.read_bytes()
     mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-    cookie = _COOKIE.match(data)
+    cookie = _COOKIE.match(data, 0, 4096)
     encoding = _MARKS[mark] if mark else cookie[1].decode() if cookie else "utf-8"
     try:
-        text = data[len(mark) :].decode(encoding)
+        return TextFile(path, mark, encoding, data[len(mark) :].decode(encoding))
     except (UnicodeError, LookupError):
         # Any code page that extends ASCII: this one gives every byte back as it was.
-        encoding, text = "latin-1", data[len(mark) :].decode("latin-1")
-    if path.suffix.lower() != ".ipynb" or not text.strip():
-        return Document(path, mark, encoding, text, text)
-    notebook = Notebook.parse(text)
-    return Document(path, mark, encoding, text, notebook.code, notebook)
+        return TextFile(path, mark, "latin-1", data[len(mark) :].decode("latin-1"))

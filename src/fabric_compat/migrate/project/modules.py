@@ -1,35 +1,51 @@
-"""Which of the project's files an import means, and which files belong together as one program."""
+"""Find which of the project's files an import means."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
 _NEVER_OWN = frozenset({"torch", "numpy", "lightning", "lightning_fabric", "lightning_lite", "pytorch_lightning"})
+_GAP = r"(?:[ \t]|\\\r?\n)"
 # Text and not syntax, so that it costs little. A false match only makes us read one more file.
-_IMPORT = re.compile(r"\b(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^()]*\)|(?:[^\\\r\n]|\\\r?\n)*)")
+_IMPORT = re.compile(
+    rf"\b(?:from{_GAP}+([\w.]+){_GAP}+)?import(?:{_GAP}*(\([^()]*\)|\*)|{_GAP}+((?:[^\\\r\n;]|\\\r?\n){{0,5000}}))"
+)
+
+
+def list_imports(code: str) -> list[str]:
+    """Return the dotted names that the code imports. `from a import b` gives both `a` and `a.b`."""
+    found = []
+    for module, enclosed, listed in _IMPORT.findall(code) if "import" in code else ():
+        items = re.sub(r"#.*|[()\\]", " ", enclosed or listed).split(",")
+        prefix = module if not module or module.endswith(".") else f"{module}."
+        found += [module] * bool(module) + [prefix + words[0] for item in items if (words := item.split())]
+    return found
 
 
 class Modules:
     """A module is known by its path without the suffix, which for a package is its folder."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, documents: Mapping[Path, Path]) -> None:
+        """`documents` maps each path by which a module can be reached, perhaps through a link, to its real path."""
         self._files = {
-            str(path.parent if path.stem == "__init__" else path.with_suffix("")): str(path)
-            for path in paths
+            str(path.parent if path.stem == "__init__" else path.with_suffix("")): str(real)
+            for path, real in documents.items()
             if path.suffix.lower() == ".py"
         }
+        self._found: dict[tuple[str, str], str | None] = {}
 
     @cached_property
     def _by_last_name(self) -> dict[str, set[str]]:
-        found = defaultdict(set)
-        for module in self._files:
-            for location in (Path(module), *Path(module).parents):
-                found[location.name].add(str(location))
+        found: dict[str, set[str]] = defaultdict(set)
+        for location in self._files:
+            while (name := os.path.basename(location)) and location not in found[name]:
+                found[name].add(location)
+                location = os.path.dirname(location)
         return found
 
     def has(self, module: str) -> bool:
@@ -38,65 +54,41 @@ class Modules:
     def file_of(self, module: str) -> str | None:
         return self._files.get(module)
 
+    def is_package(self, folder: str) -> bool:
+        return self._files.get(folder, "").endswith("__init__.py")
+
     def find(self, importer: Path, dotted: str) -> str | None:
+        """Return the module that `importer` means by a dotted name, or `None` if it is not the project's."""
+        key = os.path.dirname(importer), dotted
+        if key not in self._found:
+            self._found[key] = self._search(importer, dotted)
+        return self._found[key]
+
+    def _search(self, importer: Path, dotted: str) -> str | None:
         """Programs extend `sys.path` freely, so of the modules that end in these names, the nearest is taken."""
         names = [part for part in dotted.split(".") if part]
         if level := len(dotted) - len(dotted.lstrip(".")):
             return str(importer.parents[min(level, len(importer.parents)) - 1].joinpath(*names))
         if not names or names[0] in _NEVER_OWN:
             return None
-        tail = os.sep + os.path.join(*names)
-        roots = [
-            candidate.removesuffix(tail)
-            for candidate in self._by_last_name.get(names[-1], ())
-            if candidate.endswith(tail)
-        ]
-        # The inside of a package is on the path only for a script that lies in it.
-        roots = [
-            root
-            for root in roots
-            if root == str(importer.parent) or not self._files.get(root, "").endswith("__init__.py")
-        ]
+        tail, here = os.sep + os.path.join(*names), str(importer.parent)
+        candidates = self._by_last_name.get(names[-1], ())
+        if here + tail in candidates:
+            return here + tail
+        roots = [candidate.removesuffix(tail) for candidate in candidates if candidate.endswith(tail)]
+        # The inside of a package is on the path only for a script that lies in it, or in a folder below it.
+        roots = [root for root in roots if not self.is_package(root) or self._is_run_from(root, here)]
 
-        def nearness(root: str) -> tuple[int, int, str]:
-            return len(Path(os.path.commonpath([root or os.sep, importer])).parts), -len(root), root
+        def measure_nearness(root: str) -> tuple[int, int, str]:
+            return os.path.commonpath([root or os.sep, importer]).count(os.sep), -len(root), root
 
-        return max(roots, key=nearness) + tail if roots else None
+        return max(roots, key=measure_nearness) + tail if roots else None
 
-    def imported_by(self, importer: Path, code: str) -> Iterator[Path]:
-        for module, listed in _IMPORT.findall(code):
-            names = [words[0] for item in re.sub(r"#.*|[()\\]", " ", listed).split(",") if (words := item.split())]
-            prefix = module if not module or module.endswith(".") else f"{module}."
-            for dotted in (module, *(prefix + name for name in names)):
-                if file := self._files.get(self.find(importer, dotted) or ""):
-                    yield Path(file)
+    def _is_run_from(self, package: str, folder: str) -> bool:
+        """Return whether a package is the root of a checkout that holds `folder`, despite its `__init__.py`."""
+        return folder.startswith(package + os.sep) and os.path.exists(os.path.join(package, ".git"))
 
-
-def programs(seeds: Iterable[Path], imports: Mapping[Path, set[Path]]) -> list[set[Path]]:
-    """Each seed, the files that import it and the files that any of those import. Sets that overlap are joined."""
-    importers = defaultdict(set)
-    for importer, imported in imports.items():
-        for imported_path in imported:
-            importers[imported_path].add(importer)
-    found: list[set[Path]] = []
-    for seed in seeds:
-        files = _reachable(_reachable({seed}, importers.__getitem__), imports.__getitem__)
-        found = [group for group in found if group.isdisjoint(files)] + [
-            files.union(*(group for group in found if group & files))
-        ]
-    return found
-
-
-def linked_to(path: Path, imports: Mapping[Path, set[Path]]) -> set[Path]:
-    """The file, all that it imports and all that import it, directly or not."""
-    importers = _reachable({path}, lambda path: {other for other, its in imports.items() if path in its})
-    return importers | _reachable({path}, lambda path: imports.get(path, set()))
-
-
-def _reachable(start: set[Path], step: Callable[[Path], set[Path]]) -> set[Path]:
-    seen, pending = set(start), list(start)
-    while pending:
-        new = step(pending.pop()) - seen
-        seen |= new
-        pending += new
-    return seen
+    def list_imported(self, importer: Path, code: str) -> Iterator[Path]:
+        for dotted in list_imports(code):
+            if file := self._files.get(self.find(importer, dotted) or ""):
+                yield Path(file)

@@ -1,107 +1,123 @@
-"""A notebook's code cells as one module. Writing it back touches only the `source` of the cells that changed."""
+"""A notebook's code cells as modules. Writing it back touches only the `source` of the cells that changed."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+
+from fabric_compat.migrate.project.magics import mask_cell, mask_magics, unmask_magics
 
 _BOUNDARY = "__next_cell__\n"
 _SOURCE_KEY = re.compile(r'(?<!\\)"source"\s*:\s*')
-# Lines for IPython become a statement that keeps the block around them valid.
-_MASK = "pass  # for IPython: "
-_MAGIC = re.compile(
-    r"^([ \t]*)((?:[\w, ]+= *)?(?:!(?!=)|%%?[a-zA-Z]).*(?:(?<=\\)\n.*)*|\?*[\w.]+\?+[ \t]*$)", re.MULTILINE
-)
-_MASKED = re.compile(f"{_MASK}(.*)")
-_NOT_PYTHON = re.compile(r"\s*%%(?!(time|timeit|capture|prun)\b)")
+_CELL_MAGIC = re.compile(r"\s*%%(\w+)(.*)\n?")
+_RUN_PYTHON = ("capture", "prun", "time", "timeit")
+_WRITTEN_SCRIPT = re.compile(r"\s*(?:(?:-a|--append)\s+)?[\"']?(.+\.py)[\"']?\s*")
 
 
-@dataclass(frozen=True)
-class _Cell:
+@dataclass(frozen=True, eq=False)
+class Cell:
     number: int
-    # Where the JSON value of its source is in the file.
+    # Where the JSON value of its source is in the file: as offsets, and as lines.
     start: int
     end: int
-    value: str | list[str]
+    first_line: int
+    last_line: int
+    # The line of a cell magic such as `%%time`, and the rest.
+    head: str
+    body: str
 
-    @property
-    def source(self) -> str:
-        return "".join(self.value)
+    @cached_property
+    def python(self) -> str | None:
+        return mask_magics(self.body)
 
-    @property
+    @cached_property
     def code(self) -> str:
-        return _MAGIC.sub(lambda found: f"{found[1]}{_MASK}{json.dumps(found[2])}", self.source) + "\n"
+        return (mask_cell(self.body) if self.python is None else self.python) + "\n"
 
 
-@dataclass(frozen=True)
-class Notebook:
-    text: str
-    cells: tuple[_Cell, ...]
-    # For each line of `code`, the line of the file that holds it.
-    file_lines: tuple[int, ...]
+class CellModule:
+    """The cells that run in one namespace: those of the notebook itself, or those that `%%writefile` puts in a file."""
 
-    @classmethod
-    def parse(cls, text: str) -> Notebook:
-        try:
-            listed = json.loads(text)["cells"]
-            cells = tuple(_code_cells(text, listed))
-        except (KeyError, TypeError, AttributeError, StopIteration, RuntimeError):
-            raise ValueError("it is not a notebook of format 4") from None
-        except ValueError as error:
-            raise ValueError(f"it is not valid JSON: {error}") from None
-        return cls(text, cells, tuple(_file_lines(text, cells)))
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        self.cells = cells
 
-    @property
+    @cached_property
     def code(self) -> str:
         return _BOUNDARY.join(cell.code for cell in self.cells)
 
-    def place_of(self, line: int) -> tuple[int, int]:
-        """The number of the code cell that has this line of `code`, and of the line in it."""
-        for cell in self.cells:
-            if line <= (size := cell.code.count("\n") + 1):
-                break
-            line -= size
-        return cell.number, line
+    @cached_property
+    def places(self) -> list[tuple[Cell, int]]:
+        """For each line of `code`, its cell and its number in that cell."""
+        return [
+            (cell, cell.head.count("\n") + index)
+            for cell in self.cells
+            for index in range(1, cell.code.count("\n") + 2)
+        ]
 
-    def text_with(self, code: str) -> str:
-        text, parts = self.text, re.split(rf"^{_BOUNDARY.strip()}\r?\n", code, flags=re.MULTILINE)
-        for cell, part in reversed(list(zip(self.cells, parts, strict=True))):
-            if part != cell.code:
-                source = _MASKED.sub(lambda found: json.loads(found[1]), part.removesuffix("\n"))
-                text = text[: cell.start] + _written_like(text[cell.start : cell.end], source) + text[cell.end :]
-        return text
+    def split_code(self, code: str) -> dict[Cell, str]:
+        """Return the new source of each cell that `code` changes."""
+        parts = re.split(rf"^{_BOUNDARY.strip()}\r?\n", code, flags=re.MULTILINE)
+        return {
+            cell: cell.head + unmask_magics(part.removesuffix("\n"))
+            for cell, part in zip(self.cells, parts, strict=True)
+            if part != cell.code
+        }
 
 
-def _code_cells(text: str, listed: list[dict[str, object]]) -> Iterator[_Cell]:
-    decoder, position, number = json.JSONDecoder(), 0, 0
+def read_modules(text: str) -> dict[str, CellModule]:
+    """Return the notebook's own module under the empty name, and each script that it writes under its file name."""
+    cells: dict[str, list[Cell]] = defaultdict(list)
+    try:
+        for name, cell in _read_cells(text, json.loads(text)["cells"]):
+            cells[name].append(cell)
+    except (KeyError, TypeError, AttributeError, StopIteration, RuntimeError):
+        raise ValueError("it is not a notebook of format 4") from None
+    except ValueError as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+    return {name: CellModule(group) for name, group in cells.items()}
+
+
+def _read_cells(text: str, listed: list[dict[str, str]]) -> Iterator[tuple[str, Cell]]:
+    decoder, position, number, line = json.JSONDecoder(), 0, 0, 1
     for cell in listed:
+        previous = position
         while True:  # Metadata and outputs may have a key of the same name.
-            key = next(_SOURCE_KEY.finditer(text, position))
-            value, position = decoder.raw_decode(text, key.end())
+            start = next(_SOURCE_KEY.finditer(text, position)).end()
+            value, position = decoder.raw_decode(text, start)
             if value == cell["source"]:
                 break
-            position = key.end()
-        number += cell["cell_type"] == "code"
-        if cell["cell_type"] == "code" and not _NOT_PYTHON.match("".join(value)):
-            yield _Cell(number, key.end(), position, value)
+            position = start
+        first_line = line + text.count("\n", previous, start)
+        line = first_line + text.count("\n", start, position)
+        if cell["cell_type"] == "code":
+            number, source = number + 1, "".join(value)
+            magic = _CELL_MAGIC.match(source)
+            script = _WRITTEN_SCRIPT.fullmatch(magic[2]) if magic and magic[1] in ("writefile", "file") else None
+            if magic is None or script or magic[1] in _RUN_PYTHON:
+                head = magic[0] if magic else ""
+                found = Cell(number, start, position, first_line, line, head, source[len(head) :])
+                yield script[1] if script else "", found
 
 
-def _file_lines(text: str, cells: tuple[_Cell, ...]) -> Iterator[int]:
-    line, position = 1, 0
-    for cell in cells:
-        line, position = line + text.count("\n", position, cell.start), cell.start
-        last = line + text.count("\n", cell.start, cell.end)
-        yield from (min(line + 1 + index, last) for index in range(cell.code.count("\n") + 1))
+def replace_sources(text: str, sources: Mapping[Cell, str]) -> str:
+    """Return the notebook's text with new sources in these cells."""
+    pieces, position = [], 0
+    for cell in sorted(sources, key=lambda cell: cell.start):
+        pieces += [text[position : cell.start], _write_like(text[cell.start : cell.end], sources[cell])]
+        position = cell.end
+    return "".join(pieces) + text[position:]
 
 
-def _written_like(old: str, source: str) -> str:
-    def written(value: object) -> str:
+def _write_like(old: str, source: str) -> str:
+    def write(value: object) -> str:
         return json.dumps(value, ensure_ascii=old.isascii())
 
     if old.startswith('"'):
-        return written(source)
+        return write(source)
     lines = re.findall(r"[^\n]*\n|[^\n]+", source)
     before, after = re.findall(r"\[(\s*)", old)[0], old[len(old[:-1].rstrip()) : -1]
-    return f"[{before}{f',{before}'.join(map(written, lines))}{after}]"
+    return f"[{before}{f',{before}'.join(map(write, lines))}{after}]"

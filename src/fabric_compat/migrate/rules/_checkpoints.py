@@ -14,12 +14,15 @@ from fabric_compat.migrate.analysis.values import (
     CallResult,
     Constant,
     DictValue,
+    External,
     Instance,
     LiteMember,
     SequenceValue,
+    Value,
     Wrapped,
 )
 from fabric_compat.migrate.editing.calls import (
+    arguments,
     is_starred,
     keyword,
     last_name,
@@ -30,18 +33,18 @@ from fabric_compat.migrate.editing.calls import (
     with_keywords,
 )
 from fabric_compat.migrate.editing.editor import Editor
-from fabric_compat.migrate.editing.helpers import SAVE
 
 _ORDERS = {"save": ("content", "filepath"), "load": ("filepath",)}
 _PLAIN_FORMS = (cst.BinaryOperation, cst.BaseComp, cst.BaseString, cst.Comparison)
 _PLAIN_CALLS = ("dict", "float", "int", "item", "len", "list", "state_dict", "str", "tensor", "tolist", "vars")
 _PLAIN_NAME = re.compile(r"(?i)(\w+_)?(acc|accuracy|args|best|epochs?|i|idx|iter|iteration|loss|losses|lr|seed|steps?)")
+_PATH_NAME = re.compile(r"(?i)(path|file|filename|join|dir)$")
 _STATEFUL_PACKAGES = ("torch.nn", "torch.optim", "torch.cuda.amp", "torch.amp", "torchmetrics")
 # The modules whose state needs the `_metadata` that Fabric drops from a bare `state_dict`.
 _VERSIONED = r"spectral_norm|quantiz|_version\b|_metadata"
 
 
-@rule(cst.Call)
+@rule(cst.Call, *_ORDERS)
 def save_and_load(call: cst.Call, context: Context) -> Iterator[Finding]:
     method = next((name for name in _ORDERS if context.is_member(call.func, name)), None)
     if method is None or any(last_name(arg.keyword) in ("path", "state", "weights_only") for arg in call.args):
@@ -76,12 +79,12 @@ def _save(call: cst.Call, places: dict[str, int], skip: int, context: Context) -
         return context.finding(call, "FC510", "`save(path=..., state=...)`", change_node(call, swapped))
 
     def fix(editor: Editor) -> None:
-        helper, owner = cst.Name(editor.helper(SAVE, call)), _owner(call, skip, context)
+        helper, owner = cst.Name(editor.helper("save_on_rank_zero", call)), _owner(call, skip, context)
         editor.change(
             call, lambda new: with_arguments(new, [cst.Arg(owner), *new.args[skip:]]).with_changes(func=helper)
         )
 
-    return context.finding(call, "FC512" if is_uniform else "FC511", f"`{SAVE.name}(...)`, a helper in this file", fix)
+    return context.finding(call, "FC512" if is_uniform else "FC511", "the helper `save_on_rank_zero`", fix)
 
 
 def _is_stored_alike(content: cst.BaseExpression, context: Context) -> bool:
@@ -130,15 +133,15 @@ def _load(call: cst.Call, places: dict[str, int], skip: int, context: Context) -
     return context.finding(call, "FC511", "`strategy.checkpoint_io.load_checkpoint(...)`", change_node(call, alone))
 
 
-@rule(cst.Call)
+@rule(cst.Call, "load", programs="old")
 def torch_load(call: cst.Call, context: Context) -> Iterator[Finding]:
     is_plain = not is_starred(call) and all(last_name(arg.keyword) != "weights_only" for arg in call.args)
-    if context.paths(call.func) == ["torch.load"] and is_plain:
+    if is_plain and context.paths(call.func) == ["torch.load"] and len(call.args) - len(arguments(call)) < 3:
         fix = rewrite_keywords(call, {}, {"weights_only": "False"})
         yield context.finding(call, "FC513", "`weights_only=False`, if you trust the file", fix)
 
 
-@rule(cst.Attribute)
+@rule(cst.Attribute, *_ORDERS)
 def perhaps_lite(node: cst.Attribute, context: Context) -> Iterator[Finding]:
     """Report `save` or `load` on an object that may be a Lite, and Lite's own methods when they are not called."""
     if (name := node.attr.value) not in _ORDERS:
@@ -150,12 +153,37 @@ def perhaps_lite(node: cst.Attribute, context: Context) -> Iterator[Finding]:
         or any(last_name(arg.keyword) in ("path", "state", "weights_only") for arg in call.args)
     ):
         return
-    looks_like_it = re.search("(?i)lite|fabric", last_name(node.value)) or (
-        context.facts.lite_escapes and isinstance(node.value, (cst.Name, cst.Attribute, cst.Subscript))
-    )
-    has_its_shape = call is not None and len(call.args) == len(_ORDERS[name])
-    is_unfollowed = context.values(node.value) == UNKNOWN and looks_like_it and has_its_shape
+    is_unfollowed = call is not None and _has_lites_arguments(call, name) and _may_be_lite(node.value, context)
     if is_unfollowed or any(isinstance(value, LiteMember) for value in values):
         yield context.finding(
             node, "FC514", "an annotation such as `lite: LightningLite` and migrate again, or rewrite it"
         )
+
+
+def _has_lites_arguments(call: cst.Call, method: str) -> bool:
+    if is_starred(call):
+        return True
+    given = arguments(call, _ORDERS[method])
+    starts_with_path = isinstance(given.get("content"), cst.BaseString) or _PATH_NAME.search(
+        last_name(given.get("content"))
+    )
+    return len(call.args) == len(given) and sorted(given) == sorted(_ORDERS[method]) and not starts_with_path
+
+
+def _may_be_lite(node: cst.BaseExpression, context: Context) -> bool:
+    """Return whether the analysis has lost track of the object, so that it cannot rule out a Lite."""
+    values = context.values(node)
+    if values and values.isdisjoint(UNKNOWN) and not any(map(_is_untyped, values)):
+        return False
+    if re.search("(?i)lite|fabric", last_name(node)) or context.facts.lite_escapes:
+        return True
+    # What a library made, and whatever is taken from that, is no Lite unless the program has handed one over.
+    while isinstance(node, (cst.Attribute, cst.Subscript, cst.Call)):
+        node = node.func if isinstance(node, cst.Call) else node.value
+        if (values := context.values(node)) and all(isinstance(value, (CallResult, External)) for value in values):
+            return any(map(_is_untyped, values))
+    return True
+
+
+def _is_untyped(value: Value) -> bool:
+    return getattr(value, "path", "") in ("builtins.getattr", "builtins.next", "builtins.object", "typing.Any")

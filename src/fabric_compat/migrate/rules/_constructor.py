@@ -12,13 +12,13 @@ from fabric_compat.diagnostics.notes import Note
 from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.migrate._rule import Context, Finding, rule
 from fabric_compat.migrate.analysis.arguments import FLAGS, Construction, build_removed_object, constructs
-from fabric_compat.migrate.analysis.facts import HARMLESS_CALLS
+from fabric_compat.migrate.analysis.facts import FLAGS_HELPER, HARMLESS_CALLS
+from fabric_compat.migrate.analysis.floats import find_cast
 from fabric_compat.migrate.analysis.names import find_removed_class, is_in_fabric
 from fabric_compat.migrate.analysis.values import CallResult, Instance
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal, with_keywords
 from fabric_compat.migrate.editing.editor import Editor
 from fabric_compat.migrate.editing.flags import compute_keyword_changes
-from fabric_compat.migrate.editing.helpers import FLAGS_HELPER, make_flags_helper
 from fabric_compat.translate.result import FabricArguments, LegacyArguments, Translation
 from fabric_compat.translate.spec import ObjectSpec
 from fabric_compat.translate.steps import translate_arguments
@@ -39,11 +39,12 @@ _NO_SPACE = cst.SimpleWhitespace("")
 @rule(cst.Call)
 def constructor(call: cst.Call, context: Context) -> Iterator[Finding]:
     found = context.facts.constructions.get(call)
-    if found is None or any(last_name(arg.value) == FLAGS_HELPER for arg in call.args):
+    if found is None or any(last_name(arg.value).endswith(FLAGS_HELPER) for arg in call.args):
         return
     old = {name: _value(name, node, context) for name, node in found.given.items() if name in FLAGS}
     try:
-        translation = None if is_starred(call) else _try_to_translate(old, context)
+        needs_helper = is_starred(call) or find_cast(found, context) == "at run time"
+        translation = None if needs_helper else _try_to_translate(old, context)
         yield from (
             [_rewrite_through_helper(found, context)]
             if translation is None
@@ -70,9 +71,10 @@ def never_constructed(cls: cst.ClassDef, context: Context) -> Iterator[Finding]:
 def class_is_handed_on(argument: cst.Arg, context: Context) -> Iterator[Finding]:
     """Report a Lite class that is passed to `functools.partial`, a registry or other code that we cannot follow."""
     call = context.source.parents[argument]
-    if not isinstance(call, cst.Call) or last_name(call.func) in HARMLESS_CALLS or any(context.program.callees(call)):
+    if type(argument.value) not in (cst.Name, cst.Attribute) or type(call) is not cst.Call:
         return
-    if any(constructs(value, context.program) for value in context.values(argument.value)):
+    is_class = any(constructs(value, context.program) for value in context.values(argument.value))
+    if is_class and last_name(call.func) not in HARMLESS_CALLS and not any(context.program.callees(call)):
         yield context.finding(argument.value, "FC504", _EXPLAIN)
 
 
@@ -105,7 +107,7 @@ def _try_to_translate(old: Mapping[str, object], context: Context) -> Translatio
     stand_ins = {name: _INLINE[name][0] if name in _INLINE else None for name in unknown}
     translation = translate_arguments(LegacyArguments().change(**{**old, **stand_ins}), context.release)
     depends_on_count = any(note.code == "FC111" for note in translation.notes)
-    if depends_on_count and translation.arguments.strategy == "ddp_spawn" and context.source.document.notebook:
+    if depends_on_count and translation.arguments.strategy == "ddp_spawn" and context.source.document.is_interactive:
         return replace(translation, arguments=replace(translation.arguments, strategy="ddp_notebook"))
     return None if depends_on_count and translation.arguments.strategy == "auto" else translation
 
@@ -207,38 +209,34 @@ def _only_item(node: cst.BaseExpression) -> cst.BaseExpression:
 
 def _rewrite_through_helper(found: Construction, context: Context) -> Finding:
     call = found.call
-    in_file = [
-        construction
-        for construction in context.facts.constructions.values()
-        if context.program.source_of(construction.call) is context.source
-    ]
-    possible = {flag for call in in_file for flag in _list_possible_flags(call, context)}
+    possible = _list_possible_flags(found, context)
     beyond = {name: index for name, index in found.positions.items() if name not in FLAGS[:6]}
     names = {index: None if name == "release" else name for name, index in beyond.items()}
 
-    def wrapped(new: cst.Call) -> cst.Call:
+    def wrapped(new: cst.Call, helper: str) -> cst.Call:
         inner = with_keywords(new, names, {}) if names else new
-        inner = inner.with_changes(func=cst.Name(FLAGS_HELPER), args=inner.args[found.skip :], lpar=(), rpar=())
+        inner = inner.with_changes(func=cst.Name(helper), args=inner.args[found.skip :], lpar=(), rpar=())
         args = [*(cst.Arg(arg.value) for arg in new.args[: found.skip]), cst.Arg(inner, star="**")]
         return new.with_changes(args=args, whitespace_before_args=_NO_SPACE)
 
     def fix(editor: Editor) -> None:
-        editor.helper(make_flags_helper(context.release, possible), call)
-        editor.change(call, wrapped)
+        helper = editor.helper(FLAGS_HELPER, call, *possible)
+        editor.change(call, lambda new: wrapped(new, helper))
 
-    return context.finding(call, "FC503", f"`**{FLAGS_HELPER}(...)`, a helper in this file", fix)
+    return context.finding(call, "FC503", f"the helper `{FLAGS_HELPER}`", fix)
 
 
 def _list_possible_flags(found: Construction, context: Context) -> set[str]:
     """Return the flags and cases that the `fabric_flags` helper must handle for this call."""
     given, mentions = found.given, context.facts.mentions
     possible = {name for name, node in given.items() if literal(node) is not None}
+    possible |= {"gpus" for name in ("gpus", "tpu_cores") if name in given}  # Fabric refuses even their `None`.
     if is_starred(found.call):
         possible |= {"strategy", "precision", "gpus", *filter(mentions, ("tpu_cores", "plugins"))}
     if "tpu_cores" in possible or mentions(r"(?i)\btpu\b"):
         possible.add("tpu")
     if "strategy" in possible and mentions(r"Accelerator\("):
-        possible.add("strategy with hardware")
+        possible.add("strategy_with_hardware")
     if "strategy" not in given or _value("strategy", given["strategy"], context) in (None, NOT_LITERAL):
-        possible.add("no strategy")
-    return possible
+        possible.add("no_strategy")
+    return possible | ({"casts"} if find_cast(found, context) == "at run time" else set())

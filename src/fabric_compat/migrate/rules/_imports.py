@@ -13,12 +13,13 @@ from fabric_compat.legacy.paths import LITE_TO_FABRIC, find_successor, old_modul
 from fabric_compat.legacy.removed import REMOVED
 from fabric_compat.migrate._rule import Context, Finding, rule
 from fabric_compat.migrate.analysis.names import is_gone
-from fabric_compat.migrate.analysis.source import Binding
+from fabric_compat.migrate.analysis.source import Binding, Source
 from fabric_compat.migrate.editing.calls import last_name, literal
 from fabric_compat.migrate.editing.editor import Editor
+from fabric_compat.migrate.project.modules import list_imports
 from fabric_compat.migrate.rules._moves import ManualFix, Move, find_move
 
-_ROOTS = ("lightning", "pytorch_lightning", "fabric_compat")
+_ROOTS = re.compile(r"(lightning(_(app|fabric|lite))?|pytorch_lightning|fabric_compat)\b")
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,12 @@ class _Reference:
     quoted: str = ""
 
 
-@rule(cst.Module, targets=("fabric", "lite"), needs_lite=False)
+@rule(cst.Module, targets=("fabric", "lite"), programs="any")
 def imports(_: cst.Module, context: Context) -> Iterator[Finding]:
     by_site: dict[cst.CSTNode, list[tuple[str, Binding]]] = {}
     for (_scope, name), bindings in context.source.bindings.items():
         for binding in bindings:
-            if (binding.imported or "").startswith(_ROOTS):
+            if _ROOTS.match(binding.imported or "") and not context.source.is_in_helper(binding.site):
                 by_site.setdefault(binding.site, []).append((name, binding))
     for site, bound in by_site.items():
         yield from _findings(site, bound, context)
@@ -100,7 +101,11 @@ def _is_gone(module: str) -> bool:
 def _rewrite(reference: _Reference, name: str | None, statement: cst.CSTNode, editor: Editor) -> None:
     move, node = reference.move, reference.node
     assert isinstance(move, Move)
-    new = editor.imports.add(move.path, statement, node or statement, name)
+    if ":" in move.path:  # A helper, or a copy of our own code.
+        target = move.path.removeprefix(":")
+        new = editor.import_helper(target, statement, name) if name else editor.helper(target, node or statement)
+    else:
+        new = editor.imports.add(move.path, statement, node or statement, name)
     if isinstance(node, cst.SimpleString):
         pattern = rf"(?<![\w.]){re.escape(reference.quoted)}\b"
         editor.change(node, lambda old: old.with_changes(value=re.sub(pattern, new, old.value)))
@@ -116,17 +121,23 @@ def _must_keep_name(name: str, binding: Binding, context: Context) -> bool:
     if source.scope_of(site) is not source.module:
         return False
     is_listed = any(
-        literal(string) == name and not source.enclosing(string, cst.Annotation)
+        name in string.value and literal(string) == name and not source.enclosing(string, cst.Annotation)
         for string in source.all(cst.SimpleString)
     )
     if source.document.path.stem == "__init__" or (is_listed and (source.module, "__all__") in source.bindings):
         return True
     stem = source.document.path.stem
-    others = (other.document.code for other in context.program.sources if other is not source)
-    return any(
-        re.search(rf"\b{re.escape(stem)}\b", code) and re.search(rf"\b{name}\b", code) and _takes(code, stem, name)
-        for code in others
-    )
+    others = context.facts.remember(_index_words, lambda: _index_words(context)).get(stem, ())
+    return any(other is not source and _takes(other.document.code, stem, name) for other in others)
+
+
+def _index_words(context: Context) -> dict[str, list[Source]]:
+    """Return the files by each word of their imports."""
+    index: dict[str, list[Source]] = {}
+    for source in context.program.sources:
+        for word in {word for name in list_imports(source.document.code) for word in name.split(".")}:
+            index.setdefault(word, []).append(source)
+    return index
 
 
 def _takes(code: str, stem: str, name: str) -> bool:
@@ -136,12 +147,12 @@ def _takes(code: str, stem: str, name: str) -> bool:
 
 def _references(name: str, binding: Binding, context: Context) -> Iterator[_Reference]:
     source = context.source
-    for node in source.all(cst.Name):
+    for node in source.list_named(cst.Name, [name]):
         is_use = node.value == name and source.is_reference(node) and binding in source.reaching(node, name)
         if is_use and not any(other.site is node for other in source.lookup(node, name)):
             yield _along_chain(node, binding.imported or "", context)
     for string in source.all(cst.SimpleString):
-        if source.enclosing(string, cst.Annotation) and binding in source.lookup(string, name):
+        if name in string.value and source.enclosing(string, cst.Annotation) and binding in source.lookup(string, name):
             for quoted in re.findall(rf"(?<![\w.]){name}\b[\w.]*", string.value):
                 path = (binding.imported or "") + quoted.removeprefix(name)
                 yield _Reference(string, path, find_move(path, string, context), quoted)
@@ -160,7 +171,7 @@ def _along_chain(node: cst.BaseExpression, path: str, context: Context) -> _Refe
         node, path = parent, f"{path}.{parent.attr.value}"
 
 
-@rule(cst.Call)
+@rule(cst.Call, "import_module", "__import__")
 def import_by_name(call: cst.Call, context: Context) -> Iterator[Finding]:
     if imports_lightning_by_name(call, context):
         yield context.finding(call, "FC505", "check that the modules and names that it asks for are still there.")

@@ -16,7 +16,7 @@ _INSTEAD = {
 }
 
 
-@rule(cst.Call)
+@rule(cst.Call, *_INSTEAD)
 def metric_methods(call: cst.Call, context: Context) -> Iterator[Finding]:
     owner, advice = receiver(call), _INSTEAD.get(last_name(call.func) or "")
     if not (advice and owner and context.is_lite(owner)):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import libcst as cst
 
 from fabric_compat.migrate._rule import Context, Finding, change_node, rule
 from fabric_compat.migrate.analysis.values import CallResult, Defined, Instance, Value
-from fabric_compat.migrate.editing.calls import NOT_LITERAL, last_name, literal, make_attribute, make_call, receiver
+from fabric_compat.migrate.editing.calls import last_name, literal, make_attribute, make_call, receiver
 from fabric_compat.migrate.editing.editor import Editor
-from fabric_compat.migrate.editing.helpers import PLAIN_KEYS
 
 # What the wrapper has itself. A test compares this with torch and Fabric.
 WRAPPER_METHODS = frozenset(
@@ -39,7 +39,7 @@ def _models(node: cst.BaseExpression, context: Context) -> list[Value | None]:
     ]
 
 
-@rule(cst.Attribute)
+@rule(cst.Attribute, "module", "_module")
 def module_is_ddp(node: cst.Attribute, context: Context) -> Iterator[Finding]:
     """In 1.5 and 1.6, `.module` was torch's DDP wrapper where there was one."""
     name = node.attr.value
@@ -66,7 +66,7 @@ def module_is_ddp(node: cst.Attribute, context: Context) -> Iterator[Finding]:
         yield context.finding(node, "FC520", "`._forward_module` for that, if this is the result of `setup`")
 
 
-@rule(cst.Attribute)
+@rule(cst.Attribute, "module")
 def module_of_module(node: cst.Attribute, context: Context) -> Iterator[Finding]:
     """After 1.6, `.module.module` fails unless the model has a `module` of its own, so it is left to the user."""
     inner = node.value
@@ -127,7 +127,7 @@ def attribute_assignment(assignment: cst.AssignTarget, context: Context) -> Iter
             yield context.finding(target, "FC522", "a variable of your own if the model must not see it")
 
 
-@rule(cst.Call)
+@rule(cst.Call, "load_state_dict", *_NAMED)
 def keys(call: cst.Call, context: Context) -> Iterator[Finding]:
     name, owner = last_name(call.func), receiver(call)
     if not context.release.state_dict_prefix or not context.wrapped(owner, "model"):
@@ -136,21 +136,62 @@ def keys(call: cst.Call, context: Context) -> Iterator[Finding]:
         name == "load_state_dict"
         and call.args
         and not call.args[0].star
-        and last_name(call.args[0].value) not in (PLAIN_KEYS.name, "state_dict")
+        and last_name(call.args[0].value) != "without_wrapper_prefix"
+        and (
+            last_name(call.args[0].value) != "state_dict"
+            or type(call.args[0].value) is not cst.Call
+            or _reads_keys(context)
+        )
     ):
         state = call.args[0].value
 
         def fix(editor: Editor) -> None:
-            helper = editor.helper(PLAIN_KEYS, call)
+            helper = editor.helper("without_wrapper_prefix", call)
             editor.change(state, lambda new: make_call(helper, new))
 
-        yield context.finding(call, "FC523", f"`{PLAIN_KEYS.name}(...)`, a helper in this file, to read old files", fix)
+        yield context.finding(call, "FC523", "the helper `without_wrapper_prefix`, to read old files", fix)
     elif (
-        name in _NAMED
-        and (name == "state_dict" or context.release.module_is_ddp_wrapper)
-        and _shows_keys(call, context)
+        owner
+        and _has_prefix(call, context)
+        and (_reads_keys(context) if name == "state_dict" else _shows_keys(call, context))
     ):
-        yield context.finding(call, "FC523", _NO_PREFIX)
+
+        def keep_prefix(editor: Editor) -> None:
+            helper = editor.helper("with_wrapper_prefix", call)
+            editor.change(owner, lambda new: make_call(helper, new))
+
+        is_certain = context.is_wrapped(owner, "model")
+        advice = "the helper `with_wrapper_prefix`" if is_certain else _NO_PREFIX
+        yield context.finding(call, "FC523", advice, keep_prefix if is_certain else None)
+
+
+def _has_prefix(call: cst.Call, context: Context) -> bool:
+    name = last_name(call.func)
+    is_named = name == "state_dict" or (name in _NAMED and context.release.module_is_ddp_wrapper)
+    return is_named and bool(context.wrapped(receiver(call), "model"))
+
+
+def _reads_keys(context: Context) -> bool:
+    """Return whether the program looks at the keys of a state anywhere, so that it has to keep the old ones."""
+
+    def search() -> bool:
+        calls = [call for call in context.facts.calls("state_dict") if _has_prefix(call, context)]
+        strings = (
+            string
+            for source in context.program.sources
+            for string in source.all(cst.SimpleString)
+            if "module." in string.value and not source.is_in_helper(string)
+        )
+        return any(map(_is_key, strings)) or any(
+            _shows_keys(call, replace(context, source=context.program.source_of(call))) for call in calls
+        )
+
+    return context.facts.remember(_reads_keys, search)
+
+
+def _is_key(string: cst.SimpleString) -> bool:
+    text = literal(string)
+    return isinstance(text, str) and " " not in text and _PREFIX.search(text) is not None
 
 
 def _shows_keys(call: cst.Call, context: Context) -> bool:
@@ -179,11 +220,3 @@ def _is_opened(node: cst.BaseExpression, context: Context) -> bool:
     return (
         is_listed or isinstance(parent, (cst.For, cst.CompFor, cst.Subscript)) or last_name(parent) in ("items", "keys")
     )
-
-
-@rule(cst.SimpleString)
-def prefix_in_text(string: cst.SimpleString, context: Context) -> Iterator[Finding]:
-    text = literal(string)
-    is_key = text is not NOT_LITERAL and isinstance(text, str) and " " not in text and _PREFIX.search(text)
-    if context.release.state_dict_prefix and is_key:
-        yield context.finding(string, "FC523", _NO_PREFIX)

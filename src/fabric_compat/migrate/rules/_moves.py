@@ -37,6 +37,8 @@ class ManualFix:
 
 def find_move(path: str, use: cst.CSTNode | None, context: Context) -> Move | ManualFix | None:
     """Return where the name goes, or `None` if it can stay as it is."""
+    if context.target == "fabric" and (helper := _find_helper(path)):
+        return Move(helper, Note("FC500", path, f"the helper `{helper.rpartition(':')[2]}`"))
     if path in REMOVED:
         return ManualFix(Note("FC501", path, REMOVED[path]))
     if path in old_modules():
@@ -62,6 +64,16 @@ def find_move(path: str, use: cst.CSTNode | None, context: Context) -> Move | Ma
     if target is None:
         return ManualFix(Note("FC501", path, _COPY_IT))
     return _move("FC100" if names.is_lite_class(path, context.release) else "FC500", path, target.replace(":", "."))
+
+
+def _find_helper(path: str) -> str | None:
+    """Return `":name"` for a helper that takes the place of a removed name, or `"module:name"` for code to copy."""
+    if path.endswith(".TestTubeLogger"):
+        return ":TestTubeLogger"
+    if path.endswith(".utilities.cloud_io.load"):
+        return ":load_any_checkpoint"
+    target = names.find_provided_target(path) or ""
+    return target if target.endswith(":flatten_dict") else None
 
 
 def is_for_trainer(use: cst.CSTNode | None, context: Context) -> bool:

@@ -9,7 +9,7 @@ import libcst as cst
 from fabric_compat.legacy.methods import REMOVED_LITE_HOOKS
 from fabric_compat.migrate._rule import Context, Finding, change_node, rename_node, rule
 from fabric_compat.migrate.analysis.values import UNKNOWN, Instance
-from fabric_compat.migrate.editing.calls import last_name, literal, make_attribute
+from fabric_compat.migrate.editing.calls import last_name, literal, make_attribute, make_call
 from fabric_compat.migrate.editing.editor import Editor
 
 _PRIVATE = {
@@ -25,7 +25,7 @@ CLAIMED = ("accelerator", "call", "logger", "loggers", "strategy", "_callbacks",
 _HOOKS = (*REMOVED_LITE_HOOKS, "_get_distributed_sampler", "_requires_distributed_sampler")
 
 
-@rule(cst.Attribute)
+@rule(cst.Attribute, *_PRIVATE, *_OF_STRATEGIES, "precision")
 def private_names(node: cst.Attribute, context: Context) -> Iterator[Finding]:
     name, owner = node.attr.value, node.value
     if name in _PRIVATE and context.is_member(node, name):
@@ -38,9 +38,20 @@ def private_names(node: cst.Attribute, context: Context) -> Iterator[Finding]:
     elif name in _OF_STRATEGIES and context.is_member(owner, "_strategy", "strategy"):
         yield context.finding(node, "FC550", f"`.{_OF_STRATEGIES[name]}`", rename_node(node.attr, _OF_STRATEGIES[name]))
     elif name == "precision" and context.is_member(owner, "_precision", "_precision_plugin"):
-        yield context.finding(node, "FC550", 'its new values: `"32-true"`, `"64-true"`, `"16-mixed"` or `"bf16-mixed"`')
-    elif name not in _PRIVATE and context.is_member(owner, "_accelerator_connector"):
-        yield context.finding(node, "FC550", "`strategy` or `accelerator`")
+
+        def shorten(editor: Editor) -> None:
+            helper = editor.helper("shorten_precision", node)
+            editor.change(node, lambda new: make_call(helper, new))
+
+        if last_name(context.source.parents[context.source.parents[node]]) != "shorten_precision":
+            yield context.finding(node, "FC550", "the helper `shorten_precision`", shorten)
+
+
+@rule(cst.Attribute, "_accelerator_connector")
+def connector(node: cst.Attribute, context: Context) -> Iterator[Finding]:
+    parent = context.source.parents[node]
+    if isinstance(parent, cst.Attribute) and context.is_member(node, "_accelerator_connector"):
+        yield context.finding(parent, "FC550", "`strategy` or `accelerator`")
 
 
 def _is_claimed(name: str, cls: cst.ClassDef, context: Context) -> bool:
@@ -53,7 +64,7 @@ def _free(name: str) -> str:
     return f"_own{name}" if name.startswith("_") else f"own_{name}"
 
 
-@rule(cst.Attribute)
+@rule(cst.Attribute, *CLAIMED)
 def claimed_attribute(node: cst.Attribute, context: Context) -> Iterator[Finding]:
     name = node.attr.value
     values = context.values(node.value) if name in CLAIMED else frozenset()
@@ -69,7 +80,7 @@ def claimed_attribute(node: cst.Attribute, context: Context) -> Iterator[Finding
         yield context.finding(node, "FC551", f"`.{_free(name)}`, if this is the Lite object")
 
 
-@rule(cst.Call)
+@rule(cst.Call, "getattr", "hasattr", "setattr", "delattr")
 def claimed_by_name(call: cst.Call, context: Context) -> Iterator[Finding]:
     if last_name(call.func) not in ("getattr", "hasattr", "setattr", "delattr") or len(call.args) < 2:
         return
@@ -101,7 +112,7 @@ def claimed_in_the_body(cls: cst.ClassDef, context: Context) -> Iterator[Finding
             yield context.finding(binding.site, "FC550", "an override of the public method around it", old=name)
 
 
-@rule(cst.FunctionDef)
+@rule(cst.FunctionDef, "master_address", "master_port")
 def old_environment_method(function: cst.FunctionDef, context: Context) -> Iterator[Finding]:
     if is_old_environment_method(function, context):
         new = function.name.value.replace("master", "main")

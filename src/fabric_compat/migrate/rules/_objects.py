@@ -12,6 +12,7 @@ from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.migrate._rule import Context, Finding, rewrite_keywords, rule
 from fabric_compat.migrate.analysis.arguments import Opaque, build_removed_object, match_parameters
 from fabric_compat.migrate.analysis.names import (
+    SAME_AS,
     find_fabric_class,
     find_provided_target,
     find_removed_class,
@@ -27,7 +28,7 @@ _RENAMED = {"precision_plugin": "precision"}
 _PARTS = ("accelerator", "precision", "parallel_devices", "device")
 
 
-@rule(cst.Call, needs_lite=False)
+@rule(cst.Call, *legacy.__all__, *SAME_AS, programs="any")
 def objects(call: cst.Call, context: Context) -> Iterator[Finding]:
     path = next((path for path in context.paths(call.func) if find_removed_class(path)), None)
     if path is None or (cls := find_removed_class(path)) is None or find_fabric_class(cls) is None:

@@ -1,4 +1,4 @@
-"""`zero_grad`, whose default changed in torch 2, and state that the old optimizer wrapper lost."""
+"""`zero_grad`, whose default changed in torch 2, and the result of `step`."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from fabric_compat.migrate.analysis.values import UNKNOWN, Defined, Values
 from fabric_compat.migrate.editing.calls import last_name, receiver
 
 
-@rule(cst.Call)
+@rule(cst.Call, "zero_grad", programs="old")
 def zero_grad(call: cst.Call, context: Context) -> Iterator[Finding]:
     owner = receiver(call)
     if last_name(call.func) != "zero_grad" or owner is None or call.args or not context.release.zero_grad_leaves_zeros:
+        return
+    if not (context.facts.has_lite or context.facts.has_old_trainer):
         return
     inner = [wrapped.inner for wrapped in context.wrapped(owner, "optimizer") if wrapped.inner]
     methods: Values = context.values(call.func).union(
@@ -29,11 +31,8 @@ def zero_grad(call: cst.Call, context: Context) -> Iterator[Finding]:
     yield context.finding(call, "FC524", "`set_to_none=False` for the old numbers", None if may_be_own else fix)
 
 
-@rule(cst.Call)
-def lost_state(call: cst.Call, context: Context) -> Iterator[Finding]:
-    if (
-        last_name(call.func) == "load_state_dict"
-        and context.release.lost_optimizer_state
-        and context.wrapped(receiver(call), "optimizer")
-    ):
-        yield context.finding(call, "FC403", "a resumed run now continues where it stopped")
+@rule(cst.Call, "step")
+def result_of_step(call: cst.Call, context: Context) -> Iterator[Finding]:
+    is_used = bool(call.args) and not isinstance(context.source.parents[call], cst.Expr)
+    if is_used and not context.release.step_returns_closure_value and context.wrapped(receiver(call), "optimizer"):
+        yield context.finding(call, "FC526", "`None` in place of its result, if the program relies on that")

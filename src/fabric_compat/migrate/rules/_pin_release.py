@@ -66,7 +66,7 @@ def _differs_without_install(call: cst.Call, context: Context) -> bool:
     return is_bare_load or picks_seed or imports_lightning_by_name(call, context)
 
 
-@rule(cst.Module, targets=("lite",), needs_lite=False)
+@rule(cst.Module, targets=("lite",), programs="any")
 def install_for_the_rest(module: cst.Module, context: Context) -> Iterator[Finding]:
     """Old helpers and wrapper classes have no public name in our package, and keep their old imports."""
     source = context.source

@@ -1,17 +1,18 @@
-"""Random streams: the seed that was picked, the workers' seeds, and the generators on entering `run`."""
+"""Random streams: the seed that was picked, and the generators on entering `run`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import libcst as cst
 
 from fabric_compat.migrate._rule import Context, Finding, rule
 from fabric_compat.migrate.analysis.names import FABRIC, is_seed_everything
-from fabric_compat.migrate.analysis.values import NONE, Instance, SequenceValue
-from fabric_compat.migrate.editing.calls import arguments, is_starred, last_name, literal
+from fabric_compat.migrate.analysis.program import parameter_order
+from fabric_compat.migrate.analysis.values import NONE
+from fabric_compat.migrate.editing.calls import arguments, is_starred, last_name, literal, make_call, with_arguments
 from fabric_compat.migrate.editing.editor import Editor
-from fabric_compat.migrate.rules._samples import lineage, list_loaders
 
 _ORDER = ("seed", "workers")
 
@@ -20,11 +21,12 @@ def _is_seeding(call: cst.Call, context: Context) -> bool:
     return context.is_member(call.func, "seed_everything") or any(map(is_seed_everything, context.paths(call.func)))
 
 
-def _seedings(context: Context) -> list[cst.Call]:
-    return [call for call in context.facts.calls("seed_everything") if _is_seeding(call, context)]
+def list_seedings(context: Context) -> list[cst.Call]:
+    calls = context.facts.calls("seed_everything")
+    return context.facts.remember(list_seedings, lambda: [call for call in calls if _is_seeding(call, context)])
 
 
-@rule(cst.Call)
+@rule(cst.Call, "seed_everything", programs="old")
 def no_seed(call: cst.Call, context: Context) -> Iterator[Finding]:
     if (
         last_name(call.func) == "seed_everything"
@@ -33,8 +35,18 @@ def no_seed(call: cst.Call, context: Context) -> Iterator[Finding]:
         and not is_starred(call)
     ):
         seed = arguments(call, _ORDER).get("seed")
+        if last_name(seed).endswith("pick_seed"):
+            return
         if seed is None or NONE in context.program.values(seed) or _is_optional_flag(last_name(seed), context):
-            yield context.finding(call, "FC543", "`random.randrange(2**32)` where no seed is given")
+            yield context.finding(call, "FC543", "the helper `pick_seed`", partial(_pick_seed, call, seed))
+
+
+def _pick_seed(call: cst.Call, seed: cst.BaseExpression | None, editor: Editor) -> None:
+    helper = editor.helper("pick_seed", call)
+    if seed is None:
+        editor.change(call, lambda new: with_arguments(new, [cst.Arg(make_call(helper)), *new.args]))
+    else:
+        editor.change(seed, lambda new: make_call(helper, new))
 
 
 def _is_optional_flag(name: str, context: Context) -> bool:
@@ -47,36 +59,7 @@ def _is_optional_flag(name: str, context: Context) -> bool:
     return False
 
 
-@rule(cst.Call)
-def worker_seeds(call: cst.Call, context: Context) -> Iterator[Finding]:
-    if last_name(call.func) != "setup_dataloaders" or not context.release.seeds_workers_by_seed_sequence:
-        return
-    if not any(_seeds_workers(seeding, context) for seeding in _seedings(context)):
-        return
-    for node in dict.fromkeys(
-        node for node, made in list_loaders(call, context) if made is None or _draws_in_workers(made, context)
-    ):
-        yield context.finding(node, "FC542", "a `worker_init_fn` of your own if the old augmentations matter")
-
-
-def _seeds_workers(call: cst.Call, context: Context) -> bool:
-    workers = arguments(call, _ORDER).get("workers")
-    return context.is_member(call.func, "seed_everything") if workers is None else literal(workers) is not False
-
-
-def _draws_in_workers(made: dict[str, cst.BaseExpression], context: Context) -> bool:
-    if "worker_init_fn" in made or "num_workers" not in made or literal(made["num_workers"]) == 0:
-        return False
-    datasets = context.values(made["dataset"]) if "dataset" in made else frozenset()
-    is_fixed = all(
-        isinstance(dataset, SequenceValue)
-        or (not isinstance(dataset, Instance) and lineage(dataset, context)[0] in ("TensorDataset", "range"))
-        for dataset in datasets
-    )
-    return not is_fixed or "collate_fn" in made
-
-
-@rule(cst.FunctionDef)
+@rule(cst.FunctionDef, "run")
 def generators_were_reset(run: cst.FunctionDef, context: Context) -> Iterator[Finding]:
     classes = context.program.classes
     cls = classes.owner(run)
@@ -88,7 +71,10 @@ def generators_were_reset(run: cst.FunctionDef, context: Context) -> Iterator[Fi
     ):
         return
     resets = {job.start in context.release.reseeds_on_start for job in context.facts.jobs}
-    outside = [seeding for seeding in _seedings(context) if not _is_in_a_method_but_init(seeding, context)]
+    outside = context.facts.remember(
+        generators_were_reset,
+        lambda: not all(_is_in_a_method_but_init(call, context) for call in list_seedings(context)),
+    )
     body = [
         statement
         for statement in run.body.body
@@ -98,11 +84,16 @@ def generators_were_reset(run: cst.FunctionDef, context: Context) -> Iterator[Fi
         True not in resets
         or not outside
         or not body
-        or any(word in context.source.code(body[0]) for word in ("seed_everything(", "reset_seed("))
+        or any(
+            word in context.source.code(body[0]) for word in ("seed_everything(", "reset_seed(", "restart_generators(")
+        )
     ):
         return
 
     def fix(editor: Editor) -> None:
+        if resets != {True}:
+            editor.insert_before(body[0], f"{editor.helper('restart_generators', run)}({parameter_order(run)[0]})")
+            return
         reset = editor.imports.name_for(f"{FABRIC}.utilities.seed.reset_seed", run)
         editor.insert_before(body[0], f"{reset}()  # Lightning 1.x started each rank from the global seed.")
 
@@ -117,9 +108,9 @@ def generators_were_reset(run: cst.FunctionDef, context: Context) -> Iterator[Fi
         )
         == 2
     )
-    is_certain = resets == {True} and is_only_entry
+    is_certain = is_only_entry and bool(parameter_order(run))
     launchers = " or ".join(_STRATEGIES[kind] for kind in context.release.reseeds_on_start)
-    where = "" if is_certain else f", if the ranks are started by {launchers}"
+    where = "" if resets == {True} else f", if the ranks are started by {launchers}"
     yield context.finding(run.name, "FC544", f"`reset_seed()` as its first line{where}", fix if is_certain else None)
 
 

@@ -17,7 +17,7 @@ _RANKS = ("global_rank", "is_global_zero", "world_size")
 @rule(cst.Arg)
 def keywords(argument: cst.Arg, context: Context) -> Iterator[Finding]:
     call, old = context.source.parents[argument], last_name(argument.keyword)
-    if not isinstance(call, cst.Call) or old not in ("replace_sampler", "model"):
+    if old not in ("replace_sampler", "model") or not isinstance(call, cst.Call):
         return
     is_sampler = old == "replace_sampler"
     # No look-alike has both this method and this keyword.
@@ -26,18 +26,6 @@ def keywords(argument: cst.Arg, context: Context) -> Iterator[Finding]:
         name = cst.Name("use_distributed_sampler" if is_sampler else "module")
         fix = change_node(argument, lambda new: new.with_changes(keyword=name))
         yield context.finding(argument, "FC301", f"`{name.value}=`", fix, f"{old}=")
-
-
-@rule(cst.Call)
-def hidden_keyword(call: cst.Call, context: Context) -> Iterator[Finding]:
-    """The old keyword reaches the call through a `**`."""
-    if not (context.is_member(call.func, "setup_dataloaders") and context.facts.mentions("replace_sampler")):
-        return
-    for argument in call.args:
-        if argument.star == "**" and "use_distributed_sampler" not in context.source.code(argument):
-            yield context.finding(
-                argument, "FC301", "`use_distributed_sampler` for any `replace_sampler` in it", old="replace_sampler="
-            )
 
 
 @rule(cst.Assign)
@@ -54,7 +42,7 @@ def result_was_a_list(assignment: cst.Assign, context: Context) -> Iterator[Find
         yield context.finding(call, "FC525", "`list(...)`", change_node(call, lambda new: make_call("list", new)))
 
 
-@rule(cst.Call)
+@rule(cst.Call, "setup_environment", *_NEED_RANKS)
 def before_run(call: cst.Call, context: Context) -> Iterator[Finding]:
     owner = receiver(call)
     if last_name(call.func) == "setup_environment" and owner and context.is_member(owner, "_strategy", "strategy"):
@@ -64,7 +52,7 @@ def before_run(call: cst.Call, context: Context) -> Iterator[Finding]:
         yield context.finding(call, "FC553", "it inside `run`")
 
 
-@rule(cst.Attribute)
+@rule(cst.Attribute, *_RANKS)
 def ranks_before_run(node: cst.Attribute, context: Context) -> Iterator[Finding]:
     if context.release.ranks_known_before_run or not (
         context.facts.is_distributed and context.is_member(node, *_RANKS)
@@ -72,9 +60,7 @@ def ranks_before_run(node: cst.Attribute, context: Context) -> Iterator[Finding]
         return
     source = context.source
     scope = source.scope_of(node)
-    starts = (
-        call for call in context.facts.calls("run", "launch") if call in source.order and source.scope_of(call) is scope
-    )
+    starts = (call for call in source.list_named(cst.Call, ("run", "launch")) if source.scope_of(call) is scope)
     is_earlier = any(
         source.order[node] < source.order[start] and context.is_lite(receiver(start) or start) for start in starts
     )

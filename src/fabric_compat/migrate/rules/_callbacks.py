@@ -1,0 +1,104 @@
+"""The arguments of Lightning's own callbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fabric_compat.migrate._rule import Context, Finding, rewrite_keywords, rule
+from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal, positions, with_arguments
+from fabric_compat.migrate.editing.editor import Editor
+from fabric_compat.migrate.rules._ported import use_helper
+
+_RENAMED = {"period": "every_n_epochs", "every_n_val_epochs": "every_n_epochs"}
+_ORDER_WITH_FILEPATH = (
+    "filepath",
+    "monitor",
+    "verbose",
+    "save_last",
+    "save_top_k",
+    "save_weights_only",
+    "mode",
+    "period",
+)
+_ORDERS = {
+    "ModelCheckpoint": ("dirpath", "filename", "monitor"),
+    "EarlyStopping": ("monitor", "min_delta", "patience", "verbose", "mode"),
+}
+
+
+@rule(cst.Call, *_ORDERS, programs="trainer")
+def callback_arguments(call: cst.Call, context: Context) -> Iterator[Finding]:
+    kinds = [
+        path.rpartition(".")[2]
+        for path in context.paths(call.func)
+        if path.startswith(("lightning.", "pytorch_lightning."))
+    ]
+    if not kinds or kinds[0] not in _ORDERS:
+        return
+    takes_filepath = kinds[0] == "ModelCheckpoint" and context.release.takes_checkpoint_filepath
+    places = positions(call, _ORDER_WITH_FILEPATH if takes_filepath else _ORDERS[kinds[0]])
+    given = {name: call.args[index].value for name, index in places.items()}
+    names: dict[int, str | None] = {places[old]: new for old, new in _RENAMED.items() if old in places}
+    names |= {
+        places[name]: None for name in ("save_top_k", "prefix") if name in given and literal(given[name]) in (None, "")
+    }
+    values = _choose_mode(given, context) if context.release.guesses_monitor_mode and not is_starred(call) else {}
+    names |= {places["mode"]: "mode"} if values and "mode" in places else {}
+    if takes_filepath:
+        names = {index: name for name, index in places.items() if not call.args[index].keyword} | names
+    if "prefix" in places and places["prefix"] not in names:
+        yield context.finding(given["prefix"], "FC502", "the prefix as a part of `filename`", old="prefix=")
+    if names or values:
+        yield context.finding(
+            call, "FC502", "today's keywords, and an explicit `mode`", rewrite_keywords(call, names, values)
+        )
+    if "filepath" in places:
+
+        def fix(editor: Editor) -> None:
+            helper = use_helper("split_filepath", call, context, editor)
+
+            def split(new: cst.Call) -> cst.Call:
+                path = next(arg for arg in new.args if last_name(arg.keyword) == "filepath")
+                spread = cst.Arg(cst.Call(cst.Name(helper), [cst.Arg(path.value)]), star="**", comma=path.comma)
+                return with_arguments(new, [spread if arg is path else arg for arg in new.args])
+
+            editor.change(call, split)
+
+        yield context.finding(
+            given["filepath"],
+            "FC502",
+            "`dirpath` and `filename`, from the helper `split_filepath`",
+            fix,
+            old="filepath=",
+        )
+
+
+def _choose_mode(given: dict[str, cst.BaseExpression], context: Context) -> dict[str, str]:
+    """Write out the mode that the old releases guessed from the monitored name."""
+    is_auto = "mode" in given and literal(given["mode"]) == "auto"
+    if "mode" in given and not is_auto:
+        return {}
+    monitor = literal(given["monitor"]) if "monitor" in given else None
+    if monitor is NOT_LITERAL:
+        return {"mode": f'"max" if "acc" in str({context.source.code(given["monitor"])}) else "min"'}
+    is_rising = "acc" in str(monitor) or str(monitor).startswith("fmeasure")
+    return {"mode": '"max"' if is_rising else '"min"'} if is_rising or is_auto else {}
+
+
+@rule(
+    cst.FunctionDef,
+    "on_train_batch_end",
+    "on_train_epoch_end",
+    "training_epoch_end",
+    "validation_epoch_end",
+    programs="trainer",
+)
+def rate_read_before_schedulers(function: cst.FunctionDef, context: Context) -> Iterator[Finding]:
+    code = context.source.code(function.body)
+    reads_rate = "param_groups" in code or "get_last_lr" in code
+    if context.release.steps_schedulers_after_validation and reads_rate and context.facts.mentions("lr_scheduler"):
+        yield context.finding(
+            function.name, "FC566", "it ran before the schedulers stepped, and now sees the next rate"
+        )
