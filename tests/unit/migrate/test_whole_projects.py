@@ -241,3 +241,10 @@ def test_a_script_that_a_cell_writes_is_a_program_of_its_own():
         %%writefile train.py
         from lightning.fabric import Fabric
         Fabric(accelerator='cpu', devices=2, strategy="ddp_spawn")""")
+
+
+def test_a_ported_script_does_not_hide_an_old_one_that_shares_its_helper():
+    ported = "from fabric_compat import Lite\nfrom util import keep\nkeep(Lite(release='2'), x)\n"
+    make(first=ported, main=MAIN, util=UTIL)
+    write(Path("requirements.txt"), "pytorch-lightning==1.6.5\n")
+    assert "Lightning 1.6 behaviour" in command("check", ".").stderr

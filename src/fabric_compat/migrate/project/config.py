@@ -10,12 +10,15 @@ from functools import cache
 from pathlib import Path
 
 from fabric_compat.config.project import escape, read_setting
-from fabric_compat.config.releases import ReleaseChoice, choose_release, release_named
+from fabric_compat.config.releases import Release, ReleaseChoice, choose_release, release_named
 from fabric_compat.config.spellings import find_spellings
 from fabric_compat.diagnostics.notes import MESSAGES
 from fabric_compat.migrate.project.files import Ignore
 from fabric_compat.utils.suggest import suggest_choice
 
+_OLD_LITE_IMPORT = re.compile(
+    r"^[ \t]*(from|import) (pytorch_)?lightning\S*([._]lite\b|.*\bLightningLite\b)", re.MULTILINE
+)
 _RELEASE_IN_CODE = re.compile(
     r"(?:^[ \t]*class \w+\(|\bLite\(|\binstall\()[^()]*(?:\([^()]*\)[^()]*)*\brelease ?= ?[\"']([\w.]+)[\"']",
     re.MULTILINE,
@@ -32,6 +35,16 @@ def codes(values: object, place: str) -> tuple[str, ...]:
         if not any(message.startswith(code) for message in MESSAGES):
             raise ValueError(f"{place}: there is no code {code!r}. {suggest_choice(code, MESSAGES)}")
     return found
+
+
+def _find_named_release(path: Path, program: Mapping[Path, str]) -> Release | None:
+    """Return the release that `path` names in its code, or else the one that the program's other files agree on."""
+    matches = {file: _RELEASE_IN_CODE.search(code) for file, code in program.items() if "fabric_compat" in code}
+    named = {file: release_named(found[1], escape(file)) for file, found in matches.items() if found}
+    if named and any(map(_OLD_LITE_IMPORT.search, program.values())):  # A ported script must not hide an old one.
+        named = {file: release for file, release in named.items() if release.has_old_trainer}
+    agreed = set(named.values())
+    return named.get(path) or (agreed.pop() if len(agreed) == 1 else None)
 
 
 @dataclass(frozen=True)
@@ -52,9 +65,8 @@ class Selection:
 
     def release_for(self, path: Path, program: Mapping[Path, str]) -> ReleaseChoice:
         """Choose the release as `run` would for `path`. `program` has the code of the files that are read with it."""
-        ours = (code for code in program.values() if "fabric_compat" in code)
-        for found in filter(None, map(_RELEASE_IN_CODE.search, ours)):
-            return ReleaseChoice(release_named(found[1], escape(path)), "named in the code")
+        if named := _find_named_release(path, program):
+            return ReleaseChoice(named, "named in the code")
         if self.release:
             return self.release
         # The choice depends on the folder and on the spellings alone, and searching the folder for pins takes long.
