@@ -75,11 +75,12 @@ def measure_growth() -> None:
     }
     print("\n| Input | Seconds | With ten times as much |\n|---|---|---|")
     for name, write in cases.items():
-        times = []
-        for scale in (1, 10):
+        times: dict[int, list[float]] = {1: [], 10: []}
+        for scale in (1, 10) * ROUNDS:
             with tempfile.TemporaryDirectory() as folder:
-                times.append(measure(write(Path(folder), scale), Path(folder)))
-        print(f"| {name} | {times[0]:.2f} | {times[1] / times[0]:.1f} times as long |", flush=True)
+                times[scale].append(measure(write(Path(folder), scale), Path(folder)))
+        small, large = map(min, times.values())
+        print(f"| {name} | {small:.2f} | {large / small:.1f} times as long |", flush=True)
 
 
 def main() -> None:

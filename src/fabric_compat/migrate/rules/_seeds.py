@@ -50,13 +50,17 @@ def _pick_seed(call: cst.Call, seed: cst.BaseExpression | None, editor: Editor) 
 
 
 def _is_optional_flag(name: str, context: Context) -> bool:
+    return name in context.facts.remember(_list_optional_flags, lambda: set(_list_optional_flags(context)))
+
+
+def _list_optional_flags(context: Context) -> Iterator[str]:
+    """Yield the names of the program's command-line options that are None unless they are given."""
     for call in context.facts.calls("add_argument"):
         spellings = [str(literal(arg.value)).lstrip("-").replace("-", "_") for arg in call.args if not arg.keyword]
         given = arguments(call)
         is_option = bool(call.args) and str(literal(call.args[0].value)).startswith("-") and "required" not in given
-        if name in spellings and is_option and ("default" not in given or literal(given["default"]) is None):
-            return True
-    return False
+        if is_option and ("default" not in given or literal(given["default"]) is None):
+            yield from spellings
 
 
 @rule(cst.FunctionDef, "run")
