@@ -54,6 +54,10 @@ def test_a_checkpoint_with_plain_objects_loads_and_resumes(cases):
     assert get_value(cases["checkpoint_with_objects"]) == 8
 
 
+def test_the_oldest_releases_log_one_name_with_changing_options(try_cases):
+    assert get_value(try_cases("1.0")["one_name_logged_with_two_sets_of_options"]) == 2.0
+
+
 def test_the_cli_reads_an_old_configuration_file(try_cases):
     assert get_value(try_cases("1.4")["old_configuration_file"]) == [0.25, 8, ["epoch=1-step=7.ckpt"]]
 

@@ -128,6 +128,17 @@ def old_configuration_file():
 
 
 @case
+def one_name_logged_with_two_sets_of_options():
+    class Repeating(Model):
+        def training_step(self, batch, batch_idx):
+            self.log("size", 2.0, prog_bar=True, sync_dist=True)
+            self.log_dict({"size": 2.0})
+            return super().training_step(batch, batch_idx)
+
+    return fit(Repeating()).callback_metrics["size"].item()
+
+
+@case
 def logging_under_accumulation():
     fit(logger=pl.loggers.CSVLogger("logs"), accumulate_grad_batches=2)
 

@@ -255,7 +255,7 @@ def test_check_names_the_successors(tmp_path):
     """
     found = "\n".join(findings(write(tmp_path / "old.py", source)))
     assert "Use `torchmetrics.Metric`, which has no `compute_on_step`" in found
-    assert "The metrics themselves are in `torchmetrics` now" in found
+    assert "Use its namesake in `torchmetrics`, with `task=`" in found
 
 
 @pytest.mark.parametrize(("own", "count"), [("other", 2), ("setup_metrics", 1)])

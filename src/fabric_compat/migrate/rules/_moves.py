@@ -19,6 +19,7 @@ _CODES = {"strategies": "FC201", "plugins": "FC202", "accelerators": "FC203"}
 _IN_THE_TRAINER = ("DDPStrategy", "DeepSpeedStrategy", "SingleDeviceStrategy", "XLAStrategy", "MixedPrecision")
 _COPY_IT = "Copy what you need of it from your old release."
 _OUR_METRIC = "fabric_compat.metrics:Metric"
+_STOCK_ACCURACY = "its namesake in `torchmetrics`, with `task=`, and call `reset` after each `compute`"
 _STOCK_METRIC = "`torchmetrics.Metric`, which has no `compute_on_step`, and gives the ranks' lists rank by rank"
 
 
@@ -48,6 +49,8 @@ def find_move(path: str, use: cst.CSTNode | None, context: Context) -> Move | Ma
         return _to_lite(path, context) if is_for_lite or names.find_provided_target(path) else None
     if names.find_provided_target(path) == _OUR_METRIC:
         return ManualFix(Note("FC500", path, _STOCK_METRIC))
+    if (names.find_provided_target(path) or "").startswith("fabric_compat.trainer.metrics:"):
+        return ManualFix(Note("FC500", path, _STOCK_ACCURACY))
     record = names.find_removed_class(path)
     if record is not None and (is_for_lite or (names.find_provided_target(path) and names.is_in_fabric(path))):
         return _record_to_fabric(path, record, use, context)

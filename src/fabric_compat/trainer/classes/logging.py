@@ -81,5 +81,6 @@ def _adapt_to_hook(model: LightningModule, state: OldState, name: str, kwargs: K
         kwargs.update(on_step=False, on_epoch=True)
     if (earlier := results.get(f"{hook}.{name}")) is not None:
         kwargs.update({key: getattr(earlier.meta, key) for key in _POSITIONS[:-1]})
+        kwargs["sync_dist"] = earlier.meta.sync.should
         kwargs["logger"] = kwargs["logger"] and None  # `True` would warn if there is no logger.
     return True
