@@ -13,7 +13,7 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.strategies import Strategy
 
 from fabric_compat.accelerators.host import ThisHost
-from fabric_compat.bridges.lightning.old_environments import honour_old_methods
+from fabric_compat.bridges.lightning.clusters import adopt_environments, choose_environment
 from fabric_compat.config.releases import DEFAULT, Release
 from fabric_compat.config.settings import Overrides, SpeedOptions, read_overrides
 from fabric_compat.diagnostics.notes import Note
@@ -21,18 +21,15 @@ from fabric_compat.diagnostics.warning import warn
 from fabric_compat.distribution import distribution
 from fabric_compat.internals.fabric import InnerFabric
 from fabric_compat.internals.fabric_strategies import set_default_backend
-from fabric_compat.launch.clusters import detect_cluster
 from fabric_compat.launch.supervisor.script import join_parent
 from fabric_compat.lite._old_privates import PrecisionView
 from fabric_compat.lite._shortcuts import passive_precision
 from fabric_compat.strategies.base import ShardedStrategy
 from fabric_compat.strategies.xla import XLAStrategy
-from fabric_compat.translate.hardware import count_devices
 from fabric_compat.translate.result import FabricArguments, LegacyArguments
 from fabric_compat.translate.spec import ObjectSpec, quote_keywords
 from fabric_compat.translate.steps import translate_with_overrides
 from fabric_compat.utils import patches
-from fabric_compat.utils.classes import list_fabric_bases
 from fabric_compat.utils.loggers import register_loggers
 
 _BACKEND_VARIABLE = "PL_TORCH_DISTRIBUTED_BACKEND"
@@ -83,12 +80,8 @@ def build_state(
     arguments, as_written = translate_with_overrides(legacy, release, overrides, host)
     keywords = arguments.build()
     plugins = keywords["plugins"] = list(keywords.get("plugins", ()))
-    given = [*plugins, getattr(keywords.get("strategy"), "cluster_environment", None)]
-    environments = [plugin for plugin in given if "ClusterEnvironment" in list_fabric_bases(plugin)]
-    for environment in environments:
-        honour_old_methods(type(environment))
-    if not environments:
-        plugins.append(_choose_cluster_environment(arguments, host))
+    if not adopt_environments(plugins, keywords.get("strategy")):
+        plugins.append(choose_environment(arguments, host))
     fabric = InnerFabric(**keywords, callbacks=_as_list(callbacks), loggers=_as_list(loggers))
     register_loggers(fabric.loggers)
     precision = fabric.strategy.precision
@@ -127,11 +120,6 @@ def _as_list(value: object) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, (list, tuple)) else [value]
-
-
-def _choose_cluster_environment(arguments: FabricArguments, host: ThisHost) -> object:
-    count = count_devices(LegacyArguments(arguments.accelerator, arguments.strategy, arguments.devices), host)
-    return (detect_cluster(host.release, (count or 1) * arguments.num_nodes) or LightningEnvironment)()
 
 
 def _warn_of_clipping() -> None:

@@ -7,20 +7,16 @@ from collections.abc import Iterable
 
 import torch
 from lightning.fabric.accelerators import find_usable_cuda_devices
-from lightning.fabric.plugins.environments import LightningEnvironment
 
 from fabric_compat.accelerators.host import ThisHost
-from fabric_compat.bridges.lightning.old_environments import honour_old_methods
-from fabric_compat.launch.clusters import detect_cluster
+from fabric_compat.bridges.lightning.clusters import adopt_environments, choose_environment
 from fabric_compat.trainer.state import OldState
 from fabric_compat.translate.accelerators import get_hardware
-from fabric_compat.translate.hardware import count_devices
-from fabric_compat.translate.result import FabricArguments, LegacyArguments
+from fabric_compat.translate.result import FabricArguments
 from fabric_compat.translate.spec import ObjectSpec
 from fabric_compat.translate.trainer import SUMMARY_DEPTHS, TrainerTranslation
 from fabric_compat.translate.trainer_objects import TRAINER_ATTRIBUTES
 from fabric_compat.utils import patches
-from fabric_compat.utils.classes import list_fabric_bases
 from fabric_compat.utils.extras import check_engine_installed
 from fabric_compat.utils.types import Kwargs
 
@@ -47,13 +43,8 @@ def _build_hardware(arguments: FabricArguments, state: OldState) -> Kwargs:
             patches.ENGINE_VARIABLES.set_default(os.environ, "DS_ACCELERATOR", "cpu")
     keywords = {name: _build(value, state) for name, value in arguments.list_given().items()}
     plugins = keywords["plugins"] = [_build(plugin, state) for plugin in arguments.plugins]
-    given = [*plugins, getattr(keywords.get("strategy"), "cluster_environment", None)]
-    environments = [plugin for plugin in given if "ClusterEnvironment" in list_fabric_bases(plugin)]
-    for environment in environments:
-        honour_old_methods(type(environment))
-    count = count_devices(LegacyArguments(arguments.accelerator, strategy, arguments.devices), ThisHost(state.release))
-    if not environments and hardware != "tpu":
-        plugins.append((detect_cluster(state.release, (count or 1) * arguments.num_nodes) or LightningEnvironment)())
+    if not adopt_environments(plugins, keywords.get("strategy")) and hardware != "tpu":
+        plugins.append(choose_environment(arguments, ThisHost(state.release)))
     if state.removed.get("auto_select_gpus") and hardware == "cuda" and isinstance(arguments.devices, int):
         keywords["devices"] = find_usable_cuda_devices(arguments.devices)
     return keywords

@@ -14,6 +14,7 @@ import torch
 from fabric_compat.bridges.torch.zero_grad import leaving_zeros
 from fabric_compat.comm.rank_monitor import record_errors_of_run
 from fabric_compat.config import settings
+from fabric_compat.diagnostics.errors import convert_errors
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
 from fabric_compat.internals.fabric_launchers import start_method
@@ -48,7 +49,8 @@ def _launch(today: Hook, trainer: Trainer, function: Hook, *args: object, **kwar
     if settings.paths_are_provided:
         settings.provide_paths_to_children()  # Again, in case the program has set PYTHONPATH for itself.
     if not torch.distributed.is_initialized():
-        check_task_counts(strategy.cluster_environment, strategy.num_processes, strategy.num_nodes)
+        with convert_errors(get_state(trainer).release):
+            check_task_counts(strategy.cluster_environment, strategy.num_processes, strategy.num_nodes)
     if start_method(strategy) != "popen":
         return _spawn(trainer, entry_point)
     if not torch.distributed.is_initialized():
