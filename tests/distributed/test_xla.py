@@ -156,3 +156,9 @@ def test_no_metadata_server_is_asked_off_a_tpu_host(tmp_path, backend):
     for found, (keywords, outcome) in zip(result["ours"], expected, strict=True):
         assert found["questions"] == 0, keywords
         assert outcome in found["outcome"]
+
+
+def test_an_old_trainer_on_one_core_has_the_losses_of_plain_torch(tmp_path):
+    result = run("--lightning", "1.6", PROGRAMS / "trainer_job.py", "tpu_cores=1", cwd=tmp_path, env=REHEARSAL).result
+    assert result["ran_in"] == ["xla", "torch.float32"]
+    assert result["losses"] == pytest.approx(result["expected"], rel=1e-5)

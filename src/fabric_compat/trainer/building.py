@@ -9,6 +9,7 @@ import torch
 from lightning.fabric.accelerators import find_usable_cuda_devices
 
 from fabric_compat.accelerators.host import ThisHost
+from fabric_compat.accelerators.xla import XLAAccelerator, is_tpu_simulated
 from fabric_compat.bridges.lightning.clusters import adopt_environments, choose_environment
 from fabric_compat.trainer.state import OldState
 from fabric_compat.translate.accelerators import get_hardware
@@ -17,6 +18,7 @@ from fabric_compat.translate.spec import ObjectSpec
 from fabric_compat.translate.trainer import SUMMARY_DEPTHS, TrainerTranslation
 from fabric_compat.translate.trainer_objects import TRAINER_ATTRIBUTES
 from fabric_compat.utils import patches
+from fabric_compat.utils.classes import combine_classes
 from fabric_compat.utils.extras import check_engine_installed
 from fabric_compat.utils.types import Kwargs
 
@@ -42,6 +44,8 @@ def _build_hardware(arguments: FabricArguments, state: OldState) -> Kwargs:
         if hardware == "cpu":  # On import, DeepSpeed would choose a GPU if there is one.
             patches.ENGINE_VARIABLES.set_default(os.environ, "DS_ACCELERATOR", "cpu")
     keywords = {name: _build(value, state) for name, value in arguments.list_given().items()}
+    if isinstance(arguments.accelerator, str) and hardware == "tpu" and is_tpu_simulated():
+        keywords["accelerator"] = combine_classes(XLAAccelerator, state.package["accelerators:XLAAccelerator"])()
     plugins = keywords["plugins"] = [_build(plugin, state) for plugin in arguments.plugins]
     if not adopt_environments(plugins, keywords.get("strategy")) and hardware != "tpu":
         plugins.append(choose_environment(arguments, ThisHost(state.release)))
