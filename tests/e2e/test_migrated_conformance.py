@@ -20,7 +20,7 @@ QUICK = (
 )
 # What is left to do by hand: the code of a finding, and the text of the line that is responsible.
 BY_HAND = {
-    "t11_builtin_metrics": ("FC501", "Accuracy()"),
+    "t11_builtin_metrics": ("FC500", "Accuracy()"),
     "t14_averaged_weights_and_callbacks": ("FC566", "__version__"),
     "t16_several_loaders": ("FC561", "def get_progress_bar_dict"),
     "v15_accelerator_object": ("FC505", "CPUAccelerator("),

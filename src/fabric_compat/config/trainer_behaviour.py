@@ -163,6 +163,9 @@ class TrainerBehaviour:
     )
 
     # Outputs and logging
+    reduces_epochs_over_ranks: bool = _during(
+        "1.4", "1.6", "An epoch's logged value was reduced over the ranks, also without `sync_dist`."
+    )
     reports_undivided_loss: bool = _until("1.4", "The loss in a step's outputs was not divided by the accumulation.")
     detaches_outputs: bool = _until("1.5", "Everything that `training_step` returned was detached.")
     groups_outputs_by_optimizer: bool = _until(
@@ -286,6 +289,17 @@ class TrainerBehaviour:
     stores_returned_callback_state: bool = _until(
         "1.7", "What a callback's `on_save_checkpoint` returned was stored, and came back in `on_load_checkpoint`."
     )
+    stops_when_all_ranks_agree: bool = _until("1.8", "`EarlyStopping` stopped only if every rank wanted to.")
+    restores_counters_for_testing: bool = _during(
+        "1.5", "1.8", "`test(ckpt_path=...)` also took the checkpoint's `current_epoch` and `global_step`."
+    )
+
+    # Other callbacks
+    tracks_frozen_batch_norm: bool = _until(
+        "1.7", "A batch norm that `BaseFinetuning` froze still kept its statistics."
+    )
+    keeps_weights_after_pruning: bool = _always("`ModelPruning` never put the first weights back for a lottery ticket.")
+    nests_written_predictions: bool = _always("`write_on_epoch_end` got one list for each loader, also for one loader.")
 
     # `LightningCLI`
     cli_always_fits: bool = _until("1.4", "`LightningCLI` had no subcommands, and called `fit`.")

@@ -19,6 +19,8 @@ PRIVATE_NAMES: Mapping[str, str] = {
         _call_callbacks_on_load_checkpoint _call_callbacks_on_save_checkpoint _call_configure_model
         _call_lightning_datamodule_hook _call_lightning_module_hook _call_setup_hook _call_strategy_hook _interrupt
     """,
+    "trainer.connectors.logger_connector.result:_ResultCollection": "_get_cache",
+    "callbacks:ModelPruning": "_copy_param",
     "core.module": "is_param_in_hook_signature",
     "loops.training_epoch_loop": "is_param_in_hook_signature",
     "trainer.trainer": "_verify_loop_configurations",
@@ -55,7 +57,9 @@ PRIVATE_NAMES: Mapping[str, str] = {
         _on_evaluation_end _on_evaluation_epoch_end _on_evaluation_epoch_start _on_evaluation_model_eval
         _on_evaluation_model_train _should_reload_val_dl _verify_dataloader_idx_requirement on_run_end reset
     """,
-    "loops.prediction_loop:_PredictionLoop": "_on_predict_model_train _verify_dataloader_idx_requirement",
+    "loops.prediction_loop:_PredictionLoop": """
+        _build_step_args_from_hook_kwargs _on_predict_model_train _verify_dataloader_idx_requirement
+    """,
     "loops.fetchers": "_DataFetcher _PrefetchDataFetcher",
     "core.optimizer": "_validate_multiple_optimizers_support _validate_scheduler_api",
     "core.saving": "pl_load",

@@ -24,6 +24,7 @@ from fabric_compat.trainer import options
 from fabric_compat.trainer.attributes import OldAttributes
 from fabric_compat.trainer.building import build_keywords
 from fabric_compat.trainer.checks import OLD_STEPS, accept_old_models, refuse_old_steps
+from fabric_compat.trainer.classes.logging import reduce_epochs_over_ranks
 from fabric_compat.trainer.connectors.checkpoints import CheckpointConnector, is_requeue_file, is_tuner_file
 from fabric_compat.trainer.connectors.data import DataConnector
 from fabric_compat.trainer.connectors.signals import SignalConnector
@@ -241,6 +242,7 @@ class OldTrainer(OldAttributes):
         with (
             accept_old_models(self),
             remember_signatures(state.package),
+            reduce_epochs_over_ranks(state),
             replace_helpers(self._logger_connector, **kept),
         ):
             return super()._run(model, None if is_deferred else ckpt_path, weights_only)

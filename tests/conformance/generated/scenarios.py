@@ -496,6 +496,88 @@ def missing_checkpoint():
     return trainer.global_step
 
 
+@scenario(2)
+def frozen_batch_norm():
+    class Normed(Model):
+        def forward(self, rows):
+            return super().forward(self.norm(rows))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.layer.parameters(), 0.1)
+
+    model = Normed()
+    model.norm = torch.nn.BatchNorm1d(3)
+    pl.callbacks.BaseFinetuning.freeze(model.norm, train_bn=False)
+    make_trainer().fit(model, load())
+    return model.norm.running_mean.tolist()
+
+
+@scenario(4)
+def pruning():
+    model = Model()
+    torch.nn.init.constant_(model.layer.weight[:, :1], 0.01)
+    pruner = pl.callbacks.ModelPruning("l1_unstructured", [(model.layer, "weight")], amount=0.34)
+    make_trainer(callbacks=[pruner]).fit(model, load())
+    return model.layer.weight.tolist()
+
+
+@scenario(3)
+def written_predictions():
+    class Predicting(Model):
+        def predict_step(self, batch, batch_idx, dataloader_idx=None):
+            return batch_idx
+
+    class Writer(pl.callbacks.BasePredictionWriter):
+        def write_on_batch_end(self, *args):
+            pass
+
+        def write_on_epoch_end(self, trainer, pl_module, predictions, batch_indices):
+            pl_module.seen.append(predictions)
+
+    model = Predicting()
+    make_trainer(callbacks=[Writer("epoch")]).predict(model, load())
+    return model.seen
+
+
+@scenario(3, 3)
+def prediction_with_a_required_index():
+    class Predicting(Model):
+        def predict_step(self, batch, batch_idx, dataloader_idx):
+            return batch_idx
+
+    return make_trainer().predict(Predicting(), load())
+
+
+@scenario(5)
+def counters_after_testing_a_file():
+    first, second = make_trainer(), make_trainer()
+    first.fit(Validated(), load())
+    second.test(Validated(), load(), ckpt_path=first.checkpoint_callback.best_model_path, verbose=False)
+    return second.current_epoch, second.global_step
+
+
+@scenario()
+def stage_in_a_text():
+    class Naming(Model):
+        def setup(self, stage):
+            self.seen.append(f"data/{stage}")
+
+    model = Naming()
+    make_trainer().fit(model, load())
+    return model.seen
+
+
+@scenario()
+def batches_of_a_progress_bar():
+    class Bar(pl.callbacks.TQDMProgressBar if MINOR >= 5 else pl.callbacks.ProgressBar):
+        def on_train_end(self, trainer, pl_module):
+            pl_module.seen.append(self.train_batch_idx)
+
+    model = Model()
+    pl.Trainer(callbacks=[Bar()], logger=False, max_epochs=1).fit(model, load())
+    return model.seen
+
+
 class Pair(Validated):
     def __init__(self, options):
         super().__init__()

@@ -7,7 +7,15 @@ from collections.abc import Iterator
 import libcst as cst
 
 from fabric_compat.migrate._rule import Context, Finding, rewrite_keywords, rule
-from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal, positions, with_arguments
+from fabric_compat.migrate.editing.calls import (
+    NOT_LITERAL,
+    arguments,
+    is_starred,
+    last_name,
+    literal,
+    positions,
+    with_arguments,
+)
 from fabric_compat.migrate.editing.editor import Editor
 from fabric_compat.migrate.rules._ported import use_helper
 
@@ -102,3 +110,41 @@ def rate_read_before_schedulers(function: cst.FunctionDef, context: Context) -> 
         yield context.finding(
             function.name, "FC566", "it ran before the schedulers stepped, and now sees the next rate"
         )
+
+
+# The field of the releases on which a callback behaved differently, and how.
+_CHANGED = {
+    "ModelPruning": (
+        "keeps_weights_after_pruning",
+        "a lottery ticket never put the first weights back. Pass `use_lottery_ticket_hypothesis=False` for that",
+    ),
+    "BasePredictionWriter": (
+        "nests_written_predictions",
+        "with one loader, `write_on_epoch_end` now gets that loader's list, without a list around it",
+    ),
+    **dict.fromkeys(
+        ("BaseFinetuning", "BackboneFinetuning"),
+        ("tracks_frozen_batch_norm", "a frozen batch norm now stops updating its statistics"),
+    ),
+}
+
+
+@rule(cst.Call, "ModelPruning", "BackboneFinetuning", programs="trainer")
+def changed_callbacks(call: cst.Call, context: Context) -> Iterator[Finding]:
+    option = arguments(call).get("use_lottery_ticket_hypothesis")
+    if option is None or literal(option) is not False:
+        yield from _report_change(call.func, context)
+
+
+@rule(cst.ClassDef, programs="trainer")
+def changed_base_callbacks(cls: cst.ClassDef, context: Context) -> Iterator[Finding]:
+    for base in cls.bases:
+        yield from _report_change(base.value, context)
+
+
+def _report_change(name: cst.BaseExpression, context: Context) -> Iterator[Finding]:
+    for path in context.paths(name):
+        field, change = _CHANGED.get(path.rpartition(".")[2], ("", ""))
+        if field and path.startswith(("lightning.", "pytorch_lightning.")) and getattr(context.release, field):
+            yield context.finding(name, "FC566", change)
+            return

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
+from functools import partial
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from fabric_compat.config.trainer_names import REMOVED_HOOKS
@@ -26,6 +30,13 @@ if TYPE_CHECKING:
     from pytorch_lightning.callbacks import BaseFinetuning, EarlyStopping
 
 _STOPPING_POSITIONS = ("monitor", "min_delta", "patience", "verbose", "mode")
+# The loop whose finished batches each of a progress bar's old attributes counted.
+_BATCH_COUNTS = {
+    "train_batch_idx": "fit_loop.epoch_loop",
+    "val_batch_idx": "_evaluation_loop",
+    "test_batch_idx": "test_loop",
+    "predict_batch_idx": "predict_loop",
+}
 
 
 def adapt_callbacks(package: TrainerPackage) -> None:
@@ -54,7 +65,13 @@ def adapt_callbacks(package: TrainerPackage) -> None:
         on_train_epoch_start=_start_averaging,
         on_train_end=_end_averaging,
     )
+    for name in ("freeze_module", "make_trainable"):
+        today = getattr(stock.BaseFinetuning, name)
+        add_members(stock.BaseFinetuning, **{name: staticmethod(partial(_keep_tracking, stock.BaseFinetuning, today))})
+    add_members(stock.ModelPruning, _copy_param=staticmethod(partial(_copy_weight, stock.ModelPruning._copy_param)))
+    wrap_methods(stock.BasePredictionWriter, on_predict_epoch_end=_write_predictions)
     wrap_methods(stock.ProgressBar, get_metrics=_get_bar_metrics)
+    add_members(stock.ProgressBar, **{name: property(partial(_count_batches, name)) for name in _BATCH_COUNTS})
     add_members(stock.TQDMProgressBar, main_progress_bar=stock.TQDMProgressBar.train_progress_bar)
 
 
@@ -95,7 +112,12 @@ def _stop_at_epoch_end(today: Method, self: EarlyStopping, trainer: Trainer, *ar
 def _check_stopping(today: Method, self: EarlyStopping, trainer: Trainer, pl_module: object = None) -> None:
     if self.monitor == "early_stop_on" and self.monitor not in trainer.callback_metrics:
         self.monitor = "val_loss"
-    today(self, trainer)
+    state, decide = find_state(trainer), trainer.strategy.reduce_boolean_decision
+    if state is None or not state.release.stops_when_all_ranks_agree:
+        today(self, trainer)
+        return
+    with replace_helpers(trainer.strategy, reduce_boolean_decision=lambda stops, **_: decide(stops, all=True)):
+        today(self, trainer)
 
 
 def _initialise_lambda(today: Method, self: object, *args: object, **kwargs: object) -> None:
@@ -113,6 +135,31 @@ def _finetune(today: Method, self: BaseFinetuning, trainer: Trainer, pl_module: 
 
     with replace_helpers(self, finetune_function=pass_index):
         today(self, trainer, pl_module)
+
+
+def _keep_tracking(cls: type[BaseFinetuning], today: Method, modules: Any) -> None:
+    """Freeze or unfreeze, and leave each batch norm's `track_running_stats` alone if the release did."""
+    modules = list(modules) if isinstance(modules, Iterator) else modules
+    layers = cls.flatten_modules(modules) if choose_trainer_release().tracks_frozen_batch_norm else []
+    tracking = {layer: layer.track_running_stats for layer in layers if hasattr(layer, "track_running_stats")}
+    today(modules)
+    for layer, tracks in tracking.items():
+        layer.track_running_stats = tracks
+
+
+def _copy_weight(today: Method, new: object, old: object, name: str) -> None:
+    """Write only to the masked weight, which the next forward pass computes anew, if the release did."""
+    if choose_trainer_release().keeps_weights_after_pruning:
+        new = SimpleNamespace(**{name: getattr(new, name)})
+    today(new, old, name)
+
+
+def _write_predictions(today: Method, self: Any, trainer: Trainer, pl_module: object, *outputs: object) -> None:
+    state, loop = find_state(trainer), trainer.predict_loop
+    if state is None or not state.release.nests_written_predictions:
+        today(self, trainer, pl_module)
+    elif self.interval.on_epoch:
+        self.write_on_epoch_end(trainer, pl_module, loop._predictions, loop.epoch_batch_indices)
 
 
 def _initialise_averaging(today: Method, self: Any, *args: object, **kwargs: object) -> None:
@@ -141,3 +188,8 @@ def _end_averaging(today: Method, self: object, trainer: Trainer, pl_module: obj
 
 def _get_bar_metrics(today: Method, self: object, trainer: Any, pl_module: object) -> object:
     return today(self, trainer, pl_module) if find_state(trainer) is None else trainer.progress_bar_dict
+
+
+def _count_batches(name: str, bar: Any) -> int:
+    count: int = attrgetter(_BATCH_COUNTS[name])(bar.trainer).batch_progress.current.processed
+    return count

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from fabric_compat.trainer.classes.members import Method
-from fabric_compat.trainer.state import OldState, find_state
+from fabric_compat.trainer.state import OldState, find_state, replace_helpers
 from fabric_compat.utils.types import Kwargs
 
 if TYPE_CHECKING:
@@ -84,3 +85,24 @@ def _adapt_to_hook(model: LightningModule, state: OldState, name: str, kwargs: K
         kwargs["sync_dist"] = earlier.meta.sync.should
         kwargs["logger"] = kwargs["logger"] and None  # `True` would warn if there is no logger.
     return True
+
+
+@contextmanager
+def reduce_epochs_over_ranks(state: OldState) -> Iterator[None]:
+    """Compute each epoch's logged values as with `sync_dist=True` inside the block, if the release did."""
+    results = state.package["trainer.connectors.logger_connector.result:_ResultCollection"]
+    today = results._get_cache
+
+    def read(metric: Any, on_step: bool) -> object:
+        if on_step or not metric.meta.on_epoch or metric._computed is not None:
+            return today(metric, on_step)
+        was_synced, metric.meta.sync.should = metric.meta.sync.should, True
+        try:
+            return today(metric, on_step)
+        finally:
+            metric.meta.sync.should = was_synced
+
+    with replace_helpers(
+        results, **{"_get_cache": staticmethod(read)} if state.release.reduces_epochs_over_ranks else {}
+    ):
+        yield

@@ -39,6 +39,8 @@ def adapt_module(package: TrainerPackage) -> None:
     cls = package[":LightningModule"]
     add_removed_hooks(cls, REMOVED_HOOKS.keys() - {"get_progress_bar_dict", "log_grad_norm"})
     ignore_lost_arguments(package["core.hooks:ModelHooks"], SHORTENED_HOOKS)
+    # Before Python 3.11, `f"{stage}"` was "fit".
+    add_members(package["trainer.states:TrainerFn"], __format__=lambda self, spec: format(self.value, spec))
     mark_empty_hooks(package["core.hooks:ModelHooks"], _HOOKS_OF_EVERY_STEP)
     ignore_lost_arguments(cls, ["optimizer_zero_grad"])
     wrap_methods(package["core.hooks:DataHooks"], transfer_batch_to_device=_transfer_batch)

@@ -100,7 +100,10 @@ class CheckpointConnector(trainer_bases.CheckpointConnector):
             super().restore_callbacks()
 
     def restore_loops(self) -> None:
-        if self.trainer.state.fn != "fit" or not self._loaded_checkpoint:
+        if not self._loaded_checkpoint:
+            return
+        if self.trainer.state.fn != "fit":
+            self._restore_counters()
             return
         super().restore_loops()
         loop, release = self.trainer.fit_loop, get_state(self.trainer).release
@@ -116,6 +119,18 @@ class CheckpointConnector(trainer_bases.CheckpointConnector):
             warn(
                 Note("FC326", "resuming inside an epoch", "that epoch's logged means cover only its remaining batches")
             )
+
+    def _restore_counters(self) -> None:
+        release, loop, stored = get_state(self.trainer).release, self.trainer.fit_loop, self._loaded_checkpoint
+        if not (release.restores_counters_for_testing and {"epoch", "global_step"} <= stored.keys()):
+            return
+        logged_steps = (
+            stored["global_step"] if release.counts_batches_as_steps else loop.epoch_loop._batches_that_stepped
+        )
+        loop.epoch_progress.current.completed = stored["epoch"]
+        loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = stored["global_step"]
+        loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = stored["global_step"]
+        loop.epoch_loop._batches_that_stepped = logged_steps
 
 
 def is_requeue_file(path: object) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from fabric_compat.internals import trainer_bases
 from fabric_compat.trainer.hooks.calling import call_model, call_removed, defines
+from fabric_compat.trainer.hooks.signatures import accepts
 from fabric_compat.trainer.loops.fetching import replace_loader_helpers
 from fabric_compat.trainer.outputs import log_returned
 from fabric_compat.trainer.state import get_state, replace_helpers
@@ -109,6 +110,10 @@ class EvaluationLoop(trainer_bases.EvaluationLoop):
 class PredictionLoop(trainer_bases.PredictionLoop):
     def _verify_dataloader_idx_requirement(self) -> None:
         """Do nothing. The index is passed by position, under any name, to the hooks that take it."""
+
+    def _build_step_args_from_hook_kwargs(self, hook_kwargs: Any, step_hook_name: str) -> tuple[object, ...]:
+        args = super()._build_step_args_from_hook_kwargs(hook_kwargs, step_hook_name)
+        return args if accepts(self.trainer.lightning_module.predict_step, *args) else (*args, 0)
 
     def _on_predict_model_train(self) -> None:
         """Leave the model in evaluation mode."""
