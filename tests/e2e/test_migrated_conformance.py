@@ -16,7 +16,7 @@ TRAINER_CASES = sorted(path.stem for path in FOLDER.glob("trainer/*.py"))
 QUICK = (
     *("v15_argparse_flags", "v16_ddp_sample_order", "v16_wrapper_state_dict", "v17_numpy_float64_batches"),
     *("v17_save_on_rank_zero", "v18_seeds", "t10_flags_and_adversary", "t15_resume_from_checkpoint"),
-    *("t16_optimizer_frequencies", "t19_shuffled_with_noise"),
+    *("t16_optimizer_frequencies", "t19_shuffled_with_noise", "t14_stopping_resuming_and_testing"),
 )
 # What is left to do by hand: the code of a finding, and the text of the line that is responsible.
 BY_HAND = {

@@ -18,7 +18,7 @@ DRAWN_PROGRAMS = 60
 def read_result(*command):
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     output = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
-    results = json.loads(output.rpartition("RESULT ")[2])
+    results = json.loads(output.rpartition("RESULT ")[2].splitlines()[0])
     return {name: value for name, value in results.items() if not (isinstance(value, dict) and "error" in value)}
 
 

@@ -65,6 +65,13 @@ _GONE_FROM_MODELS = {
     "datamodule": "`trainer.datamodule`",
     "truncated_bptt_steps": "manual optimization",
 }
+_DATA_MODULE_ARGUMENTS = ("dims", "train_transforms", "val_transforms", "test_transforms")
+_GONE_FROM_DATA_MODULES = (
+    *(*_DATA_MODULE_ARGUMENTS, "size", "has_prepared_data"),
+    *(f"has_{hook}_{stage}" for hook in ("setup", "teardown") for stage in ("fit", "validate", "test", "predict")),
+)
+_OWN_ATTRIBUTE = "an attribute that your data module sets itself"
+_OWN_PARAMETER = rf"def __init__\([^)]*\b({'|'.join(_DATA_MODULE_ARGUMENTS)})\b"
 
 
 def _is_stored(node: cst.Attribute, context: Context) -> bool:
@@ -143,9 +150,35 @@ def loader_keywords(call: cst.Call, context: Context) -> Iterator[Finding]:
 @rule(cst.Attribute, *_GONE_FROM_MODELS, programs="trainer")
 def model_attributes(node: cst.Attribute, context: Context) -> Iterator[Finding]:
     name = node.attr.value
-    is_own = name != "truncated_bptt_steps" and context.facts.mentions(rf"\.{name}\s*=[^=]|def {name}\(|\n\s+{name} = ")
+    is_own = name != "truncated_bptt_steps" and _is_defined(name, context)
     if name in _GONE_FROM_MODELS and not is_own and has_role(node.value, "module", context):
         yield context.finding(node, "FC564", _GONE_FROM_MODELS[name])
+
+
+@rule(cst.Attribute, *_GONE_FROM_DATA_MODULES, programs="trainer")
+def data_module_attributes(node: cst.Attribute, context: Context) -> Iterator[Finding]:
+    name = node.attr.value
+    if name in _GONE_FROM_DATA_MODULES and has_role(node.value, "data", context) and not _is_defined(name, context):
+        yield context.finding(node, "FC564", _OWN_ATTRIBUTE)
+
+
+@rule(cst.Call, programs="trainer")
+def data_module_arguments(call: cst.Call, context: Context) -> Iterator[Finding]:
+    """Report arguments that reach the constructor of `LightningDataModule`, which no longer has any."""
+    if not call.args:
+        return
+    cls = context.source.enclosing(call, cst.ClassDef)
+    if last_name(call) == "__init__" and cls is not None:
+        reaches_base = any(last_name(base.value) == "LightningDataModule" for base in cls.bases)
+    else:
+        is_old = any(last_name(arg.keyword) in _DATA_MODULE_ARGUMENTS for arg in call.args)
+        reaches_base = is_old and has_role(call, "data", context) and not context.facts.mentions(_OWN_PARAMETER)
+    if reaches_base and any(not arg.star for arg in call.args):
+        yield context.finding(call, "FC564", _OWN_ATTRIBUTE)
+
+
+def _is_defined(name: str, context: Context) -> bool:
+    return context.facts.mentions(rf"\.{name}\s*=[^=]|def {name}\(|\n\s+{name} = ")
 
 
 @rule(cst.Assign, programs="trainer")
