@@ -5,6 +5,7 @@ The real 1.9.5 runs all of it but `observe_ours` and what that calls.
 
 import os
 import pickle
+import sys
 import warnings
 
 import pytorch_lightning as pl
@@ -81,7 +82,7 @@ def observe(fabric):
         "own_autocast": str(product.dtype),
         "tpu": [TPUAccelerator.auto_device_count(), TPUAccelerator.parse_devices("3,")],
     }
-    return result if pl.__version__.startswith("1.") else {**result, **observe_ours(rank)}
+    return result if "fabric_compat" not in sys.modules else {**result, **observe_ours(rank)}
 
 
 class Net(nn.Module):

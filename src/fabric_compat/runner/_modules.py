@@ -35,11 +35,17 @@ def _get_package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
+def _show_version(installed: object, reader: FrameType) -> object:
+    """Return the release's version to the program, and the installed one to libraries."""
+    version = RECORDED_VERSIONS.get(choose_release().release.name)
+    return version if version and is_program(reader) else installed
+
+
 class _OldModule(ModuleType):
     def __getattribute__(self, name: str) -> object:
         value = super().__getattribute__(name)
-        if name == "__version__" and (version := RECORDED_VERSIONS.get(choose_release().release.name)):
-            return version if is_program(sys._getframe(1)) else value
+        if name == "__version__":
+            return _show_version(value, sys._getframe(1))
         if (name != "__all__" and name not in REBINDINGS) or _get_package(frame := sys._getframe(1)) in _INSIDERS:
             return value
         if name == "__all__":
@@ -77,7 +83,7 @@ class _OldModule(ModuleType):
             value = resolve("fabric_compat.trainer.metrics:Metric")
         if value is None:
             raise AttributeError(f"module {module!r} has no attribute {name!r}", name=name, obj=self)
-        return value
+        return _show_version(value, sys._getframe(1)) if name == "__version__" else value
 
     def __dir__(self) -> list[str]:
         successor = find_successor(self.__name__)
