@@ -42,8 +42,8 @@ NAMES = {
     "lightning/pytorch": """
         _SUPPORTED_MODES _accumulated_batches_reached _call_and_handle_interrupt _call_strategy_hook _callback_metrics
         _can_stop_early _checkpoint_connector _data_connector _data_fetcher _data_source _detect_anomaly
-        _every_n_epochs _every_n_train_steps _first_loop_iter _get _hpc_resume_path _interrupt _is_sequential
-        _last_checkpoint_saved _lightning_optimizers _logger_connector _mode _monitor_candidates
+        _every_n_epochs _every_n_train_steps _first_loop_iter _get _get_cache _hpc_resume_path _interrupt
+        _is_sequential _last_checkpoint_saved _lightning_optimizers _logger_connector _mode _monitor_candidates
         _num_ready_batches_reached _on_after_fetch _on_before_fetch _on_before_zero_grad _optimizer_zero_grad
         _pl_migrate_checkpoint _predictions _prefix _register_signal _results _run_sanity_check _save_last_checkpoint
         _save_on_train_epoch_end _save_topk_checkpoint _should_check_val_epoch _should_save_on_train_epoch_end
