@@ -86,7 +86,11 @@ def todays_objects():
 @case
 def todays_tuner():
     trainer, model = make_trainer(max_epochs=3), Model()
-    finder = import_module(f"{pl.__name__}.tuner").Tuner(trainer).lr_find(model, num_training=5, update_attr=False)
+    finder = (
+        import_module(f"{pl.__name__}.tuner")
+        .Tuner(trainer)
+        .lr_find(model, num_training=5, early_stop_threshold=None, update_attr=False)
+    )
     STEPS.clear()
     trainer.fit(model)
     return [sum(loss > 0 for loss in finder.results["loss"]), len(STEPS), trainer.global_step]
@@ -211,6 +215,7 @@ def two_optimizers_without_an_index():
 
 def try_case(function):
     STEPS.clear()
+    torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         os.chdir(folder)
