@@ -11,6 +11,7 @@ from lightning.fabric.accelerators import find_usable_cuda_devices
 from fabric_compat.accelerators.host import ThisHost
 from fabric_compat.accelerators.xla import XLAAccelerator, is_tpu_simulated
 from fabric_compat.bridges.lightning.clusters import adopt_environments, choose_environment
+from fabric_compat.strategies.deepspeed.hardware import keep_deepspeed_on_cpu
 from fabric_compat.trainer.state import OldState
 from fabric_compat.translate.accelerators import get_hardware
 from fabric_compat.translate.result import FabricArguments
@@ -41,8 +42,8 @@ def _build_hardware(arguments: FabricArguments, state: OldState) -> Kwargs:
     strategy, hardware = arguments.strategy, get_hardware(arguments.accelerator)
     if strategy.startswith("deepspeed") if isinstance(strategy, str) else strategy.is_a("DeepSpeedStrategy"):
         check_engine_installed("deepspeed")
-        if hardware == "cpu":  # On import, DeepSpeed would choose a GPU if there is one.
-            patches.ENGINE_VARIABLES.set_default(os.environ, "DS_ACCELERATOR", "cpu")
+        if hardware == "cpu":
+            keep_deepspeed_on_cpu()
     keywords = {name: _build(value, state) for name, value in arguments.list_given().items()}
     if isinstance(arguments.accelerator, str) and hardware == "tpu" and is_tpu_simulated():
         keywords["accelerator"] = combine_classes(XLAAccelerator, state.package["accelerators:XLAAccelerator"])()

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from lightning.fabric.strategies import STRATEGY_REGISTRY
 
+from fabric_compat.strategies.deepspeed.hardware import keep_deepspeed_on_cpu
 from fabric_compat.strategies.registry import find_class_to_build, upgrade_instance
 from fabric_compat.translate.accelerators import get_hardware
 from fabric_compat.translate.spec import STRATEGY_ATTRIBUTES, ObjectSpec
 from fabric_compat.translate.strategies import ShardedSpec
-from fabric_compat.utils import patches
 from fabric_compat.utils.extras import check_engine_installed
 from fabric_compat.utils.lightning_copies import convert_standalone
 from fabric_compat.utils.types import Kwargs
@@ -34,8 +33,7 @@ def build_keywords(given: Kwargs) -> dict[str, object]:
         and isinstance(given.get("strategy"), ObjectSpec)
         and given["strategy"].is_a("DeepSpeedStrategy")
     ):
-        # On import, DeepSpeed would choose a GPU if there is one.
-        patches.ENGINE_VARIABLES.set_default(os.environ, "DS_ACCELERATOR", "cpu")
+        keep_deepspeed_on_cpu()
     return {name: build(value) for name, value in given.items()}
 
 

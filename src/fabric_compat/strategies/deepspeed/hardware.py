@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import os
+
 from fabric_compat.utils import patches
+
+
+def keep_deepspeed_on_cpu() -> None:
+    """Call this before DeepSpeed is imported. On import, it would choose a GPU if there is one."""
+    patches.ENGINE_VARIABLES.set_default(os.environ, "DS_ACCELERATOR", "cpu")
 
 
 def prepare_hardware(hardware: str) -> None:

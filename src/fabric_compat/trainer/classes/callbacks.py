@@ -1,4 +1,4 @@
-"""The old hooks of `Callback`, and the old arguments of the stock callbacks."""
+"""The old hooks of `Callback`, and the old arguments and behaviour of Lightning's smaller callbacks."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from fabric_compat.config.trainer_names import REMOVED_HOOKS
 from fabric_compat.internals.trainer import TrainerPackage
+from fabric_compat.trainer.classes.early_stopping import adapt_early_stopping
 from fabric_compat.trainer.classes.members import (
     SHORTENED_HOOKS,
     Method,
@@ -20,16 +21,14 @@ from fabric_compat.trainer.classes.members import (
     mark_empty_hooks,
     wrap_methods,
 )
-from fabric_compat.trainer.classes.model_checkpoint import adapt_model_checkpoint, guess_mode
+from fabric_compat.trainer.classes.model_checkpoint import adapt_model_checkpoint
 from fabric_compat.trainer.hooks.signatures import accepts
 from fabric_compat.trainer.state import choose_trainer_release, find_state, replace_helpers
-from fabric_compat.utils.types import Kwargs
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
-    from pytorch_lightning.callbacks import BaseFinetuning, EarlyStopping
+    from pytorch_lightning.callbacks import BaseFinetuning
 
-_STOPPING_POSITIONS = ("monitor", "min_delta", "patience", "verbose", "mode")
 # The loop whose finished batches each of a progress bar's old attributes counted.
 _BATCH_COUNTS = {
     "train_batch_idx": "fit_loop.epoch_loop",
@@ -50,13 +49,7 @@ def adapt_callbacks(package: TrainerPackage) -> None:
     wrap_methods(stock.Callback, on_save_checkpoint=lambda *_, **__: None, on_load_checkpoint=lambda *_, **__: None)
     hooks = [name for name, hook in vars(stock.Callback).items() if name.startswith("on_") and inspect.isfunction(hook)]
     mark_empty_hooks(stock.Callback, hooks)
-    wrap_methods(
-        stock.EarlyStopping,
-        __init__=_initialise_stopping,
-        setup=_set_up_stopping,
-        on_train_epoch_end=_stop_at_epoch_end,
-        _run_early_stopping_check=_check_stopping,
-    )
+    adapt_early_stopping(package)
     wrap_methods(stock.LambdaCallback, __init__=_initialise_lambda)
     wrap_methods(stock.BaseFinetuning, on_train_epoch_start=_finetune)
     wrap_methods(
@@ -73,51 +66,6 @@ def adapt_callbacks(package: TrainerPackage) -> None:
     wrap_methods(stock.ProgressBar, get_metrics=_get_bar_metrics)
     add_members(stock.ProgressBar, **{name: property(partial(_count_batches, name)) for name in _BATCH_COUNTS})
     add_members(stock.TQDMProgressBar, main_progress_bar=stock.TQDMProgressBar.train_progress_bar)
-
-
-def _initialise_stopping(today: Method, self: EarlyStopping, *args: object, **kwargs: Any) -> None:
-    release = choose_trainer_release()
-    given: Kwargs = dict(zip(_STOPPING_POSITIONS, args, strict=False), **kwargs)
-    given["monitor"] = given.get("monitor") or "early_stop_on"
-    if given.get("mode", "auto" if release.guesses_monitor_mode else "min") == "auto":
-        is_guessed = given["monitor"] == "acc" or not release.stops_upwards_for_acc_alone
-        given["mode"] = guess_mode(given["monitor"]) if is_guessed else "min"
-    if release.trains_on_after_nan:
-        given.setdefault("check_finite", False)
-    names = list(inspect.signature(today).parameters)[1:]
-    today(self, **dict(zip(names, args, strict=False)) | given)
-
-
-def _set_up_stopping(today: Method, self: EarlyStopping, trainer: Trainer, *args: object, **kwargs: object) -> None:
-    release = state.release if (state := find_state(trainer)) else None
-    has_own_moment = release and (release.checks_on_validation_end or release.checks_on_every_epoch_end)
-    if release and has_own_moment and self._check_on_train_epoch_end is None:
-        self._check_on_train_epoch_end = release.checks_on_every_epoch_end
-    today(self, trainer, *args, **kwargs)
-
-
-def _stop_at_epoch_end(today: Method, self: EarlyStopping, trainer: Trainer, *args: object, **kwargs: object) -> None:
-    state = find_state(trainer)
-    acts_now = (
-        state is not None
-        and state.release.stops_early_without_validation
-        and not state.release.validates_after_epoch_hooks
-    )
-    if acts_now and not trainer.enable_validation and self.monitor in trainer.callback_metrics:
-        self._run_early_stopping_check(trainer)
-    else:
-        today(self, trainer, *args, **kwargs)
-
-
-def _check_stopping(today: Method, self: EarlyStopping, trainer: Trainer, pl_module: object = None) -> None:
-    if self.monitor == "early_stop_on" and self.monitor not in trainer.callback_metrics:
-        self.monitor = "val_loss"
-    state, decide = find_state(trainer), trainer.strategy.reduce_boolean_decision
-    if state is None or not state.release.stops_when_all_ranks_agree:
-        today(self, trainer)
-        return
-    with replace_helpers(trainer.strategy, reduce_boolean_decision=lambda stops, **_: decide(stops, all=True)):
-        today(self, trainer)
 
 
 def _initialise_lambda(today: Method, self: object, *args: object, **kwargs: object) -> None:
@@ -148,7 +96,7 @@ def _keep_tracking(cls: type[BaseFinetuning], today: Method, modules: Any) -> No
 
 
 def _copy_weight(today: Method, new: object, old: object, name: str) -> None:
-    """Write only to the masked weight, which the next forward pass computes anew, if the release did."""
+    """Make `ModelPruning` reset only the masked weight, as in 1.x. The next forward pass overwrites that weight."""
     if choose_trainer_release().keeps_weights_after_pruning:
         new = SimpleNamespace(**{name: getattr(new, name)})
     today(new, old, name)
@@ -163,7 +111,7 @@ def _write_predictions(today: Method, self: Any, trainer: Trainer, pl_module: ob
 
 
 def _initialise_averaging(today: Method, self: Any, *args: object, **kwargs: object) -> None:
-    """Until 1.6 the start came first, and without `swa_lrs` the optimizer kept its rate."""
+    """Accept the old arguments of `StochasticWeightAveraging`: `swa_epoch_start` first, and no `swa_lrs`."""
     if choose_trainer_release().takes_averaging_start_first:
         kwargs |= dict(zip(("swa_epoch_start", "swa_lrs"), args, strict=False))
         args = ()
