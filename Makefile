@@ -16,7 +16,7 @@ GPU_PYTHON = $(PYTHON)
 endif
 GPU_REPORT = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) tests/gpu_report.py build/$@.txt
 
-.PHONY: demo test-fast test test-full test-xla test-slurm test-gpu lint docs bench bench-gpu
+.PHONY: demo test-fast test test-full test-xla test-slurm test-gpu lint docs bench bench-gpu bench-alternatives
 
 demo: .venv/demo-ready
 	$(BIN)/fabric-compat run examples/train.py
@@ -67,6 +67,20 @@ bench: .venv/ready .venv-litgpt/ready
 
 bench-gpu: $(GPU_ENVIRONMENT)
 	$(GPU_REPORT) benchmarks/gpu.py $(BENCH_GPU_OPTIONS)
+
+bench-alternatives: .venv/ready build/old-releases/ready
+	$(BIN)/python benchmarks/_alternatives.py build/old-releases
+
+# Each real old release, with a torchmetrics that it can import and the last setuptools that has `pkg_resources`.
+OLD_RELEASES = 1.0.8:0.2.0 1.1.4:0.2.0 1.2.9:0.2.0 1.3.5:0.6.0 1.4.2:0.6.0 1.5.10:0.11.4 1.6.5:0.11.4 1.7.7:0.11.4 1.8.6:0.11.4 1.9.5:0.11.4
+build/old-releases/ready: | .venv/ready
+	$(PYTHON) -m venv $(@D)/installer
+	$(@D)/installer/bin/pip install --quiet 'pip<24.1'  # A later pip refuses the metadata of some of them.
+	set -e; for pair in $(OLD_RELEASES); do release=$${pair%:*}; \
+		$(@D)/installer/bin/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(@D)/$${release%.*} \
+			pytorch-lightning==$$release torchmetrics==$${pair#*:} setuptools==80.9.0 pyDeprecate==0.3.2 tensorboardX six; \
+	done
+	touch $@
 
 # The package alone, which is all that the example needs.
 .venv/demo-ready: pyproject.toml constraints.txt
