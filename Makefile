@@ -71,14 +71,16 @@ bench-gpu: $(GPU_ENVIRONMENT)
 bench-alternatives: .venv/ready build/old-releases/ready
 	$(BIN)/python benchmarks/_alternatives.py build/old-releases
 
-# Each real old release, with a torchmetrics that it can import and the last setuptools that has `pkg_resources`.
+# Each real old release with a torchmetrics that it can import, and what they all need beside today's torch.
 OLD_RELEASES = 1.0.8:0.2.0 1.1.4:0.2.0 1.2.9:0.2.0 1.3.5:0.6.0 1.4.2:0.6.0 1.5.10:0.11.4 1.6.5:0.11.4 1.7.7:0.11.4 1.8.6:0.11.4 1.9.5:0.11.4
-build/old-releases/ready: | .venv/ready
+OLD_NEEDS = setuptools==80.9.0 numpy==1.26.4 pyDeprecate==0.3.2 tensorboardX six
+INSTALL_OLD = $(@D)/installer/bin/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target
+build/old-releases/ready:
 	$(PYTHON) -m venv $(@D)/installer
 	$(@D)/installer/bin/pip install --quiet 'pip<24.1'  # A later pip refuses the metadata of some of them.
+	$(INSTALL_OLD) $(@D)/shared $(OLD_NEEDS)
 	set -e; for pair in $(OLD_RELEASES); do release=$${pair%:*}; \
-		$(@D)/installer/bin/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(@D)/$${release%.*} \
-			pytorch-lightning==$$release torchmetrics==$${pair#*:} setuptools==80.9.0 pyDeprecate==0.3.2 tensorboardX six; \
+		$(INSTALL_OLD) $(@D)/$${release%.*} pytorch-lightning==$$release torchmetrics==$${pair#*:}; \
 	done
 	touch $@
 

@@ -1,6 +1,6 @@
 """Count the recorded programs that give their old results in each way of keeping them. Run `make bench-alternatives`.
 
-The argument is a folder that has a real release of Lightning in each of `1.0` to `1.9`.
+The argument is a folder that has a real release of Lightning in each of `1.0` to `1.9`, and their needs in `shared`.
 """
 
 import argparse
@@ -41,7 +41,8 @@ def count_passes(cases: Path, command: list[str], *, renames: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("releases", type=Path)
-    pinned = f"PYTHONPATH={parser.parse_args().releases.resolve()}/{{release}}"
+    releases = parser.parse_args().releases.resolve()
+    pinned = f"PYTHONPATH={releases}/{{release}}:{releases}/shared"
     ways = {
         "Pin the old Lightning": (["env", pinned, sys.executable], False),
         "Lightning 2, with `LightningLite` renamed": ([sys.executable], True),
