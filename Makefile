@@ -16,7 +16,7 @@ GPU_PYTHON = $(PYTHON)
 endif
 GPU_REPORT = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) tests/gpu_report.py build/$@.txt
 
-.PHONY: demo test-fast test test-full test-xla test-slurm test-gpu lint docs bench bench-gpu bench-alternatives
+.PHONY: demo test-fast test test-full test-oldest test-xla test-slurm test-gpu lint docs bench bench-gpu bench-alternatives
 
 demo: .venv/demo-ready
 	$(BIN)/fabric-compat run examples/train.py
@@ -40,6 +40,10 @@ test-xla: .venv-xla/ready
 	tests/loopback-only $(MAKE) test-fast VENV=.venv-xla
 	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) -m 'exhaustive and not full' tests/unit/data
 	tests/loopback-only .venv-xla/bin/pytest $(PYTEST_OPTIONS) --ignore tests/unit -m 'not (full or slow or deepspeed or slurm or gpu)'
+
+# The fast tests, with each dependency at the lower bound that pyproject.toml declares.
+test-oldest: .venv-oldest/ready
+	tests/loopback-only .venv-oldest/bin/python -m pytest $(PYTEST_OPTIONS) -m 'not (full or exhaustive or deepspeed)' tests/unit
 
 # Needs root on Debian or Ubuntu. The cluster lives in a temporary folder and a network namespace of its own.
 SLURM_TESTS ?= slurm
@@ -116,4 +120,13 @@ build/old-releases/ready:
 	$(PYTHON) -m venv --clear .venv-litgpt
 	$(BIN)/python $(SITE) > "$$(.venv-litgpt/bin/python $(SITE))/borrowed.pth"
 	.venv-litgpt/bin/pip install --quiet --no-warn-conflicts litgpt==0.5.13 'transformers<5'
+	touch $@
+
+
+# What has no lower bound comes from `.venv-xla`, and so does the oldest torch.
+.venv-oldest/ready: .venv-xla/ready tests/lower_bounds.py
+	$(OLDEST_PYTHON) -m venv --clear .venv-oldest
+	.venv-xla/bin/python $(SITE) > "$$(.venv-oldest/bin/python $(SITE))/borrowed.pth"
+	.venv-oldest/bin/pip install --quiet --editable . $$(.venv-xla/bin/python tests/lower_bounds.py)
+	cp tests/quick_exit.pth "$$(.venv-oldest/bin/python $(SITE))"
 	touch $@

@@ -34,7 +34,7 @@ def git_url(source):
 
 
 @pytest.mark.parametrize("package", [wheel, git_url])
-def test_an_installed_copy_trains_the_example(tmp_path, package):
+def test_an_installed_copy_trains_the_examples(tmp_path, package):
     source, environment, work = (tmp_path.resolve() / name for name in ("source", "environment", "work"))
     shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
@@ -58,3 +58,10 @@ def test_an_installed_copy_trains_the_example(tmp_path, package):
     assert "world size: 2" in output
     assert "epoch 3: loss 0.54" in output
     assert (work / "runs" / "last.pt").is_file()
+
+    output = succeed(environment / "bin" / "fabric-compat", "run", "examples/trainer.py", cwd=work)
+    assert "epoch 2: generator 0.5543, critic 1.3619" in output
+    # The templates and the entries of the codes are data files, which a package can lose.
+    assert "gpus" in succeed(environment / "bin" / "fabric-compat", "explain", "FC101", cwd=work)
+    succeed(environment / "bin" / "fabric-compat", "migrate", "--write", "examples", cwd=work)
+    assert "class PortedTrainer" in "".join(path.read_text() for path in work.glob("examples/*.py"))

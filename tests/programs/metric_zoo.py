@@ -125,7 +125,7 @@ RARE = {
     **{name: (getattr(text, name), SENTENCES) for name in ("CharErrorRate", "WordInfoLost", "ExtendedEditDistance")},
     "CriticalSuccessIndex": (lambda: regression.CriticalSuccessIndex(0.5), VECTORS),
     "JensenShannonDivergence": (lambda: regression.JensenShannonDivergence(reduction="none"), VECTORS),
-    "ContinuousRankedProbabilityScore": (regression.ContinuousRankedProbabilityScore, ("scores", "p")),
+    "ContinuousRankedProbabilityScore": (lambda: regression.ContinuousRankedProbabilityScore(), ("scores", "p")),
     "MultilabelRankingLoss": (lambda: cls.MultilabelRankingLoss(4), LABELS),
     "BinaryGroupStatRates": (lambda: cls.BinaryGroupStatRates(2), (*BINARY, "bit")),
     "CalinskiHarabaszScore": (clustering.CalinskiHarabaszScore, CLASSES),

@@ -9,9 +9,10 @@ from functools import cache
 from types import FrameType
 
 from fabric_compat.bridges.table import LIBRARIES
+from fabric_compat.utils.package_names import INSTALLED_PACKAGES
 
 # These count as installed wherever their files are, as after `pip install --editable` or `--target`.
-_LIBRARY_PACKAGES = {*LIBRARIES, "deepspeed", "fabric_compat", "lightning", "lightning_fabric", "pytorch_lightning"}
+_LIBRARY_PACKAGES = {*LIBRARIES, "deepspeed", "fabric_compat", *INSTALLED_PACKAGES}
 # These look up names that the program gave them in a configuration, a pickle or its source.
 _NAME_LOADERS = ("hydra.", "jsonargparse.", "pickle", "torch.serialization", "torch._dynamo.variables.", "torch.jit.")
 _OUR_LOADER = "fabric_compat.serialization.unpickling"

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import click
 
 from fabric_compat.cli._bridges import bridges_option
-from fabric_compat.cli._common import announce, format_count, lightning_option, parse_release_option, short_errors
+from fabric_compat.cli._common import format_count, lightning_option, parse_release_option, short_errors
+from fabric_compat.config.project import format_path
 from fabric_compat.utils.suggest import suggest_nearest
 
 if TYPE_CHECKING:
@@ -57,7 +58,6 @@ def plan_migration(
     from fabric_compat.migrate.pins import find_stale_pins
     from fabric_compat.migrate.plan import plan
     from fabric_compat.migrate.project.config import Selection, clear_caches, codes
-    from fabric_compat.migrate.report import format_path
 
     clear_caches()
     with short_errors():
@@ -79,7 +79,7 @@ def plan_migration(
             f"fabric-compat: {format_path(path)} is not Python, so only pins of Lightning are looked for", err=True
         )
     for choice in result.choices:
-        announce(choice)
+        choice.announce()
     return result, pins
 
 
@@ -98,7 +98,6 @@ def _resolve_existing(text: str) -> Path:
 
 
 def finish(result: MigrationPlan, summary: str, *, has_findings: bool) -> None:
-    from fabric_compat.migrate.report import format_path
 
     for path, reason in sorted(result.errors.items()):
         click.echo(f"Error: {format_path(path)} was left out: {reason.rstrip('.')}.", err=True)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 import click
 
 from fabric_compat.cli._common import format_count, short_errors, show_progress
+from fabric_compat.utils.columns import align_columns
 
 if TYPE_CHECKING:
     from fabric_compat.checkpoint.inspecting import Run
@@ -47,9 +48,8 @@ def _print_json(value: object) -> None:
 
 def _print_table(rows: Sequence[Sequence[object]]) -> None:
     cells = [[text if (text := str(cell)).isprintable() else repr(text) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    for line in align_columns(cells):
+        click.echo(line)
 
 
 def _format_size(size: int | None) -> str:

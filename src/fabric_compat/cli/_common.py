@@ -8,7 +8,7 @@ from functools import partial
 
 import click
 
-from fabric_compat.config.releases import DEFAULT, ReleaseChoice, release_named
+from fabric_compat.config.releases import ReleaseChoice, release_named
 
 lightning_option = click.option(
     "--lightning",
@@ -52,16 +52,6 @@ class PassesArguments(click.Command):
 
 def parse_release_option(lightning: str | None) -> ReleaseChoice | None:
     return None if lightning is None else ReleaseChoice(release_named(lightning, "--lightning"), "from --lightning")
-
-
-def announce(choice: ReleaseChoice) -> None:
-    """Say which release was chosen and why, on stderr so that the program's own output stays as it is."""
-    click.echo(f"fabric-compat: {describe_choice(choice)}", err=True)
-
-
-def describe_choice(choice: ReleaseChoice) -> str:
-    whose = "default" if choice.release is DEFAULT else f"Lightning {choice.release.name}"
-    return f"{whose} behaviour ({choice.reason})"
 
 
 def format_count(number: int, noun: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from fabric_compat.cli._common import describe_choice, lightning_option, parse_release_option, short_errors
+from fabric_compat.cli._common import lightning_option, parse_release_option, short_errors
 from fabric_compat.config.project import escape
 from fabric_compat.config.releases import choose_release
 
@@ -28,7 +28,7 @@ def doctor(path: Path, lightning: str | None) -> None:
     # For a script, `run` also looks upwards from the current folder.
     folders = [path] if path.is_dir() else [path.parent, Path.cwd()]
     try:
-        release = describe_choice(choice or choose_release(folders=folders, read_pins=True, scripts=scripts))
+        release = (choice or choose_release(folders=folders, read_pins=True, scripts=scripts)).describe()
     except ValueError as error:
         release = f"none, so `run` would stop: {error}"
     for line in write_report(folders, scripts, release):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import click
 
-from fabric_compat.cli._common import announce, lightning_option, parse_release_option, short_errors
+from fabric_compat.cli._common import lightning_option, parse_release_option, short_errors
 from fabric_compat.config.releases import DEFAULT, Release, ReleaseChoice, choose_release, release_named
 from fabric_compat.diagnostics.notes import Note
 
@@ -37,7 +37,7 @@ def explain(lightning: str | None, trainer: bool, others: tuple[str, ...], **fla
             given |= dict(map(_parse_assignment, others))
             choice = choice if choice.release is not DEFAULT else _choose_trainer_release(given)
         call, notes = (_translate_trainer if trainer else _translate_lite)(given, choice.release)
-    announce(choice)
+    choice.announce()
     click.echo(call)
     for note in notes:
         click.echo(f"# {note}")

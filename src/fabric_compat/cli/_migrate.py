@@ -8,6 +8,7 @@ import click
 
 from fabric_compat.cli._check import finish, plan_migration, source_options
 from fabric_compat.cli._common import format_count
+from fabric_compat.config.project import format_path
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -27,7 +28,7 @@ def migrate(write: bool, update_pins: bool, **options: Any) -> None:
     Exits with 0 if nothing is left to do by hand, 1 if something is, and 2 after an error.
     """
     from fabric_compat.migrate.changes import build_change_sets
-    from fabric_compat.migrate.report import as_text, format_path
+    from fabric_compat.migrate.report import as_text
 
     plan, pins = plan_migration(**options, rewrites=True)
     sets, withheld = build_change_sets(plan)

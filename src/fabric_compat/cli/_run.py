@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from fabric_compat.cli._bridges import bridges_option
-from fabric_compat.cli._common import PassesArguments, announce, lightning_option, parse_release_option, short_errors
+from fabric_compat.cli._common import PassesArguments, lightning_option, parse_release_option, short_errors
 from fabric_compat.config.releases import choose_release
 from fabric_compat.config.settings import Overrides, SpeedOptions, add_bridge_files
 from fabric_compat.utils.suggest import suggest_nearest
@@ -51,7 +51,7 @@ def run(
         switches = SpeedOptions(flags.pop("compile"), flags.pop("prefetch"))
         publish(choice.release, Overrides(**flags), switches, trust_checkpoints=trust_checkpoints)
     if is_rank_zero():
-        announce(choice)
+        choice.announce()
     exec_python([*(["-m"] if is_module else ["--"]), script, *args])
 
 

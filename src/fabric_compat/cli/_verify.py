@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from fabric_compat.cli._bridges import bridges_option
-from fabric_compat.cli._common import PassesArguments, announce, lightning_option, parse_release_option, short_errors
+from fabric_compat.cli._common import PassesArguments, lightning_option, parse_release_option, short_errors
 from fabric_compat.config.releases import ReleaseChoice, choose_release
 from fabric_compat.config.settings import Overrides
 
@@ -82,7 +82,7 @@ def verify(
         is_module = old_words[0] == "-m"
         scripts = find_script("".join(old_words[1:2]) if is_module else old_words[0], is_module, old_folder)
         choice = parse_release_option(lightning) or choose_release(folders=folders, read_pins=True, scripts=scripts)
-        announce(choice)
+        choice.announce()
         # So that the programs are ended too.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
         run = ["-m", "fabric_compat", "run", "--lightning", choice.release.name]

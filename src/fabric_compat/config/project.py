@@ -76,21 +76,27 @@ def escape(text: object) -> str:
 
 
 def format_path(path: Path) -> str:
-    """Return the absolute or the relative form of a path, whichever is shorter, ready to be printed."""
+    """Return a path ready to be printed: relative if it is in the current folder or that is shorter, else absolute."""
     try:
-        return escape(min(os.path.relpath(path), str(path), key=len))
+        relative = os.path.relpath(path)
+        return escape(min(relative, str(path), key=len) if relative.startswith("..") else relative)
     except (OSError, ValueError):  # The current folder is gone, or on another drive.
         return escape(path)
+
+
+def expand_poetry_clause(operator: str, version: str) -> str:
+    """Return pip's spelling of `^version`, which keeps the first number that is not 0, or of `~version`."""
+    parts = version.split(".")
+    first_kept = next((index for index, part in enumerate(parts) if part != "0"), len(parts) - 1)
+    return f">={version},=={'.'.join(parts[: first_kept + 1 if operator == '^' else 2])}.*"
 
 
 def _convert_to_pip(clause: str) -> str:
     """Respell a conda or Poetry clause as pip would write it."""
     operator, version = re.findall(r"([=~!<>^]*)v?(.*)", re.sub(r"\s", "", clause).lower())[0]
     major_minor = ".".join(version.split(".")[:2])
-    if operator == "^":
-        return f">={version},=={version.split('.')[0]}.*"
-    if operator == "~":
-        return f">={version},=={major_minor}.*"
+    if operator in ("^", "~"):
+        return expand_poetry_clause(operator, version)
     if operator in ("", "=", "==", "==="):
         # The patch level never matters, and this way 1.6.0rc1 and 1.8.5.post0 count as their release.
         return f"=={major_minor.removesuffix('*').removesuffix('.')}.*"

@@ -255,6 +255,14 @@ class ReleaseChoice:
     release: Release
     reason: str
 
+    def describe(self) -> str:
+        whose = "default" if self.release is DEFAULT else f"Lightning {self.release.name}"
+        return f"{whose} behaviour ({self.reason})"
+
+    def announce(self) -> None:
+        """Say which release was chosen and why, on stderr so that the program's own output stays as it is."""
+        print(f"fabric-compat: {self.describe()}", file=sys.stderr, flush=True)
+
 
 def release_named(value: object, place: str = "release") -> Release:
     """Look up `"1.6"`, `1.6`, `"1.6.5"`, `"2"`, `"2.6"` or `"default"`. `place` says where the value came from."""

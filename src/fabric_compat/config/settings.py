@@ -110,6 +110,11 @@ def checkpoints_are_trusted() -> bool:
     return os.environ.get(TRUST_VARIABLE) == "1"
 
 
+def read_global_seed() -> int:
+    """Return the seed of `seed_everything`, or 0 if it has not been called."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
 def trust_checkpoints() -> None:
     _set_variable(TRUST_VARIABLE, "1")
     # torch's own switch, for programs that call torch.load themselves. An explicit weights_only=True still holds.
@@ -119,6 +124,12 @@ def trust_checkpoints() -> None:
 def provide_paths_to_children() -> None:
     """Make every Python process that starts from this environment install the old import paths."""
     _set_variable("PYTHONPATH", prepend_startup_folder(os.environ.get("PYTHONPATH")))
+
+
+def renew_paths_for_children() -> None:
+    """Provide the paths again before ranks start, in case the program has set PYTHONPATH for itself."""
+    if paths_are_provided:
+        provide_paths_to_children()
 
 
 def prepend_startup_folder(python_path: str | None) -> str:

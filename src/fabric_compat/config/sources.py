@@ -6,16 +6,14 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from pathlib import Path
 
 from fabric_compat.config.files import walk_up
 from fabric_compat.config.project import read_text
+from fabric_compat.utils.syntax import list_imports
 
 MAX_SOURCE_FILES = 200
 MAX_SOURCE_BYTES = 2 * 2**20
-
-_IMPORT = re.compile(r"\n[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^()]*\)|.*)")
 
 
 def find_script(script: str, is_module: bool = False, folder: Path = Path()) -> list[Path]:
@@ -46,24 +44,13 @@ def read_program(scripts: Sequence[Path]) -> dict[Path, str]:
         except ValueError:
             continue
         bytes_left -= len(sources[path])
-        for module in list_imports(sources[path]):
+        for module in list_imports(re.sub(r"(?m)^[ \t]*#.*", "", sources[path])):
             name = module.lstrip(".")
             level = len(module) - len(name)
             if (key := (module, level and path.parent)) not in seen:
                 seen.add(key)
                 pending += _find_module_files(name, path.parents[level - 1 : level] if level else roots)
     return sources
-
-
-@lru_cache(maxsize=1024)
-def list_imports(code: str) -> list[str]:
-    """Return the dotted names that the code imports. `from a import b` gives `a.b`, whatever `b` is."""
-    found = []
-    for parent, names in _IMPORT.findall(f"\n{code}"):
-        prefix = parent if not parent or parent.endswith(".") else f"{parent}."
-        for name in re.findall(r"(?:^|[,(])\s*([\w.]+|\*)", re.sub(r"#.*", "", names)):
-            found.append(prefix + name)
-    return found
 
 
 def _find_module_files(name: str, roots: Sequence[Path]) -> Iterator[Path]:

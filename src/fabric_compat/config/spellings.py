@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -17,10 +16,11 @@ from pathlib import Path
 from fabric_compat.config.project import format_path
 from fabric_compat.config.series import list_series
 from fabric_compat.config.trainer_spellings import find_trainer_spellings
+from fabric_compat.utils.package_names import FABRIC_CLASS
+from fabric_compat.utils.syntax import list_bound_imports, list_nodes, resolve_name
 
 MAX_PARSED_BYTES = 300_000
 
-_FABRIC = r"(lightning|lightning[._]fabric(\.fabric)?)\.Fabric"
 _LITE_OF_1_8 = r"lightning[._]lite|lightning\.LightningLite"
 # Each pattern matches the beginning of an imported name.
 _IMPORTS = {
@@ -28,7 +28,7 @@ _IMPORTS = {
     r"(pytorch_lightning|lightning\.pytorch)\.lite": list_series("1.5", "1.9"),
     r"pytorch_lightning\.strategies": list_series("1.6", "2"),
     r"lightning\.pytorch": list_series("1.8", "2"),
-    rf"lightning[._]fabric|{_FABRIC}": list_series("1.9", "2"),
+    rf"lightning[._]fabric|{FABRIC_CLASS.pattern}": list_series("1.9", "2"),
     r"(pytorch_)?lightning[\w.]*\.(ModelParallelStrategy|XLAFSDPStrategy|SingleDeviceXLAStrategy|HalfPrecision"
     r"|BitsandbytesPrecision|TransformerEnginePrecision|ThroughputMonitor|is_wrapped)": ("2",),
     # A file of bridges belongs to an old program.
@@ -80,7 +80,7 @@ def find_spellings(sources: Mapping[Path, str]) -> list[Spelling]:
             modules.append(_parse(path, code))
     imported = [name for module in modules for name, _ in module.imports]
     uses_lite = any(name.endswith(".LightningLite") for name in imported)
-    uses_fabric = not uses_lite and any(re.fullmatch(_FABRIC, name) for name in imported)
+    uses_fabric = not uses_lite and any(FABRIC_CLASS.fullmatch(name) for name in imported)
     found = [spelling for module in modules for spelling in module.find_spellings(uses_fabric)]
     unwrapping = [spelling for module in modules if uses_lite for spelling in module.find_double_unwrapping()]
     if unwrapping and not any(re.search(_OWN_MODULE, code) for code in sources.values()):
@@ -95,21 +95,11 @@ class _Module:
 
     def __init__(self, path: Path, code: str) -> None:
         self.path = path
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                self.nodes: list[ast.AST] = list(ast.walk(ast.parse(code)))
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            self.nodes = []
+        self.nodes = list_nodes(code)
         self.guarded = {inner for node in self.nodes if _is_version_guard(node) for inner in ast.walk(node)}
-        self.aliases: dict[str, str] = {}
-        self.imports: list[tuple[str, ast.AST]] = []
-        for node in self.nodes:
-            if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
-                for alias in node.names:
-                    name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
-                    self.aliases[alias.asname or alias.name] = name
-                    self.imports.append((name, node))
+        bound = list(list_bound_imports(self.nodes))
+        self.aliases = {alias: name for alias, name, _ in bound}
+        self.imports = [(name, node) for _, name, node in bound]
         # `L.Fabric` and `pl.lite.LightningLite` are reached without an import of their own.
         self.imports += [
             (self._resolve(node), node)
@@ -120,8 +110,7 @@ class _Module:
         self.find_spellings = cache(lambda uses_fabric: list(self._find_spellings(uses_fabric)))
 
     def _resolve(self, node: ast.AST) -> str:
-        first, dot, rest = _dotted_name(node).partition(".")
-        return self.aliases.get(first, first) + dot + rest
+        return resolve_name(node, self.aliases)
 
     def _spell(self, text: str, releases: tuple[str, ...], node: ast.AST, selects: bool = False) -> Iterator[Spelling]:
         """An old spelling behind a test of the version says nothing, because the program has another way."""
@@ -158,7 +147,7 @@ class _Module:
                 yield from self._find_in_checkpoint_call(call, method)
         if uses_fabric and method == "setup_dataloaders" and "replace_sampler" in keywords:
             yield from self._spell("replace_sampler=", ("1.9",), call, selects=True)
-        if uses_fabric and re.fullmatch(_FABRIC, self._resolve(call.func)):
+        if uses_fabric and FABRIC_CLASS.fullmatch(self._resolve(call.func)):
             if call.args and not isinstance(call.args[0], ast.Starred):
                 yield from self._spell("Fabric(accelerator, ...)", ("1.9",), call, selects=True)
             for keyword in ("accelerator", "strategy", "devices"):
@@ -172,7 +161,7 @@ class _Module:
 
     def _is_fabric(self, name: str) -> bool:
         values = self._find_values(name)
-        is_built = any(isinstance(new, ast.Call) and re.fullmatch(_FABRIC, self._resolve(new.func)) for new in values)
+        is_built = any(isinstance(new, ast.Call) and FABRIC_CLASS.fullmatch(self._resolve(new.func)) for new in values)
         return is_built or name.rpartition(".")[2].lstrip("_") == "fabric"
 
     def _find_values(self, name: str) -> list[ast.expr]:
@@ -215,11 +204,8 @@ def _parse(path: Path, code: str) -> _Module:
 
 def _dotted_name(node: ast.AST) -> str:
     """Return `a.b.c` for such an expression, and an empty string for any other."""
-    parts = []
-    while isinstance(node, ast.Attribute):
-        parts.append(node.attr)
-        node = node.value
-    return ".".join([node.id, *reversed(parts)]) if isinstance(node, ast.Name) else ""
+    name = resolve_name(node, {})
+    return "" if name.startswith(".") else name
 
 
 def _is_version_guard(node: ast.AST) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 
 from fabric_compat.config.series import list_series
+from fabric_compat.config.trainer_names import HOOK_RELEASES
 
 
 def _during(first: str, last: str, description: str) -> bool:
@@ -52,6 +53,9 @@ class TrainerBehaviour:
         "Every validation zeroed the gradients, also those that were still being accumulated."
     )
     resets_metric_after_compute: bool = _until("1.1", "A metric of `pl.metrics` started afresh after each `compute`.")
+    squeezes_input_of_accuracy: bool = _during(
+        "1.2", "1.4", "The accuracy of `pl.metrics` ignored dimensions of size 1, so a column of scores was binary."
+    )
     has_tqdm_progress_bar: bool = _until("1.6", "`ProgressBar` was tqdm's bar, and not the base class of all bars.")
     has_none_for_no_trainer: bool = _until("1.6", "A model's `trainer` was `None` until it was given to one.")
     lends_loaders_to_the_model: bool = _until(
@@ -61,8 +65,9 @@ class TrainerBehaviour:
 
     # Hooks
     calls_step_end_hooks: bool = _always("`training_step_end` and its relatives were called.")
-    calls_general_hooks: bool = _until(
-        "1.7", "`on_epoch_*`, `on_batch_*`, `on_pretrain_routine_*` and `on_init_*` were called."
+    calls_general_hooks: bool = _during(
+        *HOOK_RELEASES["on_epoch_start"],
+        "`on_epoch_*`, `on_batch_*`, `on_pretrain_routine_*` and `on_init_*` were called.",
     )
     calls_epoch_hooks_in_evaluation: bool = _during(
         "1.2", "1.7", "`on_epoch_start` and `on_epoch_end` also surrounded each validation and test."
@@ -70,8 +75,12 @@ class TrainerBehaviour:
     calls_general_end_hooks_first: bool = _until(
         "1.1", "`on_batch_end` and `on_epoch_end` came before the hooks with `train` in their names."
     )
-    calls_loader_hooks: bool = _during("1.3", "1.6", "`on_train_dataloader` and its relatives were called.")
-    calls_keyboard_interrupt_hook: bool = _until("1.6", "Ctrl-C called `on_keyboard_interrupt`.")
+    calls_loader_hooks: bool = _during(
+        *HOOK_RELEASES["on_train_dataloader"], "`on_train_dataloader` and its relatives were called."
+    )
+    calls_keyboard_interrupt_hook: bool = _during(
+        *HOOK_RELEASES["on_keyboard_interrupt"], "Ctrl-C called `on_keyboard_interrupt`."
+    )
     passes_train_loader_index: bool = _until("1.4", "The hooks of a training batch also got a `dataloader_idx`.")
     passes_outputs_to_epoch_hook: bool = _until("1.4", "`on_train_epoch_end` could take the epoch's `outputs`.")
     prepares_test_like_training: bool = _until("1.1", "`test` also called `on_pretrain_routine_*`.")
@@ -309,3 +318,13 @@ class TrainerBehaviour:
 def describe_trainer(release: str) -> dict[str, bool]:
     """Return the value of each field for a release, such as `"1.5"`."""
     return {each.name: release in each.metadata["releases"] for each in fields(TrainerBehaviour)}
+
+
+def guess_mode(monitor: str | None) -> str:
+    """Return the mode that the releases with `guesses_monitor_mode` took from a monitored name."""
+    return "max" if monitor and ("acc" in monitor or monitor.startswith("fmeasure")) else "min"
+
+
+def guess_stopping_mode(monitor: str | None, release: TrainerBehaviour) -> str:
+    """Return the mode that `EarlyStopping` took from a monitored name."""
+    return "min" if release.stops_upwards_for_acc_alone and monitor != "acc" else guess_mode(monitor)

@@ -68,6 +68,32 @@ HOOK_RELEASES = {
 }
 # These became `accelerator`, `devices` and `strategy`.
 HARDWARE_ARGUMENTS = ("gpus", "tpu_cores", "num_processes", "distributed_backend")
+# The Trainer's attributes whose values are still there, each with its path from today's Trainer.
+MOVED_ATTRIBUTES = {
+    "running_sanity_check": "sanity_checking",
+    "training_type_plugin": "strategy",
+    "root_device": "strategy.root_device",
+    "batch_idx": "fit_loop.batch_idx",
+    "total_batch_idx": "fit_loop.total_batch_idx",
+    "logger_connector": "_logger_connector",
+    **dict.fromkeys(("num_processes", "devices"), "num_devices"),
+    **dict.fromkeys(("validated_ckpt_path", "tested_ckpt_path", "predicted_ckpt_path"), "ckpt_path"),
+}
+
+# The arguments that the old classes took by position.
+_SAVING_POSITIONS = ("monitor", "verbose", "save_last", "save_top_k", "save_weights_only", "mode")
+CHECKPOINT_POSITIONS = ("dirpath", "filename", *_SAVING_POSITIONS)
+CHECKPOINT_POSITIONS_WITH_FILEPATH = ("filepath", *_SAVING_POSITIONS, "period")
+STOPPING_POSITIONS = ("monitor", "min_delta", "patience", "verbose", "mode")
+DATA_MODULE_ARGUMENTS = ("train_transforms", "val_transforms", "test_transforms", "dims")
+# The old names of `ModelCheckpoint(every_n_epochs=...)`. The later one wins.
+CHECKPOINT_INTERVALS = ("every_n_val_epochs", "period")
+STAGES = ("fit", "validate", "test", "predict")
+# What a data module remembered of its hooks.
+DATA_MODULE_FLAGS = (
+    "has_prepared_data",
+    *(f"has_{hook}_{stage}" for hook in ("setup", "teardown") for stage in STAGES),
+)
 
 
 def list_releases_calling(hook: str) -> tuple[str, ...]:

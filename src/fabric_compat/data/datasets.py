@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +19,7 @@ from torch.utils.data import (
     Subset,
 )
 
+from fabric_compat.config.settings import read_global_seed
 from fabric_compat.data.samplers import check_num_replicas
 
 
@@ -81,7 +81,7 @@ def _shard_loader(loader: DataLoader[object], index: int, count: int) -> DataLoa
     if type(own_sampler) is SequentialSampler or (
         type(own_sampler) is RandomSampler and len(own_sampler) == len(own_sampler.data_source)
     ):
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        seed = read_global_seed()
         sampler = DistributedSampler(loader.dataset, count, index, type(own_sampler) is RandomSampler, seed)
     else:
         sampler = DistributedSamplerWrapper(own_sampler, count, index, shuffle=False)

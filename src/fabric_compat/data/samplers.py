@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from fabric_compat.config.releases import Release
+from fabric_compat.config.settings import read_global_seed
 
 
 class OldSamplerWrapper(DistributedSamplerWrapper):
@@ -41,7 +41,7 @@ def build_distributed_sampler(
     sampler = find_sampler_to_shard(loader, release)
     is_stock = isinstance(sampler, (RandomSampler, SequentialSampler))
     kwargs.setdefault("shuffle", release.shuffles_unshuffled_loaders or isinstance(sampler, RandomSampler))
-    kwargs.setdefault("seed", int(os.environ.get("PL_GLOBAL_SEED", 0)))
+    kwargs.setdefault("seed", read_global_seed())
     if is_stock and release.splits_sampler_output != "always":
         return DistributedSampler(loader.dataset, **kwargs)
     if release.splits_sampler_output == "never":

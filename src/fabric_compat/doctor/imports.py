@@ -11,10 +11,12 @@ from pathlib import Path
 from fabric_compat.config.files import INSTRUCTION_FILES, walk_up
 from fabric_compat.config.packages import guess_package
 from fabric_compat.config.requirements import Requirement
-from fabric_compat.config.sources import list_imports, list_roots, read_program
+from fabric_compat.config.sources import list_roots, read_program
+from fabric_compat.utils.package_names import LIGHTNING_PACKAGES
+from fabric_compat.utils.syntax import list_bound_imports, list_nodes
 
 # `run` provides these, whatever is installed.
-_PROVIDED = ("fabric_compat", "lightning", "lightning_fabric", "lightning_lite", "pytorch_lightning")
+_PROVIDED = ("fabric_compat", *LIGHTNING_PACKAGES)
 _TENSORBOARD = "torch.utils.tensorboard"
 
 
@@ -22,10 +24,9 @@ def find_imports(scripts: Sequence[Path]) -> dict[str, Path]:
     """Return each top-level module that the program imports, with the nearest file that imports it."""
     found: dict[str, Path] = {}
     for path, code in read_program(scripts).items():
-        for name in list_imports(code):
+        for _, name, _ in list_bound_imports(list_nodes(code)):
             module = "tensorboard" if name.startswith(_TENSORBOARD) else name.partition(".")[0]
-            if module.isidentifier():
-                found.setdefault(module, path)
+            found.setdefault(module, path)
     return found
 
 

@@ -11,7 +11,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from fabric_compat.bridges.table import LIBRARIES
-from fabric_compat.config.project import LIGHTNING_NAME
+from fabric_compat.config.project import LIGHTNING_NAME, expand_poetry_clause
 from fabric_compat.config.requirements import Requirement, normalize_name
 from fabric_compat.doctor.environment import InstalledPackage, find_needed
 
@@ -157,11 +157,8 @@ def to_pip_specifier(requirement: Requirement) -> str | None:
     clauses = []
     for operator, version in re.findall(pattern, written):
         parts = version.split(".")
-        if operator == "^":
-            fixed = next((index for index, part in enumerate(parts) if part != "0"), len(parts) - 1) + 1
-            clauses += [f">={version}", f"=={'.'.join(parts[:fixed])}.*"]
-        elif operator == "~":
-            clauses += [f">={version}", f"=={'.'.join(parts[:2])}.*"]
+        if operator in ("^", "~"):
+            clauses.append(expand_poetry_clause(operator, version))
         elif operator in ("", "="):  # For conda, `=1.6` means any 1.6.x.
             is_prefix = requirement.conda_build is not None and len(parts) < 3 and "*" not in version
             clauses.append(f"=={version}{'.*' * is_prefix}")

@@ -14,6 +14,7 @@ from fabric_compat.config.project import format_path
 from fabric_compat.doctor.environment import describe_hardware, list_installed
 from fabric_compat.doctor.imports import drop_own_packages, find_imports, find_unlisted
 from fabric_compat.doctor.plan import BRIDGED, HELD, Diagnosis, build_pip_arguments, diagnose, explain_left_out
+from fabric_compat.utils.columns import align_columns
 
 
 def find_scripts(path: Path) -> list[Path]:
@@ -28,7 +29,7 @@ def find_scripts(path: Path) -> list[Path]:
 def write_report(folders: Sequence[Path], scripts: Sequence[Path], release: str) -> Iterator[str]:
     """Yield the lines of the report. The last is the pip command, unless there is nothing to install."""
     installed = list_installed()
-    yield from _align(
+    yield from align_columns(
         [
             ("Python", f"{platform.python_version()} ({sys.executable})"),
             *((name, installed[name].version if name in installed else "not installed") for name in HELD),
@@ -43,14 +44,16 @@ def write_report(folders: Sequence[Path], scripts: Sequence[Path], release: str)
     diagnoses = list(diagnose(requirements, installed, set(map(guess_package, modules))))
     yield from (f"{path} could not be read, so its packages are not listed." for path in unreadable)
     if diagnoses:
-        yield from _align([("Package", "Wanted", "Where", "Installed", "What to do"), *map(_format_row, diagnoses)])
+        yield from align_columns(
+            [("Package", "Wanted", "Where", "Installed", "What to do"), *map(_format_row, diagnoses)]
+        )
     else:
         yield "Every package that the project lists is installed." if requirements else "The project lists no packages."
     yield ""
     if unlisted := list(find_unlisted(modules, requirements, scripts)):
         yield "The program also imports these packages, which are not installed and which the project does not list."
         yield "Some may be optional, or have another name for pip. Check each name before you install it."
-        yield from _align(
+        yield from align_columns(
             [(f"  {name}", f"imported in {format_path(path)}", explain_left_out(name)) for name, path in unlisted]
         )
         yield ""
@@ -68,9 +71,3 @@ def _format_row(diagnosis: Diagnosis) -> tuple[str, ...]:
     name, pin = diagnosis.requirement.name, diagnosis.requirement.pin
     place = f"{format_path(pin.path)}:{pin.line}"
     return name, pin.specifier or "any", place, diagnosis.installed_version or "missing", diagnosis.action
-
-
-def _align(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

@@ -9,20 +9,40 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.plugins import ClusterEnvironment
 from lightning.fabric.utilities import move_data_to_device
 
 from fabric_compat.comm.data_axis import set_mesh_data_axis
 from fabric_compat.comm.rank_monitor import start_heartbeat, stop_heartbeat
-from fabric_compat.diagnostics.warning import Filter, export_filters, install_filters
+from fabric_compat.config.releases import Release
+from fabric_compat.diagnostics.errors import convert_errors
+from fabric_compat.diagnostics.notes import Note
+from fabric_compat.diagnostics.warning import Filter, export_filters, install_filters, warn
 from fabric_compat.internals.fabric_launchers import start_method
+from fabric_compat.launch.clusters import check_task_counts
 from fabric_compat.launch.hydra import join_sweep_job
 from fabric_compat.launch.launchers import call_in_new_processes
 from fabric_compat.launch.rendezvous import rendezvous_for
-from fabric_compat.launch.shared_memory import unshare_weights
+from fabric_compat.launch.shared_memory import find_trainable_module, unshare_weights
 from fabric_compat.launch.supervisor.status_directory import StatusDirectory
 from fabric_compat.utils.exiting import pause_at_exit
 from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_states, set_states
 from fabric_compat.utils.types import StateDict
+
+
+def check_job(strategy: Any, cluster: ClusterEnvironment | None, release: Release) -> None:
+    """Raise the release's kind of error if the cluster has started other processes than the strategy expects."""
+    if not torch.distributed.is_initialized():  # Otherwise this is a later launch inside a job that has been checked.
+        processes, nodes = (getattr(strategy, name, 1) for name in ("num_processes", "num_nodes"))
+        with convert_errors(release):
+            check_task_counts(cluster, processes, nodes)
+
+
+def warn_of_unshared_weights(strategy: Any, release: Release, reachable: object, replacement: str) -> None:
+    """Warn if the release's spawned ranks would all have trained the one model that `reachable` holds."""
+    shares = start_method(strategy) == "spawn" and strategy.root_device.type == "cpu"
+    if shares and release.shared_weights_under_spawn and (model := find_trainable_module(reachable)) is not None:
+        warn(Note("FC404", f"{type(model).__name__}(...)", replacement))
 
 
 def join_job(strategy: Any) -> None:

@@ -45,7 +45,8 @@ TRAINER_CLASSES = {
     "lightning.pytorch": f"{_OLD_TRAINER}.unified:Trainer",
 }
 _TEST_TUBE = _from(f"{_OLD_TRAINER}.test_tube", "TestTubeLogger")
-_ACCURACY = _from(f"{_OLD_TRAINER}.metrics", "accuracy")
+LIGHTNING_METRICS = "fabric_compat.bridges.torchmetrics.lightning_metrics"
+_ACCURACY = _from(LIGHTNING_METRICS, "accuracy")
 _REGISTRIES = {
     f"{kind}_REGISTRY": f"{_OLD_TRAINER}.classes.cli:REGISTRY"
     for kind in ("CALLBACK", "DATAMODULE", "LOGGER", "LR_SCHEDULER", "MODEL", "OPTIMIZER")
@@ -163,7 +164,7 @@ _TRAINER: Mapping[str, Names] = {
         "metrics",
         {
             "metric": _from("fabric_compat.metrics", "Metric"),
-            "classification": _from(f"{_OLD_TRAINER}.metrics", "Accuracy"),
+            "classification": _from(LIGHTNING_METRICS, "Accuracy"),
         },
     ),
     **dict.fromkeys(("metrics.functional", "metrics.functional.classification"), _ACCURACY),

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
-import torch
 from lightning.fabric.utilities.seed import reset_seed
 from torch.nn import Module
 from torch.utils.data import BatchSampler, DataLoader
@@ -15,15 +14,10 @@ from torch.utils.data import BatchSampler, DataLoader
 from fabric_compat.bridges.torch.zero_grad import leave_zeros, leaving_zeros
 from fabric_compat.comm.rank_monitor import record_errors_of_run
 from fabric_compat.config import settings
-from fabric_compat.diagnostics.errors import convert_errors
-from fabric_compat.diagnostics.notes import Note
-from fabric_compat.diagnostics.warning import warn
 from fabric_compat.internals.fabric_data import _replace_dunder_methods
 from fabric_compat.internals.fabric_launchers import start_method
-from fabric_compat.launch.clusters import check_task_counts
 from fabric_compat.launch.launchers import start_other_scripts
-from fabric_compat.launch.ranks import join_job, spawn_ranks
-from fabric_compat.launch.shared_memory import find_trainable_module
+from fabric_compat.launch.ranks import check_job, join_job, spawn_ranks, warn_of_unshared_weights
 from fabric_compat.launch.supervisor.script import record_failures
 from fabric_compat.lite._loader_arguments import store_loader_arguments
 from fabric_compat.lite._old_command import was_started_by_command
@@ -41,8 +35,7 @@ def launch(state: LiteState, function: Callable[[], object], reachable: object =
     """Call `function` on every rank and return what it returns on the first rank of this machine."""
     if state.running:
         return function()
-    if settings.paths_are_provided:
-        settings.provide_paths_to_children()  # Again, in case the program has set PYTHONPATH for itself.
+    settings.renew_paths_for_children()
     if spawns(state) and not state.started:
         return _spawn(state, function, reachable)
     start_here(state)
@@ -54,7 +47,7 @@ def start_here(state: LiteState, *, reseed: bool = True) -> None:
     """Make this process a rank, and start the others by running the script again if nobody else has."""
     strategy = state.strategy
     if not state.started and not spawns(state):
-        _check_task_counts(state)
+        check_job(state.strategy, state.fabric.connector.cluster_environment, state.release)
         started = 0 if strategy.launcher is None else start_other_scripts(strategy)
         if state.release.launch_draws_from_numpy:
             # The old launcher slept a random time after each child, which moved rank 0's generator on.
@@ -66,13 +59,6 @@ def start_here(state: LiteState, *, reseed: bool = True) -> None:
     if reseed and start in state.release.reseeds_on_start:
         reset_seed()
     join_job(strategy)
-
-
-def _check_task_counts(state: LiteState) -> None:
-    if not torch.distributed.is_initialized():  # Otherwise this is a second Lite inside a job that has been checked.
-        processes, nodes = (getattr(state.strategy, name, 1) for name in ("num_processes", "num_nodes"))
-        with convert_errors(state.release):
-            check_task_counts(state.fabric.connector.cluster_environment, processes, nodes)
 
 
 def set_up_environment(state: LiteState) -> None:
@@ -142,9 +128,7 @@ def _start_and_call(state: LiteState, function: Callable[[], object]) -> object:
 
 
 def _spawn(state: LiteState, function: Callable[[], object], reachable: object) -> object:
-    shares = start_method(state.strategy) == "spawn" and state.strategy.root_device.type == "cpu"
-    if shares and state.release.shared_weights_under_spawn and (model := find_trainable_module(reachable)) is not None:
-        warn(Note("FC404", f"{type(model).__name__}(...)", "`return model.state_dict()` from `run`"))
-    _check_task_counts(state)
+    warn_of_unshared_weights(state.strategy, state.release, reachable, "`return model.state_dict()` from `run`")
+    check_job(state.strategy, state.fabric.connector.cluster_environment, state.release)
     on_each_rank = partial(_start_and_call, state, function)
     return spawn_ranks(state.strategy, on_each_rank, carries_generators=state.release.spawn_carries_generators)

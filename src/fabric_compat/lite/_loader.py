@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.seed import pl_worker_init_function
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
-from fabric_compat.bridges.lightning.seeding import seed_worker
+from fabric_compat.bridges.lightning.seeding import seed_workers_if_asked
 from fabric_compat.config.releases import Release
 from fabric_compat.data.iterations import LoaderIteration, next_tick, track_iteration
 from fabric_compat.data.moving import make_object_mover, make_tensor_mover, map_plain
@@ -74,9 +71,7 @@ def prepare_loader(loader: DataLoader[object], sampler: object, release: Release
         loader = _rebuild_with_sampler(loader, sampler, release)
     elif release.rebuilds_every_loader:
         loader = _copy_loader(loader, release)
-    if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", False) is None:
-        seed = seed_worker if release.seeds_workers_by_seed_sequence else pl_worker_init_function
-        loader.worker_init_fn = partial(seed, rank=rank)
+    seed_workers_if_asked(loader, release, rank)
     return loader
 
 

@@ -17,12 +17,11 @@ from fabric_compat.migrate.analysis.program import Program
 from fabric_compat.migrate.analysis.source import Source
 from fabric_compat.migrate.analysis.values import NONE, External, LiteMember, Values, Wrapped
 from fabric_compat.migrate.editing.calls import with_keywords
-from fabric_compat.migrate.editing.editor import Editor
+from fabric_compat.migrate.editing.editor import Fix
 from fabric_compat.migrate.results import Target
 
 # Any program, one that is known to be old, one that uses Lite, or one that is written for an old Trainer.
 Programs = Literal["any", "old", "lite", "trainer"]
-Fix = Callable[[Editor], None]
 N = TypeVar("N", bound=cst.CSTNode)
 _SNIPPET_CHARACTERS = 60
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import libcst as cst
 
+from fabric_compat.config.project import format_path
 from fabric_compat.config.releases import DEFAULT
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.migrate import rules  # noqa: F401  (they register themselves)
@@ -22,7 +23,7 @@ from fabric_compat.migrate.lines import restore_lines
 from fabric_compat.migrate.programs import FileGroup, choose_release_of
 from fabric_compat.migrate.project.config import Selection
 from fabric_compat.migrate.project.reading import Project, find_reachable
-from fabric_compat.migrate.report import ADVICE, Line, format_path
+from fabric_compat.migrate.report import ADVICE, Line
 from fabric_compat.migrate.results import Outcome, ProgramResult, Request
 
 _NOQA = re.compile(r"#\s*noqa\b(?::\s*((?:[A-Z]+\d*[\s,]*)+))?", re.IGNORECASE)

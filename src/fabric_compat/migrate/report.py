@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from fabric_compat.config.project import escape
+from fabric_compat.config.project import format_path
 from fabric_compat.diagnostics.notes import MESSAGES
 
 # These places behave after a migration as they did before it, so they get no TODO and are not left to do.
@@ -36,11 +36,6 @@ class Line:
     def is_left(self) -> bool:
         """Whether a migration leaves it to be done by hand."""
         return not (self.is_fixable or self.is_advice)
-
-
-def format_path(path: Path) -> str:
-    relative = os.path.relpath(path)
-    return escape(path if relative.startswith("..") else relative)
 
 
 def as_text(lines: Sequence[Line]) -> Iterator[str]:

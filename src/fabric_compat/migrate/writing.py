@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
-import secrets
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from fabric_compat.utils.atomic import make_temporary_name
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def _check_unchanged(change: Change, target: Path) -> None:
 
 
 def _write_draft(target: Path, content: bytes, temporary: list[Path]) -> Path:
-    draft = target.with_name(f".fabric-compat-{secrets.token_hex(8)}.tmp")
+    draft = target.with_name(make_temporary_name())
     with draft.open("xb") as file:
         temporary.append(draft)
         file.write(content)

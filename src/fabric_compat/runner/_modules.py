@@ -13,12 +13,20 @@ from types import FrameType, ModuleType
 from fabric_compat.bridges.callers import get_instruction, is_program
 from fabric_compat.config.releases import choose_release
 from fabric_compat.config.series import RECORDED_VERSIONS
-from fabric_compat.legacy.paths import EVERYTHING_ELSE, REBINDINGS, find_successor, locate, old_modules, resolve
+from fabric_compat.legacy.paths import (
+    EVERYTHING_ELSE,
+    LIGHTNING_METRICS,
+    REBINDINGS,
+    find_successor,
+    locate,
+    old_modules,
+    resolve,
+)
 from fabric_compat.legacy.removed import REMOVED, explain_removal
 from fabric_compat.utils import patches
+from fabric_compat.utils.package_names import INSTALLED_PACKAGES
 
-LIGHTNING_PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning")
-_INSIDERS = {*LIGHTNING_PACKAGES, "fabric_compat", "importlib", "_frozen_importlib"}
+_INSIDERS = {*INSTALLED_PACKAGES, "fabric_compat", "importlib", "_frozen_importlib"}
 _METRIC = "fabric_compat.metrics:Metric"
 _READS = {"LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "IMPORT_STAR", "CALL_INTRINSIC_1"}
 _WITH_REMOVED_NAMES = {path.rpartition(".")[0] for path in REMOVED}
@@ -54,7 +62,7 @@ class _OldModule(ModuleType):
         if home == self.__name__ and _may_be_pickling(frame):
             return value
         rebinding = REBINDINGS[name]
-        wanted = home.partition(".")[0] in LIGHTNING_PACKAGES and getattr(choose_release().release, rebinding.behaviour)
+        wanted = home.partition(".")[0] in INSTALLED_PACKAGES and getattr(choose_release().release, rebinding.behaviour)
         return rebinding.resolve_for(home) if wanted else value
 
     def __getattr__(self, name: str) -> object:
@@ -80,7 +88,7 @@ class _OldModule(ModuleType):
         if isinstance(value, ModuleType) and find_successor(path) == value.__name__:
             return import_module(path)
         if target == _METRIC and choose_release().release.resets_metric_after_compute:
-            value = resolve("fabric_compat.trainer.metrics:Metric")
+            value = resolve(f"{LIGHTNING_METRICS}:Metric")
         if value is None:
             raise AttributeError(f"module {module!r} has no attribute {name!r}", name=name, obj=self)
         return _show_version(value, sys._getframe(1)) if name == "__version__" else value

@@ -15,9 +15,10 @@ from types import FrameType, ModuleType
 
 from fabric_compat.config.project import escape
 from fabric_compat.utils import patches
+from fabric_compat.utils.package_names import LIGHTNING_PACKAGES
 
 # No pin fixes an error in these packages. Their old names are either provided here or have their own error message.
-_LIGHTNING = {"fabric_compat", "lightning", "lightning_app", "lightning_fabric", "lightning_lite", "pytorch_lightning"}
+_LIGHTNING = {"fabric_compat", *LIGHTNING_PACKAGES}
 # `doctor` keeps the installed versions of these, so it cannot suggest older ones.
 _KEPT = {"numpy", "torch", "torchaudio", "torchmetrics", "torchvision"}
 _CUDA_KERNEL = (

@@ -20,15 +20,14 @@ from fabric_compat.bridges.torch.loading import DEVICE_MIXIN_MODULES, allow_plai
 from fabric_compat.config import settings
 from fabric_compat.legacy.paths import find_successor, old_modules
 from fabric_compat.legacy.removed import REMOVED, explain_removal
-from fabric_compat.runner._modules import LIGHTNING_PACKAGES, add_old_names
+from fabric_compat.runner._modules import add_old_names
 from fabric_compat.trainer.adapting import ADAPTED_MODULES, adapt_on_import, adapt_to_release
 from fabric_compat.utils import patches
-
-_PACKAGES = {*LIGHTNING_PACKAGES, "lightning_lite", "lightning_app"}
+from fabric_compat.utils.package_names import LIGHTNING_PACKAGES
 
 
 def _is_in_lightning(name: str) -> bool:
-    return name.partition(".")[0] in _PACKAGES
+    return name.partition(".")[0] in LIGHTNING_PACKAGES
 
 
 # What the hook does to a module once it is imported, and a test of the module's name. `bridges/table.py` has the rest.

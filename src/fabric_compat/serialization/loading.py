@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 import re
@@ -57,6 +58,12 @@ def _load(path: Path, name: str, map_location: object, weights_only: bool, trust
         raise FileNotFoundError(f"There is no checkpoint at {name}.")
     with path.open("rb") as file:
         return load_stream(file, name, map_location, weights_only=weights_only, trusted=trusted)
+
+
+def load_file_or_stream(source: str | os.PathLike[str] | IO[bytes], map_location: object, **policy: bool) -> object:
+    if isinstance(source, (str, os.PathLike)):
+        return load_file(source, map_location, **policy)
+    return load_stream(io.BytesIO(source.read()), "The stream", map_location, **policy)
 
 
 def load_stream(

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from fabric_compat.bridges.reporting import warn_once
-from fabric_compat.config.releases import DEFAULT, choose_release
+from fabric_compat.config.releases import DEFAULT, ReleaseChoice, choose_release, release_named
 from fabric_compat.config.settings import RELEASE_VARIABLE
 from fabric_compat.internals.trainer import DISTRIBUTIONS, TrainerPackage, find_package
 from fabric_compat.legacy.paths import TRAINER_CLASSES, resolve
@@ -63,9 +63,7 @@ def _initialise_stock_trainer(today: Any, self: object, *args: object, **kwargs:
             patches.CHILD_ENVIRONMENT.set_item(os.environ, RELEASE_VARIABLE, name)
             adapt_to_release()
             if is_rank_zero():
-                print(
-                    f"fabric-compat: Lightning {name} behaviour (implied by the Trainer's arguments)", file=sys.stderr
-                )
+                ReleaseChoice(release_named(name), "implied by the Trainer's arguments").announce()
             own: type = type(self)
             old = resolve(TRAINER_CLASSES[find_package(own).name])
             self.__class__ = old if issubclass(old, own) else combine_classes(own, old)

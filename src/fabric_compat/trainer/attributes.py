@@ -8,7 +8,7 @@ from typing import Any
 
 from fabric_compat.bridges.lightning.old_helpers import LoggerCollection
 from fabric_compat.config.trainer_arguments import list_arguments
-from fabric_compat.config.trainer_names import REMOVED_ARGUMENTS
+from fabric_compat.config.trainer_names import MOVED_ATTRIBUTES, REMOVED_ARGUMENTS
 from fabric_compat.internals import trainer_bases
 from fabric_compat.trainer.checks import OLD_STEPS
 from fabric_compat.trainer.hooks.signatures import find_optimizer_index
@@ -21,16 +21,10 @@ from fabric_compat.utils.types import Kwargs
 
 # An old name, and the path from the Trainer to what it holds today.
 _ALIASES = {
-    **dict.fromkeys(("training_type_plugin", "accelerator_backend"), "strategy"),
-    **{f"{name}_connector": f"_{name}_connector" for name in ("accelerator", "checkpoint", "data", "logger", "signal")},
-    **dict.fromkeys(("validated_ckpt_path", "tested_ckpt_path", "predicted_ckpt_path"), "ckpt_path"),
-    "running_sanity_check": "sanity_checking",
-    "num_processes": "num_devices",
-    "devices": "num_devices",
-    "root_device": "strategy.root_device",
+    **MOVED_ATTRIBUTES,
+    **{f"{name}_connector": f"_{name}_connector" for name in ("accelerator", "checkpoint", "data", "signal")},
+    "accelerator_backend": "strategy",
     "train_loop": "fit_loop",
-    "batch_idx": "fit_loop.batch_idx",
-    "total_batch_idx": "fit_loop.total_batch_idx",
     "should_rank_save_checkpoint": "is_global_zero",
     "replace_sampler_ddp": "_accelerator_connector.use_distributed_sampler",
     "reload_dataloaders_every_epoch": "reload_dataloaders_every_n_epochs",

@@ -14,14 +14,10 @@ import torch
 from fabric_compat.bridges.torch.zero_grad import leaving_zeros
 from fabric_compat.comm.rank_monitor import record_errors_of_run
 from fabric_compat.config import settings
-from fabric_compat.diagnostics.errors import convert_errors
-from fabric_compat.diagnostics.notes import Note
-from fabric_compat.diagnostics.warning import warn
 from fabric_compat.internals.fabric_launchers import start_method
 from fabric_compat.internals.trainer import TrainerPackage
-from fabric_compat.launch.clusters import check_task_counts
 from fabric_compat.launch.launchers import start_other_scripts
-from fabric_compat.launch.ranks import join_job, spawn_ranks
+from fabric_compat.launch.ranks import check_job, join_job, spawn_ranks, warn_of_unshared_weights
 from fabric_compat.launch.supervisor.script import record_failures
 from fabric_compat.trainer.hooks.calling import call_callbacks, call_model
 from fabric_compat.trainer.hooks.signatures import Hook
@@ -46,11 +42,8 @@ def _launch(today: Hook, trainer: Trainer, function: Hook, *args: object, **kwar
     entry_point = partial(function, *args, **kwargs)
     if strategy.launcher is None or type(strategy.accelerator).__name__ == "XLAAccelerator":
         return today(trainer, partial(_run_on_rank, trainer, entry_point))
-    if settings.paths_are_provided:
-        settings.provide_paths_to_children()  # Again, in case the program has set PYTHONPATH for itself.
-    if not torch.distributed.is_initialized():
-        with convert_errors(get_state(trainer).release):
-            check_task_counts(strategy.cluster_environment, strategy.num_processes, strategy.num_nodes)
+    settings.renew_paths_for_children()
+    check_job(strategy, strategy.cluster_environment, get_state(trainer).release)
     if start_method(strategy) != "popen":
         return _spawn(trainer, entry_point)
     if not torch.distributed.is_initialized():
@@ -129,9 +122,8 @@ def _run_spawned(trainer: Trainer, entry_point: Callable[[], object]) -> _Outcom
 
 def _spawn(trainer: Trainer, entry_point: Callable[[], object]) -> object:
     release, model, strategy = get_state(trainer).release, trainer.lightning_module, trainer.strategy
-    is_shared = start_method(strategy) == "spawn" and strategy.root_device.type == "cpu" and trainer.world_size > 1  # type: ignore[arg-type]
-    if is_shared and release.shared_weights_under_spawn and trainer.state.fn == "fit":
-        warn(Note("FC404", f"{type(model).__name__}(...)", "the model after `fit`, as before"))
+    if trainer.world_size > 1 and trainer.state.fn == "fit":
+        warn_of_unshared_weights(strategy, release, model, "the model after `fit`, as before")
     try:
         outcome = spawn_ranks(
             strategy, partial(_run_spawned, trainer, entry_point), carries_generators=release.spawn_carries_generators

@@ -16,18 +16,16 @@ ACCELERATORS = ("cpu", "gpu", "cuda", "mps", "tpu", "auto")
 OLD_PRECISIONS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 PRECISIONS = (*OLD_PRECISIONS.values(), "16-true", "bf16-true", "transformer-engine", "transformer-engine-float16")
 
+DDP_NAMES = ("ddp", "ddp_spawn", "ddp_fork", "ddp_notebook")
 STRATEGIES = (
-    *("auto", "ddp", "ddp_spawn", "ddp_fork", "ddp_notebook", "ddp_find_unused_parameters_true", "dp"),
+    *("auto", *DDP_NAMES, "ddp_find_unused_parameters_true", "dp"),
     *("deepspeed", "deepspeed_stage_1", "deepspeed_stage_1_offload", "deepspeed_stage_2", "deepspeed_stage_2_offload"),
     *("deepspeed_stage_3", "deepspeed_stage_3_offload", "deepspeed_stage_3_offload_nvme"),
     *("fsdp", "fsdp_cpu_offload", "xla", "xla_fsdp", "single_xla"),
 )
 SHARDED_STRATEGIES = {"ddp_sharded": "ddp", "ddp_sharded_spawn": "ddp_spawn"}
 OLD_STRATEGIES = {
-    **{
-        f"{name}_find_unused_parameters_false": name
-        for name in ("ddp", "ddp_spawn", "ddp_fork", "ddp_notebook", *SHARDED_STRATEGIES)
-    },
+    **{f"{name}_find_unused_parameters_false": name for name in (*DDP_NAMES, *SHARDED_STRATEGIES)},
     "tpu_spawn": "xla",
     "single_tpu": "single_xla",
     "fsdp_full_shard_offload": "fsdp_cpu_offload",
@@ -134,3 +132,8 @@ def to_tpu_index(flag: str, cores: list[int]) -> int:
             f"{format_keywords(**{flag: cores})} must be a count, or one core from [1] to [{MAX_TPU_CORES}]."
         )
     return cores[0] - 1
+
+
+def name_with_search(name: str, searches: bool) -> str:
+    """Return the Trainer's name for a strategy that does or does not search for unused parameters."""
+    return f"{name}_find_unused_parameters_{str(searches).lower()}" if name in DDP_NAMES else name

@@ -8,12 +8,20 @@ from dataclasses import replace
 
 from fabric_compat.config.releases import Release
 from fabric_compat.config.settings import Overrides
+from fabric_compat.config.trainer_names import HARDWARE_ARGUMENTS
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.legacy.strategies import HOOKS
 from fabric_compat.translate._objects import list_plugins
 from fabric_compat.translate.accelerators import get_hardware
-from fabric_compat.translate.flags import ACCELERATORS, SHARDED_STRATEGIES, STRATEGIES, parse_devices
+from fabric_compat.translate.flags import (
+    ACCELERATORS,
+    DDP_NAMES,
+    SHARDED_STRATEGIES,
+    STRATEGIES,
+    name_with_search,
+    parse_devices,
+)
 from fabric_compat.translate.hardware import count_devices
 from fabric_compat.translate.result import FabricArguments, Host, LegacyArguments, Translation
 from fabric_compat.translate.spec import ObjectSpec, format_keywords, quote_keywords
@@ -23,12 +31,8 @@ from fabric_compat.translate.trainer_objects import TrainerObject, keep_if_curre
 from fabric_compat.utils.classes import list_fabric_bases
 from fabric_compat.utils.types import Kwargs
 
-HARDWARE_FLAGS = (
-    *("accelerator", "strategy", "devices", "num_nodes", "precision", "plugins"),
-    *("gpus", "tpu_cores", "num_processes", "distributed_backend"),
-)
+HARDWARE_FLAGS = ("accelerator", "strategy", "devices", "num_nodes", "precision", "plugins", *HARDWARE_ARGUMENTS)
 _SEARCH = re.compile(r"(?P<name>ddp\w*?)(?:_find_unused_parameters_(?P<searches>true|false))?")
-_DDP_NAMES = ("ddp", "ddp_spawn", "ddp_fork", "ddp_notebook")
 _RENAMED = {"fsdp_native": "fsdp", "fsdp_native_full_shard_offload": "fsdp_cpu_offload", "single_device": "auto"}
 _REFUSED = ("ddp2", "horovod", "bagua", "colossalai", "hivemind", "ipu", "hpu", "hpu_parallel", "hpu_single")
 
@@ -76,7 +80,7 @@ def _move_strategy_name(arguments: LegacyArguments, backend: str | None) -> Lega
         if arguments.strategy is not None:
             raise ValueError(f"{old} and {format_keywords(strategy=arguments.strategy)} give two strategies. Keep one.")
         # Beside a plugin, the name only said that the job is distributed.
-        note = Note("FC560", old, quote_keywords(strategy=_name_with_search(name, True)))
+        note = Note("FC560", old, quote_keywords(strategy=name_with_search(name, True)))
         arguments = arguments.change(note, strategy=name if plugin is None else None)
     if plugin is None or isinstance(plugin, RemovedClass) or arguments.strategy is not None:
         return arguments
@@ -120,7 +124,7 @@ def _simplify_strategy_name(arguments: LegacyArguments) -> tuple[LegacyArguments
     if name in _RENAMED:
         note = Note("FC104", format_keywords(strategy=name), quote_keywords(strategy=_RENAMED[name]))
         return arguments.change(note, strategy=_RENAMED[name]), True
-    if (found := _SEARCH.fullmatch(name)) and found["name"] in (*_DDP_NAMES, *SHARDED_STRATEGIES):
+    if (found := _SEARCH.fullmatch(name)) and found["name"] in (*DDP_NAMES, *SHARDED_STRATEGIES):
         return arguments.change(strategy=found["name"]), found["searches"] != "false"
     for package in ("pytorch_lightning", "lightning.pytorch") if name not in STRATEGIES else ():
         registry = getattr(sys.modules.get(f"{package}.strategies"), "StrategyRegistry", ())
@@ -137,16 +141,12 @@ def _translate_devices(arguments: LegacyArguments, release: Release) -> LegacyAr
     return arguments
 
 
-def _name_with_search(name: str, searches: bool) -> str:
-    return f"{name}_find_unused_parameters_{str(searches).lower()}" if name in _DDP_NAMES else name
-
-
 def _finish_strategy(arguments: FabricArguments, old: object, searches: bool, host: Host | None) -> FabricArguments:
     strategy = arguments.strategy
     if strategy == "dp" or (isinstance(strategy, ObjectSpec) and strategy.is_a("DataParallelStrategy")):
         strategy = _replace_data_parallel(arguments, host)
     if isinstance(strategy, str):
-        return replace(arguments, strategy=_name_with_search(strategy, searches))
+        return replace(arguments, strategy=name_with_search(strategy, searches))
     if isinstance(strategy, TrainerObject) or not strategy.is_a("DDPStrategy"):
         return replace(arguments, strategy=strategy)
     # Unlike Fabric, the Trainer still has communication hooks.
@@ -179,5 +179,5 @@ def _reword(note: Note) -> Note | None:
     new = new.replace(' on Fabric or with `release="2"`', "").replace("precision=MixedP", "precision_plugin=MixedP")
     if note.code in ("FC105", "FC201") and "find_unused_parameters" not in new:
         new = new.replace("DDPStrategy(", "DDPStrategy(find_unused_parameters=True, ").replace(", )", ")")
-    new = re.sub(r'(?<=strategy=")ddp(_spawn)?(?=")', lambda name: _name_with_search(name[0], True), new)
+    new = re.sub(r'(?<=strategy=")ddp(_spawn)?(?=")', lambda name: name_with_search(name[0], True), new)
     return Note(note.code, note.old, new, successor="Lightning 2")

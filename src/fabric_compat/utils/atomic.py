@@ -27,7 +27,7 @@ def sync_folder(folder: str | os.PathLike[str]) -> None:
             os.close(descriptor)
 
 
-def _make_temporary_name() -> str:
+def make_temporary_name() -> str:
     # Hidden and without the target's suffix, so that a program's search for its latest checkpoint never finds it.
     return f".fabric-compat-{secrets.token_hex(8)}.tmp"
 
@@ -38,7 +38,7 @@ def replace_file(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
 
     `durable=False` does not wait for the disk, which suits a status file that only running processes read.
     """
-    temporary = path.with_name(_make_temporary_name())
+    temporary = path.with_name(make_temporary_name())
     try:
         with temporary.open("xb") as file:
             with suppress(OSError):
@@ -58,7 +58,7 @@ def replace_file(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
 def replace_remote_file(files: AbstractFileSystem, path: str) -> Iterator[IO[bytes]]:
     """Do what `replace_file` does on a file system of fsspec, and create the folder if it is missing."""
     folder = posixpath.dirname(path)
-    temporary = posixpath.join(folder, _make_temporary_name())
+    temporary = posixpath.join(folder, make_temporary_name())
     files.makedirs(folder, exist_ok=True)
     try:
         with files.open(temporary, "wb") as file:

@@ -93,6 +93,16 @@ def combine_classes(*bases: type) -> type:
     return make_subclass(bases[0].__name__, bases, module=__name__, reduce=reduce)
 
 
+@cache
+def put_mixin_first(mixin: type, cls: type) -> type:
+    """Return a subclass of `cls` with `mixin` before it. Its instances are pickled and copied as plain ones."""
+    if issubclass(cls, mixin):
+        return cls
+    return make_subclass(
+        cls.__name__, (mixin, cls), module=mixin.__module__, reduce=lambda self: reduce_as(cls, vars(self))
+    )
+
+
 def is_combined(cls: type) -> bool:
     """Return whether `combine_classes` has made this very class."""
     return cls.__module__ == __name__

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from fabric_compat.utils.classes import is_combined
+from fabric_compat.utils.package_names import INSTALLED_PACKAGES
 
-_STOCK_PACKAGES = ("fabric_compat", "lightning", "lightning_fabric", "pytorch_lightning")
+_STOCK_PACKAGES = ("fabric_compat", *INSTALLED_PACKAGES)
 
 
 def is_stock(cls: type) -> bool:

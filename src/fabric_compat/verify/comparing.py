@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from fabric_compat.utils.columns import align_columns
 from fabric_compat.verify._steps import Step, distance, name_first_difference
 from fabric_compat.verify.running import Trace
 
@@ -134,6 +135,5 @@ def _guess_cause(row: Row, index: int, olds: Sequence[Step], news: Sequence[Step
 def table(same_steps: int, rows: Sequence[Row]) -> Iterator[str]:
     same: Row = ("1" if same_steps == 1 else f"1-{same_steps}", "all", SAME, SAME, SAME)
     lines = [_HEAD, *([same] if same_steps else []), *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines if len(lines) > 1 else ():
-        yield "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
+    if len(lines) > 1:
+        yield from align_columns(lines)

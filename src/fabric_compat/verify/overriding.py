@@ -8,7 +8,7 @@ from typing import Any
 
 from fabric_compat.config.releases import Release
 from fabric_compat.config.settings import Overrides
-from fabric_compat.translate.flags import parse_devices, parse_precision
+from fabric_compat.translate.flags import name_with_search, parse_devices, parse_precision
 from fabric_compat.translate.hardware import as_process_count
 from fabric_compat.utils import patches
 from fabric_compat.utils.types import Kwargs
@@ -18,7 +18,6 @@ CLASSES = {
     **dict.fromkeys(("lightning.fabric.fabric", "lightning_fabric.fabric"), "Fabric"),
     **dict.fromkeys(("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"), "Trainer"),
 }
-_DDP_NAMES = ("ddp", "ddp_spawn", "ddp_fork", "ddp_notebook")
 
 
 def override_flags(flags: Kwargs, overrides: Overrides, release: Release, *, is_trainer: bool) -> Kwargs:
@@ -34,10 +33,11 @@ def override_flags(flags: Kwargs, overrides: Overrides, release: Release, *, is_
         if leaves_gpu and overrides.precision is None and str(flags.get("precision")) in ("16", "16-mixed"):
             result["precision"] = "32-true"
     devices = result.get("devices")
-    if result.get("strategy", "auto") == "auto" and overrides.devices and isinstance(devices, int) and devices > 1:
+    count = len(devices) if isinstance(devices, list) else devices
+    if result.get("strategy", "auto") == "auto" and overrides.devices and isinstance(count, int) and count > 1:
         result["strategy"] = "ddp_spawn" if is_trainer else release.default_parallel_strategy
-    if is_trainer and result.get("strategy") in _DDP_NAMES and result["strategy"] != flags.get("strategy"):
-        result["strategy"] = f"{result['strategy']}_find_unused_parameters_true"
+    if is_trainer and result.get("strategy") != flags.get("strategy"):
+        result["strategy"] = name_with_search(result["strategy"], True)
     return result
 
 

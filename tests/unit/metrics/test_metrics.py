@@ -246,6 +246,14 @@ def test_migrating_to_lite_imports_our_class(tmp_path):
     assert "install" not in script.read_text()
 
 
+@pytest.mark.parametrize(("release", "expected"), [("1.1", 0.25), ("1.2", 1.0)])
+def test_the_old_accuracy_reads_one_column_of_scores_as_its_release_did(monkeypatch, release, expected):
+    from fabric_compat.bridges.torchmetrics.lightning_metrics import accuracy
+
+    monkeypatch.setenv("FABRIC_COMPAT_LIGHTNING", release)
+    assert accuracy(torch.tensor([[0.9], [0.8], [0.7], [0.1]]), torch.tensor([1, 1, 1, 0])) == expected
+
+
 def test_check_names_the_successors(tmp_path):
     source = """
         from pytorch_lightning.metrics import Accuracy, Metric

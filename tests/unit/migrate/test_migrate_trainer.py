@@ -1,5 +1,6 @@
 """What `migrate` does with Trainer programs. The recorded ones are run by `tests/e2e/test_migrated_conformance.py`."""
 
+import argparse
 import ast
 import builtins
 import itertools
@@ -111,6 +112,7 @@ REWRITTEN = {
         "def summarize_test",
     ),
     "the step of a Trainer": (callback("def f(self, trainer): g(trainer.global_step)"), "g(old_global_step(trainer))"),
+    "a moved attribute": (model("def f(self): g(self.trainer.root_device)"), "g(self.trainer.strategy.root_device)"),
     "a configuration's trainer": (
         "f(cfg.trainer.gpus, cfg.trainer.max_steps)\npl.Trainer()",
         "f(cfg.trainer.gpus, cfg.trainer.max_steps)",
@@ -138,6 +140,8 @@ REWRITTEN = {
 REPORTED = {
     "outputs that are gone": (model("def on_train_epoch_end(self, outputs): f(outputs)"), "FC563"),
     "an attribute that is gone": (model("def f(self): return self.trainer.accelerator_backend"), "FC564"),
+    "Slurm's job": (model("def f(self): return self.trainer.slurm_job_id"), "FC564"),
+    "the bar's values": (model("def f(self): return self.trainer.progress_bar_dict['loss']"), "FC564"),
     "a lent loader": (model("def f(self): return len(self.train_dataloader())"), "FC564"),
     "tuning": ("trainer = pl.Trainer(auto_lr_find=True)\ntrainer.tune(m)", "FC564"),
     "a lost flag": ("pl.Trainer(truncated_bptt_steps=n)", "FC560"),
@@ -166,11 +170,45 @@ def test_it_is_reported(case):
     assert f"TODO({code})" in migrate(source)
 
 
-@pytest.mark.parametrize(("release", "mode"), [("1.2", ', mode="max"'), ("1.3", "")])
-def test_a_guessed_mode_is_written_out(release, mode):
-    assert f'EarlyStopping("acc"{mode})' in migrate(
-        'pl.Trainer(callbacks=[pl.callbacks.EarlyStopping("acc")])', release
-    )
+@pytest.mark.parametrize(
+    ("release", "old", "new"),
+    [
+        ("1.2", 'EarlyStopping("acc")', 'EarlyStopping("acc", mode="max")'),
+        ("1.3", 'EarlyStopping("acc")', 'EarlyStopping("acc")'),
+        ("1.0", 'EarlyStopping("val_acc")', 'EarlyStopping("val_acc")'),
+        ("1.0", "EarlyStopping(name)", 'EarlyStopping(name, mode="max" if str(name) == "acc" else "min")'),
+        ("1.2", *['ModelCheckpoint("d", "f", "acc", False, False, 1, False, "min")'] * 2),
+    ],
+)
+def test_a_guessed_mode_is_written_out(release, old, new):
+    assert new in migrate(f"saver = pl.callbacks.{old}\npl.Trainer()", release)
+
+
+def test_options_are_read_from_a_parser(monkeypatch):
+    trainer = load_helpers("1.6")[1]["PortedTrainer"]
+    monkeypatch.setattr("sys.argv", ["train.py", "--max_epochs", "7"])
+    assert trainer.from_argparse_args(trainer.add_argparse_args(argparse.ArgumentParser())).max_epochs == 7
+
+
+@pytest.mark.parametrize("given", [{"strategy": "dp", "num_processes": 2}, {"amp_backend": "apex"}])
+def test_the_flags_helper_takes_what_run_takes(given):
+    expected = translate_trainer(given, RELEASES["1.6"]).hardware.strategy
+    assert load_helpers("1.6")[1]["trainer_flags"](**given)["strategy"] == expected
+
+
+@pytest.mark.parametrize(("release", "count"), [("1.2", 2), ("1.4", 1)])
+def test_a_second_setup_by_hand_runs_as_it_did(release, count):
+    calls = []
+
+    class Data:
+        @load_helpers(release)[1]["once_per_stage"]
+        def setup(self, stage=None):
+            calls.append(stage)
+
+    data = Data()
+    data.setup("fit")
+    data.setup("fit")
+    assert len(calls) == count
 
 
 @pytest.mark.parametrize("words", [["--select", "FC561", "."], ["model.py"]])

@@ -20,6 +20,7 @@ import lightning_fabric.plugins
 import numpy as np
 import pytest
 import torch
+from numpy.testing import assert_equal
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
@@ -139,7 +140,7 @@ def test_arrays_are_admitted(lite, path, array):
 def test_the_states_of_generators_are_admitted(lite, path):
     states = random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()
     lite.save(states, path)
-    np.testing.assert_equal(lite.load(path), states)
+    assert_equal(lite.load(path), states)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ GPUS = {"accelerator": "cuda", "devices": [0, 1], "precision": "16-mixed"}
         ({"accelerator": "cpu"}, False, {"accelerator": "cpu", "devices": 2, "precision": "32-true"}),
         ({"precision": "bf16"}, False, {"precision": "bf16-mixed"}),
         ({"devices": 3}, False, {"devices": 3, "strategy": "ddp_spawn"}),
+        ({"devices": "2,3"}, False, {"devices": [2, 3], "strategy": "ddp_spawn"}),
         ({"strategy": "ddp"}, True, {"strategy": "ddp_find_unused_parameters_true"}),
     ],
 )

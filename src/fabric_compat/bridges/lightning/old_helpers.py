@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Callable, Iterable
 from typing import IO
@@ -12,7 +11,7 @@ from pytorch_lightning.loggers import Logger
 
 from fabric_compat.config.releases import choose_release
 from fabric_compat.legacy.paths import resolve
-from fabric_compat.serialization.loading import load_file, load_stream
+from fabric_compat.serialization.loading import load_file_or_stream
 from fabric_compat.serialization.saving import save_file
 
 # Only ever used in annotations.
@@ -25,9 +24,7 @@ def atomic_save(checkpoint: object, filepath: str | os.PathLike[str]) -> None:
 
 
 def load(path_or_url: str | os.PathLike[str] | IO[bytes], map_location: object = None) -> object:
-    if isinstance(path_or_url, (str, os.PathLike)):
-        return load_file(path_or_url, map_location)
-    return load_stream(io.BytesIO(path_or_url.read()), "The stream", map_location)
+    return load_file_or_stream(path_or_url, map_location)
 
 
 def flatten_dict(source: dict[object, object], result: dict[object, object] | None = None) -> dict[object, object]:

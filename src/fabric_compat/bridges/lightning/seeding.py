@@ -5,10 +5,13 @@ from __future__ import annotations
 import logging
 import os
 import random
+from functools import partial
 from importlib import import_module
+from typing import Any
 
 import numpy as np
 import torch
+from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from fabric_compat.config.releases import Release, choose_release
@@ -47,6 +50,13 @@ def _choose_seed(seed: int | None) -> int:
     if is_rank_zero():
         warn_user(f"{problem}, so it was set to {picked}.")
     return picked
+
+
+def seed_workers_if_asked(loader: Any, release: Release, rank: int) -> None:
+    """Seed a loader's workers as the release did after `seed_everything(workers=True)`, unless it seeds them itself."""
+    if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", False) is None:
+        seed = seed_worker if release.seeds_workers_by_seed_sequence else pl_worker_init_function
+        loader.worker_init_fn = partial(seed, rank=rank)
 
 
 def seed_worker(worker_id: int, rank: int | None = None) -> None:

@@ -13,7 +13,7 @@ from fabric_compat.data.iterations import ResumableLoader, ResumePoint
 from fabric_compat.data.resume.iterator import TrackedIterator
 from fabric_compat.data.resume.tracker import LoaderTracker
 from fabric_compat.data.resume.xla import is_device_loader, stop_reading_ahead
-from fabric_compat.utils.classes import Reduction, make_subclass, reduce_as
+from fabric_compat.utils.classes import Reduction, make_subclass, put_mixin_first, reduce_as
 
 _TRACKER = "_checkpoint_tracker"
 
@@ -44,7 +44,7 @@ def attach_tracker(loader: Any, place: str) -> LoaderTracker:
         stop_reading_ahead(wrapped)
     if loader is not wrapped:
         tracker.wrapper = loader
-        loader.__class__ = _make_watched_class(loader.__class__)
+        loader.__class__ = put_mixin_first(_Watched, loader.__class__)
     return tracker
 
 
@@ -80,16 +80,6 @@ class _Watched:
         if tracker is not None and tracker.pending is not None and tracker.pending["position"] is not None:
             weakref.finalize(batches, tracker.end_pending_iteration, tracker.pending)
         return batches
-
-    def __reduce_ex__(self, protocol: object) -> Reduction:
-        return reduce_as(type(self).__bases__[1], vars(self))
-
-
-@cache
-def _make_watched_class(cls: type) -> type:
-    return (
-        cls if issubclass(cls, _Watched) else make_subclass(cls.__name__, (_Watched, cls), module=__name__, reduce=None)
-    )
 
 
 @cache

@@ -5,14 +5,13 @@ The loader knows its position, but not the wrapper's count of epochs, nor how Fa
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 from torch.utils.data import Dataset
 
 from fabric_compat.data.resume.samplers import LoaderSettings, find_generators
 from fabric_compat.data.samplers import is_sampler_wrapper
-from fabric_compat.utils.classes import has_base_named, make_subclass, reduce_as
+from fabric_compat.utils.classes import has_base_named, put_mixin_first
 from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_states, preserve_states, set_states
 from fabric_compat.utils.types import StateDict
 
@@ -36,15 +35,6 @@ class _RecordsStart(Dataset[object]):
         super().reset()  # type: ignore[misc]
 
 
-@cache
-def _make_recording_class(cls: type) -> type:
-    if issubclass(cls, _RecordsStart):
-        return cls
-    return make_subclass(
-        cls.__name__, (_RecordsStart, cls), module=__name__, reduce=lambda self: reduce_as(cls, vars(self))
-    )
-
-
 class StatefulLoader(LoaderSettings):
     def __init__(self, wrapper: Any) -> None:
         self._wrapper, self._stateful = wrapper, wrapper._dataloader
@@ -52,7 +42,7 @@ class StatefulLoader(LoaderSettings):
         self._start = _RecordsStart()
         for sampler in filter(is_sampler_wrapper, self._list_samplers()):
             self._start = sampler.dataset
-            self._start.__class__ = _make_recording_class(self._start.__class__)
+            self._start.__class__ = put_mixin_first(_RecordsStart, self._start.__class__)
 
     def layout(self) -> StateDict:
         # A loader that `setup_dataloaders` has rebuilt keeps its batch size only in its batch sampler.

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
 from importlib import import_module
 from typing import Any
 
 from fabric_compat.data.iterations import ResumableLoader, ResumePoint
-from fabric_compat.utils.classes import Reduction, has_base_named, make_subclass, reduce_as
+from fabric_compat.utils.classes import has_base_named, put_mixin_first
 
 
 def is_device_loader(loader: object) -> bool:
@@ -17,7 +16,7 @@ def is_device_loader(loader: object) -> bool:
 
 def stop_reading_ahead(loader: object) -> None:
     own: type = type(loader)
-    loader.__class__ = _make_in_step_class(own)
+    loader.__class__ = put_mixin_first(_InStep, own)
 
 
 class _InStep(ResumableLoader):
@@ -42,13 +41,3 @@ class _InStep(ResumableLoader):
 
     def _pop_resume_point(self) -> ResumePoint | None:
         return self._loader._pop_resume_point() if isinstance(self._loader, ResumableLoader) else None
-
-    def __reduce_ex__(self, protocol: object) -> Reduction:
-        return reduce_as(type(self).__bases__[1], vars(self))
-
-
-@cache
-def _make_in_step_class(cls: type) -> type:
-    return (
-        cls if issubclass(cls, _InStep) else make_subclass(cls.__name__, (_InStep, cls), module=__name__, reduce=None)
-    )

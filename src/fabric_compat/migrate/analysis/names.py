@@ -21,10 +21,10 @@ from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.translate.accelerators import accelerator_to_spec
 from fabric_compat.translate.registry import PRECISION_REGISTRY, STRATEGY_REGISTRY
 from fabric_compat.translate.spec import Package
+from fabric_compat.utils.package_names import FABRIC_CLASS
 
 FABRIC = "lightning.fabric"
 _TRAINERS, _FABRICS = tuple(TRAINER_TO_FABRIC), (*TRAINER_TO_FABRIC.values(), *LITE_TO_FABRIC)
-_FABRIC_CLASS = re.compile(r"(lightning|lightning[._]fabric(\.fabric)?)\.Fabric")
 _OUR_LITE = ("fabric_compat.Lite", "fabric_compat.LightningLite")
 _PARTS = ("strategies", "plugins", "accelerators")
 # Fabric 1.9's spellings of classes whose arguments have changed since.
@@ -76,7 +76,7 @@ def find_provided_target(path: str) -> str | None:
 
 @cache
 def is_named_fabric(path: str) -> bool:
-    return _FABRIC_CLASS.fullmatch(path) is not None
+    return FABRIC_CLASS.fullmatch(path) is not None
 
 
 def is_our_lite(path: str) -> bool:

@@ -10,10 +10,10 @@ import libcst as cst
 from fabric_compat.migrate._rule import Context
 from fabric_compat.migrate.analysis.source import Source
 from fabric_compat.migrate.editing.calls import last_name
+from fabric_compat.utils.syntax import MAIN_GUARD
 
 _ABOUT_RANKS = re.compile(r"(?i)rank|global_zero|is_main|master|chief|leader|primary")
 _LEAVING = ("exit", "_exit", "quit")
-_MAIN_GUARD = re.compile(r"__name__\s*==\s*.__main__.")
 
 
 def is_reached_by_all(node: cst.CSTNode, context: Context) -> bool:
@@ -72,7 +72,7 @@ def _list_enclosing_tests(node: cst.CSTNode, scope: cst.CSTNode | None, source: 
         if parent is scope:
             return
         if isinstance(parent, (cst.If, cst.IfExp, cst.While)):
-            if not _MAIN_GUARD.fullmatch(test := source.code(parent.test)):
+            if not MAIN_GUARD.fullmatch(test := source.code(parent.test)):
                 yield test
         elif isinstance(parent, (cst.BooleanOperation, cst.ExceptHandler, cst.Match, cst.BaseComp)):
             yield source.code(parent)

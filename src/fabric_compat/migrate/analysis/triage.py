@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ast
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
 
 from fabric_compat.bridges.table import Bridge, count_bridges, list_bridges
-from fabric_compat.migrate.project.modules import list_imports
+from fabric_compat.utils.syntax import list_bound_imports, list_imports, list_nodes, resolve_name
 
 # The first words of a module of helpers that a migration has written.
 HELPERS_HEADER = '"""What keeps the behaviour of Lightning'
@@ -69,18 +68,8 @@ def _index_bridges(count: int) -> Mapping[str, list[Bridge]]:
 
 def may_use_bridges(code: str) -> bool:
     """Return whether the code may use a bridged name or `torch.load`. Code that does not parse cannot run."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            nodes = list(ast.walk(ast.parse(code)))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    imported: dict[str, str] = {}
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            imported |= {alias.asname or alias.name: alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            imported |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+    nodes = list_nodes(code)
+    imported = {alias: path for alias, path, _ in list_bound_imports(nodes)}
     index = index_bridges()
     for path in imported.values():
         if any(_is_removed(bridge, path) for part in path.split(".") for bridge in index.get(part, ())):
@@ -95,12 +84,12 @@ def _is_removed(bridge: Bridge, path: str) -> bool:
 def _may_be_bridged(node: ast.AST, imported: Mapping[str, str], index: Mapping[str, list[Bridge]]) -> bool:
     if isinstance(node, ast.Attribute):
         bridges = [bridge for bridge in index.get(node.attr, ()) if bridge.kind in ("name", "module")]
-        return any("." in bridge.attribute or bridge.path == _resolve(node, imported) for bridge in bridges)
+        return any("." in bridge.attribute or bridge.path == resolve_name(node, imported) for bridge in bridges)
     if isinstance(node, ast.ClassDef):  # Its constructor may call a bridged one.
-        return any(_resolve(base, imported).rpartition(".")[2] in index for base in node.bases)
+        return any(resolve_name(base, imported).rpartition(".")[2] in index for base in node.bases)
     if not isinstance(node, ast.Call):
         return False
-    path = _resolve(node.func, imported).removesuffix(".__init__")
+    path = resolve_name(node.func, imported).removesuffix(".__init__")
     return path == "torch.load" or any(
         bridge.kind not in ("name", "module")
         and ("." in bridge.attribute or bridge.module.partition(".")[0] == path.partition(".")[0])
@@ -114,13 +103,3 @@ def _may_be_old_call(bridge: Bridge, call: ast.Call) -> bool:
     if not isinstance(bridge.rewrite, Mapping) or len(call.args) > 2:
         return True
     return any(keyword.arg in bridge.rewrite for keyword in call.keywords)
-
-
-def _resolve(node: ast.AST, imported: Mapping[str, str]) -> str:
-    """Return the dotted name of an expression, with the imported path in place of its first name."""
-    names = []
-    while isinstance(node, ast.Attribute):
-        names.append(node.attr)
-        node = node.value
-    first = imported.get(node.id, node.id) if isinstance(node, ast.Name) else ""
-    return ".".join([first, *reversed(names)])

@@ -18,6 +18,7 @@ from fabric_compat.migrate.editing.importing import Imports
 from fabric_compat.migrate.helpers.needs import FIRST_LINE, LAST_LINE, PLACEHOLDER, HelperNeeds
 from fabric_compat.migrate.helpers.rendering import name_release, render_helpers
 
+Fix = Callable[["Editor"], None]
 N = TypeVar("N", bound=cst.CSTNode)
 TODO = re.compile(r"#\s*TODO\((FC\d{3})\):?[ \t]*(.*)")
 _COMMENT_WIDTH = 116
@@ -27,6 +28,11 @@ _BLANK = cst.EmptyLine(indent=False)
 def has_todo(statement: Any, code: str) -> bool:
     lines = statement.header if isinstance(statement, cst.Module) else statement.leading_lines
     return any(line.comment and f"TODO({code})" in line.comment.value for line in lines)
+
+
+def describe_use_elsewhere(module: str, name: str) -> str:
+    """Return a pattern for the text by which another file may take `name` from a module."""
+    return rf"\b{re.escape(module)}(\.{name}\b|\s+as\s|\s+import\s+(\*|(\([^)]*|.*)\b{name}\b))"
 
 
 class Editor:
@@ -72,9 +78,7 @@ class Editor:
     def is_exported(self, name: str) -> bool:
         """Return whether another file may take the name from this one."""
         stem = self.source.document.path.stem
-        return stem == "__init__" or self._mentions(
-            rf"\b{re.escape(stem)}(\.{name}\b|\s+import\s+(\*|[^\n]*\b{name}\b))"
-        )
+        return stem == "__init__" or self._mentions(describe_use_elsewhere(stem, name))
 
     def import_helper(self, name: str, statement: cst.CSTNode, alias: str) -> str:
         """Give a helper the name that the import `statement` gave to something else."""

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import libcst as cst
 
 from fabric_compat.bridges.table import Bridge
 from fabric_compat.migrate.analysis.source import Source
 from fabric_compat.migrate.editing.calls import is_starred, last_name, literal, with_arguments, with_keywords
-from fabric_compat.migrate.editing.editor import Editor
+from fabric_compat.migrate.editing.editor import Editor, Fix
 
-Fix = Callable[[Editor], None]
 _TARGET = r"[\w.]+:[\w.]*"
 _ARGUMENTS = "{arguments}"
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from fabric_compat.migrate.project.modules import list_imports
 from fabric_compat.migrate.project.reading import Project
+from fabric_compat.utils.syntax import MAIN_GUARD, list_imports
 
 _PACKAGING_FILES = ("setup.py", "setup.cfg", "pyproject.toml")
-_MAIN_GUARD = re.compile(r"__name__\s*==\s*.__main__.")
 
 
 def place_modules(users: Collection[Path], project: Project) -> dict[Path, dict[Path, str]]:
@@ -43,7 +41,7 @@ class _Layout:
         text = self.project.documents[path].text
         is_relative = any(name.startswith(".") for name in list_imports(text))
         holders = [top for top in self._top_level if top == path.with_suffix("") or top in path.parents]
-        is_script = not (self.project.importers[path] or is_relative) and (not holders or _MAIN_GUARD.search(text))
+        is_script = not (self.project.importers[path] or is_relative) and (not holders or MAIN_GUARD.search(text))
         for top in dict.fromkeys([*self._list_top_level(path), *([] if is_script else holders)]):
             if os.path.isdir(top) and not self.project.is_outside(top):
                 yield top, f"{top.name}."

@@ -5,11 +5,11 @@ IPython's own transformer says which lines are meant for IPython. Each becomes a
 
 from __future__ import annotations
 
-import ast
 import difflib
 import json
 import re
-import warnings
+
+from fabric_compat.utils.syntax import parse_quietly
 
 _MASK = "pass  # for IPython: "
 _MASKED = re.compile(rf'^[ \t]*{_MASK}(".*")(?=\r?$)', re.MULTILINE)
@@ -23,13 +23,7 @@ _AUTOMAGIC = re.compile(
 
 
 def is_python(code: str) -> bool:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            ast.parse(code)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    return True
+    return parse_quietly(code) is not None
 
 
 def mask_magics(source: str) -> str | None:

@@ -3,28 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
-_NEVER_OWN = frozenset({"torch", "numpy", "lightning", "lightning_fabric", "lightning_lite", "pytorch_lightning"})
-_GAP = r"(?:[ \t]|\\\r?\n)"
-# Text and not syntax, so that it costs little. A false match only makes us read one more file.
-_IMPORT = re.compile(
-    rf"\b(?:from{_GAP}+([\w.]+){_GAP}+)?import(?:{_GAP}*(\([^()]*\)|\*)|{_GAP}+((?:[^\\\r\n;]|\\\r?\n){{0,5000}}))"
-)
+from fabric_compat.utils.package_names import LIGHTNING_PACKAGES
+from fabric_compat.utils.syntax import list_imports
 
-
-def list_imports(code: str) -> list[str]:
-    """Return the dotted names that the code imports. `from a import b` gives both `a` and `a.b`."""
-    found = []
-    for module, enclosed, listed in _IMPORT.findall(code) if "import" in code else ():
-        items = re.sub(r"#.*|[()\\]", " ", enclosed or listed).split(",")
-        prefix = module if not module or module.endswith(".") else f"{module}."
-        found += [module] * bool(module) + [prefix + words[0] for item in items if (words := item.split())]
-    return found
+_NEVER_OWN = frozenset({"torch", "numpy", *LIGHTNING_PACKAGES})
 
 
 class Modules:

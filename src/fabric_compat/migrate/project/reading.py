@@ -12,7 +12,8 @@ from typing import TypeVar
 from fabric_compat.migrate.project.config import Selection
 from fabric_compat.migrate.project.document import Document, read_file
 from fabric_compat.migrate.project.files import Listing, find_project_root, is_source, search_folder
-from fabric_compat.migrate.project.modules import Modules, list_imports
+from fabric_compat.migrate.project.modules import Modules
+from fabric_compat.utils.syntax import list_imports
 
 T = TypeVar("T")
 

@@ -8,11 +8,12 @@ from functools import partial
 import libcst as cst
 
 from fabric_compat.bridges.table import Bridge
-from fabric_compat.migrate._rule import Context, Finding, Fix, rule
+from fabric_compat.migrate._rule import Context, Finding, rule
 from fabric_compat.migrate.analysis.source import module_of
 from fabric_compat.migrate.analysis.triage import get_spelled_path, index_bridges
 from fabric_compat.migrate.analysis.values import CallResult, Defined, Instance
 from fabric_compat.migrate.editing.calls import NOT_LITERAL, is_starred, last_name, literal
+from fabric_compat.migrate.editing.editor import Fix
 from fabric_compat.migrate.editing.replacing import replace_attribute, replace_call, replace_import, retire_import
 
 

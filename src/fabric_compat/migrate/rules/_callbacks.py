@@ -6,6 +6,13 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from fabric_compat.config.trainer_behaviour import guess_mode, guess_stopping_mode
+from fabric_compat.config.trainer_names import (
+    CHECKPOINT_INTERVALS,
+    CHECKPOINT_POSITIONS,
+    CHECKPOINT_POSITIONS_WITH_FILEPATH,
+    STOPPING_POSITIONS,
+)
 from fabric_compat.migrate._rule import Context, Finding, rewrite_keywords, rule
 from fabric_compat.migrate.editing.calls import (
     NOT_LITERAL,
@@ -19,21 +26,8 @@ from fabric_compat.migrate.editing.calls import (
 from fabric_compat.migrate.editing.editor import Editor
 from fabric_compat.migrate.rules._ported import use_helper
 
-_RENAMED = {"period": "every_n_epochs", "every_n_val_epochs": "every_n_epochs"}
-_ORDER_WITH_FILEPATH = (
-    "filepath",
-    "monitor",
-    "verbose",
-    "save_last",
-    "save_top_k",
-    "save_weights_only",
-    "mode",
-    "period",
-)
-_ORDERS = {
-    "ModelCheckpoint": ("dirpath", "filename", "monitor"),
-    "EarlyStopping": ("monitor", "min_delta", "patience", "verbose", "mode"),
-}
+_RENAMED = dict.fromkeys(CHECKPOINT_INTERVALS, "every_n_epochs")
+_ORDERS = {"ModelCheckpoint": CHECKPOINT_POSITIONS, "EarlyStopping": STOPPING_POSITIONS}
 
 
 @rule(cst.Call, *_ORDERS, programs="trainer")
@@ -46,13 +40,15 @@ def callback_arguments(call: cst.Call, context: Context) -> Iterator[Finding]:
     if not kinds or kinds[0] not in _ORDERS:
         return
     takes_filepath = kinds[0] == "ModelCheckpoint" and context.release.takes_checkpoint_filepath
-    places = positions(call, _ORDER_WITH_FILEPATH if takes_filepath else _ORDERS[kinds[0]])
+    places = positions(call, CHECKPOINT_POSITIONS_WITH_FILEPATH if takes_filepath else _ORDERS[kinds[0]])
     given = {name: call.args[index].value for name, index in places.items()}
     names: dict[int, str | None] = {places[old]: new for old, new in _RENAMED.items() if old in places}
     names |= {
         places[name]: None for name in ("save_top_k", "prefix") if name in given and literal(given[name]) in (None, "")
     }
-    values = _choose_mode(given, context) if context.release.guesses_monitor_mode and not is_starred(call) else {}
+    values = (
+        _choose_mode(kinds[0], given, context) if context.release.guesses_monitor_mode and not is_starred(call) else {}
+    )
     names |= {places["mode"]: "mode"} if values and "mode" in places else {}
     if takes_filepath:
         names = {index: name for name, index in places.items() if not call.args[index].keyword} | names
@@ -83,16 +79,20 @@ def callback_arguments(call: cst.Call, context: Context) -> Iterator[Finding]:
         )
 
 
-def _choose_mode(given: dict[str, cst.BaseExpression], context: Context) -> dict[str, str]:
+def _choose_mode(kind: str, given: dict[str, cst.BaseExpression], context: Context) -> dict[str, str]:
     """Write out the mode that the old releases guessed from the monitored name."""
     is_auto = "mode" in given and literal(given["mode"]) == "auto"
     if "mode" in given and not is_auto:
         return {}
     monitor = literal(given["monitor"]) if "monitor" in given else None
+    is_stopping = kind == "EarlyStopping"
     if monitor is NOT_LITERAL:
-        return {"mode": f'"max" if "acc" in str({context.source.code(given["monitor"])}) else "min"'}
-    is_rising = "acc" in str(monitor) or str(monitor).startswith("fmeasure")
-    return {"mode": '"max"' if is_rising else '"min"'} if is_rising or is_auto else {}
+        name = f"str({context.source.code(given['monitor'])})"
+        is_exact = is_stopping and context.release.stops_upwards_for_acc_alone
+        test = f'{name} == "acc"' if is_exact else f'"acc" in {name} or {name}.startswith("fmeasure")'
+        return {"mode": f'"max" if {test} else "min"'}
+    mode = guess_stopping_mode(str(monitor), context.release) if is_stopping else guess_mode(str(monitor))
+    return {"mode": f'"{mode}"'} if mode == "max" or is_auto else {}
 
 
 @rule(

@@ -119,7 +119,7 @@ def dropped_arguments(call: cst.Call, context: Context) -> Iterator[Finding]:
     skip = 2 * ("callback" in roles) + (
         last_name(call.args[0].value) == "self" and last_name(owner) not in ("super", "self")
     )
-    keywords = {keyword for keyword, _ in signature.dropped.values()} - {""}
+    keywords = {keyword for keyword, _ in signature.dropped.values()}
     is_old = len(call.args) - skip > signature.count or any(
         "idx" in last_name(arg.value) for index, arg in enumerate(call.args, -skip) if index in signature.dropped
     )

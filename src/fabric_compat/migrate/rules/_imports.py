@@ -15,9 +15,9 @@ from fabric_compat.migrate._rule import Context, Finding, rule
 from fabric_compat.migrate.analysis.names import is_gone
 from fabric_compat.migrate.analysis.source import Binding, Source
 from fabric_compat.migrate.editing.calls import last_name, literal
-from fabric_compat.migrate.editing.editor import Editor
-from fabric_compat.migrate.project.modules import list_imports
+from fabric_compat.migrate.editing.editor import Editor, describe_use_elsewhere
 from fabric_compat.migrate.rules._moves import ManualFix, Move, find_move
+from fabric_compat.utils.syntax import list_imports
 
 _ROOTS = re.compile(r"(lightning(_(app|fabric|lite))?|pytorch_lightning|fabric_compat)\b")
 
@@ -128,7 +128,9 @@ def _must_keep_name(name: str, binding: Binding, context: Context) -> bool:
         return True
     stem = source.document.path.stem
     others = context.facts.remember(_index_words, lambda: _index_words(context)).get(stem, ())
-    return any(other is not source and _takes(other.document.code, stem, name) for other in others)
+    return any(
+        other is not source and re.search(describe_use_elsewhere(stem, name), other.document.code) for other in others
+    )
 
 
 def _index_words(context: Context) -> dict[str, list[Source]]:
@@ -138,11 +140,6 @@ def _index_words(context: Context) -> dict[str, list[Source]]:
         for word in {word for name in list_imports(source.document.code) for word in name.split(".")}:
             index.setdefault(word, []).append(source)
     return index
-
-
-def _takes(code: str, stem: str, name: str) -> bool:
-    stem = re.escape(stem)
-    return re.search(rf"\b{stem}(\.{name}\b|\s+as\s|\s+import\s+(\*|(\([^)]*|.*)\b{name}\b))", code) is not None
 
 
 def _references(name: str, binding: Binding, context: Context) -> Iterator[_Reference]:

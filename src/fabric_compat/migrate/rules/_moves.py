@@ -8,7 +8,7 @@ import libcst as cst
 
 from fabric_compat import legacy
 from fabric_compat.diagnostics.notes import Note
-from fabric_compat.legacy.paths import LITE_TO_FABRIC, old_modules
+from fabric_compat.legacy.paths import LIGHTNING_METRICS, LITE_TO_FABRIC, old_modules
 from fabric_compat.legacy.removed import REMOVED
 from fabric_compat.legacy.removed_class import RemovedClass
 from fabric_compat.migrate._rule import Context
@@ -49,7 +49,7 @@ def find_move(path: str, use: cst.CSTNode | None, context: Context) -> Move | Ma
         return _to_lite(path, context) if is_for_lite or names.find_provided_target(path) else None
     if names.find_provided_target(path) == _OUR_METRIC:
         return ManualFix(Note("FC500", path, _STOCK_METRIC))
-    if (names.find_provided_target(path) or "").startswith("fabric_compat.trainer.metrics:"):
+    if (names.find_provided_target(path) or "").startswith(f"{LIGHTNING_METRICS}:"):
         return ManualFix(Note("FC500", path, _STOCK_ACCURACY))
     record = names.find_removed_class(path)
     if record is not None and (is_for_lite or (names.find_provided_target(path) and names.is_in_fabric(path))):

@@ -8,11 +8,11 @@ from functools import partial
 import libcst as cst
 
 from fabric_compat.config.trainer_names import REMOVED_HOOKS, list_releases_calling
-from fabric_compat.migrate._rule import Context, Finding, Fix, change_node, rename_node, rule
+from fabric_compat.migrate._rule import Context, Finding, change_node, rename_node, rule
 from fabric_compat.migrate.analysis.roles import find_method, find_role, list_family, list_methods, list_own_lineage
 from fabric_compat.migrate.analysis.values import Defined
 from fabric_compat.migrate.editing.calls import last_name, make_call, walk
-from fabric_compat.migrate.editing.editor import Editor
+from fabric_compat.migrate.editing.editor import Editor, Fix
 from fabric_compat.migrate.editing.functions import list_parameters, reads_name, with_first_lines, with_parameters
 from fabric_compat.migrate.rules._hook_signatures import count_implicit
 

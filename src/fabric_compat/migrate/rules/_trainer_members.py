@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from fabric_compat.config.trainer_names import DATA_MODULE_ARGUMENTS, DATA_MODULE_FLAGS, MOVED_ATTRIBUTES
 from fabric_compat.migrate._rule import Context, Finding, change_node, rewrite_keywords, rule
 from fabric_compat.migrate.analysis.roles import has_role, is_call_on_trainer, is_trainer_object
 from fabric_compat.migrate.editing.calls import last_name, literal, make_call
@@ -15,21 +16,14 @@ from fabric_compat.migrate.rules._ported import use_helper
 
 # The code for each removed attribute. `{}` stands for the Trainer.
 _REPLACED = {
-    "running_sanity_check": "{}.sanity_checking",
-    "training_type_plugin": "{}.strategy",
-    **dict.fromkeys(("num_processes", "devices"), "{}.num_devices"),
+    **{name: f"{{}}.{path}" for name, path in MOVED_ATTRIBUTES.items()},
     "num_gpus": '({0}.num_devices if {0}.strategy.root_device.type == "cuda" else 0)',
     "root_gpu": "{}.strategy.root_device.index",
     "data_parallel_device_ids": '({0}.device_ids if {0}.strategy.root_device.type == "cuda" else None)',
     "on_gpu": '({}.strategy.root_device.type == "cuda")',
     "lr_schedulers": "[vars(config) for config in {}.lr_scheduler_configs]",
-    "batch_idx": "{}.fit_loop.batch_idx",
-    "total_batch_idx": "{}.fit_loop.total_batch_idx",
-    "progress_bar_dict": "{}.progress_bar_metrics",
     "weights_save_path": "{}.default_root_dir",
-    "logger_connector": "{}._logger_connector",
     "use_amp": '{}.precision.endswith("mixed")',
-    "slurm_job_id": "{}.strategy.cluster_environment.job_id()",
 }
 # What today's Trainer has. A test compares this with Lightning.
 TRAINER_MEMBERS = frozenset(
@@ -49,6 +43,8 @@ TRAINER_MEMBERS = frozenset(
 )
 _KEPT_BY_HELPERS = ("add_argparse_args", "from_argparse_args", "resume_from_checkpoint", "_logger_connector")
 _ADVICE = {
+    "slurm_job_id": "`SLURMEnvironment.job_id()`",
+    "progress_bar_dict": "`trainer.progress_bar_metrics`, which has no `loss` and no `v_num`",
     **dict.fromkeys(("tune", "tuner"), "`Tuner(trainer)`"),
     **dict.fromkeys(("gpus", "tpu_cores"), "`trainer.device_ids`"),
 }
@@ -65,13 +61,9 @@ _GONE_FROM_MODELS = {
     "datamodule": "`trainer.datamodule`",
     "truncated_bptt_steps": "manual optimization",
 }
-_DATA_MODULE_ARGUMENTS = ("dims", "train_transforms", "val_transforms", "test_transforms")
-_GONE_FROM_DATA_MODULES = (
-    *(*_DATA_MODULE_ARGUMENTS, "size", "has_prepared_data"),
-    *(f"has_{hook}_{stage}" for hook in ("setup", "teardown") for stage in ("fit", "validate", "test", "predict")),
-)
+_GONE_FROM_DATA_MODULES = (*DATA_MODULE_ARGUMENTS, *DATA_MODULE_FLAGS, "size")
 _OWN_ATTRIBUTE = "an attribute that your data module sets itself"
-_OWN_PARAMETER = rf"def __init__\([^)]*\b({'|'.join(_DATA_MODULE_ARGUMENTS)})\b"
+_OWN_PARAMETER = rf"def __init__\([^)]*\b({'|'.join(DATA_MODULE_ARGUMENTS)})\b"
 
 
 def _is_stored(node: cst.Attribute, context: Context) -> bool:
@@ -171,7 +163,7 @@ def data_module_arguments(call: cst.Call, context: Context) -> Iterator[Finding]
     if last_name(call) == "__init__" and cls is not None:
         reaches_base = any(last_name(base.value) == "LightningDataModule" for base in cls.bases)
     else:
-        is_old = any(last_name(arg.keyword) in _DATA_MODULE_ARGUMENTS for arg in call.args)
+        is_old = any(last_name(arg.keyword) in DATA_MODULE_ARGUMENTS for arg in call.args)
         reaches_base = is_old and has_role(call, "data", context) and not context.facts.mentions(_OWN_PARAMETER)
     if reaches_base and any(not arg.star for arg in call.args):
         yield context.finding(call, "FC564", _OWN_ATTRIBUTE)

@@ -6,15 +6,13 @@ from argparse import ArgumentParser, Namespace
 from functools import wraps
 from typing import Any
 
+from fabric_compat.config.trainer_names import DATA_MODULE_ARGUMENTS, DATA_MODULE_FLAGS, STAGES
 from fabric_compat.internals.trainer import TrainerPackage
 from fabric_compat.trainer import options
 from fabric_compat.trainer.classes.members import Method, add_members, add_removed_hooks, wrap_methods
 from fabric_compat.trainer.classes.module import make_loading
 from fabric_compat.trainer.state import choose_trainer_release
 from fabric_compat.utils.overriding import is_overridden
-
-_ATTRIBUTES = ("train_transforms", "val_transforms", "test_transforms", "dims")
-_STAGES = ("fit", "validate", "test", "predict")
 
 
 def adapt_datamodule(package: TrainerPackage) -> None:
@@ -35,9 +33,8 @@ def adapt_datamodule(package: TrainerPackage) -> None:
         from_argparse_args=classmethod(_from_argparse_args),
         load_from_checkpoint=classmethod(make_loading(cls)),
         size=_get_size,
-        has_prepared_data=False,
-        **{f"has_{hook}_{stage}": False for hook in ("setup", "teardown") for stage in _STAGES},
-        **dict.fromkeys(_ATTRIBUTES),
+        **dict.fromkeys(DATA_MODULE_FLAGS, False),
+        **dict.fromkeys(DATA_MODULE_ARGUMENTS),
         # Old subclasses could do without calling the constructor.
         prepare_data_per_node=True,
         allow_zero_length_dataloader_with_multiple_devices=False,
@@ -46,8 +43,8 @@ def adapt_datamodule(package: TrainerPackage) -> None:
 
 
 def _initialise(today: Method, self: object, *args: object, **kwargs: object) -> None:
-    given = dict(zip(_ATTRIBUTES, args, strict=False)) | {
-        name: kwargs.pop(name) for name in _ATTRIBUTES if name in kwargs
+    given = dict(zip(DATA_MODULE_ARGUMENTS, args, strict=False)) | {
+        name: kwargs.pop(name) for name in DATA_MODULE_ARGUMENTS if name in kwargs
     }
     today(self, **kwargs)
     vars(self).update({name: value for name, value in given.items() if value is not None})
@@ -82,7 +79,7 @@ def _record_calls(cls: type, name: str) -> None:
         if getattr(type(self), name) is not call:  # A subclass is calling `super()`.
             return hook(self, *args, **kwargs)
         stage = args[0] if args else kwargs.get("stage")
-        stages = _STAGES[:3] if stage is None else [getattr(stage, "value", stage)]
+        stages = STAGES[:3] if stage is None else [getattr(stage, "value", stage)]
         flags = ["has_prepared_data"] if name == "prepare_data" else [f"has_{name}_{each}" for each in stages]
         has_run = all(getattr(self, flag, False) for flag in flags)
         vars(self).update(dict.fromkeys(flags, True))

@@ -5,20 +5,19 @@ from __future__ import annotations
 import inspect
 from typing import TYPE_CHECKING, Any
 
+from fabric_compat.config.trainer_behaviour import guess_stopping_mode
+from fabric_compat.config.trainer_names import STOPPING_POSITIONS
 from fabric_compat.internals.trainer import TrainerPackage
 from fabric_compat.trainer.classes.members import (
     Method,
     wrap_methods,
 )
-from fabric_compat.trainer.classes.model_checkpoint import guess_mode
 from fabric_compat.trainer.state import choose_trainer_release, find_state, replace_helpers
 from fabric_compat.utils.types import Kwargs
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
     from pytorch_lightning.callbacks import EarlyStopping
-
-_STOPPING_POSITIONS = ("monitor", "min_delta", "patience", "verbose", "mode")
 
 
 def adapt_early_stopping(package: TrainerPackage) -> None:
@@ -33,11 +32,10 @@ def adapt_early_stopping(package: TrainerPackage) -> None:
 
 def _initialise_stopping(today: Method, self: EarlyStopping, *args: object, **kwargs: Any) -> None:
     release = choose_trainer_release()
-    given: Kwargs = dict(zip(_STOPPING_POSITIONS, args, strict=False), **kwargs)
+    given: Kwargs = dict(zip(STOPPING_POSITIONS, args, strict=False), **kwargs)
     given["monitor"] = given.get("monitor") or "early_stop_on"
     if given.get("mode", "auto" if release.guesses_monitor_mode else "min") == "auto":
-        is_guessed = given["monitor"] == "acc" or not release.stops_upwards_for_acc_alone
-        given["mode"] = guess_mode(given["monitor"]) if is_guessed else "min"
+        given["mode"] = guess_stopping_mode(given["monitor"], release)
     if release.trains_on_after_nan:
         given.setdefault("check_finite", False)
     names = list(inspect.signature(today).parameters)[1:]

@@ -9,6 +9,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from fabric_compat.config.releases import Release
+from fabric_compat.config.trainer_behaviour import guess_mode
+from fabric_compat.config.trainer_names import (
+    CHECKPOINT_INTERVALS,
+    CHECKPOINT_POSITIONS,
+    CHECKPOINT_POSITIONS_WITH_FILEPATH,
+)
 from fabric_compat.internals.trainer import TrainerPackage
 from fabric_compat.trainer.classes.members import Method, add_members, wrap_methods
 from fabric_compat.trainer.hooks.signatures import call_fitting
@@ -18,8 +24,6 @@ from fabric_compat.utils.types import Kwargs, StateDict
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
     from pytorch_lightning.callbacks import ModelCheckpoint
-
-_POSITIONS = ("dirpath", "filename", "monitor", "verbose", "save_last", "save_top_k", "save_weights_only", "mode")
 
 
 def adapt_model_checkpoint(package: TrainerPackage) -> None:
@@ -50,20 +54,18 @@ def _for_old_trainers(hook: Callable[[ModelCheckpoint, Trainer, Release], None])
     return call
 
 
-def guess_mode(monitor: str | None) -> str:
-    return "max" if monitor and ("acc" in monitor or monitor.startswith("fmeasure")) else "min"
-
-
 def _initialise(today: Method, self: ModelCheckpoint, *args: object, **kwargs: Any) -> None:
     release = choose_trainer_release()
-    positions = ("filepath", *_POSITIONS[2:]) if release.takes_checkpoint_filepath else _POSITIONS
+    positions = CHECKPOINT_POSITIONS_WITH_FILEPATH if release.takes_checkpoint_filepath else CHECKPOINT_POSITIONS
     if len(args) > len(positions):
-        raise TypeError("ModelCheckpoint() takes the arguments after `mode` by keyword only: the releases disagree.")
+        raise TypeError(
+            f"ModelCheckpoint() takes the arguments after `{positions[-1]}` by keyword only: the releases disagree."
+        )
     given: Kwargs = dict(zip(positions, args, strict=False), **kwargs)
     if path := given.pop("filepath", None):
         given["dirpath"], given["filename"] = (path, None) if os.path.isdir(path) else os.path.split(path)
         given["dirpath"] = given["dirpath"] or "."
-    for name in ("every_n_val_epochs", "period"):
+    for name in CHECKPOINT_INTERVALS:
         if (interval := given.pop(name, None)) is not None:
             given["every_n_epochs"] = interval
     if given.get("mode", "auto" if release.guesses_monitor_mode else "min") == "auto":
@@ -152,7 +154,7 @@ def _end_batch(self: ModelCheckpoint, trainer: Trainer, release: Release) -> Non
         is_due = trainer.strategy.broadcast(now - (self._last_time_checked or now) >= period.total_seconds())
         self._last_time_checked = now if is_due else self._last_time_checked
     if is_due:
-        _check(self, trainer, release)
+        _check(self, trainer)
 
 
 def _saves_at_epoch_end(self: ModelCheckpoint, trainer: Trainer, release: Release) -> bool:
@@ -188,12 +190,12 @@ def _check_if_due(self: ModelCheckpoint, trainer: Trainer, release: Release) -> 
     if self._should_skip_saving_checkpoint(trainer):
         return
     if self._every_n_epochs >= 1 and (trainer.current_epoch + 1) % self._every_n_epochs == 0:
-        _check(self, trainer, release)
+        _check(self, trainer)
     elif release.saves_last_every_epoch:
         _save_last(self, trainer, release)
 
 
-def _check(self: Any, trainer: Trainer, release: Release) -> None:
+def _check(self: Any, trainer: Trainer) -> None:
     """Save through `save_checkpoint`, which old subclasses override."""
     call_fitting(self.save_checkpoint, "save_checkpoint", [((trainer,), {}), ((trainer, trainer.lightning_module), {})])
 

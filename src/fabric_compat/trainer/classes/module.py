@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import sys
 from collections.abc import Mapping
 from copy import deepcopy
@@ -194,14 +193,12 @@ def make_loading(base: type) -> Method:
 def _read_checkpoint(
     package: TrainerPackage, source: Any, map_location: object, weights_only: bool | None
 ) -> StateDict:
-    from fabric_compat.serialization.loading import load_file, load_stream
+    from fabric_compat.serialization.loading import load_file_or_stream
     from fabric_compat.trainer.connectors.checkpoints import prepare_for_migration
 
-    policy = {"weights_only": bool(weights_only), "trusted": weights_only is False}
-    if hasattr(source, "read"):
-        checkpoint: Any = load_stream(io.BytesIO(source.read()), "The stream", map_location, **policy)
-    else:
-        checkpoint = load_file(source, map_location, **policy)
+    checkpoint: Any = load_file_or_stream(
+        source, map_location, weights_only=bool(weights_only), trusted=weights_only is False
+    )
     return prepare_for_migration(package, checkpoint)
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning.fabric.utilities.seed import reset_seed
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from fabric_compat.bridges.lightning.seeding import seed_worker
+from fabric_compat.bridges.lightning.seeding import seed_workers_if_asked
+from fabric_compat.config.settings import read_global_seed
 from fabric_compat.data.samplers import OldSamplerWrapper
 from fabric_compat.internals import trainer_bases
 from fabric_compat.internals.fabric_launchers import start_method
@@ -53,12 +52,7 @@ class DataConnector(trainer_bases.DataConnector):
 
     def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: Any) -> object:
         loader = super()._prepare_dataloader(dataloader, shuffle, mode)
-        if (
-            isinstance(loader, DataLoader)
-            and loader.worker_init_fn is None
-            and int(os.environ.get("PL_SEED_WORKERS", 0))
-        ):
-            loader.worker_init_fn = partial(seed_worker, rank=self.trainer.global_rank)
+        seed_workers_if_asked(loader, get_state(self.trainer).release, self.trainer.global_rank)
         return loader
 
     def _resolve_sampler(self, dataloader: DataLoader[object], shuffle: bool, mode: Any = None) -> Any:
@@ -69,7 +63,7 @@ class DataConnector(trainer_bases.DataConnector):
             **(self.trainer.distributed_sampler_kwargs or {}),
             "shuffle": (mode == "train" or (shuffle and release.keeps_shuffling_in_evaluation))
             and not self.trainer.overfit_batches,  # type: ignore[attr-defined]
-            "seed": 0 if release.shuffles_ranks_without_seed else int(os.environ.get("PL_GLOBAL_SEED", 0)),
+            "seed": 0 if release.shuffles_ranks_without_seed else read_global_seed(),
         }
         if isinstance(sampler, (RandomSampler, SequentialSampler)) and not release.splits_loaders_own_order:
             return DistributedSampler(dataloader.dataset, **options)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fabric_compat import metrics
+from fabric_compat.bridges.torchmetrics._inputs import InputFormat, infer_kind, squeeze_batch
 from fabric_compat.config.releases import choose_release
 
 
@@ -36,12 +37,15 @@ class Metric(metrics.Metric):
 
 
 def _find_hits(preds: Tensor, target: Tensor, threshold: float, top_k: int | None, subset_accuracy: bool) -> Tensor:
-    if preds.ndim == target.ndim + 1:
-        hits = (preds.topk(top_k or 1, dim=1).indices == target.unsqueeze(1)).any(1)
-    elif preds.shape == target.shape:
-        hits = ((preds >= threshold).long() if preds.is_floating_point() else preds) == target
+    if choose_release().release.squeezes_input_of_accuracy:
+        preds, target = squeeze_batch(preds, target)
+    infer_kind(preds, target.long())  # Raises if the shapes do not fit. Lightning 1.1 also took labels as floats.
+    reading = InputFormat(threshold, top_k)
+    if top_k and preds.ndim > target.ndim:
+        predicted, actual = reading.encode(preds, target)
+        hits = (predicted & actual).any(1)
     else:
-        raise ValueError(f"Predictions of shape {tuple(preds.shape)} do not fit labels of shape {tuple(target.shape)}.")
+        hits = reading.predict_labels(preds, target) == target
     return hits.flatten(1).all(1) if subset_accuracy and hits.ndim > 1 else hits
 
 
