@@ -1,6 +1,6 @@
 """Fine-tune SmolLM2 on a text with LoRA, sharded over the processes. Kill it at any time: the same command resumes.
 
-    python examples/finetune.py LICENSE runs/smol --devices 2
+    python examples/finetune.py LICENSE runs/smol --devices 2 --steps 20
 
 It leaves the adapter in runs/smol/adapter, and in runs/smol/tuned a merged model that transformers loads.
 """

@@ -5,7 +5,7 @@ command must be in that command's output. `sh` and `text` blocks are not run. A 
 `<!-- full -->` is left to `make test-full`.
 
 A page whose `python` block begins with a comment such as `# train.py` is a tutorial. That block is saved under its
-name, and all the page's `console` blocks are run beside it, in order.
+name, and all the page's `console` blocks are run beside it, in order. Every page in `docs/start` is a tutorial.
 """
 
 import ast
@@ -38,6 +38,10 @@ def find_files(page):
     return {name[1]: block for block, _ in find_blocks(page, "python") if (name := FILE_NAME.match(block))}
 
 
+def is_tutorial(page):
+    return page.parent.name == "start" or bool(find_files(page))
+
+
 def name_page(page):
     return page.relative_to(ROOT).as_posix().removeprefix("docs/")
 
@@ -47,7 +51,7 @@ every_page = pytest.mark.parametrize("page", PAGES, ids=name_page)
 
 def blocks(language):
     for page in PAGES:
-        for index, (block, is_full) in enumerate([] if find_files(page) else find_blocks(page, language)):
+        for index, (block, is_full) in enumerate([] if is_tutorial(page) else find_blocks(page, language)):
             marks = [pytest.mark.slow, *[pytest.mark.deepspeed] * ("deepspeed" in block), *[pytest.mark.full] * is_full]
             yield pytest.param(block, id=f"{name_page(page)}-{index}", marks=marks)
 
@@ -76,7 +80,7 @@ def test_a_command_prints_what_is_shown(tmp_path, session):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(find_files, PAGES)), ids=name_page)
+@pytest.mark.parametrize("page", list(filter(is_tutorial, PAGES)), ids=name_page)
 def test_a_tutorial_can_be_followed(tmp_path, page):
     for name, program in find_files(page).items():
         (tmp_path / name).write_text(program, encoding="utf-8")

@@ -53,7 +53,7 @@ class StalePin:
     @property
     def line(self) -> Line:
         advice = f"`{self.package.name}{self.package.specifier}` once the code is migrated"
-        advice += "; `migrate --update-pins` writes that" if self.is_editable else ""
+        advice += "; `migrate` writes that only with `--update-pins`" if self.is_editable else ""
         note = Note(self.package.code, self.pin.specifier, advice)
         return Line(self.pin.path, self.pin.line, 1, note.code, note.message, False)
 
