@@ -1,5 +1,6 @@
 """A program for every Trainer from 1.5 on. For each line of input it trains an epoch and prints the seconds a step."""
 
+import os
 import sys
 import time
 
@@ -23,6 +24,11 @@ class Model(pl.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+
+    if "LEAVES_ZEROS" in os.environ:
+
+        def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+            optimizer.zero_grad(set_to_none=False)
 
     def on_train_epoch_start(self):
         if not sys.stdin.readline():

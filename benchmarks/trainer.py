@@ -21,6 +21,7 @@ BASELINE = "Lightning 2's own Trainer"
 WAYS = {
     BASELINE: [sys.executable],
     "the same again, to show the noise": [sys.executable],
+    "the same with the old `zero_grad`": ["env", "LEAVES_ZEROS=1", sys.executable],
     "`run --lightning 1.9`": [*RUN, "1.9"],
     "`run --lightning 1.4`": [*RUN, "1.4"],
     **({"the real 1.9, on its own torch": [os.environ["OLD_PYTHON"]]} if "OLD_PYTHON" in os.environ else {}),

@@ -261,7 +261,8 @@ class ReleaseChoice:
 
     def announce(self) -> None:
         """Say which release was chosen and why, on stderr so that the program's own output stays as it is."""
-        print(f"fabric-compat: {self.describe()}", file=sys.stderr, flush=True)
+        if sys.stderr is not None:
+            print(f"fabric-compat: {self.describe()}", file=sys.stderr, flush=True)
 
 
 def release_named(value: object, place: str = "release") -> Release:

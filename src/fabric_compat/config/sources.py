@@ -44,7 +44,7 @@ def read_program(scripts: Sequence[Path]) -> dict[Path, str]:
         except ValueError:
             continue
         bytes_left -= len(sources[path])
-        for module in list_imports(re.sub(r"(?m)^[ \t]*#.*", "", sources[path])):
+        for module in list_imports(re.sub(r"#.*", "", sources[path])):
             name = module.lstrip(".")
             level = len(module) - len(name)
             if (key := (module, level and path.parent)) not in seen:

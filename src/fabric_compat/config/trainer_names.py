@@ -89,10 +89,17 @@ DATA_MODULE_ARGUMENTS = ("train_transforms", "val_transforms", "test_transforms"
 # The old names of `ModelCheckpoint(every_n_epochs=...)`. The later one wins.
 CHECKPOINT_INTERVALS = ("every_n_val_epochs", "period")
 STAGES = ("fit", "validate", "test", "predict")
-# What a data module remembered of its hooks.
+SUMMARY_DEPTHS = {"top": 1, "full": -1}
+
+
+def name_flag(hook: str, stage: object = None) -> str:
+    """Return the attribute in which a data module remembered that a hook has run."""
+    return "has_prepared_data" if hook == "prepare_data" else f"has_{hook}_{stage}"
+
+
 DATA_MODULE_FLAGS = (
-    "has_prepared_data",
-    *(f"has_{hook}_{stage}" for hook in ("setup", "teardown") for stage in STAGES),
+    name_flag("prepare_data"),
+    *(name_flag(hook, stage) for hook in ("setup", "teardown") for stage in STAGES),
 )
 
 

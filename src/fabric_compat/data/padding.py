@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Seque
 
 from fabric_compat.data.datasets import DatasetShard, IterableDatasetShard
 from fabric_compat.data.iterations import Batch, Layout, UnknownPadding
-from fabric_compat.data.samplers import is_sampler_wrapper
+from fabric_compat.data.samplers import count_per_rank, is_sampler_wrapper
 from fabric_compat.utils.classes import Reduction, make_subclass, reduce_as
 
 _RECORD = "_fabric_compat_record"
@@ -75,8 +75,8 @@ class _InOrder:
         if (sampler := self.sampler) is None:
             return self
         rest, count = max(len(cast("Sized", sampler.dataset)) - skipped, 0), sampler.num_replicas
-        rest -= rest % count if sampler.drop_last else 0
-        return replace(self, shard=_shard_round_robin(-(-rest // count), rest, sampler.rank, count))
+        length = count_per_rank(rest, count, drops_rest=sampler.drop_last)
+        return replace(self, shard=_shard_round_robin(length, min(rest, length * count), sampler.rank, count))
 
     def batch(self, step: int) -> Batch:
         start = (step - 1) * (self.batch_size or 1)

@@ -14,6 +14,7 @@ from torch import Tensor
 from fabric_compat.comm.data_axis import get_data_axis
 from fabric_compat.comm.store import has_server_ended, propose, try_to_open_store
 from fabric_compat.diagnostics.warning import warn_user
+from fabric_compat.utils.tensors import view_as_bytes
 from fabric_compat.utils.tree import leaves
 
 
@@ -45,7 +46,7 @@ def _find_shard_with(batch: object) -> int | None:
 
 def _to_bytes(value: object) -> bytes | None:
     if isinstance(value, Tensor) and value.layout is torch.strided and not (value.is_nested or value.is_meta):
-        return value.detach().cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+        return view_as_bytes(value.detach().cpu()).numpy().tobytes()
     if isinstance(value, np.ndarray):
         return value.tobytes()
     return repr(value).encode() if isinstance(value, (str, bytes, int, float)) else None

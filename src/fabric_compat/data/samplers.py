@@ -88,6 +88,11 @@ def advance_epoch(sampler: Any, number: int) -> None:
         type(sampler).set_epoch(sampler, number)
 
 
+def count_per_rank(samples: int, ranks: int, *, drops_rest: bool) -> int:
+    """Return how many samples a `DistributedSampler` gives each rank, with the padding."""
+    return samples // ranks if drops_rest else -(-samples // ranks)
+
+
 def check_num_replicas(sampler: DistributedSampler[object], index: int, count: int) -> None:
     if sampler.num_replicas not in (1, count):
         raise ValueError(

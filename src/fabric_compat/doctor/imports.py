@@ -12,11 +12,11 @@ from fabric_compat.config.files import INSTRUCTION_FILES, walk_up
 from fabric_compat.config.packages import guess_package
 from fabric_compat.config.requirements import Requirement
 from fabric_compat.config.sources import list_roots, read_program
-from fabric_compat.utils.package_names import LIGHTNING_PACKAGES
+from fabric_compat.utils.package_names import PROVIDED_PACKAGES
 from fabric_compat.utils.syntax import list_bound_imports, list_nodes
 
 # `run` provides these, whatever is installed.
-_PROVIDED = ("fabric_compat", *LIGHTNING_PACKAGES)
+_PROVIDED = ("fabric_compat", *PROVIDED_PACKAGES)
 _TENSORBOARD = "torch.utils.tensorboard"
 
 

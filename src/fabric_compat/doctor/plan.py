@@ -14,11 +14,9 @@ from fabric_compat.bridges.table import LIBRARIES
 from fabric_compat.config.project import LIGHTNING_NAME, expand_poetry_clause
 from fabric_compat.config.requirements import Requirement, normalize_name
 from fabric_compat.doctor.environment import InstalledPackage, find_needed
+from fabric_compat.utils.package_names import HELD_DISTRIBUTIONS, REQUIRED_DISTRIBUTIONS
 
 BRIDGED = tuple(dict.fromkeys(library.title for library in LIBRARIES.values()))
-_REQUIRED = ("torch", "lightning", "pytorch-lightning", "torchmetrics", "numpy")
-# The command names the installed versions of these, so that pip cannot replace them or break what they depend on.
-HELD = (*_REQUIRED, "torchvision", "torchaudio", "fabric-compat")
 
 # Packages that never go into the command, by a pattern of their names.
 _LEFT_OUT = {
@@ -76,7 +74,9 @@ def diagnose(
     requirements: Mapping[str, Requirement], installed: Mapping[str, InstalledPackage], imported: Collection[str]
 ) -> Iterator[Diagnosis]:
     """Yield each package that is missing or has moved on. `imported` names those that the project's source imports."""
-    needed = find_needed([name for name in HELD if name in installed or name not in _TIED_TO_TORCH], installed)
+    needed = find_needed(
+        [name for name in HELD_DISTRIBUTIONS if name in installed or name not in _TIED_TO_TORCH], installed
+    )
     needed |= {"pillow"} if "torchvision" in requirements else set()
     for name, requirement in sorted(requirements.items()):
         version = installed[name].version if name in installed else None
@@ -196,9 +196,11 @@ def build_pip_arguments(diagnoses: Iterable[Diagnosis], installed: Mapping[str, 
     """Return the words that follow `pip install`, or none if there is nothing to install."""
     wanted = [diagnosis.install for diagnosis in diagnoses if diagnosis.install]
     # A torch that is missing or too old is not held, so that pip installs the one that fabric-compat asks for.
-    lacking = [name for name in _REQUIRED if not _is_supported(name, installed)]
+    lacking = [name for name in REQUIRED_DISTRIBUTIONS if not _is_supported(name, installed)]
     held = [
-        name for name in HELD if _is_supported(name, installed) and not (name in _TIED_TO_TORCH and "torch" in lacking)
+        name
+        for name in HELD_DISTRIBUTIONS
+        if _is_supported(name, installed) and not (name in _TIED_TO_TORCH and "torch" in lacking)
     ]
     words = list(dict.fromkeys([*wanted, *lacking]))
     return [*words, *(f"{name}=={installed[name].version}" for name in held)] if words else []

@@ -13,8 +13,9 @@ from fabric_compat.config.packages import collect_requirements, guess_package
 from fabric_compat.config.project import format_path
 from fabric_compat.doctor.environment import describe_hardware, list_installed
 from fabric_compat.doctor.imports import drop_own_packages, find_imports, find_unlisted
-from fabric_compat.doctor.plan import BRIDGED, HELD, Diagnosis, build_pip_arguments, diagnose, explain_left_out
+from fabric_compat.doctor.plan import BRIDGED, Diagnosis, build_pip_arguments, diagnose, explain_left_out
 from fabric_compat.utils.columns import align_columns
+from fabric_compat.utils.package_names import HELD_DISTRIBUTIONS
 
 
 def find_scripts(path: Path) -> list[Path]:
@@ -32,7 +33,7 @@ def write_report(folders: Sequence[Path], scripts: Sequence[Path], release: str)
     yield from align_columns(
         [
             ("Python", f"{platform.python_version()} ({sys.executable})"),
-            *((name, installed[name].version if name in installed else "not installed") for name in HELD),
+            *((name, installed[name].version if name in installed else "not installed") for name in HELD_DISTRIBUTIONS),
             ("Hardware", describe_hardware()),
             ("Release", release),
         ]

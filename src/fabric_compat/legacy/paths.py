@@ -45,7 +45,7 @@ TRAINER_CLASSES = {
     "lightning.pytorch": f"{_OLD_TRAINER}.unified:Trainer",
 }
 _TEST_TUBE = _from(f"{_OLD_TRAINER}.test_tube", "TestTubeLogger")
-LIGHTNING_METRICS = "fabric_compat.bridges.torchmetrics.lightning_metrics"
+LIGHTNING_METRICS = "fabric_compat.bridges.torchmetrics._lightning_metrics"
 _ACCURACY = _from(LIGHTNING_METRICS, "accuracy")
 _REGISTRIES = {
     f"{kind}_REGISTRY": f"{_OLD_TRAINER}.classes.cli:REGISTRY"

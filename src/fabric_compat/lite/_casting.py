@@ -13,6 +13,7 @@ from lightning.fabric.plugins import DoublePrecision, MixedPrecision, Precision
 from torch import Tensor
 
 from fabric_compat.config.releases import Release
+from fabric_compat.strategies.base import AUTOCAST_DTYPES
 from fabric_compat.utils.tree import ATOMS, map_tensors
 
 Convert = Callable[[Any], Any]
@@ -89,6 +90,6 @@ def _find_input_dtype(precision: Precision, release: Release) -> torch.dtype | N
     if type(precision) is DoublePrecision:
         return torch.float64
     if type(precision) is MixedPrecision:
-        return torch.bfloat16 if precision.precision == "bf16-mixed" else torch.float16
+        return AUTOCAST_DTYPES[precision.precision]
     converts_nothing = type(precision).convert_input.__qualname__ == "Precision.convert_input"
     return torch.float32 if converts_nothing and release.casts_at_full_precision else None

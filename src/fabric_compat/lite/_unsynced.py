@@ -17,6 +17,7 @@ from fabric_compat.data.moving import map_plain
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.diagnostics.warning import warn
 from fabric_compat.internals.torch_autograd import call_after_backward
+from fabric_compat.utils.tensors import list_leaves, walk_graph
 from fabric_compat.utils.tree import find_tensors
 
 # After this many calls that could have made gradients, a method is handed out as it is and costs nothing more.
@@ -88,13 +89,5 @@ class UnsyncedGradientCheck:
 def _find_weight(output: Tensor, weights: Iterable[Tensor], inputs: set[object]) -> Tensor | None:
     """Return one of the weights that the graph uses between the nodes `inputs` and `output`."""
     ids = set(map(id, weights))
-    seen: set[object] = {None, *inputs}
-    nodes: list[Any] = [output.grad_fn]
-    while nodes:
-        if (node := nodes.pop()) not in seen:
-            seen.add(node)
-            leaf: Tensor | None = getattr(node, "variable", None)
-            if id(leaf) in ids:
-                return leaf
-            nodes.extend(parent for parent, _ in node.next_functions)
-    return None
+    nodes = (node for node in walk_graph([output.grad_fn], inputs.__contains__) if node not in inputs)
+    return next((leaf for leaf in list_leaves(nodes) if id(leaf) in ids), None)

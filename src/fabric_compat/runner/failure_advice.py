@@ -15,12 +15,10 @@ from types import FrameType, ModuleType
 
 from fabric_compat.config.project import escape
 from fabric_compat.utils import patches
-from fabric_compat.utils.package_names import LIGHTNING_PACKAGES
+from fabric_compat.utils.package_names import HELD_DISTRIBUTIONS, LIGHTNING_PACKAGES
 
 # No pin fixes an error in these packages. Their old names are either provided here or have their own error message.
 _LIGHTNING = {"fabric_compat", *LIGHTNING_PACKAGES}
-# `doctor` keeps the installed versions of these, so it cannot suggest older ones.
-_KEPT = {"numpy", "torch", "torchaudio", "torchmetrics", "torchvision"}
 _CUDA_KERNEL = (
     "the program failed while compiling a CUDA kernel with torch.utils.cpp_extension. That needs an NVIDIA GPU, a CUDA "
     "build of torch, nvcc and ninja, and `--accelerator cpu` cannot stand in for them."
@@ -123,7 +121,7 @@ def _find_changed_package(error: BaseException, frames: list[FrameType]) -> str 
         owner = next((getattr(scope[called], "__module__", None) for scope in scopes if called in scope), None)
     name = str(owner).partition(".")[0]
     file = getattr(sys.modules.get(name), "__file__", None)
-    return name if file and name not in _KEPT and _is_installed(name, file) else None
+    return name if file and name not in HELD_DISTRIBUTIONS and _is_installed(name, file) else None
 
 
 def _is_installed(name: str, file: str) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 from fabric_compat.strategies.shards import Shard
 from fabric_compat.utils.types import StateDict
 
+AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 OPTIMIZER_STATE = "`optimizer.state_dict()`"
 MODEL_STATE = "`model.state_dict()`"
 MODEL_LOADING = "`model.load_state_dict()`"

@@ -19,7 +19,7 @@ from fabric_compat.comm.collectives import all_gather_to_cpu
 from fabric_compat.comm.rank_monitor import start_heartbeat
 from fabric_compat.strategies.base import OPTIMIZER_STATE, ShardedStrategy, forbid_direct_use
 from fabric_compat.strategies.parameters import check_group_sizes, list_parameters
-from fabric_compat.strategies.shards import Shard, add_outlines_of_other_ranks
+from fabric_compat.strategies.shards import Shard, add_outlines_of_other_ranks, merge_optimizer_states
 from fabric_compat.utils.types import StateDict
 
 
@@ -52,12 +52,11 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
     def _index_parameters(self) -> dict[Tensor, int]:
         return {param: index for index, param in enumerate(list_parameters(self))}
 
-    def _gather_state(self) -> dict[object, object]:
+    def _gather_state(self) -> dict[int | str, StateDict]:
         require_all_ranks(OPTIMIZER_STATE)
         indices = self._index_parameters()
         own = {indices.get(key, key): state for key, state in self.optim.state.items()}
-        full = {key: state for shard in all_gather_to_cpu(own) for key, state in shard.items()}
-        return {key: full[key] for key in sorted(full, key=lambda key: (isinstance(key, str), key))}
+        return merge_optimizer_states(all_gather_to_cpu(own))
 
     def get_shards(self) -> StateDict:
         """Return the state with a `Shard` for each tensor, which is empty except on the rank that steps it."""

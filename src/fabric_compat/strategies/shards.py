@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -100,7 +100,12 @@ def add_outlines_of_other_ranks(own: OptimizerState, sent: OptimizerState) -> di
     Each rank describes the entries in `sent` to the others. Plain values are copied, and each `Shard` is an empty one.
     """
     outlines = all_gather_to_cpu(apply_to_collection(sent, Shard, Shard.make_empty))
-    full = {key: state for outline in (*reversed(outlines), own) for key, state in outline.items()}
+    return merge_optimizer_states((*reversed(outlines), own))
+
+
+def merge_optimizer_states(parts: Iterable[Mapping[int | str, StateDict]]) -> dict[int | str, StateDict]:
+    """Join the `state` of several ranks' optimizers, with the parameters' indices first. A later part wins."""
+    full = {key: state for part in parts for key, state in part.items()}
     return {key: full[key] for key in sorted(full, key=lambda key: (isinstance(key, str), key))}
 
 

@@ -11,12 +11,13 @@ from lightning.fabric.accelerators import find_usable_cuda_devices
 from fabric_compat.accelerators.host import ThisHost
 from fabric_compat.accelerators.xla import XLAAccelerator, is_tpu_simulated
 from fabric_compat.bridges.lightning.clusters import adopt_environments, choose_environment
+from fabric_compat.config.trainer_names import SUMMARY_DEPTHS
 from fabric_compat.strategies.deepspeed.hardware import keep_deepspeed_on_cpu
 from fabric_compat.trainer.state import OldState
 from fabric_compat.translate.accelerators import get_hardware
 from fabric_compat.translate.result import FabricArguments
 from fabric_compat.translate.spec import ObjectSpec
-from fabric_compat.translate.trainer import SUMMARY_DEPTHS, TrainerTranslation
+from fabric_compat.translate.trainer import TrainerTranslation
 from fabric_compat.translate.trainer_objects import TRAINER_ATTRIBUTES
 from fabric_compat.utils import patches
 from fabric_compat.utils.classes import combine_classes

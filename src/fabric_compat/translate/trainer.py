@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fabric_compat.config.releases import Release
 from fabric_compat.config.settings import Overrides
 from fabric_compat.config.trainer_arguments import ARGUMENTS, NEWER_ARGUMENTS, is_default
-from fabric_compat.config.trainer_names import REMOVED_ARGUMENTS
+from fabric_compat.config.trainer_names import REMOVED_ARGUMENTS, SUMMARY_DEPTHS
 from fabric_compat.diagnostics.notes import Note
 from fabric_compat.translate.result import FabricArguments, Host
 from fabric_compat.translate.spec import format_keywords, format_source, quote_keywords
@@ -17,7 +17,6 @@ from fabric_compat.utils.suggest import suggest_nearest
 from fabric_compat.utils.types import Kwargs
 
 KNOWN_ARGUMENTS = frozenset({*(argument.name for argument in ARGUMENTS), *NEWER_ARGUMENTS})
-SUMMARY_DEPTHS = {"top": 1, "full": -1}
 
 # A removed argument that became another one, with a function that returns the new keyword for a value.
 _RENAMES: Mapping[str, Callable[[object], Kwargs]] = {

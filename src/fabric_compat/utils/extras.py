@@ -11,8 +11,10 @@ def check_engine_installed(name: str) -> None:
     """Raise if the strategy or class called `name` needs an engine that is not installed."""
     for extra, package in _PACKAGES.items():
         if extra in name.lower() and find_spec(package) is None:
-            raise ModuleNotFoundError(
-                f"{name} needs {package}, which is not installed. Install fabric-compat with its `{extra}` extra: "
-                f'`pip install ".[{extra}]"` in its checkout.',
-                name=package,
-            )
+            raise make_missing_error(f"{name} needs {package}, which is not installed", package, extra)
+
+
+def make_missing_error(problem: str, package: str, extra: str) -> ModuleNotFoundError:
+    """Return the error for an optional package, which names the extra that installs it."""
+    advice = f'Install fabric-compat with its `{extra}` extra: `pip install ".[{extra}]"` in its checkout.'
+    return ModuleNotFoundError(f"{problem}. {advice}", name=package)

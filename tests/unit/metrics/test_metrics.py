@@ -248,7 +248,7 @@ def test_migrating_to_lite_imports_our_class(tmp_path):
 
 @pytest.mark.parametrize(("release", "expected"), [("1.1", 0.25), ("1.2", 1.0)])
 def test_the_old_accuracy_reads_one_column_of_scores_as_its_release_did(monkeypatch, release, expected):
-    from fabric_compat.bridges.torchmetrics.lightning_metrics import accuracy
+    from fabric_compat.bridges.torchmetrics._lightning_metrics import accuracy
 
     monkeypatch.setenv("FABRIC_COMPAT_LIGHTNING", release)
     assert accuracy(torch.tensor([[0.9], [0.8], [0.7], [0.1]]), torch.tensor([1, 1, 1, 0])) == expected

@@ -177,7 +177,11 @@ def test_it_is_reported(case):
         ("1.3", 'EarlyStopping("acc")', 'EarlyStopping("acc")'),
         ("1.0", 'EarlyStopping("val_acc")', 'EarlyStopping("val_acc")'),
         ("1.0", "EarlyStopping(name)", 'EarlyStopping(name, mode="max" if str(name) == "acc" else "min")'),
-        ("1.2", *['ModelCheckpoint("d", "f", "acc", False, False, 1, False, "min")'] * 2),
+        (
+            "1.2",
+            'ModelCheckpoint("d", "f", "acc", False, False, None, True, "min")',
+            'monitor="acc", verbose=False, save_last=False, save_weights_only=True, mode="min")',
+        ),
     ],
 )
 def test_a_guessed_mode_is_written_out(release, old, new):

@@ -163,3 +163,11 @@ def test_on_one_device_empty_init_leaves_no_garbage_and_draws_as_fabric_does():
     assert torch.equal(after, torch.rand(1))
     assert first.weight.std().item() == pytest.approx(400**-0.5 / 3**0.5, rel=0.05)
     assert not torch.equal(first.weight, second.weight)
+
+
+def test_attention_that_was_built_on_the_meta_device_initializes_itself():
+    with torch.device("meta"):
+        layer = torch.nn.MultiheadAttention(4, 2)
+    materialize_model(layer, CPU)
+    assert all(weight.isfinite().all() for weight in layer.parameters())
+    assert not layer.in_proj_bias.any()

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.fabric.utilities.seed import pl_worker_init_function
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from fabric_compat.config.releases import Release, choose_release
@@ -55,6 +54,8 @@ def _choose_seed(seed: int | None) -> int:
 def seed_workers_if_asked(loader: Any, release: Release, rank: int) -> None:
     """Seed a loader's workers as the release did after `seed_everything(workers=True)`, unless it seeds them itself."""
     if int(os.environ.get("PL_SEED_WORKERS", 0)) and getattr(loader, "worker_init_fn", False) is None:
+        from lightning.fabric.utilities.seed import pl_worker_init_function
+
         seed = seed_worker if release.seeds_workers_by_seed_sequence else pl_worker_init_function
         loader.worker_init_fn = partial(seed, rank=rank)
 

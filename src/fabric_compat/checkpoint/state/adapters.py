@@ -50,10 +50,6 @@ class StateAdapter:
         self.target.load_state_dict(state)
 
 
-def is_stateful(value: object) -> bool:
-    return all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
-
-
 class GeneratorAdapter(StateAdapter):
     def get_saved_state(self) -> object:
         return get_state(self.target)

@@ -9,10 +9,10 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fabric_compat.checkpoint.state.adapters import StateAdapter, is_stateful
+from fabric_compat.checkpoint.state.adapters import StateAdapter
 from fabric_compat.checkpoint.state.restore_plan import RestorePlan
 from fabric_compat.checkpoint.store.values import read_outline
-from fabric_compat.utils.types import StateDict
+from fabric_compat.utils.types import StateDict, is_stateful
 
 # Stored in the place of code, and of an optimizer or a model. On a restore, the live scheduler provides those.
 _LIVE = "<from the live object>"

@@ -15,7 +15,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from fabric_compat.checkpoint.state.adapters import (
     GeneratorAdapter,
     StateAdapter,
-    is_stateful,
 )
 from fabric_compat.checkpoint.state.loaders import LoaderAdapter, StatefulLoaderAdapter
 from fabric_compat.checkpoint.state.memory import list_memory, locate_memory
@@ -32,7 +31,7 @@ from fabric_compat.utils.classes import has_base_named
 from fabric_compat.utils.devices import flush_xla
 from fabric_compat.utils.tree import children as get_children
 from fabric_compat.utils.tree import is_dataclass_instance
-from fabric_compat.utils.types import StateDict
+from fabric_compat.utils.types import StateDict, is_stateful
 
 
 @dataclasses.dataclass(frozen=True)

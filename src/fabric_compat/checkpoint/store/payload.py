@@ -10,12 +10,12 @@ from functools import partial, reduce
 from itertools import chain
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from fabric_compat.checkpoint.store.directory import CheckpointDirectory, Receipt
 from fabric_compat.checkpoint.store.storage import HelperThread
 from fabric_compat.strategies.shards import Offsets
+from fabric_compat.utils.tensors import view_as_bytes
 from fabric_compat.utils.types import Json
 
 _BLOCK_BYTES = 2**25
@@ -51,11 +51,6 @@ class Snapshot:
 
     def without(self, keys: Collection[str]) -> Snapshot:
         return replace(self, pieces=tuple(piece for piece in self.pieces if piece.key not in keys))
-
-
-def view_as_bytes(tensor: Tensor) -> Tensor:
-    """Return the tensor's bytes in row-major order, which are a copy only if it is not contiguous."""
-    return tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def split_into_blocks(tensor: Tensor) -> Iterator[memoryview]:

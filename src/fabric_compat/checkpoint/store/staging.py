@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fabric_compat.checkpoint.store.payload import Piece, Snapshot, view_as_bytes
+from fabric_compat.checkpoint.store.payload import Piece, Snapshot
+from fabric_compat.utils.tensors import view_as_bytes
 
 # torch rounds each pinned allocation up to a power of two, so tensors of GPUs share slabs of such a size.
 _SLAB_BYTES = 2**25

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from fabric_compat.data.resume.samplers import find_generators, get_index_source, iterates_as, remove_batching
-from fabric_compat.data.samplers import is_sampler_wrapper
+from fabric_compat.data.samplers import count_per_rank, is_sampler_wrapper
 from fabric_compat.utils.rng import GLOBAL_GENERATORS, get_states, preserve_states, set_states
 from fabric_compat.utils.types import StateDict
 
@@ -107,7 +107,7 @@ def list_samples(order: Order, loader: DataLoader[object]) -> Sequence[object]:
 def deal_out(samples: Sequence[object], order: Order, *, skipped: int, drop_last: bool) -> Iterator[object]:
     """Return one rank's batches of indices after the first `skipped`. The padding is that of `DistributedSampler`."""
     rest = len(samples) - order.origin
-    length = rest // order.count if order.drops_rest else -(-rest // order.count)
+    length = count_per_rank(rest, order.count, drops_rest=order.drops_rest)
     steps = range(skipped * (order.batch_size or 1), length)
     own = (samples[(order.origin + step * order.count + order.index) % len(samples)] for step in steps)
     return own if order.batch_size is None else iter(BatchSampler(own, order.batch_size, drop_last))  # type: ignore[arg-type]

@@ -46,8 +46,12 @@ def read_position(fields: StateDict) -> Position:
     return replace(Position(**fields), drawn=fields.get("drawn"))
 
 
+def _encode_indices(indices: object) -> bytes:
+    return repr(indices).encode(errors="replace")
+
+
 def compute_checksum(indices: object) -> int:
-    return zlib.crc32(repr(indices).encode(errors="replace"))
+    return zlib.crc32(_encode_indices(indices))
 
 
 class SamplerReplay:
@@ -111,7 +115,7 @@ class SamplerReplay:
     def _yield_indices(self, draw_first: Callable[[], object], draw_next: Callable[[], object]) -> Iterator[object]:
         position, index = self.position, self.draw(draw_first)
         while index is not END:
-            text = repr(index).encode(errors="replace")
+            text = _encode_indices(index)
             position.checksum, position.last_checksum = zlib.crc32(text, position.checksum), zlib.crc32(text)
             position.drawn = (position.drawn or 0) + 1
             yield index

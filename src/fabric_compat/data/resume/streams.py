@@ -14,7 +14,7 @@ from typing import cast
 from torch.utils.data import IterableDataset
 
 from fabric_compat.utils.classes import has_base_named, make_subclass
-from fabric_compat.utils.types import StateDict, Stateful
+from fabric_compat.utils.types import StateDict, Stateful, is_stateful
 
 
 def is_from_hugging_face(dataset: object) -> bool:
@@ -28,9 +28,8 @@ def _has_shuffle_buffer(stage: object) -> bool:
 
 def can_seek(dataset: object) -> bool:
     """Return whether the dataset has a full state. That of a shuffled Hugging Face stream lacks its buffer."""
-    has_state = all(callable(getattr(type(dataset), name, None)) for name in ("state_dict", "load_state_dict"))
     is_lossy = is_from_hugging_face(dataset) and _has_shuffle_buffer(vars(dataset)["_ex_iterable"])
-    return isinstance(dataset, IterableDataset) and has_state and not is_lossy
+    return isinstance(dataset, IterableDataset) and is_stateful(dataset) and not is_lossy
 
 
 def accepts(dataset: object, state: StateDict) -> bool:

@@ -5,7 +5,6 @@ The partial gradients of a small weight, such as that of a norm within each head
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,9 +13,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fabric_compat.distribution.dtensor.groups import Axis, get_shard_dims, to_local
+from fabric_compat.utils.tensors import list_leaves, walk_graph
 
 if TYPE_CHECKING:
-    from torch.autograd.graph import Node
+    pass
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -24,13 +24,13 @@ def sum_gradients_of_full_inputs(inputs: Tensor, axis: Axis, path: str, done: se
     def starts_region(node: object) -> bool:
         return getattr(node, "splits_over", None) is axis
 
-    nodes = list(_walk([inputs.grad_fn], starts_region))
-    full = [leaf for leaf in _leaves(nodes) if axis.name not in get_shard_dims(leaf)]
-    before = _walk(filter(starts_region, nodes) if full else (), lambda node: False)
+    nodes = list(walk_graph([inputs.grad_fn], starts_region))
+    full = [leaf for leaf in list_leaves(nodes) if axis.name not in get_shard_dims(leaf)]
+    before = walk_graph(filter(starts_region, nodes) if full else (), lambda node: False)
     if (
         any(getattr(node, "joins_over", None) is axis for node in nodes)
         or any(leaf.ndim > 1 or not isinstance(leaf, nn.Parameter) for leaf in full)
-        or not set(full).isdisjoint(_leaves(before))
+        or not set(full).isdisjoint(list_leaves(before))
     ):
         raise ValueError(
             f"The input of {path} stays split over {axis.name!r}, but it also depends on a tensor that is whole, whose "
@@ -40,20 +40,6 @@ def sum_gradients_of_full_inputs(inputs: Tensor, axis: Axis, path: str, done: se
         if id(weight) not in done:
             done.add(id(weight))
             weight.register_hook(partial(_sum_over_ranks, axis))  # type: ignore[no-untyped-call]
-
-
-def _walk(first: Iterable[Node | None], stops: Callable[[Node], bool]) -> Iterator[Node]:
-    waiting, seen = list(first), set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            yield node
-            if not stops(node):
-                waiting.extend(earlier for earlier, _ in node.next_functions)
-
-
-def _leaves(nodes: Iterable[object]) -> Iterator[Tensor]:
-    return (node.variable for node in nodes if hasattr(node, "variable"))
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from fabric_compat.distribution.dtensor.groups import shard_like
+from fabric_compat.strategies.deferred.uninitialized import find_own_initializer
 from fabric_compat.utils.types import Args, Kwargs
 
 
@@ -20,12 +21,12 @@ def initialise(module: nn.Module, ancestors: Sequence[nn.Module]) -> None:
         for weight in module.parameters():  # peft does this in its constructor, so that an adapter starts as no change.
             nn.init.zeros_(weight)
         return
-    own = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    own = find_own_initializer(module)
     init_weights = next(
         filter(None, (getattr(owner, "_init_weights", None) for owner in (module, *ancestors[::-1]))), None
     )
     with torch.no_grad(), _OnFullTensors():
-        if callable(own):
+        if own is not None:
             own()
         if callable(init_weights) and _takes_a_module(init_weights):
             init_weights(module)

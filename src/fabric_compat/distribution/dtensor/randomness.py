@@ -15,6 +15,7 @@ from torch import Tensor
 from fabric_compat.comm.store import open_store, propose
 from fabric_compat.distribution.dtensor.groups import MeshGroups
 from fabric_compat.utils.rng import get_device_generators, get_state, get_states, set_states
+from fabric_compat.utils.tensors import view_as_bytes
 from fabric_compat.utils.tree import find_tensors
 
 FIRST_CHECKS = 3
@@ -125,5 +126,4 @@ def _summarize(tensor: Tensor) -> _Summary:
 def _digest(summary: _Summary) -> tuple[object, ...]:
     if summary.are_moments:
         return summary.shape, "{:.2e} {:.2e}".format(*summary.values.tolist())
-    flat = summary.values.resolve_conj().contiguous().as_strided([summary.values.numel()], [1])
-    return summary.shape, zlib.crc32(flat.view(torch.uint8).numpy().data)
+    return summary.shape, zlib.crc32(view_as_bytes(summary.values).numpy().data)

@@ -25,7 +25,7 @@ from fabric_compat.distribution.planning.plan import plan_sharding
 from fabric_compat.internals.fabric_launchers import _IS_INTERACTIVE
 from fabric_compat.internals.fabric_strategies import _BackwardSyncControl, get_collective_timeout
 from fabric_compat.strategies.averaged_model import allow_averaging
-from fabric_compat.strategies.base import ShardedStrategy
+from fabric_compat.strategies.base import AUTOCAST_DTYPES, ShardedStrategy
 from fabric_compat.strategies.deferred.recording import record_construction
 from fabric_compat.utils.classes import combine_classes
 from fabric_compat.utils.interfaces import NeedsProcessCount
@@ -33,8 +33,6 @@ from fabric_compat.utils.types import StateDict
 
 if TYPE_CHECKING:
     from lightning.fabric.utilities.types import Optimizable
-
-_AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class _DistributionStrategy(NeedsProcessCount, DDPStrategy):
@@ -138,7 +136,7 @@ class MeshStrategy(ShardedStrategy, _DistributionStrategy):
         check_not_sharded(module)
         plan = plan_sharding(module, self.distribution, self._used_rules)
         self._used_rules |= plan.used_rules
-        dtype = _AUTOCAST_DTYPES.get(self.precision.precision) if self.distribution._shards_every_weight else None
+        dtype = AUTOCAST_DTYPES.get(self.precision.precision) if self.distribution._shards_every_weight else None
         self._models.add(hooks := shard_model(module, plan, self.groups, dtype))
         allow_averaging(module)
         return MeshModel(module, hooks)

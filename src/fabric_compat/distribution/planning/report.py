@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fabric_compat.distribution._mesh import DeviceMesh, get_axis_sizes
 from fabric_compat.distribution.planning.plan import ShardingPlan, Weight
+from fabric_compat.utils.columns import align_columns
 
 _INDEX = re.compile(r"(?<![^.])\d+(?=[./])")
 
@@ -58,7 +59,7 @@ def make_dry_run(plan: ShardingPlan, mesh: DeviceMesh, optimizer_states: int) ->
     rows += [(f"{path}/output", "", f"stays split: {axis}", "", "") for path, axis in plan.split_outputs.items()]
     values = sum(math.prod(weight.shape) for weight in plan.weights)
     title = f"{values:,} parameters on {mesh.devices.size} ranks ({', '.join(f'{k}={n}' for k, n in sizes.items())})"
-    table = _align_columns([("parameter", "shape", "placement", "per rank", "rule"), *_fold_repeats(rows)])
+    table = "\n".join(align_columns([("parameter", "shape", "placement", "per rank", "rule"), *_fold_repeats(rows)]))
     trained = sum(count_bytes(weight) for weight in plan.weights if weight.is_trained)
     return DryRun(sum(map(count_bytes, plan.weights)), trained, optimizer_states * trained, f"{title}\n\n{table}")
 
@@ -83,11 +84,6 @@ def _fold_repeats(rows: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
             members = [(name.replace("*", f"{{{numbers[0]}..{numbers[-1]}}}", 1), *rest)]
         folded += members
     return folded
-
-
-def _align_columns(rows: Sequence[tuple[str, ...]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _format_size(count: int) -> str:

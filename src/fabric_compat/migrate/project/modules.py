@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
-from fabric_compat.utils.package_names import LIGHTNING_PACKAGES
+from fabric_compat.utils.package_names import PROVIDED_PACKAGES
 from fabric_compat.utils.syntax import list_imports
 
-_NEVER_OWN = frozenset({"torch", "numpy", *LIGHTNING_PACKAGES})
+_NEVER_OWN = frozenset({"torch", "numpy", *PROVIDED_PACKAGES})
 
 
 class Modules:

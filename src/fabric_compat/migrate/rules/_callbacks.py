@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import libcst as cst
 
@@ -50,7 +50,8 @@ def callback_arguments(call: cst.Call, context: Context) -> Iterator[Finding]:
         _choose_mode(kinds[0], given, context) if context.release.guesses_monitor_mode and not is_starred(call) else {}
     )
     names |= {places["mode"]: "mode"} if values and "mode" in places else {}
-    if takes_filepath:
+    # Today's positions differ after `save_top_k`, which may also be removed here.
+    if takes_filepath or (kinds[0] == "ModelCheckpoint" and _is_positional("save_top_k", places, call)):
         names = {index: name for name, index in places.items() if not call.args[index].keyword} | names
     if "prefix" in places and places["prefix"] not in names:
         yield context.finding(given["prefix"], "FC502", "the prefix as a part of `filename`", old="prefix=")
@@ -77,6 +78,10 @@ def callback_arguments(call: cst.Call, context: Context) -> Iterator[Finding]:
             fix,
             old="filepath=",
         )
+
+
+def _is_positional(name: str, places: Mapping[str, int], call: cst.Call) -> bool:
+    return name in places and not call.args[places[name]].keyword
 
 
 def _choose_mode(kind: str, given: dict[str, cst.BaseExpression], context: Context) -> dict[str, str]:

@@ -12,7 +12,12 @@ from torch.overrides import TorchFunctionMode
 from fabric_compat.diagnostics.warning import warn_on_rank_zero
 from fabric_compat.internals.torch_dispatch import bypass_function_modes
 from fabric_compat.strategies.deferred.recipes import UNKNOWN, Recipe, find_recipe, forget_recipes, replay
-from fabric_compat.strategies.deferred.uninitialized import is_uninitialized, make_uninitialized, wrap_like
+from fabric_compat.strategies.deferred.uninitialized import (
+    find_own_initializer,
+    is_uninitialized,
+    make_uninitialized,
+    wrap_like,
+)
 from fabric_compat.utils.types import Args, Kwargs
 
 
@@ -38,8 +43,8 @@ def materialize_layer(layer: nn.Module, device: torch.device, *, is_strict: bool
         layer._init_flat_weights()
     changed = [name for name, recipe in recipes.items() if recipe is UNKNOWN]
     unset = [name for name in meta if name not in known]
-    reset = getattr(layer, "reset_parameters", None)
-    if unset and not changed and callable(reset):
+    reset = find_own_initializer(layer)
+    if unset and not changed and reset is not None:
         kept = {name: meta[name].detach().clone() for name in known}
         reset()
         for name, value in kept.items():

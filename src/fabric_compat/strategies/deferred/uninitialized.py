@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -27,6 +29,12 @@ def is_uninitialized(tensor: Tensor) -> bool:
     if part.is_floating_point() or part.is_complex():
         return bool(part.isnan().any())
     return part.numel() > 0 and bool((part.reshape(-1).view(torch.uint8) == _UNSET_BYTE).all())
+
+
+def find_own_initializer(layer: nn.Module) -> Callable[[], object] | None:
+    """Return the method by which torch's layers fill their weights. That of `MultiheadAttention` is private."""
+    method = getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
+    return method if callable(method) else None
 
 
 def wrap_like(values: Tensor, old: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from functools import wraps
 from typing import Any
 
-from fabric_compat.config.trainer_names import DATA_MODULE_ARGUMENTS, DATA_MODULE_FLAGS, STAGES
+from fabric_compat.config.trainer_names import DATA_MODULE_ARGUMENTS, DATA_MODULE_FLAGS, STAGES, name_flag
 from fabric_compat.internals.trainer import TrainerPackage
 from fabric_compat.trainer import options
 from fabric_compat.trainer.classes.members import Method, add_members, add_removed_hooks, wrap_methods
@@ -80,7 +80,7 @@ def _record_calls(cls: type, name: str) -> None:
             return hook(self, *args, **kwargs)
         stage = args[0] if args else kwargs.get("stage")
         stages = STAGES[:3] if stage is None else [getattr(stage, "value", stage)]
-        flags = ["has_prepared_data"] if name == "prepare_data" else [f"has_{name}_{each}" for each in stages]
+        flags = [name_flag(name, each) for each in stages]
         has_run = all(getattr(self, flag, False) for flag in flags)
         vars(self).update(dict.fromkeys(flags, True))
         return None if has_run and choose_trainer_release().skips_repeated_data_hooks else hook(self, *args, **kwargs)

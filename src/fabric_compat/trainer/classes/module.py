@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
-from fabric_compat.config.trainer_names import REMOVED_HOOKS
+from fabric_compat.config.trainer_names import REMOVED_HOOKS, SUMMARY_DEPTHS
 from fabric_compat.internals.trainer import TrainerPackage, find_package
 from fabric_compat.trainer.classes.logging import log, log_dict
 from fabric_compat.trainer.classes.members import (
@@ -216,5 +216,5 @@ def _log_grad_norm(self: LightningModule, grad_norm_dict: Mapping[str, float]) -
 
 
 def _summarize(self: LightningModule, mode: str | None = "top", max_depth: int | None = None) -> object:
-    depth = max_depth if max_depth is not None else -1 if mode == "full" else 1
+    depth = max_depth if max_depth is not None else SUMMARY_DEPTHS.get(str(mode), 1)
     return find_package(type(self))["utilities.model_summary:summarize"](self, depth)

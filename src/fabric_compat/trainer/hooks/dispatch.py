@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
+from fabric_compat.config.trainer_names import name_flag
 from fabric_compat.internals.trainer import TrainerPackage
 from fabric_compat.trainer.hooks import callback_states
 from fabric_compat.trainer.hooks.calling import call_callbacks, call_datamodule, call_model, call_removed, defines
@@ -88,7 +89,7 @@ def _dispatch_to_datamodule(trainer: Trainer, name: str, *args: object, **kwargs
     datamodule = vars(trainer)["datamodule"]
     if name in ("prepare_data", "setup", "teardown") and get_state(trainer).release.runs_data_hooks_once:
         stage = getattr(kwargs.get("stage"), "value", None)
-        if getattr(datamodule, "has_prepared_data" if name == "prepare_data" else f"has_{name}_{stage}", False):
+        if getattr(datamodule, name_flag(name, stage), False):
             return None
     return call_datamodule(trainer, name, *args, **kwargs)
 

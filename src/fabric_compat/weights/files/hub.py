@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+from fabric_compat.utils.extras import make_missing_error
 from fabric_compat.weights.files.folder import COMPANIONS, SUFFIX, TEMPLATES, parse_path
 
 
@@ -25,11 +26,8 @@ def _download(name: str) -> Path:
     try:
         from huggingface_hub import snapshot_download
     except ModuleNotFoundError:
-        raise ModuleNotFoundError(
-            f"There is no folder {name}, and fetching it from the hub needs huggingface_hub. Install fabric-compat "
-            'with its `hub` extra: `pip install ".[hub]"` in its checkout.',
-            name="huggingface_hub",
-        ) from None
+        problem = f"There is no folder {name}, and fetching it from the hub needs huggingface_hub"
+        raise make_missing_error(problem, "huggingface_hub", "hub") from None
     try:
         # Mistral's repositories hold the weights twice, the second time as `consolidated`.
         wanted, unwanted = [f"*{SUFFIX}", *COMPANIONS], [*_match_subfolders_except(TEMPLATES), "consolidated*"]

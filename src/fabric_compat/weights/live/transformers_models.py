@@ -15,6 +15,7 @@ from fabric_compat.strategies.deepspeed.weights import suspend_partitioning
 from fabric_compat.strategies.deferred.recording import record_construction
 from fabric_compat.strategies.fsdp_state import is_fsdp
 from fabric_compat.utils.classes import has_base_named
+from fabric_compat.utils.extras import make_missing_error
 from fabric_compat.utils.rng import GLOBAL_GENERATORS, preserve_states
 from fabric_compat.weights.live.targets import unwrap
 
@@ -28,11 +29,7 @@ def import_library(name: str, needed_for: str) -> PreTrained:
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
-        raise ModuleNotFoundError(
-            f"{needed_for} needs {name}. Install fabric-compat with its `transformers` extra: "
-            '`pip install ".[transformers]"` in its checkout.',
-            name=name,
-        ) from None
+        raise make_missing_error(f"{needed_for} needs {name}", name, "transformers") from None
 
 
 def unwrap_fully(model: Module) -> PreTrained:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from fabric_compat.config.releases import KEY_PREFIX_PATTERN
+from fabric_compat.utils.tensors import view_as_bytes
 from fabric_compat.weights.files.folder import SUFFIX
 from fabric_compat.weights.files.tensors import Bytes, TensorEntry, read_header
 from fabric_compat.weights.files.text import format_some, format_value
@@ -103,4 +104,4 @@ class LiveBytes:
     tensor: torch.Tensor
 
     def __call__(self) -> Bytes:
-        return self.tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        return view_as_bytes(self.tensor.detach().cpu()).numpy()

@@ -39,7 +39,8 @@ class Metric(metrics.Metric):
 def _find_hits(preds: Tensor, target: Tensor, threshold: float, top_k: int | None, subset_accuracy: bool) -> Tensor:
     if choose_release().release.squeezes_input_of_accuracy:
         preds, target = squeeze_batch(preds, target)
-    infer_kind(preds, target.long())  # Raises if the shapes do not fit. Lightning 1.1 also took labels as floats.
+    if preds.shape != target.shape:
+        infer_kind(preds, target.long())  # Raises unless `preds` has a score for each class.
     reading = InputFormat(threshold, top_k)
     if top_k and preds.ndim > target.ndim:
         predicted, actual = reading.encode(preds, target)
