@@ -42,7 +42,7 @@ class ShardedOptimizer(ZeroRedundancyOptimizer):
         plain.param_groups, self.state = self.param_groups, self.optim.state
         self._plain = plain
         forbid_direct_use(plain, unless=lambda called: called is not plain)
-        self._consolidated: dict[object, object] | None = None
+        self._consolidated: dict[int | str, StateDict] | None = None
 
     def step(self, closure: Callable[[], float] | None = None, **kwargs: object) -> Any:
         self._consolidated = None
