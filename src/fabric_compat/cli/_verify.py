@@ -68,7 +68,6 @@ def verify(
     Give two scripts, with their arguments after `--`. Or give two checkouts, with the script and its arguments after
     `--`. Exits with 0 if they train alike, 1 if they do not, and 2 if that cannot be told.
     """
-    from fabric_compat.config.sources import find_script
     from fabric_compat.translate.overrides import parse_overrides
     from fabric_compat.verify.running import Launch, trace
 
@@ -79,8 +78,7 @@ def verify(
             raise ValueError(f"Give two scripts or two folders, not {old} and {new}.")
         script = old_folder / old_words[0]
         folders = [script.resolve().parent, old_folder]
-        is_module = old_words[0] == "-m"
-        scripts = find_script("".join(old_words[1:2]) if is_module else old_words[0], is_module, old_folder)
+        scripts = _find_scripts(old_words, old_folder)
         choice = parse_release_option(lightning) or choose_release(folders=folders, read_pins=True, scripts=scripts)
         choice.announce()
         # So that the programs are ended too.
@@ -90,9 +88,16 @@ def verify(
         run += [*(f"--bridges={path}" for path in bridges), *["--trust-checkpoints"] * trust_checkpoints]
         old_launch = Launch([*run, *old_words], old_folder, False, choice.release.name)
         new_launch = Launch(new_words, new_folder, True, choice.release.name, overrides)
-        explain = partial(_show_findings, old, new, choice)
+        explain = partial(_show_findings, old, new, choice, old_words if old.is_dir() else [])
         code = _compare(lambda launch: trace(launch, steps, seed, timeout), old_launch, new_launch, tolerance, explain)
     raise SystemExit(code)
+
+
+def _find_scripts(words: list[str], folder: Path) -> list[Path]:
+    from fabric_compat.config.sources import find_script
+
+    is_module = words[0] == "-m"
+    return find_script("".join(words[1:2]) if is_module else words[0], is_module, folder)
 
 
 def _build_command(place: Path, args: tuple[str, ...]) -> tuple[list[str], Path]:
@@ -149,13 +154,24 @@ def _compare(
     return 1
 
 
-def _show_findings(old: Path, new: Path, choice: ReleaseChoice, codes: tuple[str, ...]) -> None:
+def _show_findings(old: Path, new: Path, choice: ReleaseChoice, words: list[str], codes: tuple[str, ...]) -> None:
     """Print what is left to do in the new program, and the old program's findings that have one of these codes."""
+    from fabric_compat.config.sources import read_program
     from fabric_compat.migrate.plan import plan
     from fabric_compat.migrate.project.config import Selection
-    from fabric_compat.migrate.report import as_text
+    from fabric_compat.migrate.report import Line, as_text
+    from fabric_compat.utils.syntax import MAIN_GUARD
 
-    left, found = (plan([side.resolve()], "fabric", Selection(choice)).lines for side in (new, old))
+    def list_findings(side: Path) -> list[Line]:
+        """Leave out the folder's other scripts. Its other modules stay, because a configuration may name them."""
+        result = plan([side.resolve()], "fabric", Selection(choice))
+        if not words:
+            return list(result.lines)
+        own, documents = read_program(_find_scripts(words, side)), result.project.documents
+        others = {path for path, each in documents.items() if path not in own and MAIN_GUARD.search(each.text)}
+        return [line for line in result.lines if line.path not in others]
+
+    left, found = list_findings(new), list_findings(old)
     lines = sorted((line for line in left if not line.is_advice), key=lambda line: not line.code.startswith(codes))
     lines += [line for line in found if line.code.startswith(codes) and line.is_fixable]
     if lines:

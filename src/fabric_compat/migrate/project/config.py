@@ -66,7 +66,7 @@ class Selection:
     def release_for(self, path: Path, program: Mapping[Path, str]) -> ReleaseChoice:
         """Choose the release as `run` would for `path`. `program` has the code of the files that are read with it."""
         if named := _find_named_release(path, program):
-            return ReleaseChoice(named, "named in the code")
+            return ReleaseChoice(named, "for the programs that name it in their code")
         if self.release:
             return self.release
         # The choice depends on the folder and on the spellings alone, and searching the folder for pins takes long.
