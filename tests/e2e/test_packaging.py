@@ -63,5 +63,5 @@ def test_an_installed_copy_trains_the_examples(tmp_path, package):
     assert "epoch 2: generator 0.5543, critic 1.3619" in output
     # The templates and the entries of the codes are data files, which a package can lose.
     assert "gpus" in succeed(environment / "bin" / "fabric-compat", "explain", "FC101", cwd=work)
-    succeed(environment / "bin" / "fabric-compat", "migrate", "--write", "examples", cwd=work)
+    succeed(environment / "bin" / "fabric-compat", "migrate", "--write", "--update-pins", "examples", cwd=work)
     assert "class PortedTrainer" in "".join(path.read_text() for path in work.glob("examples/*.py"))
